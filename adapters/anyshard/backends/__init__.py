@@ -1,0 +1,1 @@
+"""The libraries that gather and reduce. Only this package knows which one runs."""

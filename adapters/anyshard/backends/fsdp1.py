@@ -1,0 +1,73 @@
+"""torch's FullyShardedDataParallel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder, run_backward
+from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
+from anyshard.versions import cpu, fsdp1
+from anyshard.versions.release import private
+
+_PACKAGE = "torch.distributed.fsdp"
+_OURS = (
+    *("module", "process_group", "device_mesh", "device_id", "sharding_strategy", "mixed_precision", "cpu_offload"),
+    *("auto_wrap_policy", "ignored_modules", "ignored_states", "ignored_parameters", "param_init_fn"),
+    *("use_orig_params", "backward_prefetch", "limit_all_gathers"),
+)
+
+
+class _Fsdp1Holder(WrapperHolder):
+    frees_lazily = True
+
+    def __init__(self, flat: torch.Tensor, spec: HolderSpec, streams: SharedStreams) -> None:
+        super().__init__(spec, cpu.for_fsdp1)
+        precision = None
+        if not flat.dtype == spec.compute_dtype == spec.reduce_dtype:
+            cast_to = None if spec.compute_dtype == flat.dtype else spec.compute_dtype
+            precision = private(_PACKAGE, "MixedPrecision")(param_dtype=cast_to, reduce_dtype=spec.reduce_dtype)
+        with self.device_support:
+            self.wrapper = private(_PACKAGE, "FullyShardedDataParallel")(
+                Carrier(flat),
+                process_group=spec.topology.shard.group,
+                device_id=spec.topology.device,
+                mixed_precision=precision,
+                cpu_offload=private(_PACKAGE, "CPUOffload")(offload_params=spec.offload),
+                backward_prefetch=None,
+                limit_all_gathers=False,
+                **spec.options,
+            )
+        fsdp1.skip_order_check(self.wrapper)
+        self._handle = fsdp1.handle_of(self.wrapper)
+        # Its first forward makes the streams, and with offload moves the shard.
+        self.gather()
+        self.free()
+        streams.join(self.wrapper)
+        self.shard = self._handle.flat_param.data
+
+    def free(self) -> None:
+        with self.device_support:
+            self._handle.reshard(True)
+            self._handle.post_reshard()
+
+    def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        # The carrier sees a view of the flat parameter, whose backward would copy the gradient.
+        run_backward(self.wrapper, gradients, self._handle.flat_param)
+        return self._take_gradient(self._handle.flat_param)
+
+
+class Fsdp1(Backend):
+    name = "fsdp1"
+    support = dict.fromkeys(("full", "param_dtype", "reduce_dtype", "offload", "process_group"), NATIVE)
+
+    def __init__(self) -> None:
+        self._streams = SharedStreams()
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        self._check_keywords(options, private(_PACKAGE, "FullyShardedDataParallel"), _OURS)
+
+    def hold(self, flat: torch.Tensor, spec: HolderSpec) -> Holder:
+        return _Fsdp1Holder(flat, spec, self._streams)

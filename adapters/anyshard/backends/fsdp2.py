@@ -1,0 +1,71 @@
+"""torch's fully_shard."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder, run_backward
+from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
+from anyshard.versions import cpu, fsdp2
+from anyshard.versions.release import private
+
+_OURS = ("module", "mesh", "reshard_after_forward", "shard_placement_fn", "mp_policy", "ignored_params", "dp_mesh_dims")
+
+
+class _Fsdp2Holder(WrapperHolder):
+    def __init__(self, flat: torch.Tensor, spec: HolderSpec, mesh: Any, streams: SharedStreams) -> None:
+        super().__init__(spec, functools.partial(cpu.for_fsdp2, fsdp2.PACKAGE))
+        api, options = fsdp2.api(), dict(spec.options)
+        if spec.offload:
+            options.setdefault("offload_policy", api.CPUOffloadPolicy())
+        precision = api.MixedPrecisionPolicy(spec.compute_dtype, spec.reduce_dtype, cast_forward_inputs=False)
+        self._carrier: Any = Carrier(flat)
+        self.wrapper = self._carrier
+        with self.device_support:
+            api.fully_shard(self._carrier, mesh=mesh, reshard_after_forward=False, mp_policy=precision, **options)
+        # Its first forward makes the streams, and may move the shard.
+        super().gather()
+        self.free()
+        streams.join(fsdp2.communication_context(self._carrier))
+        self._sharded = self._carrier.flat
+        self.shard = private(self._sharded, "_local_tensor").data
+
+    def gather(self) -> torch.Tensor:
+        with self.device_support, torch.no_grad():
+            self._carrier.unshard()
+        return self._carrier.flat.data  # type: ignore[no-any-return]
+
+    def free(self) -> None:
+        with self.device_support:
+            self._carrier.reshard()
+
+    def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        run_backward(self._carrier, gradients)
+        return private(self._take_gradient(self._sharded), "_local_tensor")  # type: ignore[no-any-return]
+
+
+class Fsdp2(Backend):
+    name = "fsdp2"
+    support = dict.fromkeys(("full", "param_dtype", "reduce_dtype", "offload", "process_group", "mesh"), NATIVE)
+
+    def __init__(self) -> None:
+        self._streams = SharedStreams()
+        self._mesh_of = functools.cache(fsdp2.mesh_of)
+
+    @classmethod
+    def why_missing(cls) -> str | None:
+        return fsdp2.why_missing()
+
+    @classmethod
+    def is_recommended(cls) -> bool:
+        return fsdp2.is_stable()
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        self._check_keywords(options, fsdp2.api().fully_shard, _OURS)
+
+    def hold(self, flat: torch.Tensor, spec: HolderSpec) -> Holder:
+        return _Fsdp2Holder(flat, spec, self._mesh_of(spec.topology.shard.group, spec.topology.device), self._streams)

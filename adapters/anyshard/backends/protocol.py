@@ -1,0 +1,104 @@
+"""What a backend must do: hold one flat tensor in equal ranges, gather it, and reduce its gradient."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import enum
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any, Callable, ClassVar
+
+import torch
+
+from anyshard.errors import ShardingError, did_you_mean
+from anyshard.topology import Topology
+
+
+class Level(enum.Enum):
+    NATIVE = "native"
+    EMULATED = "emulated"
+    IGNORED = "ignored"  # a speed hint with no equivalent
+    REFUSED = "refused"
+
+
+@dataclasses.dataclass(frozen=True)
+class Support:
+    level: Level
+    reason: str = ""
+
+
+NATIVE, EMULATED = Support(Level.NATIVE), Support(Level.EMULATED)
+
+
+@dataclasses.dataclass(frozen=True)
+class HolderSpec:
+    topology: Topology
+    compute_dtype: torch.dtype
+    reduce_dtype: torch.dtype
+    offload: bool
+    options: Mapping[str, Any]
+
+
+class Holder(abc.ABC):
+    """One flat tensor. All ranks of the shard group make the same calls in the same order."""
+
+    #: This rank's range, in the stored dtype. Edits show in the next gather.
+    shard: torch.Tensor
+    #: Whether freed memory returns only once the device has caught up, so that gathers need a limit.
+    frees_lazily: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def gather(self) -> torch.Tensor:
+        """The whole tensor in the compute dtype, in the same storage every time."""
+
+    @abc.abstractmethod
+    def free(self) -> None:
+        """Shrink the gathered storage to nothing."""
+
+    @abc.abstractmethod
+    def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        """Pop the whole gradient from `gradients`; return this rank's range of its mean over all ranks.
+
+        The tensor is gathered before the call and free after it. The caller owns the result.
+        """
+
+
+class Backend(abc.ABC):
+    """One per model. Other packages can add a subclass under the entry point group `anyshard.backends`."""
+
+    name: ClassVar[str]
+    shards: ClassVar[bool] = True
+    #: The features that this backend does itself or cannot have. Shared code emulates all others.
+    support: ClassVar[Mapping[str, Support]] = {}
+
+    @classmethod
+    def why_missing(cls) -> str | None:
+        """Why the backend cannot run here, with the repair."""
+        return None
+
+    @classmethod
+    def is_recommended(cls) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        """Refuse `backend_options` that the library lacks, or that we set ourselves."""
+
+    @abc.abstractmethod
+    def hold(self, flat: torch.Tensor, spec: HolderSpec) -> Holder:
+        """Take over `flat`, whose length is a multiple of the shard group's size."""
+
+    def _check_keywords(self, options: Mapping[str, Any], function: Callable[..., Any], ours: Collection[str]) -> None:
+        accepted = [name for name in inspect.signature(function).parameters if name not in ours]
+        for name in options:
+            if name in ours:
+                raise ShardingError(
+                    f"backend_options cannot set {name!r}: anyshard decides it, so that each rank holds one range of "
+                    "each parameter and results stay the same on every backend. Use anyshard's own options."
+                )
+            if name not in accepted:
+                raise ShardingError(
+                    f"backend_options has {name!r}, which {self.name} does not take on torch {torch.__version__}."
+                    + (did_you_mean(name, accepted) or f" It takes {', '.join(accepted) or 'none'}.")
+                )

@@ -1,0 +1,34 @@
+"""A flat tensor that every rank holds whole: nothing to gather, and gradients are averaged."""
+
+from __future__ import annotations
+
+import torch
+
+from anyshard.backends.carrier import average
+from anyshard.backends.protocol import Holder, HolderSpec
+from anyshard.versions.autograd import storage_of
+
+
+class WholeHolder(Holder):
+    def __init__(self, flat: torch.Tensor, spec: HolderSpec) -> None:
+        self.spec = spec
+        offloads = spec.offload and flat.is_cuda
+        self.shard = flat.cpu().pin_memory() if offloads else flat
+        self._copy = None
+        if offloads or spec.compute_dtype != flat.dtype:
+            self._copy = torch.empty_like(flat, dtype=spec.compute_dtype)
+            self.free()
+
+    def gather(self) -> torch.Tensor:
+        if self._copy is None:
+            return self.shard
+        storage_of(self._copy).resize_(self._copy.numel() * self._copy.element_size())
+        return self._copy.copy_(self.shard)
+
+    def free(self) -> None:
+        if self._copy is not None:
+            storage_of(self._copy).resize_(0)
+
+    def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        self.free()
+        return average(gradients.pop(), self.spec.topology.everyone, self.spec).to(self.shard)

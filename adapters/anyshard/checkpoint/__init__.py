@@ -1,0 +1,1 @@
+"""Our checkpoint format, and moving state between it and a live model."""

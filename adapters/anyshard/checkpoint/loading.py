@@ -1,0 +1,149 @@
+"""Loads a checkpoint into a live model. Nothing changes until every rank has read and checked its part."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor
+from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.checkpoint.live import buffers_of, by_key, group_names, stateful_modules
+from anyshard.checkpoint.saving import BACKGROUND
+from anyshard.config import class_path
+from anyshard.errors import ShardingError, did_you_mean, some_of
+from anyshard.runtime.engine import Engine
+from anyshard.runtime.pieces import Weight, weight_of
+
+_CALL = "load()"
+# How an optimizer runs here, as opposed to what it computes.
+_LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+
+
+def load(engine: Engine, path: Path, optimizer: Any) -> Any:
+    roll_call = engine.topology.roll_call
+    with roll_call.together(_CALL):
+        BACKGROUND.wait()
+        engine.settle()
+    with roll_call.together(_CALL):
+        optimizers = by_key(optimizer)
+        groups = {key: group_names(engine, each) for key, each in optimizers.items()}
+        contents = open_checkpoint(path, Hints(engine.skeleton(), groups=groups, weights_only=not optimizers))
+        buffers = buffers_of(engine)
+        shapes = {weight.slot.names: weight.shape for weight in engine.weights}
+        check_fit(contents, shapes | {(name,): buffer.shape for name, buffer in buffers.items()}, path)
+        ranges = {w: stored.read(w.start, w.stop) for w in engine.weights if (stored := stored_for(contents, w))}
+        whole = {name: contents.tensors[name].whole() for name in buffers}
+        for weight, data in ranges.items():
+            _check_still_tied(contents, weight, data)
+        states = {key: _stage_optimizer(engine, each, _record(contents, key, path)) for key, each in optimizers.items()}
+    with roll_call.together(_CALL), torch.no_grad():
+        for weight, data in ranges.items():
+            weight.piece.view(-1).copy_(data)
+        for name, data in whole.items():
+            buffers[name].copy_(data)
+        load_module_state(engine, contents)
+        for key, each in optimizers.items():
+            each.load_state_dict(states.pop(key))
+    return contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0]
+
+
+def load_module_state(engine: Engine, contents: Contents) -> None:
+    for key, module in stateful_modules(engine).items():
+        if key in contents.module_state:
+            module.set_extra_state(contents.module_state[key])
+
+
+def stored_for(contents: Contents, weight: Weight) -> StoredTensor | None:
+    """A tied weight may be stored under any one of its names."""
+    return next((contents.tensors[name] for name in weight.slot.names if name in contents.tensors), None)
+
+
+def check_fit(contents: Contents, shapes: Mapping[tuple[str, ...], Collection[int]], path: Path) -> None:
+    """`shapes` has each of the model's tensors under all its names."""
+    known = {name: tuple(shape) for names, shape in shapes.items() for name in names}
+    present = {*contents.tensors, *contents.omitted}
+    missing = [names[0] for names in shapes if present.isdisjoint(names)]
+    unexpected = [name for name in contents.tensors if name not in known]
+    reshaped = [name for name, stored in contents.tensors.items() if known.get(name, stored.shape) != stored.shape]
+    problems = []
+    if missing:
+        problems.append(f"It lacks {some_of(missing)}.{did_you_mean(missing[0], unexpected)}")
+    if unexpected:
+        problems.append(f"It has {some_of(unexpected)}, which the model lacks.")
+    for name in reshaped[:3]:
+        problems.append(f"Its {name!r} has shape {contents.tensors[name].shape}, and the model's has {known[name]}.")
+    if problems:
+        raise ShardingError(
+            f"{str(path)!r} is a checkpoint of another model. {' '.join(problems)} Build the model as it was when "
+            "saved, or load a part with load_state_dict(strict=False)."
+        )
+
+
+def _check_still_tied(contents: Contents, weight: Weight, data: torch.Tensor) -> None:
+    first = stored_for(contents, weight)
+    for name in weight.slot.names:
+        stored = contents.tensors.get(name, first)
+        if stored is not None and stored is not first and not torch.equal(stored.read(weight.start, weight.stop), data):
+            raise ShardingError(
+                f"The model ties {some_of(weight.slot.names)}, but the checkpoint has different values for them. "
+                "Build the model without that tie."
+            )
+
+
+def _record(contents: Contents, key: str, path: Path) -> OptimizerRecord:
+    if key in contents.optimizers:
+        return contents.optimizers[key]
+    if not contents.optimizers:
+        raise ShardingError(f"{str(path)!r} has no optimizer state. To load only its weights, pass no optimizer.")
+    saved = "one optimizer, not a dict" if "" in contents.optimizers else f"a dict of {some_of(contents.optimizers)}"
+    asked = f"the optimizer {key!r}" if key else "one optimizer"
+    raise ShardingError(f"load() was given {asked}, but {str(path)!r} was saved with {saved}. Pass the same here.")
+
+
+def _stage_optimizer(engine: Engine, optimizer: Any, record: OptimizerRecord) -> dict[str, Any]:
+    """What `optimizer.load_state_dict` takes, for this rank's pieces."""
+    ours, theirs = class_path(type(optimizer)), record.class_path or ""
+    if ours != theirs and ours.startswith("torch.optim.") and theirs.startswith("torch.optim."):
+        raise ShardingError(f"The checkpoint has the state of {theirs}, not of {ours}. Use that, or pass no optimizer.")
+    first_name = {name: weight.name for weight in engine.weights for name in weight.slot.names}
+    saved_state = {first_name.get(name, name): state for name, state in record.state.items()}
+    unmatched = [({first_name.get(name, name) for name in group["params"]}, group) for group in record.groups]
+    state, groups, count = {}, [], 0
+    for index, group in enumerate(optimizer.param_groups):
+        weights = [weight_of(parameter) for parameter in group["params"]]
+        saved = _take_group(unmatched, {weight.name for weight in weights}, index)
+        settings = {key: value for key, value in saved.items() if key not in _LOCAL_SETTINGS}
+        groups.append({**group, **settings, "params": list(range(count, count + len(weights)))})
+        for position, weight in enumerate(weights, count):
+            if weight.name in saved_state and weight.range.numel():
+                state[position] = {key: _cut(weight, key, value) for key, value in saved_state[weight.name].items()}
+        count += len(weights)
+    if left := sorted(name for names, _ in unmatched for name in names):
+        raise ShardingError(f"The saved optimizer also trained {some_of(left)}. Build the same groups as when saving.")
+    return {"state": state, "param_groups": groups}
+
+
+def _take_group(unmatched: list[tuple[set[str], dict[str, Any]]], names: set[str], index: int) -> dict[str, Any]:
+    for position, (saved_names, _) in enumerate(unmatched):
+        if saved_names == names:
+            return unmatched.pop(position)[1]
+    closest = min((saved_names ^ names for saved_names, _ in unmatched), key=len, default=names)
+    raise ShardingError(
+        f"Group {index} of the optimizer matches no saved group: the closest differs in {some_of(sorted(closest))}. "
+        "Build the same groups as when saving, or pass no optimizer."
+    )
+
+
+def _cut(weight: Weight, key: str, value: Any) -> Any:
+    if not isinstance(value, StoredTensor):
+        # Some formats share one step count between parameters.
+        return value.clone() if isinstance(value, torch.Tensor) else value
+    if value.shape != tuple(weight.shape):
+        raise ShardingError(
+            f"The optimizer state {key!r} of {weight.name!r} has shape {value.shape}, not one value per element, so "
+            "it cannot be sharded. Pass no optimizer."
+        )
+    return value.read(weight.start, weight.stop).view(weight.piece.shape)

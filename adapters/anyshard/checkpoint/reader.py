@@ -1,0 +1,119 @@
+"""Reads our format. Every byte that is handed out has passed its checksum."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anyshard.checkpoint import values
+from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor
+from anyshard.checkpoint.manifest import MANIFEST, damaged, read_manifest
+from anyshard.checkpoint.tensorfile import BLOCK_BYTES, dtype_named, memory_of
+from anyshard.errors import ShardingError
+from anyshard.plan.layout import item_size
+
+
+@dataclasses.dataclass(frozen=True)
+class _Range:
+    """In bytes: `start` and `stop` within the tensor, `offset` within the file."""
+
+    path: Path
+    start: int
+    stop: int
+    offset: int
+    checksums: list[int]
+
+    def copy_into(self, target: memoryview, start: int) -> None:
+        """Fill what this range has of `target`, which begins at byte `start` of the tensor."""
+        low, high = max(start, self.start), min(start + len(target), self.stop)
+        if low >= high:
+            return
+        first = (low - self.start) // BLOCK_BYTES
+        with self.path.open("rb") as file:
+            file.seek(self.offset + first * BLOCK_BYTES)
+            for index, begin in enumerate(range(self.start + first * BLOCK_BYTES, high, BLOCK_BYTES), first):
+                end = min(begin + BLOCK_BYTES, self.stop)
+                is_inside = low <= begin and end <= high
+                block = target[begin - start : end - start] if is_inside else memoryview(bytearray(end - begin))
+                if file.readinto(block) != len(block) or zlib.crc32(block) != self.checksums[index]:
+                    raise damaged(self.path, f"the checksum differs near byte {file.tell():,}")
+                if not is_inside:
+                    left, right = max(low, begin), min(high, end)
+                    target[left - start : right - start] = block[left - begin : right - begin]
+
+
+class _RangedTensor(StoredTensor):
+    def __init__(self, entry: dict[str, Any], folder: Path, sizes: dict[str, int]) -> None:
+        self.shape, self.dtype = tuple(entry["shape"]), dtype_named(entry["dtype"])
+        if not all(type(length) is int and length >= 0 for length in self.shape):
+            raise ValueError(f"{self.shape} is no shape")
+        width, end = item_size(self.dtype), 0
+        self._ranges = []
+        for part in sorted(entry["ranges"], key=lambda part: part["start"]):
+            start, stop, offset = (range(0, 1 << 62)[part[key]] for key in ("start", "stop", "offset"))
+            size = (stop - start) * width
+            fits = 0 < size <= sizes[part["file"]] - offset and len(part["crc32"]) == math.ceil(size / BLOCK_BYTES)
+            if start != end or not fits:
+                raise ValueError("a tensor's ranges do not fit together")
+            self._ranges.append(_Range(folder / part["file"], start * width, stop * width, offset, list(part["crc32"])))
+            end = stop
+        if end != self.numel:
+            raise ValueError("a tensor's ranges do not cover it")
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        tensor = torch.empty(stop - start, dtype=self.dtype, device="cpu")
+        for part in self._ranges:
+            part.copy_into(memory_of(tensor), start * tensor.element_size())
+        return tensor
+
+
+def read_native(folder: Path) -> Contents:
+    manifest = read_manifest(folder)
+    try:
+        _check_files(folder, manifest["files"])
+        return _contents_of(manifest, folder)
+    except ShardingError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        raise damaged(folder / MANIFEST, error) from error
+
+
+def _check_files(folder: Path, sizes: dict[str, int]) -> None:
+    for name, size in sizes.items():
+        path = folder / name
+        if path.name != name or not name.endswith(".safetensors"):
+            raise ValueError(f"{name!r} is not a data file in its own folder")
+        if not path.is_file():
+            raise ShardingError(f"{str(path)!r} is missing. Copy the checkpoint's whole folder.")
+        if path.stat().st_size != size:
+            raise damaged(path, f"it has {path.stat().st_size:,} bytes in place of {size:,}")
+
+
+def _contents_of(manifest: dict[str, Any], folder: Path) -> Contents:
+    def stored(entries: dict[str, Any]) -> dict[str, StoredTensor]:
+        return {name: _RangedTensor(entry, folder, manifest["files"]) for name, entry in entries.items()}
+
+    def decoded(tree: Any) -> Any:
+        return values.decode(tree, lambda entry: _RangedTensor(entry, folder, manifest["files"]).whole())
+
+    tensors = stored(manifest["tensors"])
+    optimizers = {
+        key: OptimizerRecord(
+            [{**group, "params": list(group["params"])} for group in decoded(saved["groups"])],
+            {name: {**decoded(state["values"]), **stored(state["tensors"])} for name, state in saved["state"].items()},
+            saved["class"],
+        )
+        for key, saved in manifest["optimizers"].items()
+    }
+    return Contents(
+        {name: tensors[owner] for name, owner in manifest["names"].items()},
+        optimizers,
+        [decoded(extra) for extra in manifest["extras"]] or [None],
+        dict(decoded(manifest["module_state"])),
+        list(manifest["omitted"]),
+    )

@@ -1,0 +1,29 @@
+"""Our error type, and the phrases that its messages share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class ShardingError(RuntimeError):
+    """A request that cannot give the plain model's result. The message has the cause and the repair."""
+
+
+def did_you_mean(word: object, known: Iterable[str]) -> str:
+    """A sentence with the closest known words, or nothing. It starts with a space."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(str(word).lower(), by_lower_case, n=3)
+    return f" Did you mean {' or '.join(repr(by_lower_case[name]) for name in close)}?" if close else ""
+
+
+def some_of(items: Iterable[object], limit: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    listed = list(items)
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(repr(item) for item in listed[:limit]) + more
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    listed = sorted(ranks)
+    return f"rank{'s' if len(listed) > 1 else ''} {some_of(listed, limit=16)}"

@@ -1,0 +1,164 @@
+"""Makes the plan. It reads the module and changes nothing."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from anyshard.config import ShardConfig
+from anyshard.errors import ShardingError, did_you_mean
+from anyshard.plan.layout import BucketPlan, Plan, Slot, UnitPlan, item_size
+from anyshard.plan.units import choose_units, has_forward, matching
+
+# Fast GPU kernels want each weight to start at a multiple of this many bytes.
+_ALIGNMENT = 16
+_CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclasses.dataclass
+class _Found:
+    names: list[str]
+    #: The units that contain every place where the parameter is used, outermost first.
+    units: list[nn.Module]
+    in_batch_norm: bool
+
+
+class _Kind(NamedTuple):
+    dtype: torch.dtype
+    compute_dtype: torch.dtype
+    trainable: bool
+    whole_because: str | None
+
+
+def keeps_precision(module: nn.Module) -> bool:
+    """Running statistics drift in low precision, and these kernels take such inputs with fp32 weights."""
+    return isinstance(module, _NormBase)
+
+
+def is_castable(dtype: torch.dtype) -> bool:
+    return dtype in _CASTABLE
+
+
+def make_plan(
+    root: nn.Module, config: ShardConfig, backend: str, world_size: int, shard_size: int, notes: Sequence[str] = ()
+) -> Plan:
+    roots = _find_roots(root, config)
+    units = choose_units(root, config) | roots
+    found = _find_parameters(root, units)
+    excluded = _find_excluded(root, config)
+    find_methods(root, config)
+    members: dict[nn.Module, dict[_Kind, list[nn.Parameter]]] = collections.defaultdict(dict)
+    for parameter, place in found.items():
+        _check_parameter(parameter, place.names[0])
+        kind = _kind_of(parameter, place, config, not excluded.isdisjoint(place.names))
+        members[place.units[-1]].setdefault(kind, []).append(parameter)
+    planned = [
+        UnitPlan(
+            name,
+            type(module).__name__,
+            module in roots,
+            tuple(_lay_out(kind, parameters, found, shard_size) for kind, parameters in members[module].items()),
+        )
+        for name, module in root.named_modules()
+        if module in roots or module in members
+    ]
+    return Plan(backend, config.strategy, world_size, shard_size, tuple(planned), tuple(notes))
+
+
+def find_methods(root: nn.Module, config: ShardConfig) -> list[tuple[nn.Module, str]]:
+    modules = dict(root.named_modules(remove_duplicate=False))
+    methods = []
+    for path in config.methods:
+        pattern, _, method = path.rpartition(".")
+        for name in matching("methods", pattern, modules) if pattern else [""]:
+            owner = modules[name]
+            if not callable(getattr(owner, method, None)) or isinstance(getattr(owner, method), nn.Module):
+                hint = did_you_mean(method, dir(type(owner)))
+                raise ShardingError(f"methods has {path!r}, but {type(owner).__name__} has no such method.{hint}")
+            methods.append((owner, method))
+    return methods
+
+
+def _find_roots(root: nn.Module, config: ShardConfig) -> set[nn.Module]:
+    modules = {name: module for name, module in root.named_modules(remove_duplicate=False) if name}
+    roots = {root}
+    for pattern in config.roots:
+        called = [modules[name] for name in matching("roots", pattern, modules) if has_forward(modules[name])]
+        if not called:
+            raise ShardingError(f"roots has {pattern!r}, a container without a forward. Try {pattern + '.*'!r}.")
+        roots.update(called)
+    return roots
+
+
+def _find_parameters(root: nn.Module, units: set[nn.Module]) -> dict[nn.Parameter, _Found]:
+    found: dict[nn.Parameter, _Found] = {}
+
+    def visit(module: nn.Module, prefix: str, within: list[nn.Module]) -> None:
+        within = [*within, module] if module in units else within
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                place = found.setdefault(parameter, _Found([], within, keeps_precision(module)))
+                place.names.append(prefix + name)
+                place.units = [unit for unit in place.units if unit in within]
+        for name, child in module._modules.items():
+            if child is not None:
+                visit(child, f"{prefix}{name}.", within)
+
+    visit(root, "", [])
+    return found
+
+
+def _find_excluded(root: nn.Module, config: ShardConfig) -> set[str]:
+    if not config.exclude:
+        return set()
+    modules = {name: module for name, module in root.named_modules(remove_duplicate=False) if name}
+    parameters = [name for place in _find_parameters(root, {root}).values() for name in place.names]
+    named = {name for pattern in config.exclude for name in matching("exclude", pattern, [*modules, *parameters])}
+    return {
+        name
+        for name in parameters
+        if any(".".join(name.split(".")[: depth + 1]) in named for depth in range(name.count(".") + 1))
+    }
+
+
+def _check_parameter(parameter: nn.Parameter, name: str) -> None:
+    if isinstance(parameter, nn.parameter.UninitializedParameter):
+        raise ShardingError(f"{name!r} is lazy and has no shape yet. Run one forward before wrapping the model.")
+    if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+        raise ShardingError(
+            f"{name!r} is a {type(parameter).__name__} with layout {parameter.layout}, and only dense nn.Parameters can "
+            "be sharded. Wrap the model before anything else distributes or quantises it."
+        )
+
+
+def _kind_of(parameter: nn.Parameter, place: _Found, config: ShardConfig, excluded: bool) -> _Kind:
+    reasons = {
+        "excluded": excluded,
+        "by request": config.frozen == "replicate" and not parameter.requires_grad,
+        "scalar": parameter.ndim == 0,  # an empty piece could not keep its number of dimensions
+        "complex": parameter.is_complex(),
+    }
+    is_cast = is_castable(parameter.dtype) and not place.in_batch_norm
+    compute_dtype = config.param_dtype if is_cast and config.param_dtype else parameter.dtype
+    why = next((reason for reason, holds in reasons.items() if holds), None)
+    return _Kind(parameter.dtype, compute_dtype, parameter.requires_grad, why)
+
+
+def _lay_out(kind: _Kind, parameters: list[nn.Parameter], found: dict[nn.Parameter, _Found], ranks: int) -> BucketPlan:
+    step = max(_ALIGNMENT // item_size(kind.compute_dtype), 1)
+    slots, end = [], 0
+    for parameter in parameters:
+        slots.append(Slot(tuple(found[parameter].names), parameter.shape, math.ceil(end / step) * step))
+        end = slots[-1].offset + parameter.numel()
+    shard_size = 1 if kind.whole_because else ranks
+    # Backends hold only floats, so other dtypes travel as the bytes of fp32 values.
+    multiple = shard_size * (1 if is_castable(kind.dtype) else max(4 // item_size(kind.dtype), 1))
+    length = math.ceil(max(end, 1) / multiple) * multiple
+    return BucketPlan(tuple(slots), length, kind.dtype, kind.compute_dtype, kind.trainable, shard_size, kind.whole_because)

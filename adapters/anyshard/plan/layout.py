@@ -1,0 +1,112 @@
+"""The plan: where each parameter lies, in which flat buffer of which unit."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+from collections.abc import Iterator
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from anyshard.config import dtype_name
+
+
+def item_size(dtype: torch.dtype) -> int:
+    return torch.empty(0, dtype=dtype).element_size()
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One parameter. It has several names if it is tied."""
+
+    names: tuple[str, ...]
+    shape: torch.Size
+    offset: int
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def numel(self) -> int:
+        return self.shape.numel()
+
+
+@dataclasses.dataclass(frozen=True)
+class BucketPlan:
+    """A unit's parameters that are treated alike, in one flat buffer of `shard_size` equal ranges."""
+
+    slots: tuple[Slot, ...]
+    length: int
+    dtype: torch.dtype
+    compute_dtype: torch.dtype
+    trainable: bool
+    shard_size: int
+    #: Why these stay whole while other parameters are sharded.
+    whole_because: str | None
+
+    @property
+    def range_length(self) -> int:
+        return self.length // self.shard_size
+
+    def span(self, slot: Slot, rank: int) -> tuple[int, int]:
+        """The elements of the flattened parameter that a rank of the shard group holds."""
+        first = (rank % self.shard_size) * self.range_length - slot.offset
+        return min(max(first, 0), slot.numel), min(max(first + self.range_length, 0), slot.numel)
+
+
+@dataclasses.dataclass(frozen=True)
+class UnitPlan:
+    name: str
+    class_name: str
+    is_root: bool
+    buckets: tuple[BucketPlan, ...]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """Prints as a table. The model's own unit comes first, under the name ''."""
+
+    backend: str
+    strategy: str
+    world_size: int
+    shard_size: int
+    units: tuple[UnitPlan, ...]
+    notes: tuple[str, ...]
+
+    def buckets(self) -> Iterator[BucketPlan]:
+        return (bucket for unit in self.units for bucket in unit.buckets)
+
+    @property
+    def ties(self) -> list[tuple[str, ...]]:
+        return [slot.names for bucket in self.buckets() for slot in bucket.slots if len(slot.names) > 1]
+
+    def __repr__(self) -> str:
+        table = Table("unit", "class", "parameters", "stored", "computed", "held", "bytes per rank", box=box.MARKDOWN)
+        table.columns[2].justify = table.columns[6].justify = "right"
+        for unit in self.units:
+            for bucket in unit.buckets:
+                held = "sharded" if bucket.shard_size > 1 else f"whole ({bucket.whole_because or 'not sharded'})"
+                cells = (
+                    unit.name or "(root)",
+                    unit.class_name,
+                    f"{sum(slot.numel for slot in bucket.slots):,}",
+                    dtype_name(bucket.dtype),
+                    dtype_name(bucket.compute_dtype),
+                    held if bucket.trainable else f"frozen, {held}",
+                    f"{bucket.range_length * item_size(bucket.dtype):,}",
+                )
+                table.add_row(*map(Text, cells))  # Text: a name is never read as markup
+        page = io.StringIO()
+        Console(file=page, width=400, force_jupyter=False, color_system=None).print(table)
+        lines = [
+            f"{self.backend}, strategy {self.strategy}: {self.world_size} rank(s), in shard groups of {self.shard_size}",
+            *(line.rstrip() for line in page.getvalue().splitlines() if line.strip()),
+            *(f"Tied: {' = '.join(names)}" for names in self.ties),
+            *(f"Note: {note}" for note in self.notes),
+        ]
+        return "\n".join(lines)

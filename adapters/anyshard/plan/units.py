@@ -1,0 +1,142 @@
+"""Picks the submodules whose weights are gathered and freed together."""
+
+from __future__ import annotations
+
+import collections
+import fnmatch
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, Callable
+
+from torch import nn
+
+from anyshard.config import ShardConfig, class_path
+from anyshard.errors import ShardingError, did_you_mean, some_of
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def has_forward(module: nn.Module) -> bool:
+    """A module that is never called would never gather."""
+    if "forward" in vars(module):
+        return True
+    inherited = [nn.Module.forward, *(container.forward for container in _CONTAINERS)]
+    return type(module).forward not in inherited
+
+
+def matching(option: str, pattern: str, names: Iterable[str]) -> list[str]:
+    """The names that a glob matches. A star stands for part of one name, or for the leading parents."""
+    known = list(names)
+    # "blocks.*" means the blocks, not also everything within them.
+    depth = None if pattern.startswith("*") else pattern.count(".")
+    found = [n for n in known if depth in (None, n.count(".")) and (n == pattern or fnmatch.fnmatchcase(n, pattern))]
+    found = found or [name for name in known if fnmatch.fnmatchcase(name, pattern)]
+    if not found:
+        hint = did_you_mean(pattern, known) or f" The model has {some_of(known)}."
+        raise ShardingError(f"{option} has {pattern!r}, which matches nothing in the model.{hint}")
+    return found
+
+
+def choose_units(root: nn.Module, config: ShardConfig) -> set[nn.Module]:
+    modules = {name: module for name, module in root.named_modules(remove_duplicate=False) if name}
+    if isinstance(config.units, tuple):
+        chosen = {module for pattern in config.units for module in _by_pattern(pattern, root, modules)}
+    elif config.units is not None:
+        chosen = _by_function(config.units, root, modules)
+        if not any(map(has_forward, chosen)):
+            raise ShardingError("The units function chose no submodule with a forward. For one unit, pass units=[].")
+    elif config.min_params is not None:
+        chosen = set(modules.values())
+    else:
+        chosen = _automatic(root, modules)
+    chosen = set(filter(has_forward, chosen)) - {root}
+    floor = config.min_params
+    return chosen if floor is None else _by_size(root, lambda module, size: module in chosen and size >= floor)
+
+
+def _by_pattern(pattern: str | type, root: nn.Module, modules: dict[str, nn.Module]) -> list[nn.Module]:
+    label = pattern if isinstance(pattern, str) else class_path(pattern)
+    kinds = {type(module) for module in modules.values()} | {type(root)}
+    if isinstance(pattern, str):
+        exported = _imported_class(pattern)
+        wanted = {k for k in kinds for b in k.__mro__ if b is exported or pattern in (b.__name__, class_path(b))}
+    else:
+        wanted = {kind for kind in kinds if issubclass(kind, pattern)}
+    found = [module for module in (root, *modules.values()) if type(module) in wanted]
+    if not found:
+        class_names = sorted({kind.__name__ for kind in kinds})
+        if isinstance(pattern, type) or not any(fnmatch.fnmatchcase(name, pattern) for name in modules):
+            hint = did_you_mean(label, [*class_names, *modules]) or did_you_mean(label.split(".")[-1], class_names)
+            raise ShardingError(
+                f"units has {label!r}, which matches no class or module name in the model."
+                + (hint or f" Its classes are {some_of(class_names, 12)}.")
+            )
+        found = [modules[name] for name in matching("units", pattern, modules)]
+    if not any(map(has_forward, found)):
+        name = next((name for name, module in modules.items() if module is found[0]), "")
+        raise ShardingError(
+            f"units has {label!r}, which matches only containers without a forward. Those are never called, so they "
+            f"cannot gather. Name what they contain, as in {(name + '.*').lstrip('.')!r}."
+        )
+    return found
+
+
+def _imported_class(path: str) -> object:
+    """Follows a public alias such as torch.nn.Linear. A class in the model is imported already."""
+    module, _, name = path.rpartition(".")
+    return getattr(sys.modules.get(module), name, None)
+
+
+def _by_function(function: Any, root: nn.Module, modules: dict[str, nn.Module]) -> set[nn.Module]:
+    if hasattr(function, "_run_policy"):  # FSDP1's policy classes
+        return set(function._run_policy(root, set(), {}))
+    parameters = inspect.signature(function).parameters
+    if "recurse" in parameters or any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
+        return _by_size(root, lambda m, size: function(m, False, size), lambda m, size: function(m, True, size))
+    takes_name = sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters.values()) == 2
+    return {module for name, module in modules.items() if (function(name, module) if takes_name else function(module))}
+
+
+def _by_size(
+    root: nn.Module, accept: Callable[[nn.Module, int], bool], enter: Callable[[nn.Module, int], bool] | None = None
+) -> set[nn.Module]:
+    """Offers each module, children first, with the elements that no unit within it has taken."""
+    chosen: set[nn.Module] = set()
+
+    def left_over(module: nn.Module) -> int:
+        if enter is not None:
+            total = sum(parameter.numel() for parameter in module.parameters())
+            if not enter(module, total):
+                return total
+        size = sum(p.numel() for p in module.parameters(recurse=False)) + sum(map(left_over, module.children()))
+        if module is not root and has_forward(module) and accept(module, size):
+            chosen.add(module)
+            return 0
+        return size
+
+    left_over(root)
+    return chosen
+
+
+def _automatic(root: nn.Module, modules: dict[str, nn.Module]) -> set[nn.Module]:
+    declared = {name for module in root.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    chosen = {module for module in modules.values() if type(module).__name__ in declared}
+    if not chosen and hasattr(root, "get_fsdp_wrap_policy"):
+        policy = root.get_fsdp_wrap_policy()  # type: ignore[operator]
+        return set() if policy is None else _by_function(policy, root, modules)
+    return chosen | set(_repeated_blocks(root, chosen))
+
+
+def _repeated_blocks(module: nn.Module, taken: set[nn.Module]) -> Iterator[nn.Module]:
+    """The outermost siblings of one class in a container. What is within them may run conditionally."""
+    children = [child for child in module.children() if next(child.parameters(), None) is not None]
+    counts = collections.Counter(map(type, children))
+    is_container = isinstance(module, (nn.ModuleList, nn.Sequential))
+    for child in children:
+        if child in taken:
+            continue
+        within = list(_repeated_blocks(child, taken))
+        is_stage = isinstance(child, nn.Sequential) and any(next(block.children(), None) for block in within)
+        is_block = is_container and counts[type(child)] > 1 and has_forward(child) and not is_stage
+        yield from [child] if is_block and taken.isdisjoint(child.modules()) else within

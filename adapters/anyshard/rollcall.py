@@ -1,0 +1,141 @@
+"""Check that every rank has made the same call, before a collective can hang on one that has not.
+
+It runs over the process group's key-value store, so a failed roll call can name the missing ranks
+and leaves the group usable. Each round has one verdict, which the first rank to know it sets.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from anyshard.errors import ShardingError, name_ranks
+from anyshard.versions import groups
+
+_PENDING, _PRESENT, _ABANDONED, _FAILED = "pending", "present", "abandoned:", "failed:"
+
+# Counted per set of ranks, not per model, so that ranks calling different models are told so.
+_ROUNDS: collections.Counter[str] = collections.Counter()
+
+
+class RollCall:
+    def __init__(self, ranks: tuple[int, ...], rank: int, timeout: float, channel: str = "main") -> None:
+        self.ranks, self.rank, self.timeout = ranks, rank, timeout
+        team = hashlib.sha256(repr(ranks).encode()).hexdigest()[:12]
+        # torchrun keeps its store when it restarts the ranks.
+        self._prefix = f"anyshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{team}/{channel}"
+        self._store = groups.default_store()
+
+    def on_channel(self, channel: str) -> RollCall:
+        """A roll call with rounds of its own, for use in another thread."""
+        return RollCall(self.ranks, self.rank, self.timeout, channel)
+
+    def meet(self, call: str, failure: BaseException | None = None, advice: str = "") -> None:
+        """Wait for every rank. If one brings a `failure`, all raise it."""
+        self._meet(call, failure, None, advice)
+
+    def exchange(self, call: str, value: Any) -> list[Any]:
+        """Every rank's JSON value."""
+        return self._read(call, value, range(len(self.ranks)))
+
+    def from_first(self, call: str, value: Any) -> Any:
+        """The first rank's JSON value."""
+        return self._read(call, value if self.rank == 0 else None, range(1))[0]
+
+    @contextlib.contextmanager
+    def together(self, call: str) -> Iterator[None]:
+        """Run local work. If it fails on any rank, it fails on all."""
+        try:
+            yield
+        except Exception as error:
+            self.meet(call, error)
+        else:
+            self.meet(call)
+
+    def _read(self, call: str, value: Any, ranks: range) -> list[Any]:
+        if len(self.ranks) == 1:
+            return [value]
+        slot = self._meet(call, None, json.dumps(value), "")
+        values = [json.loads(self._store.get(f"{slot}/{rank}")) for rank in ranks]
+        self.meet(call)  # the store may live in a rank that exits right after this
+        return values
+
+    def _meet(self, call: str, failure: BaseException | None, payload: str | None, advice: str) -> str:
+        verdict = _PRESENT if failure is None else _FAILED + _describe(call, failure)
+        slot = f"{self._prefix}/value"
+        while len(self.ranks) > 1:
+            _ROUNDS[self._prefix] += 1
+            key = f"{self._prefix}/{_ROUNDS[self._prefix]}"
+            # The others gave up on this round before we came, so they are at a later one.
+            if not self._verdict(key).startswith(_ABANDONED):
+                if payload is not None:
+                    self._store.set(f"{slot}/{self.rank}", payload)
+                verdict = self._attend(key, call, failure, advice)
+                break
+        if verdict != _PRESENT:
+            if isinstance(failure, ShardingError):
+                raise failure
+            raise ShardingError(verdict.split(":", 1)[1]) from failure
+        return slot
+
+    def _attend(self, key: str, call: str, failure: BaseException | None, advice: str) -> str:
+        store, me = self._store, self.ranks[self.rank]
+        store.set(f"{self._prefix}/seen/{self.rank}", key)
+        first, first_call = store.compare_set(f"{key}/call", "", f"{me} {call}").decode().split(" ", 1)
+        problem = ""
+        if first_call != call:
+            problem = f"Rank {first} called {first_call} while rank {me} called {call}. All ranks must make the same calls."
+        elif failure is not None:
+            problem = f"On rank {me}: {_describe(call, failure)}"
+        if problem:
+            store.compare_set(f"{key}/problem", "", _FAILED + problem)
+        if store.add(f"{key}/count", 1) == len(self.ranks):
+            self._decide(key, store.compare_set(f"{key}/problem", "", _PRESENT).decode())
+        deadline, pause = time.monotonic() + self.timeout, 1e-4
+        # Polled: on old torch a store's own wait breaks the connection when it times out.
+        while (verdict := self._verdict(key)) == _PENDING:
+            if time.monotonic() > deadline:
+                self._decide(key, _ABANDONED + self._name_missing(key, call, advice))
+            time.sleep(pause)
+            pause = min(pause * 1.2, 0.05)
+        if verdict.startswith(_FAILED):
+            self._wait_until_all_know(key)
+        return verdict
+
+    def _wait_until_all_know(self, key: str) -> None:
+        """A rank that raises may exit and take the store with it, so first let the others read why."""
+        deadline, step = time.monotonic() + 5, 1
+        with contextlib.suppress(RuntimeError):
+            while self._store.add(f"{key}/told", step) < len(self.ranks) and time.monotonic() < deadline:
+                step = 0
+                time.sleep(0.005)
+
+    def _verdict(self, key: str) -> str:
+        try:
+            return str(self._store.compare_set(f"{key}/verdict", "", _PENDING).decode())
+        except RuntimeError as error:
+            raise ShardingError("Lost contact with the other ranks. One of them has exited: see its output.") from error
+
+    def _decide(self, key: str, verdict: str) -> None:
+        self._store.compare_set(f"{key}/verdict", _PENDING, verdict)
+
+    def _name_missing(self, key: str, call: str, advice: str) -> str:
+        missing = [
+            rank
+            for index, rank in enumerate(self.ranks)
+            if self._store.compare_set(f"{self._prefix}/seen/{index}", "", "never").decode() != key
+        ]
+        return (
+            f"{call} must be called on every rank, but {name_ranks(missing)} did not call it within "
+            f"{self.timeout:g} seconds. {advice or 'Move it out of any `if rank == 0`, or raise the timeout option.'}"
+        )
+
+
+def _describe(call: str, failure: BaseException) -> str:
+    return str(failure) if isinstance(failure, ShardingError) else f"{call} failed: {type(failure).__name__}: {failure}"

@@ -1,0 +1,171 @@
+"""Which ranks take part, on which device, and who shards with whom."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import datetime
+import math
+import os
+import socket
+import warnings
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from anyshard.config import ShardConfig
+from anyshard.errors import ShardingError
+from anyshard.rollcall import RollCall
+from anyshard.versions import groups
+
+_SPLITS: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, Any]]] = weakref.WeakKeyDictionary()
+
+
+def init(device: str | torch.device | None = None, timeout: float | None = None) -> torch.device:
+    """Join the launcher's process group, keep one that exists, or start a group of one.
+
+    Returns this rank's device: a GPU if there is one, unless `device` says otherwise.
+    `timeout` is the seconds that a new group's collectives wait.
+    """
+    wanted = ShardConfig(device=device).device
+    if dist.is_initialized():
+        return _device_of(dist.group.WORLD, wanted)
+    chosen = wanted or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if chosen.type == "cuda":
+        index = int(os.environ.get("LOCAL_RANK", 0)) if chosen.index is None else chosen.index
+        if index >= torch.cuda.device_count():
+            raise ShardingError(
+                f"This rank needs GPU {index}, but the host has {torch.cuda.device_count()}. "
+                "Start one rank per GPU, or call anyshard.init(device='cpu')."
+            )
+        chosen = torch.device("cuda", index)
+        torch.cuda.set_device(chosen)
+    options: dict[str, Any] = {} if timeout is None else {"timeout": datetime.timedelta(seconds=timeout)}
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        if int(os.environ.get("SLURM_STEP_NUM_TASKS", os.environ.get("OMPI_COMM_WORLD_SIZE", 1))) > 1:
+            raise ShardingError(
+                "This is one of several tasks, but RANK and WORLD_SIZE are not set, so each would train alone. "
+                "Launch with torchrun, or call torch.distributed.init_process_group first."
+            )
+        options.update(store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", **options)
+    return chosen
+
+
+def _device_of(group: Any, wanted: torch.device | None) -> torch.device:
+    has_nccl = "nccl" in str(dist.get_backend(group)) or str(dist.get_backend(group)) == "undefined"
+    device = wanted or torch.device("cuda" if has_nccl and torch.cuda.is_available() else "cpu")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ShardingError(f"device='{device}' needs a GPU, and torch sees none. Pass device='cpu'.")
+    if device.type == "cpu" and dist.get_backend(group) == "nccl":
+        raise ShardingError("device='cpu' cannot use an NCCL process group. Call anyshard.init(device='cpu') first.")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+@dataclasses.dataclass(frozen=True)
+class Team:
+    """A process group with the facts that we ask of it often. A team of one needs no group."""
+
+    group: Any
+    ranks: tuple[int, ...]
+    rank: int
+
+    @classmethod
+    def of(cls, group: Any) -> Team:
+        ranks = groups.global_ranks(group) if group is not None else (dist.get_rank(),)
+        return cls(group, ranks, ranks.index(dist.get_rank()))
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def broadcast(self, tensor: torch.Tensor, source: int, device: torch.device) -> None:
+        """Overwrite `tensor` with that of the team's rank `source`, whatever its dtype, strides and device."""
+        if self.size == 1 or tensor.numel() == 0:
+            return
+        sent = tensor.detach().to(device).contiguous()
+        dist.broadcast(sent.view(-1).view(torch.uint8), self.ranks[source], group=self.group)
+        if sent.data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(sent)
+
+    def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
+        if self.size > 1:
+            groups.all_reduce(tensor, op, self.group)
+        return tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Topology:
+    """`everyone` trains one model; `shard` holds one copy of it; `replicas` hold the same range."""
+
+    device: torch.device
+    everyone: Team
+    shard: Team
+    replicas: Team
+    roll_call: RollCall
+
+
+def find_team(config: ShardConfig) -> Team:
+    if not dist.is_initialized():
+        init(config.device)
+    mesh = config.mesh
+    if mesh is None:
+        group = dist.group.WORLD if config.process_group is None else config.process_group
+        if not isinstance(group, dist.ProcessGroup):
+            raise ShardingError(f"process_group={group!r} is not a process group that this rank belongs to.")
+        return Team.of(group)
+    if getattr(mesh, "ndim", None) != 1:
+        raise ShardingError(
+            f"mesh={mesh!r} must be one axis of a device mesh, such as mesh['dp']. "
+            "For hybrid sharding on that axis add strategy='hybrid' and shard_size."
+        )
+    return Team.of(groups.group_of_mesh(mesh))
+
+
+def find_device(config: ShardConfig, team: Team, module: torch.nn.Module) -> torch.device:
+    wanted = config.device or next((p.device for p in module.parameters() if p.is_cuda), None)
+    if wanted is None and config.mesh is not None:
+        wanted = torch.device(config.mesh.device_type)
+    device = _device_of(team.group, wanted)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # the backends create their streams on the current device
+    return device
+
+
+def find_shard_size(config: ShardConfig, team: Team, roll_call: RollCall) -> int:
+    if config.strategy != "hybrid":
+        return 1 if config.strategy == "none" else team.size
+    if config.shard_size is not None:
+        if team.size % config.shard_size:
+            sizes = [size for size in range(1, team.size + 1) if team.size % size == 0]
+            raise ShardingError(f"shard_size={config.shard_size} does not divide {team.size} ranks. Use one of {sizes}.")
+        return config.shard_size
+    # torchrun numbers its hosts; names alone can repeat across containers.
+    hosts = roll_call.exchange("ShardedModel()", f"{os.environ.get('GROUP_RANK', '')}@{socket.gethostname()}")
+    counts = list(collections.Counter(hosts).values())
+    size = math.gcd(*counts)
+    if size < max(counts):
+        warnings.warn(
+            f"anyshard: the hosts run {counts} ranks, so strategy='hybrid' shards over groups of {size}, "
+            "the largest that fit every host. Pass shard_size for larger groups that span hosts.",
+            stacklevel=2,
+        )
+    return size
+
+
+def arrange(team: Team, shard_size: int, device: torch.device, roll_call: RollCall) -> Topology:
+    alone = Team.of(None)
+    if shard_size == team.size:
+        return Topology(device, team, team, alone, roll_call)
+    if shard_size == 1:
+        return Topology(device, team, alone, team, roll_call)
+    splits = _SPLITS.setdefault(team.group, {})
+    if shard_size not in splits:
+        rows = [team.ranks[start : start + shard_size] for start in range(0, team.size, shard_size)]
+        splits[shard_size] = (groups.split(team.group, rows), groups.split(team.group, list(zip(*rows))))
+    shard, replicas = splits[shard_size]
+    return Topology(device, team, Team.of(shard), Team.of(replicas), roll_call)

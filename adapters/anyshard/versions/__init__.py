@@ -1,0 +1,1 @@
+"""All that differs between torch releases: moved imports, private names and CPU support."""

@@ -1,0 +1,51 @@
+"""What the autograd engine and tensor storages tell us only under private names."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from anyshard.versions.release import private
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the innermost running backward pass ends."""
+    private(torch.autograd.Variable, "_execution_engine.queue_callback")(callback)
+
+
+def is_backward_running() -> bool:
+    if hasattr(torch._C, "_current_graph_task_id"):
+        return bool(torch._C._current_graph_task_id() != -1)
+    try:
+        after_backward(lambda: None)
+    except RuntimeError:
+        return False
+    return True
+
+
+def backward_fills_every_leaf() -> bool:
+    """False under `torch.autograd.grad` and `backward(inputs=...)`."""
+    return bool(private(torch.autograd, "_is_checkpoint_valid")())
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage().untyped()  # type: ignore[no-untyped-call]
+
+
+def watch_storage(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
+    """A weak reference to the memory of `tensor`: it gives an equal tensor while any view of it lives."""
+    reference = StorageWeakRef(storage_of(tensor))
+    blank, layout = tensor.new_empty(0), (tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def revive() -> torch.Tensor | None:
+        storage = private(torch, "UntypedStorage._new_with_weak_ptr")(reference.cdata)
+        return None if storage is None else blank.new_empty(0).set_(storage, *layout)
+
+    return revive
+
+
+def can_hold(parameter: torch.Tensor, data: torch.Tensor) -> bool:
+    """Whether `parameter.data = data` works. It does not across the meta device."""
+    return bool(private(torch, "_has_compatible_shallow_copy_type")(parameter, data))

@@ -1,0 +1,141 @@
+"""Lets the backends, which were written for CUDA, run on the CPU.
+
+No sharding logic is replaced. While a backend runs for a CPU model, its modules see stand-ins for
+streams and for two collectives. Nothing stays in place between calls, and a CUDA model never gets here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+import types
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from anyshard.versions import gloo
+from anyshard.versions.release import TORCH
+
+_ABSENT = object()
+
+
+class _Idle:
+    """A stream or event whose work is always done."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    wait = wait_event = wait_stream = record = synchronize = __init__
+
+    def record_event(self, event: Any = None) -> _Idle:
+        return self
+
+    def query(self) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:  # fairscale asserts which stream is current
+        return isinstance(other, _Idle)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+_IDLE_DEVICE = types.SimpleNamespace(
+    Stream=_Idle,
+    Event=_Idle,
+    current_stream=_Idle,
+    synchronize=_Idle,
+    stream=contextlib.nullcontext,
+    is_available=lambda: True,
+    is_initialized=lambda: True,
+    current_device=lambda: "cpu",
+    device_count=lambda: 1,
+)
+
+
+class _Overlay:
+    def __init__(self, module: types.ModuleType, **replaced: Any) -> None:
+        vars(self).update(replaced, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        value = vars(self)[name] = getattr(self._module, name)
+        return value
+
+
+_DIST = _Overlay(
+    dist,
+    **dict.fromkeys(("_all_gather_base", "all_gather_into_tensor", "all_gather_single"), gloo.all_gather),
+    **dict.fromkeys(("_reduce_scatter_base", "reduce_scatter_tensor", "reduce_scatter_single"), gloo.reduce_scatter),
+)
+_TORCH = _Overlay(torch, cuda=_IDLE_DEVICE, cpu=_IDLE_DEVICE)
+
+
+class CpuSupport:
+    """A context manager that swaps the stand-ins in and out. It can be nested."""
+
+    def __init__(self, swaps: list[tuple[Any, str, Any]]) -> None:
+        self._swaps = swaps
+        self._saved: list[list[Any]] = []
+
+    def __enter__(self) -> None:
+        self._saved.append([vars(owner).get(name, _ABSENT) for owner, name, _ in self._swaps])
+        for owner, name, stand_in in self._swaps:
+            setattr(owner, name, stand_in)
+
+    def __exit__(self, *error: object) -> None:
+        for (owner, name, _), original in zip(self._swaps, self._saved.pop()):
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+def _rebind(packages: tuple[str, ...], **stand_ins: Any) -> list[tuple[Any, str, Any]]:
+    for package in packages:
+        importlib.import_module(package)
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(packages)]
+    return [(module, name, value) for module in modules for name, value in stand_ins.items() if name in vars(module)]
+
+
+def _tensor_methods(*, record_stream: bool, pin_memory: bool) -> list[tuple[Any, str, Any]]:
+    swaps: list[tuple[Any, str, Any]] = []
+    if record_stream:
+        swaps.append((torch.Tensor, "record_stream", lambda tensor, stream: None))
+    if pin_memory:
+        # A copy, like the real one: code that loses track of a shard must fail on the CPU too.
+        swaps.append((torch.Tensor, "pin_memory", lambda tensor, *args, **kwargs: tensor.clone()))
+    return swaps
+
+
+@functools.cache
+def for_fairscale(offload: bool) -> CpuSupport:
+    packages = ("fairscale.nn.data_parallel.fully_sharded_data_parallel", "fairscale.internal.reduce_scatter_bucketer")
+    swaps = _rebind(packages, torch=_TORCH, dist=_DIST)
+    return CpuSupport(swaps + _tensor_methods(record_stream=True, pin_memory=offload))
+
+
+@functools.cache
+def for_fsdp1(offload: bool) -> CpuSupport:
+    packages = ("torch.distributed.fsdp", "torch.distributed.algorithms._comm_hooks.default_hooks")
+    swaps = [swap for swap in _rebind(packages, torch=_TORCH, dist=_DIST) if "._fully_shard" not in swap[0].__name__]
+    if TORCH < (2, 1):  # knows no compute device but CUDA
+        cpu = torch.device("cpu")
+        swaps += _rebind(
+            packages,
+            _get_compute_device=lambda *args, **kwargs: cpu,
+            _to_kwargs=lambda args, kwargs, *rest: ((args,), (kwargs,)),
+        )
+        wrapper = sys.modules[packages[0]].FullyShardedDataParallel
+        swaps.append((wrapper, "_get_compute_device", lambda *args, **kwargs: cpu))
+    return CpuSupport(swaps + _tensor_methods(record_stream=TORCH < (2, 1), pin_memory=offload))
+
+
+@functools.cache
+def for_fsdp2(package: str, offload: bool) -> CpuSupport:
+    stand_ins: dict[str, Any] = {"dist": _DIST}
+    if TORCH < (2, 8):  # torch.cpu's streams are incomplete, and some calls still name torch.cuda
+        stand_ins.update(torch=_TORCH, _get_device_handle=lambda device_type: _IDLE_DEVICE)
+    return CpuSupport(_rebind((package,), **stand_ins) + _tensor_methods(record_stream=False, pin_memory=offload))

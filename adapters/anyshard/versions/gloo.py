@@ -1,0 +1,57 @@
+"""All-gather and reduce-scatter for CPU tensors, as direct sends between ranks.
+
+gloo's own are missing up to torch 2.1, lack bfloat16 on old releases, and up to 2.8 silently
+sum when asked to average. These behave the same on every release, and copy less.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+class _Finished:
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+
+def _exchange(outgoing: Any, incoming: Any, group: Any) -> None:
+    """Send row `peer` of `outgoing` to each peer, and fill row `peer` of `incoming` from it."""
+    rank, size = group.rank(), group.size()
+    peers = [(rank + step) % size for step in range(1, size)]
+    work = [group.recv([incoming[peer].view(torch.uint8)], peer, _TAG) for peer in peers]
+    work += [group.send([outgoing[peer].view(torch.uint8)], peer, _TAG) for peer in peers]
+    for transfer in work:
+        transfer.wait()
+
+
+# Keeps our messages apart from the user's own sends on the same group.
+_TAG = 0x5A4D
+
+
+def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool = False) -> Any:
+    rows, mine = output_tensor.data.view(group.size(), -1), input_tensor.data.view(-1)
+    if rows[group.rank()].data_ptr() != mine.data_ptr():
+        rows[group.rank()].copy_(mine)
+    _exchange([mine] * group.size(), rows, group)
+    return _Finished() if async_op else None
+
+
+def reduce_scatter(
+    output: torch.Tensor, input: torch.Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+) -> Any:
+    rank, size = group.rank(), group.size()
+    rows, total = input.data.view(size, -1), output.data.view(-1)
+    peers = [peer for peer in range(size) if peer != rank]
+    received = {peer: total if peer == peers[0] else torch.empty_like(total) for peer in peers}
+    _exchange(rows, received, group)
+    total.add_(rows[rank])
+    for peer in peers[1:]:
+        total.add_(received[peer])
+    if op == dist.ReduceOp.AVG:
+        total.div_(size)
+    elif op != dist.ReduceOp.SUM:
+        raise NotImplementedError(f"reduce-scatter with {op} on the CPU")
+    return _Finished() if async_op else None

@@ -1,0 +1,47 @@
+"""Optimizer and multi-tensor features that came with later releases."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anyshard.versions.release import TORCH
+
+GRADIENT_CLIPPER = "torch.nn.utils.clip_grad"
+LOSS_SCALERS = ("torch.amp.grad_scaler", "torch.cuda.amp.grad_scaler")
+
+
+def allow_foreach(parameter_type: type) -> None:
+    """torch's optimizers pick their multi-tensor kernels only for listed types. DTensor enrols the same way."""
+    listed = getattr(sys.modules["torch.optim.optimizer"], "_foreach_supported_types", None)
+    if isinstance(listed, list) and parameter_type not in listed:
+        listed.append(parameter_type)
+
+
+def fastest_flags(cls: type, parameters: Sequence[torch.Tensor]) -> dict[str, Any]:
+    """The keyword that picks the fastest kernel of one of torch's optimizers for these parameters."""
+    if cls not in (torch.optim.Adam, torch.optim.AdamW) or "fused" not in inspect.signature(cls).parameters:
+        return {}
+    # Earlier fused kernels are missing on the CPU, and on CUDA mishandle loss scaling and loaded state.
+    fits = TORCH >= (2, 4) and all(p.dtype in (torch.float32, torch.float64) for p in parameters)
+    return {"fused": True} if fits else {}
+
+
+def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:
+    """Each tensor's norm, summed up in at least fp32."""
+    if all(t.dtype == torch.float32 and t.is_cuda for t in tensors) and tensors and TORCH >= (2, 1):
+        return list(torch._foreach_norm(list(tensors), order))
+    return [torch.linalg.vector_norm(t, order, dtype=torch.promote_types(t.dtype, torch.float32)) for t in tensors]
+
+
+def scale_(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+    """Multiply in place by a 0-dim tensor, without reading it back from the device."""
+    if tensors and TORCH >= (2, 1):
+        torch._foreach_mul_(list(tensors), factor.to(tensors[0].device))
+        return
+    for tensor in tensors:
+        tensor.mul_(factor.to(tensor.device))

@@ -1,0 +1,50 @@
+"""Selective activation checkpointing and torch.compile, on the releases that have them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from anyshard.versions.release import TORCH
+
+# Results that cost more to compute again than to keep.
+_KEPT_OPERATORS = (
+    "aten.mm",
+    "aten.addmm",
+    "aten._scaled_mm",
+    "aten._scaled_dot_product_flash_attention",
+    "aten._scaled_dot_product_flash_attention_for_cpu",
+    "aten._scaled_dot_product_efficient_attention",
+    "aten._scaled_dot_product_cudnn_attention",
+    "_c10d_functional.reduce_scatter_tensor",
+    "xformers_flash.flash_fwd",
+    "xformers_flash3.flash_fwd",
+)
+
+
+def has_selective_checkpointing() -> bool:
+    return hasattr(torch.utils.checkpoint, "create_selective_checkpoint_contexts")
+
+
+def selective_checkpoint_options() -> dict[str, Any]:
+    """Keywords for `checkpoint`. Without support they are empty, which recomputes everything."""
+    if not has_selective_checkpointing():
+        return {}
+    found = (getattr(getattr(torch.ops, space), name, None) for space, name in (o.split(".") for o in _KEPT_OPERATORS))
+    kept = [operator.default for operator in found if operator is not None]
+    return {"context_fn": functools.partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, kept)}
+
+
+def can_compile() -> bool:
+    newest_python = (3, 11) if TORCH < (2, 4) else (3, 12) if TORCH < (2, 6) else sys.version_info[:2]
+    return TORCH >= (2, 1) and sys.version_info[:2] <= newest_python
+
+
+def never_compile(function: Any) -> Any:
+    """Keep torch.compile from tracing into `function`, if the program uses it at all."""
+    dynamo = sys.modules.get("torch._dynamo")
+    return dynamo.disable(function) if dynamo is not None and TORCH >= (2, 1) else function
