@@ -60,7 +60,8 @@ class ShardConfig:
 
     # Written by hand so that an unknown option is a ShardingError with close matches.
     def __init__(self, **options: Any) -> None:
-        defaults = {field.name: field.default for field in dataclasses.fields(self)} | {"backend_options": {}}
+        defaults: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(self)}
+        defaults["backend_options"] = None
         for name in options:
             if name not in defaults:
                 hint = did_you_mean(name, defaults) or f" The options are {', '.join(defaults)}."

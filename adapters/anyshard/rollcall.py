@@ -90,12 +90,15 @@ class RollCall:
         first, first_call = store.compare_set(f"{key}/call", "", f"{me} {call}").decode().split(" ", 1)
         problem = ""
         if first_call != call:
-            problem = f"Rank {first} called {first_call} while rank {me} called {call}. All ranks must make the same calls."
+            problem = (
+                f"Rank {first} called {first_call} while rank {me} called {call}. All ranks must make the same calls."
+            )
         elif failure is not None:
             problem = f"On rank {me}: {_describe(call, failure)}"
         if problem:
             store.compare_set(f"{key}/problem", "", _FAILED + problem)
         if store.add(f"{key}/count", 1) == len(self.ranks):
+            self._forget_previous_round()
             self._decide(key, store.compare_set(f"{key}/problem", "", _PRESENT).decode())
         deadline, pause = time.monotonic() + self.timeout, 1e-4
         # Polled: on old torch a store's own wait breaks the connection when it times out.
@@ -107,6 +110,12 @@ class RollCall:
         if verdict.startswith(_FAILED):
             self._wait_until_all_know(key)
         return verdict
+
+    def _forget_previous_round(self) -> None:
+        """Every rank is past it. Without this the store would grow for as long as the run lasts."""
+        with contextlib.suppress(RuntimeError):  # not every store can delete
+            for name in ("call", "count", "problem", "verdict"):
+                self._store.delete_key(f"{self._prefix}/{_ROUNDS[self._prefix] - 1}/{name}")
 
     def _wait_until_all_know(self, key: str) -> None:
         """A rank that raises may exit and take the store with it, so first let the others read why."""

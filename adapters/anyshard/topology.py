@@ -49,7 +49,7 @@ def init(device: str | torch.device | None = None, timeout: float | None = None)
                 "This is one of several tasks, but RANK and WORLD_SIZE are not set, so each would train alone. "
                 "Launch with torchrun, or call torch.distributed.init_process_group first."
             )
-        options.update(store=dist.HashStore(), rank=0, world_size=1)
+        options.update(store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", **options)
     return chosen
 
@@ -142,7 +142,9 @@ def find_shard_size(config: ShardConfig, team: Team, roll_call: RollCall) -> int
     if config.shard_size is not None:
         if team.size % config.shard_size:
             sizes = [size for size in range(1, team.size + 1) if team.size % size == 0]
-            raise ShardingError(f"shard_size={config.shard_size} does not divide {team.size} ranks. Use one of {sizes}.")
+            raise ShardingError(
+                f"shard_size={config.shard_size} does not divide {team.size} ranks. Use one of {sizes}."
+            )
         return config.shard_size
     # torchrun numbers its hosts; names alone can repeat across containers.
     hosts = roll_call.exchange("ShardedModel()", f"{os.environ.get('GROUP_RANK', '')}@{socket.gethostname()}")

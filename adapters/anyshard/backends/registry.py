@@ -38,5 +38,7 @@ def _plug_in(name: str) -> type[Backend]:
     }
     if name not in entries:
         known = ["auto", *BUILT_IN, *entries]
-        raise ShardingError(f"Unknown backend {name!r}.{did_you_mean(name, known)} The backends are {', '.join(known)}.")
+        raise ShardingError(
+            f"Unknown backend {name!r}.{did_you_mean(name, known)} The backends are {', '.join(known)}."
+        )
     return entries[name].load()  # type: ignore[no-any-return]

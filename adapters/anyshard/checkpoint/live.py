@@ -50,7 +50,7 @@ def group_names(engine: Engine, optimizer: Any) -> list[list[str]]:
         for parameter in group["params"]:
             if parameter not in names:
                 raise ShardingError(
-                    f"Group {index} of the optimizer has a parameter of shape {tuple(parameter.shape)} that is not this "
-                    "model's. Put all that it trains in one module and wrap that, or use one optimizer per model."
+                    f"Group {index} of the optimizer has a parameter of shape {tuple(parameter.shape)} that is not "
+                    "this model's. Put all that it trains in one module and wrap that, or use one optimizer per model."
                 )
     return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]

@@ -16,6 +16,7 @@ from anyshard.config import class_path
 from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.runtime.engine import Engine
 from anyshard.runtime.pieces import Weight, weight_of
+from anyshard.runtime.skeleton import skeleton_of
 
 _CALL = "load()"
 # How an optimizer runs here, as opposed to what it computes.
@@ -30,7 +31,7 @@ def load(engine: Engine, path: Path, optimizer: Any) -> Any:
     with roll_call.together(_CALL):
         optimizers = by_key(optimizer)
         groups = {key: group_names(engine, each) for key, each in optimizers.items()}
-        contents = open_checkpoint(path, Hints(engine.skeleton(), groups=groups, weights_only=not optimizers))
+        contents = open_checkpoint(path, Hints(skeleton_of(engine.root), groups=groups, weights_only=not optimizers))
         buffers = buffers_of(engine)
         shapes = {weight.slot.names: weight.shape for weight in engine.weights}
         check_fit(contents, shapes | {(name,): buffer.shape for name, buffer in buffers.items()}, path)

@@ -111,7 +111,9 @@ def _add_model(share: writer.Share, engine: Engine, trained_only: bool) -> None:
 
 def _optimizer_entry(share: writer.Share, engine: Engine, optimizer: Any, key: str) -> dict[str, Any]:
     where = f"optimizer[{key!r}]" if key else "optimizer"
-    groups = [{**group, "params": names} for group, names in zip(optimizer.param_groups, group_names(engine, optimizer))]
+    groups = [
+        {**group, "params": names} for group, names in zip(optimizer.param_groups, group_names(engine, optimizer))
+    ]
     states = {}
     for group in optimizer.param_groups:
         for weight in map(weight_of, group["params"]):

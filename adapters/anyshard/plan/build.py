@@ -133,8 +133,8 @@ def _check_parameter(parameter: nn.Parameter, name: str) -> None:
         raise ShardingError(f"{name!r} is lazy and has no shape yet. Run one forward before wrapping the model.")
     if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
         raise ShardingError(
-            f"{name!r} is a {type(parameter).__name__} with layout {parameter.layout}, and only dense nn.Parameters can "
-            "be sharded. Wrap the model before anything else distributes or quantises it."
+            f"{name!r} is a {type(parameter).__name__} with layout {parameter.layout}, and only dense nn.Parameters "
+            "can be sharded. Wrap the model before anything else distributes or quantises it."
         )
 
 
@@ -161,4 +161,6 @@ def _lay_out(kind: _Kind, parameters: list[nn.Parameter], found: dict[nn.Paramet
     # Backends hold only floats, so other dtypes travel as the bytes of fp32 values.
     multiple = shard_size * (1 if is_castable(kind.dtype) else max(4 // item_size(kind.dtype), 1))
     length = math.ceil(max(end, 1) / multiple) * multiple
-    return BucketPlan(tuple(slots), length, kind.dtype, kind.compute_dtype, kind.trainable, shard_size, kind.whole_because)
+    return BucketPlan(
+        tuple(slots), length, kind.dtype, kind.compute_dtype, kind.trainable, shard_size, kind.whole_because
+    )

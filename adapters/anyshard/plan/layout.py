@@ -104,7 +104,7 @@ class Plan:
         page = io.StringIO()
         Console(file=page, width=400, force_jupyter=False, color_system=None).print(table)
         lines = [
-            f"{self.backend}, strategy {self.strategy}: {self.world_size} rank(s), in shard groups of {self.shard_size}",
+            f"{self.backend}, strategy {self.strategy}: {self.world_size} rank(s) in shard groups of {self.shard_size}",
             *(line.rstrip() for line in page.getvalue().splitlines() if line.strip()),
             *(f"Tied: {' = '.join(names)}" for names in self.ties),
             *(f"Note: {note}" for note in self.notes),

@@ -67,6 +67,7 @@ class _Overlay:
 
 _DIST = _Overlay(
     dist,
+    all_gather=gloo.all_gather_list,
     **dict.fromkeys(("_all_gather_base", "all_gather_into_tensor", "all_gather_single"), gloo.all_gather),
     **dict.fromkeys(("_reduce_scatter_base", "reduce_scatter_tensor", "reduce_scatter_single"), gloo.reduce_scatter),
 )

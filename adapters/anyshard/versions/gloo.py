@@ -32,7 +32,11 @@ _TAG = 0x5A4D
 
 
 def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool = False) -> Any:
-    rows, mine = output_tensor.data.view(group.size(), -1), input_tensor.data.view(-1)
+    return all_gather_list(output_tensor.data.view(group.size(), -1).unbind(), input_tensor, group, async_op)
+
+
+def all_gather_list(tensor_list: Any, tensor: torch.Tensor, group: Any, async_op: bool = False) -> Any:
+    rows, mine = [row.data.view(-1) for row in tensor_list], tensor.data.view(-1)
     if rows[group.rank()].data_ptr() != mine.data_ptr():
         rows[group.rank()].copy_(mine)
     _exchange([mine] * group.size(), rows, group)

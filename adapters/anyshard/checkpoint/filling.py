@@ -1,0 +1,94 @@
+"""The `init` option: fills what was built on the meta device, with no rank holding the whole model."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+
+from anyshard.checkpoint.contents import Contents
+from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.checkpoint.loading import check_fit, load_module_state, stored_for
+from anyshard.errors import ShardingError, did_you_mean, some_of
+from anyshard.runtime.agreement import CALL
+from anyshard.runtime.blanks import is_blank
+from anyshard.runtime.build import Prepared, broadcast_buffers
+from anyshard.runtime.engine import Engine
+from anyshard.runtime.viewer import Viewer
+
+
+def plan_filling(prepared: Prepared) -> Callable[[Engine], None]:
+    """Checks what it can while the model is still untouched, and returns the work to do after sharding."""
+    init, root = prepared.config.init, prepared.root
+    with prepared.topology.roll_call.together(CALL):
+        if init is None:
+            _refuse_unfilled(list(prepared.blank), "Pass init: a checkpoint's path, a function or a method's name.")
+            return lambda engine: None
+        if callable(init):
+            return functools.partial(_run_initialiser, prepared, functools.partial(root.apply, init))  # type: ignore[arg-type]
+        if callable(getattr(root, init, None)):
+            return functools.partial(_run_initialiser, prepared, getattr(root, init))
+        if not Path(init).expanduser().exists():
+            raise ShardingError(
+                f"init={init!r} is neither a checkpoint's path nor a method of {type(root).__name__}."
+                + did_you_mean(init, dir(type(root)))
+            )
+        return functools.partial(_read, _open(prepared, Path(init).expanduser()))
+    raise AssertionError("a failed roll call raises")
+
+
+def _refuse_unfilled(names: list[str], repair: str) -> None:
+    if names:
+        raise ShardingError(f"{some_of(names, 8)} came from the meta device, and nothing gave them values. {repair}")
+
+
+def _open(prepared: Prepared, path: Path) -> Contents:
+    root = prepared.root
+    contents = open_checkpoint(path, Hints(root, weights_only=True))
+    shapes = {slot.names: slot.shape for bucket in prepared.plan.buckets() for slot in bucket.slots}
+    persistent = root.state_dict(keep_vars=True)
+    parameters = {name for names in shapes for name in names}
+    buffers = {(n,): t.shape for n, t in persistent.items() if n not in parameters and isinstance(t, torch.Tensor)}
+    check_fit(contents, shapes | buffers, path)
+    stored = {names[0] for names in (*shapes, *buffers) if any(name in contents.tensors for name in names)}
+    _refuse_unfilled(
+        [name for name in prepared.blank if name not in stored],
+        "The checkpoint lacks them, as it does every non-persistent buffer. Build those on the CPU.",
+    )
+    return contents
+
+
+@torch.no_grad()
+def _read(contents: Contents, engine: Engine) -> None:
+    with engine.topology.roll_call.together(CALL):
+        for weight in engine.weights:
+            if (stored := stored_for(contents, weight)) is not None:
+                weight.range.copy_(stored.read(weight.start, weight.stop))
+        for name, buffer in engine.root.named_buffers():
+            if name in contents.tensors:
+                buffer.copy_(contents.tensors[name].whole())
+        load_module_state(engine, contents)
+
+
+def _run_initialiser(prepared: Prepared, initialise: Callable[[], Any], engine: Engine) -> None:
+    """Real tensors keep their values, as a pretrained backbone under a new head must."""
+    root, topology, blank = engine.root, engine.topology, prepared.blank
+    protected = {weight for weight in engine.weights if blank and weight.name not in blank}
+    kept = {name: buffer.clone() for name, buffer in root.named_buffers() if blank and name not in blank}
+    with (
+        topology.roll_call.together(CALL),
+        Viewer(engine, "init", writes_back=True, protected=protected),
+        torch.no_grad(),
+    ):
+        initialise()
+    for prefix, module in root.named_modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and not buffer.is_meta:
+                module._buffers[name] = kept.get(f"{prefix}.{name}".lstrip("."), buffer).to(topology.device)
+    tensors = {weight.name: weight.range for weight in engine.weights} | dict(root.named_buffers())
+    mine = [name for name in blank if name in tensors and is_blank(tensors[name])]
+    unfilled = {name for names in topology.roll_call.exchange(CALL, mine) for name in names}
+    _refuse_unfilled([name for name in blank if name in unfilled], "Make init set every element of them.")
+    broadcast_buffers(root, topology)

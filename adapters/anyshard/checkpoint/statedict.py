@@ -1,0 +1,150 @@
+"""The plain model's state dict. Hooks on each module do the work, so a parent container gets it too."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyshard.checkpoint.tensorfile import dtype_named
+from anyshard.config import dtype_name
+from anyshard.errors import ShardingError
+from anyshard.runtime.engine import Engine
+from anyshard.runtime.pieces import Weight
+from anyshard.runtime.tables import Table
+from anyshard.runtime.viewer import collect
+
+_LOAD = "load_state_dict()"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cut:
+    """This rank's elements of a weight, in a state dict that is being loaded."""
+
+    elements: torch.Tensor
+
+
+class StateDicts:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._keeps_weights = True
+        self._destination: weakref.ref[Any] | None = None
+        self._tied: weakref.WeakValueDictionary[Weight, torch.Tensor] = weakref.WeakValueDictionary()
+        for name, module in engine.root.named_modules():
+            weights = module._parameters.weights if isinstance(module._parameters, Table) else {}
+            if weights or (module._buffers and engine.config.buffer_dtype):
+                # The user's hooks must see whole tensors: ours go first when saving, and last when loading.
+                handle = module._register_state_dict_hook(functools.partial(self._make_whole, name, weights))
+                module._state_dict_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+                module._register_load_state_dict_pre_hook(functools.partial(self._cut, weights))
+
+    def _make_whole(self, path: str, weights: Mapping[str, Weight | None], *hook_arguments: Any) -> None:
+        module, destination, prefix, _ = hook_arguments
+        for name in module._buffers:
+            dtype = self._engine.buffer_dtypes.get(f"{path}.{name}".lstrip("."))
+            if dtype is not None and prefix + name in destination:
+                destination[prefix + name] = destination[prefix + name].to(dtype)
+        for name, weight in weights.items():
+            if weight is not None and prefix + name in destination:
+                self._join(destination)
+                whole = self._tied.get(weight)
+                destination[prefix + name] = self._tied[weight] = self._whole(weight) if whole is None else whole
+
+    def _join(self, destination: Any) -> None:
+        """Once per state dict."""
+        if self._destination is None or self._destination() is not destination:
+            self._engine.settle()
+            if self._engine.topology.shard.size > 1 and not self._is_all_open():
+                self._engine.topology.roll_call.meet("state_dict()")
+            self._destination = None if type(destination) is dict else weakref.ref(destination)
+            self._tied.clear()
+
+    def _is_all_open(self) -> bool:
+        return self._engine.viewer is not None and self._engine.viewer.is_all_open
+
+    def _whole(self, weight: Weight) -> torch.Tensor:
+        viewer = self._engine.viewer
+        whole = viewer.look_up(weight).detach() if viewer else collect(self._engine.topology, weight, weight.range)
+        return whole.cpu() if self._keeps_weights else torch.empty_like(whole, device="meta")
+
+    def state_dict(self, rank0_only: bool, *args: Any, **kwargs: Any) -> Any:
+        self._keeps_weights = not rank0_only or self._engine.topology.everyone.rank == 0
+        try:
+            state = self._engine.root.state_dict(*args, **kwargs)
+            if args or kwargs.get("destination") is not None:
+                return state
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor) and value.is_cuda:
+                    state[key] = value.cpu()
+            return state if self._keeps_weights else collections.OrderedDict()
+        finally:
+            self._keeps_weights = True
+
+    def _cut(self, weights: Mapping[str, Weight | None], state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        errors, viewer = rest[-1], self._engine.viewer
+        self._engine.traffic.epoch += 1
+        for name, weight in weights.items():
+            value = state.get(prefix + name)
+            if weight is None or not isinstance(value, (torch.Tensor, _Cut)):
+                continue
+            if isinstance(value, torch.Tensor) and value.shape != weight.shape:
+                errors.append(
+                    f"size mismatch for {prefix + name}: the state dict has shape {tuple(value.shape)}, and the model "
+                    f"has {tuple(weight.shape)}."
+                )
+                value = _Cut(weight.range)
+            elif isinstance(value, torch.Tensor):
+                if viewer is not None:
+                    viewer.assign(weight, value)
+                value = _Cut(value.detach().reshape(-1)[weight.start : weight.stop])
+            state[prefix + name] = weight.shaped(value.elements)
+
+    def load_state_dict(self, state: Mapping[str, Any] | None, strict: bool) -> Any:
+        engine, roll_call = self._engine, self._engine.topology.roll_call
+        engine.settle()
+        has_state = roll_call.exchange(_LOAD, bool(state))
+        if has_state[0] and not all(has_state):
+            state = self._from_first(state)
+        with self._undone_on_failure(), roll_call.together(_LOAD):
+            try:
+                return nn.Module.load_state_dict(engine.root, state or {}, strict)
+            except RuntimeError as error:
+                raise ShardingError(
+                    f"{error}\nPass the whole state dict of this model on every rank, or on rank 0 alone."
+                ) from error
+
+    @contextlib.contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        tensors = [*(bucket.shard for bucket in self._engine.buckets), *self._engine.root.buffers()]
+        copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+        try:
+            yield
+        except Exception:
+            for tensor, copy in zip(tensors, copies):
+                tensor.detach().copy_(copy)
+            raise
+
+    def _from_first(self, state: Any) -> dict[str, Any]:
+        """What `state_dict(rank0_only=True)` gave: each rank keeps only its ranges of the first rank's tensors."""
+        topology, layout = self._engine.topology, None
+        with topology.roll_call.together(_LOAD):
+            if topology.everyone.rank == 0:
+                if other := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
+                    raise ShardingError(f"The state dict's {other[0]!r} is no tensor. Pass the dict on every rank.")
+                layout = [(key, list(value.shape), dtype_name(value.dtype)) for key, value in state.items()]
+        weights = {name: weight for weight in self._engine.weights for name in weight.slot.names}
+        received: dict[str, Any] = {}
+        for key, shape, dtype in topology.roll_call.from_first(_LOAD, layout):
+            whole = torch.empty(shape, dtype=dtype_named(dtype), device="cpu") if layout is None else state[key].clone()
+            topology.everyone.broadcast(whole, 0, topology.device)
+            weight = weights.get(key)
+            fits = weight is not None and weight.shape == whole.shape
+            received[key] = _Cut(whole.reshape(-1)[weight.start : weight.stop].clone()) if weight and fits else whole
+        return received

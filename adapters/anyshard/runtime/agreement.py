@@ -1,0 +1,52 @@
+"""Checks that all ranks built the same model with the same options."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+
+from torch import nn
+
+from anyshard.config import ShardConfig
+from anyshard.errors import ShardingError
+from anyshard.plan.layout import Plan
+from anyshard.rollcall import RollCall
+
+CALL = "ShardedModel()"
+_LOCAL_OPTIONS = ("device", "process_group", "mesh", "timeout")
+
+
+def _spell(value: object) -> str:
+    return json.dumps(value, sort_keys=True, default=lambda other: getattr(other, "__name__", type(other).__name__))
+
+
+def describe_options(config: ShardConfig) -> Iterator[str]:
+    options = config.to_dict() | {"init": config.init and "given"}  # a path may differ between hosts
+    return (f"{name}={_spell(value)}" for name, value in options.items() if name not in _LOCAL_OPTIONS)
+
+
+def describe_model(root: nn.Module, plan: Plan) -> Iterator[str]:
+    for name, parameter in root.named_parameters():
+        state = "trainable" if parameter.requires_grad else "frozen"
+        yield f"{state} parameter {name!r} of shape {tuple(parameter.shape)} in {parameter.dtype}"
+    for name, buffer in root.named_buffers():
+        yield f"buffer {name!r} of shape {tuple(buffer.shape)} in {buffer.dtype}"
+    for unit in plan.units:
+        for slot in (slot for bucket in unit.buckets for slot in bucket.slots):
+            yield f"{' = '.join(slot.names)!r} in unit {unit.name!r} on {plan.backend}"
+
+
+def require_same(roll_call: RollCall, description: Iterator[str]) -> None:
+    lines = list(description)
+    digests = roll_call.exchange(CALL, hashlib.sha256("\n".join(lines).encode()).hexdigest())
+    other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if other is not None:
+        shown = roll_call.exchange(CALL, lines if roll_call.rank in (0, other) else None)
+        pairs = itertools.zip_longest(shown[0], shown[other], fillvalue="nothing more")
+        ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
+        raise ShardingError(
+            f"Ranks differ: rank {roll_call.ranks[0]} has {ours}, where rank {roll_call.ranks[other]} has {theirs}. "
+            "Build the same model with the same options on every rank."
+        )

@@ -1,0 +1,145 @@
+"""One flat buffer at run time: its holder, its weights and their gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from anyshard.backends.protocol import Holder
+from anyshard.errors import ShardingError
+from anyshard.plan.layout import BucketPlan
+from anyshard.runtime.pieces import Weight, read_grad, write_grad
+
+if TYPE_CHECKING:
+    from anyshard.runtime.engine import Engine
+
+
+class Bucket:
+    def __init__(
+        self,
+        engine: Engine,
+        label: str,
+        plan: BucketPlan,
+        holder: Holder,
+        reduce_dtype: torch.dtype,
+        originals: Mapping[str, nn.Parameter],
+    ) -> None:
+        self.engine, self.label, self.plan, self.holder, self.reduce_dtype = engine, label, plan, holder, reduce_dtype
+        self.index, self.device = len(engine.buckets), engine.topology.device
+        self.shard = holder.shard.view(plan.dtype)
+        rank = engine.topology.shard.rank
+        self.weights = [Weight(self, slot, originals[slot.name], rank) for slot in plan.slots]
+        self.is_gathered = False
+        #: The engine's epoch at the last gather. In a later one the shard may have changed.
+        self.epoch = -1
+        #: The calls that need it gathered.
+        self.users: set[object] = set()
+        self.ready: Any = None
+        #: Whole gradients that wait for a reduction, and the weights that they came from.
+        self.pending: torch.Tensor | None = None
+        self.used: set[Weight] = set()
+        self._flat: torch.Tensor | None = None
+        self._views: list[torch.Tensor] = []
+        ends = [slot.offset for slot in plan.slots[1:]] + [plan.length]
+        self._gaps = [end - slot.offset - slot.numel for slot, end in zip(plan.slots, ends)]
+
+    @property
+    def is_trainable(self) -> bool:
+        return any(weight.trainable for weight in self.weights)
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether the gathered buffer loses its memory when it is freed."""
+        return self._flat is not None and self._flat.data_ptr() != self.shard.data_ptr()
+
+    def gather(self) -> None:
+        flat = self.holder.gather().view(self.plan.compute_dtype)
+        if self._flat is None or self._flat.data_ptr() != flat.data_ptr():
+            self._flat = flat
+            self._views = [flat.narrow(0, slot.offset, slot.numel).view(slot.shape) for slot in self.plan.slots]
+            for weight, view in zip(self.weights, self._views):
+                weight.whole.data = view
+        for weight in self.weights:
+            weight.pass_on_version()
+        self.is_gathered = True
+
+    def free(self) -> None:
+        if self.is_gathered:
+            self.holder.free()
+            self.is_gathered = False
+
+    def contains(self, address: int) -> bool:
+        flat = self._flat
+        return flat is not None and 0 <= address - flat.data_ptr() < flat.numel() * flat.element_size()
+
+    def versions(self) -> list[int]:
+        return [weight.whole._version for weight in self.weights]
+
+    def write_back(self, versions: Sequence[int], is_suspect: bool) -> None:
+        """Keep what a call wrote into the weights. Edits through `.data` leave no trace, hence `is_suspect`."""
+        for weight, version, view in zip(self.weights, versions, self._views):
+            whole = weight.whole
+            is_replaced = whole.data_ptr() != view.data_ptr()
+            if is_replaced:
+                if whole.shape != view.shape:
+                    whole.data = view
+                    raise ShardingError(f"{weight.name!r} changed shape inside a call. Resize it before wrapping.")
+                view.copy_(whole.detach())
+                whole.data = view
+            if (is_suspect or is_replaced or whole._version != version) and self.is_transient:
+                new = view.view(-1)[weight.start : weight.stop].to(weight.range.device)
+                # Only what changed, so that the rest keeps its full precision.
+                weight.range.copy_(torch.where(new != weight.range.to(new.dtype), new.to(weight.range), weight.range))
+
+    def has_gradients(self) -> bool:
+        return any(weight.whole.grad is not None for weight in self.weights)
+
+    def has_every_gradient(self) -> bool:
+        return all(weight.whole.grad is not None or not weight.trainable for weight in self.weights)
+
+    def _flatten_gradients(self) -> torch.Tensor:
+        parts = []
+        zero = torch.zeros((), dtype=self.plan.compute_dtype, device=self.device)
+        for weight, gap in zip(self.weights, self._gaps):
+            gradient, weight.whole.grad = weight.whole.grad, None
+            if gradient is None:
+                gap += weight.slot.numel
+            else:
+                self.used.add(weight)
+                parts.append((gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1))
+            if gap:
+                parts.append(zero.expand(gap))
+        return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+
+    def set_aside(self) -> None:
+        """Add the new gradients to those that wait, in the reduce dtype."""
+        flat = self._flatten_gradients()
+        self.pending = flat.to(self.reduce_dtype) if self.pending is None else self.pending.add_(flat)
+
+    def add_pending(self, weight: Weight, gradient: torch.Tensor) -> None:
+        if self.pending is None:
+            self.pending = torch.zeros(self.plan.length, dtype=self.reduce_dtype, device=self.device)
+        self.pending.narrow(0, weight.slot.offset, weight.slot.numel).add_(gradient.reshape(-1).to(self.device))
+        self.used.add(weight)
+
+    def take_gradients(self) -> tuple[list[torch.Tensor], set[Weight]]:
+        """All local gradients as one flat tensor, in a list for `Holder.reduce` to pop."""
+        flat = self._flatten_gradients()
+        if self.pending is not None:
+            flat, self.pending = self.pending.add_(flat).to(flat.dtype), None
+        used, self.used = self.used, set()
+        return [flat], used
+
+    def no_gradients(self) -> tuple[list[torch.Tensor], set[Weight]]:
+        return [torch.zeros(self.plan.length, dtype=self.plan.compute_dtype, device=self.device)], set()
+
+    def deliver(self, reduced: torch.Tensor, receivers: Sequence[Weight]) -> None:
+        for weight in receivers:
+            gradient, earlier = weight.shaped(reduced[weight.in_shard]), read_grad(weight.piece)
+            if earlier is None:
+                write_grad(weight.piece, gradient.data)
+            else:
+                earlier.add_(gradient)

@@ -1,0 +1,56 @@
+"""One run of a forward or another method, from its start to the end of its backward."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Callable
+
+from torch import nn
+
+from anyshard.runtime.bucket import Bucket
+from anyshard.runtime.scope import Scope
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """A way into the model."""
+
+    label: str
+    module: nn.Module
+    function: Callable[..., Any]
+    scope: Scope
+    #: A forward gathers its whole unit at once. Other methods gather what they touch.
+    is_forward: bool
+    casts_inputs: bool = False
+    #: It runs backward and optimizers itself, so `parameters()` must give it the pieces.
+    is_step: bool = False
+    #: It is known to be part of training steps.
+    is_routine: bool = False
+    #: It sets weights, and needs them in full precision.
+    is_initialiser: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """The graph's hooks keep a call alive, so it must hold no tensor of that graph."""
+
+    entry: Entry
+    parent: Call | None
+    order: int
+    #: It repeats a forward during backward, for activation checkpointing.
+    is_recomputed: bool
+    #: The buckets that it used, with the versions of their weights at the start.
+    buckets: dict[Bucket, list[int]] = dataclasses.field(default_factory=dict)
+    is_running: bool = True
+    is_in_graph: bool = False
+    #: The call that ended just before this one, whose backward should come next.
+    previous: Call | None = None
+    undo: list[Any] | None = None
+
+    def descends_from(self, other: Call) -> bool:
+        return self.parent is not None and (self.parent is other or self.parent.descends_from(other))
+
+    def close_scope(self) -> None:
+        if self.undo is not None:
+            self.entry.scope.close(self.undo)
+            self.undo = None

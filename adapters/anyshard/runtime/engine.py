@@ -1,0 +1,213 @@
+"""Runs each call into the model with the weights that it needs gathered."""
+
+from __future__ import annotations
+
+import itertools
+from types import FrameType
+from typing import Any, Callable
+
+import torch
+from torch import nn
+
+from anyshard.config import ShardConfig
+from anyshard.plan.layout import Plan
+from anyshard.runtime import nested
+from anyshard.runtime.backward import Backward
+from anyshard.runtime.bucket import Bucket
+from anyshard.runtime.calls import Call, Entry
+from anyshard.runtime.pieces import Weight, find_weight, read_grad
+from anyshard.runtime.results import Results
+from anyshard.runtime.scope import Scope
+from anyshard.runtime.tables import Table, refuse_change
+from anyshard.runtime.traffic import Traffic, outside_autograd
+from anyshard.runtime.viewer import Viewer
+from anyshard.topology import Topology
+from anyshard.versions.autograd import is_backward_running
+
+
+class Engine:
+    def __init__(self, root: nn.Module, config: ShardConfig, plan: Plan, topology: Topology) -> None:
+        self.root, self.config, self.plan, self.topology = root, config, plan, topology
+        self.buckets: list[Bucket] = []
+        self.weights: list[Weight] = []
+        #: The dtypes that buffers had before `buffer_dtype` was applied, by name.
+        self.buffer_dtypes: dict[str, torch.dtype] = {}
+        self.traffic = Traffic(self.buckets, topology, config)
+        self.backward = Backward(self)
+        self.viewer: Viewer | None = None
+        #: Decides what a reader of `piece.grad` gets, given the gradient and the reader's frame.
+        self.present_gradient: Callable[[Weight, torch.Tensor | None, FrameType], torch.Tensor | None] | None = None
+        self._calls: list[Call] = []
+        self._order = itertools.count()
+        self._last_in_graph: Call | None = None
+        self._last_scope: Scope | None = None
+        self._modules: list[nn.Module] = []
+        self._members = 0
+        self._announced: dict[str, int] = {}
+
+    def run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if entry.casts_inputs and self.config.param_dtype is not None:
+            args, kwargs = nested.cast_floats((args, kwargs), self.config.param_dtype)
+        if self.viewer is not None:
+            return self.viewer.run(entry, args, kwargs)
+        if entry.is_initialiser:
+            with Viewer(self, entry.label, writes_back=True):
+                return entry.function(*args, **kwargs)
+        parent = self._calls[-1] if self._calls else None
+        if parent is not None and entry.is_forward and parent.entry.is_forward:
+            if entry.module is parent.entry.module:
+                return entry.function(*args, **kwargs)
+            if parent.undo is not None and parent.entry.scope is entry.scope:
+                results = Results(self.backward, parent, args, kwargs)
+                return results.link_all(entry.function(*args, **kwargs))
+        is_recomputed = parent.is_recomputed if parent and not parent.entry.is_step else is_backward_running()
+        call = Call(entry, parent, next(self._order), is_recomputed)
+        if is_recomputed:
+            self.backward.start()
+            return self._run_call(call, args, kwargs)
+        if parent is None:
+            return self._run_outermost(call, args, kwargs)
+        if parent.entry.is_step:
+            self.traffic.epoch += 1
+        return self._run_call(call, args, kwargs)
+
+    def _run_outermost(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        entry, lockstep, records = call.entry, self.traffic.lockstep, torch.is_grad_enabled()
+        self.settle()
+        self.backward.unpin(spent_only=True)
+        self._last_in_graph = self._last_scope = None
+        is_training = self.root.training or not any(bucket.is_trainable for bucket in self.buckets)
+        lockstep.open(entry.label, (records, self.root.training), entry.is_routine and (records or is_training))
+        try:
+            result = self._run_call(call, args, kwargs)
+        except BaseException:
+            lockstep.close(is_abandoned=True)
+            raise
+        lockstep.close()
+        if not call.is_in_graph:
+            self.free_idle(keeping_awaited=True)
+        return result
+
+    def _run_call(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        entry, scope = call.entry, call.entry.scope
+        results = Results(self.backward, call, args, kwargs)
+        self._calls.append(call)
+        try:
+            if entry.is_forward and not entry.is_step:
+                for bucket in scope.buckets:
+                    self._use(call, bucket)
+                self._prefetch_after(scope, call)
+                call.undo = scope.open()
+            result = entry.function(*args, **kwargs)
+            scope.check_tables()
+            with outside_autograd():
+                for bucket, versions in call.buckets.items():
+                    bucket.write_back(versions, scope.touches_data or not entry.is_forward)
+            return results.finish(result)
+        finally:
+            self._calls.pop()
+            call.close_scope()
+            self._leave(call)
+
+    def _use(self, call: Call, bucket: Bucket) -> None:
+        self.traffic.gather(bucket, in_backward=call.is_recomputed)
+        self.traffic.lanes.wait_for(bucket)
+        bucket.users.add(call)
+        call.buckets[bucket] = bucket.versions()
+        for weight in bucket.weights:
+            weight.mirror()
+
+    def _prefetch_after(self, scope: Scope, call: Call) -> None:
+        if self.traffic.lanes.overlap and not call.is_recomputed:
+            if self._last_scope is not None:
+                self._last_scope.follower = scope
+            self._last_scope, follower, scope.follower = scope, scope.follower, None
+            if follower is not None and not (call.parent and call.parent.entry.is_step):
+                for bucket in follower.buckets:
+                    self.traffic.gather(bucket)
+
+    def _leave(self, call: Call) -> None:
+        call.is_running = False
+        config, is_root = self.config, call.entry.scope.is_root
+        stays = call.is_in_graph and (not config.reshard_root if is_root else config.strategy == "grad_op")
+        if call.is_in_graph and not call.is_recomputed:
+            call.previous, self._last_in_graph = self._last_in_graph, call
+            for bucket in call.buckets:
+                self.backward.awaited.setdefault(bucket, call.order)
+        for bucket in call.buckets:
+            bucket.users.discard(call)
+            for weight in bucket.weights:
+                weight.mirror()
+            if not call.is_recomputed and not (stays and bucket.is_trainable):
+                self.traffic.free_if_idle(bucket)
+
+    def look_up(self, weight: Weight) -> torch.Tensor:
+        """What `module.weight` is, outside the forward of its own unit."""
+        if self.viewer is not None:
+            return self.viewer.look_up(weight)
+        call, bucket = self._calls[-1] if self._calls else None, weight.bucket
+        if (call is None or call.entry.is_step) and is_backward_running():
+            self.backward.borrow(bucket)
+        elif call is None:
+            return weight.piece  # type: ignore[no-any-return]
+        elif bucket not in call.buckets or (call.entry.is_step and bucket.epoch != self.traffic.epoch):
+            self._use(call, bucket)
+        weight.mirror()
+        return weight.whole
+
+    def lists_wholes(self) -> bool:
+        """Whether `parameters()` gives whole weights right now."""
+        if self.viewer is not None:
+            return True
+        if self._calls and not self._calls[-1].entry.is_step:
+            return True
+        self.traffic.epoch += bool(self._calls)  # the step may edit the pieces
+        return torch.is_grad_enabled() and is_backward_running()
+
+    def note_inner_backward(self) -> None:
+        """The running methods call backward themselves, so from here on they are steps."""
+        for call in reversed(self._calls):
+            if not call.is_recomputed:
+                call.entry.is_step = call.entry.is_routine = True
+                call.close_scope()
+
+    def gradient_of(self, weight: Weight, reader: FrameType) -> torch.Tensor | None:
+        self.backward.complete_gradients()
+        self.traffic.epoch += 1  # the reader may be an optimizer, about to edit the pieces
+        gradient = read_grad(weight.piece)
+        return gradient if self.present_gradient is None else self.present_gradient(weight, gradient, reader)
+
+    def announce(self, call: str) -> None:
+        """Before a collective that training steps make. It is free once per backward, and calls the roll otherwise."""
+        if self._announced.get(call, self.backward.passes) == self.backward.passes:
+            self.topology.roll_call.meet(call)
+        self._announced[call] = self.backward.passes
+
+    def settle(self) -> None:
+        """Take in whatever happened to the model since the last call."""
+        if not is_backward_running():
+            self.backward.recover()
+        self.traffic.epoch += 1
+        if self._count_members() != self._members:
+            self.take_stock()
+        for weight in self.weights:
+            if weight.piece.data_ptr() != weight.range.data_ptr() and weight.stop > weight.start:
+                with outside_autograd():
+                    weight.fasten()
+
+    def _count_members(self) -> int:
+        return sum(len(module._modules) + len(module._parameters) for module in self._modules)
+
+    def take_stock(self) -> None:
+        for prefix, module in self.root.named_modules():
+            if not isinstance(module._parameters, Table):
+                for name, parameter in module.named_parameters(prefix, recurse=False):
+                    if find_weight(parameter) is None or not self._calls:
+                        raise refuse_change(name)
+        self._modules = list(self.root.modules())
+        self._members = self._count_members()
+
+    def free_idle(self, keeping_awaited: bool = False) -> None:
+        for bucket in self.buckets:
+            if not (keeping_awaited and bucket in self.backward.awaited):
+                self.traffic.free_if_idle(bucket)

@@ -1,0 +1,76 @@
+"""Where gathers and reductions run: beside the computation on a GPU, in line on the CPU."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from anyshard.runtime.bucket import Bucket
+
+_FREES_IN_FLIGHT = 2
+
+
+class Lanes:
+    overlap = False
+
+    def gather(self, bucket: Bucket) -> None:
+        bucket.gather()
+
+    def wait_for(self, bucket: Bucket) -> None:
+        """Call before computing with a gathered bucket."""
+
+    def free(self, bucket: Bucket) -> None:
+        bucket.free()
+
+    def reducing(self, gradients: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def wait_for_reductions(self) -> None:
+        """Call before anything reads the pieces' gradients."""
+
+
+class CudaLanes(Lanes):
+    """Each side stream first waits for the computation, so it never reuses memory that a kernel still reads."""
+
+    overlap = True
+
+    def __init__(self, device: torch.device, limits_gathers: bool) -> None:
+        self._device, self._limits_gathers = device, limits_gathers
+        self._gathers, self._reductions = torch.cuda.Stream(device, -1), torch.cuda.Stream(device, -1)
+        self._frees: collections.deque[Any] = collections.deque()
+
+    def _computation(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self._device)
+
+    def gather(self, bucket: Bucket) -> None:
+        while len(self._frees) >= _FREES_IN_FLIGHT:
+            self._frees.popleft().synchronize()
+        self._gathers.wait_stream(self._computation())
+        with torch.cuda.stream(self._gathers):
+            bucket.gather()
+        bucket.ready = self._gathers.record_event()
+
+    def wait_for(self, bucket: Bucket) -> None:
+        if bucket.ready is not None:
+            self._computation().wait_event(bucket.ready)
+            bucket.ready = None
+
+    def free(self, bucket: Bucket) -> None:
+        self.wait_for(bucket)
+        bucket.free()
+        if self._limits_gathers and bucket.holder.frees_lazily:
+            self._frees.append(self._computation().record_event())
+
+    @contextlib.contextmanager
+    def reducing(self, gradients: list[torch.Tensor]) -> Iterator[None]:  # type: ignore[override]
+        self._reductions.wait_stream(self._computation())
+        gradients[0].record_stream(self._reductions)
+        with torch.cuda.stream(self._reductions):
+            yield
+
+    def wait_for_reductions(self) -> None:
+        self._computation().wait_stream(self._reductions)

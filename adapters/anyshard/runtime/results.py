@@ -1,0 +1,87 @@
+"""What leaves a call: backward must announce itself there, and nothing may point into weights that get freed."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyshard.runtime import nested
+from anyshard.runtime.backward import Backward
+from anyshard.runtime.calls import Call
+from anyshard.runtime.pieces import Piece, find_weight
+
+
+def _nodes_of(tensor: torch.Tensor) -> list[Any]:
+    # An in-place edit of a view reroutes its history through the base.
+    nodes = (tensor.grad_fn, None if tensor._base is None else tensor._base.grad_fn)
+    return [node for node in nodes if node is not None]
+
+
+class Results:
+    def __init__(self, backward: Backward, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._backward, self._call = backward, call
+        self._records = torch.is_grad_enabled()
+        self._arguments = (args, kwargs)
+        inputs = nested.tensors_in(self._arguments) if self._records else []
+        self._seen = {node for tensor in inputs for node in _nodes_of(tensor)}
+        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def finish(self, result: Any) -> Any:
+        call = self._call
+        result = nested.replace_in_place(result, self._release)
+        if not call.entry.is_forward:
+            _rekey_optimizers(result)
+        if self._records:
+            nested.replace_in_place(self._arguments, self._release_kept, enters_objects=False)
+        keep = functools.partial(nested.replace_in_place, change=self._release_kept, enters_objects=False)
+        call.entry.scope.replace_in_attributes(keep)
+        # Its loss may have left by a way that we cannot see.
+        call.is_in_graph |= self._records and call.entry.is_forward and any(b.is_trainable for b in call.buckets)
+        return result
+
+    def link_all(self, result: Any) -> Any:
+        return nested.replace_in_place(result, self._link)
+
+    def _release_kept(self, tensor: torch.Tensor) -> torch.Tensor:
+        weight = find_weight(tensor)
+        return weight.piece if weight is not None and not self._call.entry.is_forward else self._release(tensor)
+
+    def _release(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, Piece):
+            return tensor
+        weight = find_weight(tensor)
+        if weight is not None and not self._call.entry.is_forward and self._call.parent is None:
+            return weight.piece  # type: ignore[no-any-return]
+        if id(tensor) not in self._copies and (weight is not None or self._points_into_weights(tensor)):
+            self._copies[id(tensor)] = (tensor, tensor.clone())
+        return self._link(self._copies[id(tensor)][1] if id(tensor) in self._copies else tensor)
+
+    def _points_into_weights(self, tensor: torch.Tensor) -> bool:
+        if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
+            return False
+        try:
+            address = tensor.data_ptr()
+        except RuntimeError:  # such as a tensor of vmap, which has no memory of its own
+            return False
+        return any(bucket.contains(address) for bucket in self._call.buckets)
+
+    def _link(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.requires_grad:
+            for node in _nodes_of(tensor):
+                if node not in self._seen:
+                    self._seen.add(node)
+                    self._backward.link(self._call, node)
+        return tensor
+
+
+def _rekey_optimizers(result: Any) -> None:
+    """An optimizer that a method built may have keyed its first state by the whole weights."""
+    for item in result if isinstance(result, (tuple, list)) else [result]:
+        if isinstance(item, torch.optim.Optimizer):
+            for whole in [key for key in item.state if find_weight(key) and not isinstance(key, Piece)]:
+                weight, state = find_weight(whole), item.state.pop(whole)
+                assert weight is not None
+                item.state[weight.piece] = weight.cut_state(state)

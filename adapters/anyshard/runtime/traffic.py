@@ -1,0 +1,130 @@
+"""Gathers, frees and reduces buckets, in step with the other ranks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+
+from anyshard.config import ShardConfig
+from anyshard.errors import ShardingError
+from anyshard.runtime.bucket import Bucket
+from anyshard.runtime.lanes import CudaLanes, Lanes
+from anyshard.runtime.lockstep import DONE, Lockstep
+from anyshard.runtime.pieces import Weight
+from anyshard.topology import Topology
+
+
+@contextlib.contextmanager
+def outside_autograd() -> Iterator[None]:
+    """Buffers that are made under `inference_mode` could never be used for training."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class Traffic:
+    def __init__(self, buckets: Sequence[Bucket], topology: Topology, config: ShardConfig) -> None:
+        self._buckets, self._topology, self._finds_unused = buckets, topology, config.find_unused_parameters
+        on_gpu = topology.device.type == "cuda"
+        self.lanes = CudaLanes(topology.device, config.limit_all_gathers) if on_gpu else Lanes()
+        self.lockstep = Lockstep(topology, config.find_unused_parameters, self._serve, self._describe)
+        #: Counts the moments at which shards may have changed.
+        self.epoch = 0
+        #: In this backward pass, the weights that got a zero gradient, and those that got a real one.
+        self.zeroed: set[Weight] = set()
+        self.reached: set[Weight] = set()
+
+    def gather(self, bucket: Bucket, in_backward: bool = False) -> None:
+        """Forward needs the newest weights. Backward takes those that it finds."""
+        if bucket.is_gathered and (in_backward or bucket.epoch == self.epoch):
+            return
+        if bucket.plan.shard_size == 1 or self.lockstep.take_turn(self._wish(bucket, in_backward, reduces=False)):
+            self._gather(bucket)
+
+    def free_if_idle(self, bucket: Bucket) -> None:
+        if bucket.is_gathered and not bucket.users:
+            with outside_autograd():
+                self.lanes.free(bucket)
+
+    def reduce(self, bucket: Bucket) -> None:
+        self.gather(bucket, in_backward=True)
+        if self.lockstep.take_turn(self._wish(bucket, in_backward=True, reduces=True)):
+            self._reduce(bucket, is_mine=True)
+        if bucket.users:
+            self.gather(bucket, in_backward=True)
+            self.lanes.wait_for(bucket)
+        self.free_if_idle(bucket)
+
+    def _gather(self, bucket: Bucket) -> None:
+        with self._communicating("gather", bucket):
+            if bucket.is_gathered:
+                self.lanes.free(bucket)
+            self.lanes.gather(bucket)
+        bucket.epoch = self.epoch
+
+    def _reduce(self, bucket: Bucket, is_mine: bool) -> None:
+        with self._communicating("reduce", bucket):
+            self.lanes.wait_for(bucket)
+            gradients, used = bucket.take_gradients() if is_mine else bucket.no_gradients()
+            receivers = self._receivers(bucket, used)
+            with self.lanes.reducing(gradients):
+                bucket.is_gathered = False
+                bucket.deliver(bucket.holder.reduce(gradients), receivers)
+        # The backend has freed the buffer on the stream of the reduction, where the next gather must not overtake.
+        if bucket.users:
+            self.lanes.wait_for_reductions()
+
+    def _receivers(self, bucket: Bucket, used: set[Weight]) -> list[Weight]:
+        if self._finds_unused:
+            flags = torch.tensor([weight in used for weight in bucket.weights], dtype=torch.int32, device=bucket.device)
+            flags = self._topology.everyone.all_reduce(flags, dist.ReduceOp.MAX)
+            return [weight for weight, is_used in zip(bucket.weights, flags.tolist()) if is_used]
+        if self._topology.everyone.size == 1:
+            return [weight for weight in bucket.weights if weight in used]
+        receivers = [weight for weight in bucket.weights if weight.piece.requires_grad or weight in used]
+        self.reached |= used
+        if len(receivers) > len(used):
+            self.zeroed.update(receivers)
+        return receivers
+
+    def _serve(self, wish: int, is_mine: bool) -> None:
+        """Join in a collective that some ranks need. Backends skip a gather that they have, so all start afresh."""
+        bucket, reduces = self._meaning(wish)
+        stays = bucket.is_gathered or is_mine
+        self._gather(bucket)
+        if reduces:
+            self._reduce(bucket, is_mine)
+            self.lanes.wait_for_reductions()
+            self._gather(bucket)
+        self.lanes.wait_for(bucket)
+        if not stays:
+            self.free_if_idle(bucket)
+
+    # Wishes rise along a step, so that ranks that are behind go first and catch up.
+    def _wish(self, bucket: Bucket, in_backward: bool, reduces: bool) -> int:
+        return 2 * (2 * len(self._buckets) - 1 - bucket.index if in_backward else bucket.index) + reduces
+
+    def _meaning(self, wish: int) -> tuple[Bucket, bool]:
+        position, reduces = divmod(wish, 2)
+        return self._buckets[min(position, 2 * len(self._buckets) - 1 - position)], bool(reduces)
+
+    def _describe(self, wish: int) -> str:
+        if wish == DONE:
+            return "finish"
+        bucket, reduces = self._meaning(wish)
+        return f"{'reduce' if reduces else 'gather'} {bucket.label}"
+
+    @contextlib.contextmanager
+    def _communicating(self, action: str, bucket: Bucket) -> Iterator[None]:
+        try:
+            with outside_autograd():
+                yield
+        except RuntimeError as error:
+            if "gloo" not in str(error) and "NCCL" not in str(error):  # such as running out of memory
+                raise
+            raise ShardingError(
+                f"Another rank did not {action} {bucket.label} with this one: see that rank's output. If ranks run "
+                f"different units, pass find_unused_parameters=True. The transport said: {error}"
+            ) from error

@@ -1,0 +1,1 @@
+"""Optimizers, clipping, loss scaling, EMA and recomputation, written once on ranges."""

@@ -1,0 +1,113 @@
+"""Runs a function on real ranks. They are forked, so torch is imported once for the whole suite."""
+
+import datetime
+import functools
+import gc
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import sys
+import time
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 120
+_FORK = multiprocessing.get_context("fork")
+
+
+def device():
+    """This rank's device, as `--device` chose it."""
+    on_gpu = os.environ.get("ANYSHARD_TEST_DEVICE") == "cuda"
+    return torch.device("cuda", dist.get_rank() if dist.is_initialized() else 0) if on_gpu else torch.device("cpu")
+
+
+def rank():
+    return dist.get_rank()
+
+
+def world():
+    return dist.get_world_size()
+
+
+def from_all(value):
+    values = [None] * world()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _join(index, count, ports):
+    timeout = datetime.timedelta(seconds=TIMEOUT)
+    if index == 0:
+        store = dist.TCPStore("127.0.0.1", 0, count, True, timeout, wait_for_workers=False)
+        for _ in range(1, count):
+            ports.put(store.port)
+    else:
+        store = dist.TCPStore("127.0.0.1", ports.get(), count, False, timeout)
+    on_gpu = os.environ.get("ANYSHARD_TEST_DEVICE") == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(index)
+        torch.backends.cudnn.allow_tf32 = False
+    dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=index, world_size=count, timeout=timeout)
+
+
+def _run_rank(function, index, count, ports, pipe):
+    try:
+        _join(index, count, ports)
+        report = (True, pickle.dumps(function()))
+    except BaseException:
+        report = (False, traceback.format_exc())
+    sys.stdout.flush()
+    pipe.send(report)
+    time.sleep(TIMEOUT)  # the others may still need this rank's store; the parent ends us
+
+
+def run_on_ranks(count, function, *args, timeout=TIMEOUT, **kwargs):
+    """Each rank's result. If one rank fails, dies or hangs, so does the test."""
+    if os.environ.get("ANYSHARD_TEST_DEVICE") == "cuda" and torch.cuda.device_count() < count:
+        pytest.skip(f"NCCL needs a GPU for each of {count} ranks")
+    gc.freeze()
+    ports, processes, waiting, results = _FORK.SimpleQueue(), [], {}, {}
+    try:
+        for index in range(count):
+            ours, theirs = _FORK.Pipe(duplex=False)
+            arguments = (functools.partial(function, *args, **kwargs), index, count, ports, theirs)
+            processes.append(_FORK.Process(target=_run_rank, args=arguments))
+            processes[-1].start()
+            theirs.close()
+            waiting[ours] = index
+        deadline = time.monotonic() + timeout
+        while waiting:
+            ready = multiprocessing.connection.wait(list(waiting), deadline - time.monotonic())
+            if not ready:
+                pytest.fail(f"ranks {sorted(waiting.values())} hung", pytrace=False)
+            index = waiting.pop(ready[0])
+            try:
+                passed, payload = ready[0].recv()
+            except EOFError:
+                processes[index].join()
+                passed, payload = False, f"died with status {processes[index].exitcode}"
+            if not passed:
+                pytest.fail(f"rank {index} of {count}: {payload}", pytrace=False)
+            results[index] = pickle.loads(payload)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return [results[index] for index in range(count)]
+
+
+def on_ranks(count=None):
+    """Makes a test run on `count` ranks, or on as many as its `ranks` parameter says."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def launch(**arguments):
+            run_on_ranks(count or arguments["ranks"], functools.partial(test, **arguments))
+
+        return launch
+
+    return decorate
