@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 import math
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Callable
 
 import torch
+
+from anyshard.checkpoint.tensorfile import memory_of
+from anyshard.errors import ShardingError
+from anyshard.plan.layout import item_size
+
+#: Tensors stream in parts of this length, so memory does not follow their size.
+PART_ELEMENTS = 1 << 22
+
+width_of = functools.cache(item_size)
 
 
 class StoredTensor(abc.ABC):
     """A tensor that is read on demand, in ranges of its flattened elements."""
 
+    __slots__ = ("dtype", "shape")
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -20,12 +33,46 @@ class StoredTensor(abc.ABC):
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.numel * width_of(self.dtype)
+
+    @property
+    def fingerprint(self) -> object:
+        """If two tensors have one and it is equal, they need not be read to compare them."""
+        return None
+
     @abc.abstractmethod
+    def fill(self, target: memoryview, start: int) -> None:
+        """Copy whole elements into `target`, from byte `start` of the flattened tensor on."""
+
     def read(self, start: int, stop: int) -> torch.Tensor:
         """Those elements, as a 1-D CPU tensor that the caller owns."""
+        tensor = torch.empty(stop - start, dtype=self.dtype, device="cpu")
+        if stop > start:
+            self.fill(memory_of(tensor), start * tensor.element_size())
+        return tensor
 
     def whole(self) -> torch.Tensor:
         return self.read(0, self.numel).view(self.shape)
+
+    def parts(self, length: int = PART_ELEMENTS) -> Iterator[torch.Tensor]:
+        for start in range(0, self.numel, length):
+            yield self.read(start, min(start + length, self.numel))
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested dicts, lists and tuples, with `change` applied to all else."""
+    if type(value) is dict:
+        return {key: map_leaves(item, change) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(item, change) for item in value)
+    return change(value)
+
+
+def in_memory(value: Any) -> Any:
+    """`value` with each `StoredTensor` in it read."""
+    return map_leaves(value, lambda leaf: leaf.whole() if isinstance(leaf, StoredTensor) else leaf)
 
 
 @dataclasses.dataclass
@@ -43,9 +90,40 @@ class Contents:
     tensors: dict[str, StoredTensor]
     #: An optimizer that was saved alone has the key "".
     optimizers: dict[str, OptimizerRecord] = dataclasses.field(default_factory=dict)
-    #: One value for all ranks, or one per rank.
+    #: One value for all ranks, or one per rank. It may hold `StoredTensor`s.
     extras: list[Any] = dataclasses.field(default_factory=lambda: [None])
     #: What modules return from `get_extra_state`, by state-dict key.
     module_state: dict[str, Any] = dataclasses.field(default_factory=dict)
     #: Frozen parameters that the save left out on purpose.
     omitted: list[str] = dataclasses.field(default_factory=list)
+    format: str = "anyshard"
+    #: How many ranks wrote files.
+    ranks: int = 1
+    files: list[Path] = dataclasses.field(default_factory=list)
+    #: What the user should know about how the files were read.
+    notes: list[str] = dataclasses.field(default_factory=list)
+    #: Why the tensors still lack their names or shapes, in a checkpoint that is only surveyed.
+    weights_problem: ShardingError | None = None
+    #: Why the saved optimizers are missing from `optimizers`, likewise.
+    optimizer_problem: ShardingError | None = None
+
+    @property
+    def has_extra(self) -> bool:
+        return any(extra is not None for extra in self.extras)
+
+    @property
+    def optimizer_bytes(self) -> int:
+        states = (state for record in self.optimizers.values() for state in record.state.values())
+        return sum(value.nbytes for state in states for value in state.values() if isinstance(value, StoredTensor))
+
+    def weight_bytes(self, copying_ties: bool = False) -> int:
+        names = self.tensors if copying_ties else set(self.first_names().values())
+        return sum(self.tensors[name].nbytes for name in names)
+
+    def first_names(self) -> dict[str, str]:
+        """For each name, the first of those that share its tensor."""
+        first: dict[int, str] = {}
+        return {name: first.setdefault(id(tensor), name) for name, tensor in self.tensors.items()}
+
+    def ties(self) -> dict[str, str]:
+        return {name: first for name, first in self.first_names().items() if name != first}

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor
+from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor, in_memory
 from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.checkpoint.equality import same_value
 from anyshard.checkpoint.live import buffers_of, by_key, group_names, stateful_modules
 from anyshard.checkpoint.saving import BACKGROUND
 from anyshard.config import class_path
@@ -21,6 +22,8 @@ from anyshard.runtime.skeleton import skeleton_of
 _CALL = "load()"
 # How an optimizer runs here, as opposed to what it computes.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+# Other tools do not save the optimizer's class, but these give it away.
+_TELLING_SETTINGS = ("betas", "momentum", "alpha", "rho", "lr_decay")
 
 
 def load(engine: Engine, path: Path, optimizer: Any) -> Any:
@@ -31,7 +34,10 @@ def load(engine: Engine, path: Path, optimizer: Any) -> Any:
     with roll_call.together(_CALL):
         optimizers = by_key(optimizer)
         groups = {key: group_names(engine, each) for key, each in optimizers.items()}
-        contents = open_checkpoint(path, Hints(skeleton_of(engine.root), groups=groups, weights_only=not optimizers))
+        units = [unit.name for unit in engine.plan.units if unit.name]
+        hints = Hints(lambda: skeleton_of(engine.root), units, groups, weights_only=not optimizers)
+        contents = open_checkpoint(path, hints)
+        extra = in_memory(contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0])
         buffers = buffers_of(engine)
         shapes = {weight.slot.names: weight.shape for weight in engine.weights}
         check_fit(contents, shapes | {(name,): buffer.shape for name, buffer in buffers.items()}, path)
@@ -48,7 +54,7 @@ def load(engine: Engine, path: Path, optimizer: Any) -> Any:
         load_module_state(engine, contents)
         for key, each in optimizers.items():
             each.load_state_dict(states.pop(key))
-    return contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0]
+    return extra
 
 
 def load_module_state(engine: Engine, contents: Contents) -> None:
@@ -87,7 +93,7 @@ def _check_still_tied(contents: Contents, weight: Weight, data: torch.Tensor) ->
     first = stored_for(contents, weight)
     for name in weight.slot.names:
         stored = contents.tensors.get(name, first)
-        if stored is not None and stored is not first and not torch.equal(stored.read(weight.start, weight.stop), data):
+        if stored is not None and stored is not first and not same_value(stored.read(weight.start, weight.stop), data):
             raise ShardingError(
                 f"The model ties {some_of(weight.slot.names)}, but the checkpoint has different values for them. "
                 "Build the model without that tie."
@@ -116,6 +122,11 @@ def _stage_optimizer(engine: Engine, optimizer: Any, record: OptimizerRecord) ->
     for index, group in enumerate(optimizer.param_groups):
         weights = [weight_of(parameter) for parameter in group["params"]]
         saved = _take_group(unmatched, {weight.name for weight in weights}, index)
+        if odd := [key for key in _TELLING_SETTINGS if (key in saved) != (key in group) and not theirs]:
+            raise ShardingError(
+                f"Only one of the saved optimizer and {ours} has {odd[0]!r}, so they are of different kinds. Use the "
+                "kind that was saved, or pass no optimizer."
+            )
         settings = {key: value for key, value in saved.items() if key not in _LOCAL_SETTINGS}
         groups.append({**group, **settings, "params": list(range(count, count + len(weights)))})
         for position, weight in enumerate(weights, count):

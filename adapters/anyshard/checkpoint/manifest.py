@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import re
+import struct
+import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from anyshard.errors import ShardingError
 
 MANIFEST = "anyshard.json"
+OUR_FILE = re.compile(r"anyshard-[0-9a-f]{16}-(rank\d+\.(safetensors|json)|manifest\.json)")
 VERSION = 1
 MAX_BYTES = 1 << 30
+
+# What code that trusts a file's structure raises when the structure is another.
+_MALFORMED = (
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError, EOFError),
+    *(struct.error, zipfile.BadZipFile, zlib.error),
+)
 
 
 def _checksum(contents: Any) -> int:
@@ -43,3 +55,31 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def damaged(path: Path, cause: object) -> ShardingError:
     detail = f"it lacks {cause}" if isinstance(cause, KeyError) else cause
     return ShardingError(f"{str(path)!r} is damaged: {detail}. Restore it from a copy, or use an earlier checkpoint.")
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Whatever goes wrong in this block is told as a fault of that file."""
+    try:
+        yield
+    except ShardingError:
+        raise
+    except FileNotFoundError as error:
+        raise missing(path) from error
+    except OSError as error:
+        raise ShardingError(f"{str(path)!r} cannot be read: {error.strerror or error}.") from error
+    except _MALFORMED as error:
+        raise damaged(path, error) from error
+
+
+def missing(path: Path) -> ShardingError:
+    return ShardingError(f"{str(path)!r} is missing. Copy all of the checkpoint's files into one folder.")
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The file that a manifest or an index names. It must lie in the same folder."""
+    if name in ("", "..") or Path(name).name != name:
+        raise ValueError(f"it names {name!r}, which is not a file in its own folder")
+    if not (folder / name).is_file():
+        raise missing(folder / name)
+    return folder / name

@@ -8,13 +8,10 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from anyshard.checkpoint import values
 from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor
-from anyshard.checkpoint.manifest import MANIFEST, damaged, read_manifest
-from anyshard.checkpoint.tensorfile import BLOCK_BYTES, dtype_named, memory_of
-from anyshard.errors import ShardingError
+from anyshard.checkpoint.manifest import MANIFEST, damaged, inside, read_manifest, reading
+from anyshard.checkpoint.tensorfile import BLOCK_BYTES, dtype_named
 from anyshard.plan.layout import item_size
 
 
@@ -34,7 +31,7 @@ class _Range:
         if low >= high:
             return
         first = (low - self.start) // BLOCK_BYTES
-        with self.path.open("rb") as file:
+        with reading(self.path), self.path.open("rb") as file:
             file.seek(self.offset + first * BLOCK_BYTES)
             for index, begin in enumerate(range(self.start + first * BLOCK_BYTES, high, BLOCK_BYTES), first):
                 end = min(begin + BLOCK_BYTES, self.stop)
@@ -65,31 +62,21 @@ class _RangedTensor(StoredTensor):
         if end != self.numel:
             raise ValueError("a tensor's ranges do not cover it")
 
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        tensor = torch.empty(stop - start, dtype=self.dtype, device="cpu")
+    def fill(self, target: memoryview, start: int) -> None:
         for part in self._ranges:
-            part.copy_into(memory_of(tensor), start * tensor.element_size())
-        return tensor
+            part.copy_into(target, start)
 
 
 def read_native(folder: Path) -> Contents:
-    manifest = read_manifest(folder)
-    try:
+    with reading(folder / MANIFEST):
+        manifest = read_manifest(folder)
         _check_files(folder, manifest["files"])
         return _contents_of(manifest, folder)
-    except ShardingError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        raise damaged(folder / MANIFEST, error) from error
 
 
 def _check_files(folder: Path, sizes: dict[str, int]) -> None:
     for name, size in sizes.items():
-        path = folder / name
-        if path.name != name or not name.endswith(".safetensors"):
-            raise ValueError(f"{name!r} is not a data file in its own folder")
-        if not path.is_file():
-            raise ShardingError(f"{str(path)!r} is missing. Copy the checkpoint's whole folder.")
+        path = inside(folder, name)
         if path.stat().st_size != size:
             raise damaged(path, f"it has {path.stat().st_size:,} bytes in place of {size:,}")
 
@@ -116,4 +103,6 @@ def _contents_of(manifest: dict[str, Any], folder: Path) -> Contents:
         [decoded(extra) for extra in manifest["extras"]] or [None],
         dict(decoded(manifest["module_state"])),
         list(manifest["omitted"]),
+        ranks=max(len(manifest["files"]), len(manifest["extras"])),
+        files=[folder / name for name in (MANIFEST, *manifest["files"])],
     )

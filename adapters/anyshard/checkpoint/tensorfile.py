@@ -37,6 +37,10 @@ class Pending:
     shape: tuple[int, ...]
     parts: Callable[[], Iterable[torch.Tensor]]
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * item_size(self.dtype)
+
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Pending:
         return cls(tensor.dtype, tuple(tensor.shape), lambda: [tensor])
@@ -68,7 +72,7 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 
 
 def write_tensors(
-    path: Path, tensors: Mapping[str, Pending], metadata: Mapping[str, str] | None = None
+    path: Path, tensors: Mapping[str, Pending], metadata: Mapping[str, str] | None = None, checksums: bool = True
 ) -> dict[str, Written]:
     """Write the file and flush it to the disk. Returns where each tensor lies."""
     # Widest first, which keeps every tensor aligned with no gaps.
@@ -77,10 +81,14 @@ def write_tensors(
     end = 0
     for key in keys:
         pending = tensors[key]
-        size = math.prod(pending.shape) * item_size(pending.dtype)
+        size = pending.nbytes
         code = DTYPE_CODES.get(dtype_name(pending.dtype))
         # A dtype that safetensors lacks is stored as its bytes.
-        header[key] = {"dtype": code or "U8", "shape": pending.shape if code else [size], "data_offsets": [end, end + size]}
+        header[key] = {
+            "dtype": code or "U8",
+            "shape": pending.shape if code else [size],
+            "data_offsets": [end, end + size],
+        }
         end += size
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -91,7 +99,8 @@ def write_tensors(
             written[key] = Written(file.tell(), [])
             for part in tensors[key].parts():
                 memory = memory_of(plain(part))
-                _extend_checksums(written[key].checksums, file.tell() - written[key].offset, memory)
+                if checksums:
+                    _extend_checksums(written[key].checksums, file.tell() - written[key].offset, memory)
                 file.write(memory)
         file.flush()
         os.fsync(file.fileno())

@@ -12,6 +12,7 @@ from typing import Any, Callable
 
 import torch
 
+from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.tensorfile import dtype_named, memory_of, plain
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
@@ -22,7 +23,7 @@ _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset
 _MAPPINGS: dict[str, Any] = {"counter": collections.Counter, "dict": dict}
 
 
-def encode(value: Any, where: str, store: Callable[[torch.Tensor], Any], depth: int = 0) -> Any:
+def encode(value: Any, where: str, store: Callable[[Any], Any], depth: int = 0) -> Any:
     """`store` takes a large tensor, and returns the JSON value that finds it again."""
     if depth > MAX_DEPTH:
         raise ShardingError(f"{where[:80]} is nested more than {MAX_DEPTH} deep, or contains itself.")
@@ -40,6 +41,8 @@ def encode(value: Any, where: str, store: Callable[[torch.Tensor], Any], depth: 
         return {"$": "float", "value": repr(value)}
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
+    if isinstance(value, StoredTensor):
+        return {"$": "stored", "at": store(value)}
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
         if value.numel() * value.element_size() > _INLINE_BYTES:
             return {"$": "stored", "at": store(value)}

@@ -6,7 +6,6 @@ import contextlib
 import json
 import math
 import os
-import re
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,12 +14,11 @@ from typing import Any
 import torch
 
 from anyshard.checkpoint import values
-from anyshard.checkpoint.manifest import MANIFEST, read_manifest, seal
+from anyshard.checkpoint.contents import StoredTensor
+from anyshard.checkpoint.manifest import MANIFEST, OUR_FILE, read_manifest, seal
 from anyshard.checkpoint.tensorfile import Pending, write_tensors
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
-
-_OURS = re.compile(r"anyshard-[0-9a-f]{16}-(rank\d+\.(safetensors|json)|manifest\.json)")
 
 
 def new_save_id() -> str:
@@ -40,15 +38,19 @@ class Share:
         self._ranges: dict[str, dict[str, Any]] = {}
         self.index: dict[str, Any] = {"tensors": {}, "optimizers": {}, "extras": []}
 
-    def add_range(self, key: str, shape: Sequence[int], start: int, data: Pending | torch.Tensor) -> dict[str, Any]:
+    def add_range(
+        self, key: str, shape: Sequence[int], start: int, data: StoredTensor | torch.Tensor
+    ) -> dict[str, Any]:
         """The manifest's entry for a tensor of `shape`, of which this rank has `data` from element `start` on."""
         if isinstance(data, torch.Tensor):
-            data = Pending.of(data.detach().to("cpu", copy=True) if self._copies else data)
+            pending = Pending.of(data.detach().to("cpu", copy=True) if self._copies else data)
+        else:
+            pending = Pending(data.dtype, data.shape, data.parts)
         entry = {"dtype": dtype_name(data.dtype), "shape": list(shape), "ranges": []}
         while key in self._pending or key == "__metadata__":
             key += "+"
         if count := math.prod(data.shape):
-            self._pending[key] = data
+            self._pending[key] = pending
             self._ranges[key] = {"file": f"{self._stem}.safetensors", "start": start, "stop": start + count}
             entry["ranges"] = [self._ranges[key]]
         return entry
@@ -79,7 +81,7 @@ def clear_debris(folder: Path) -> None:
     with contextlib.suppress(ShardingError, OSError):
         listed = read_manifest(folder)["files"] if (folder / MANIFEST).exists() else {}
         for path in folder.iterdir():
-            if _OURS.fullmatch(path.name) and path.name not in listed:
+            if OUR_FILE.fullmatch(path.name) and path.name not in listed:
                 path.unlink()
 
 
@@ -99,13 +101,13 @@ def commit(folder: Path, save_id: str, ranks: int) -> None:
         file.write(seal(joined))
         file.flush()
         os.fsync(file.fileno())
-    _flush_names(folder)
+    flush_names(folder)
     draft.replace(folder / MANIFEST)
-    _flush_names(folder)
+    flush_names(folder)
     clear_debris(folder)
 
 
-def _flush_names(folder: Path) -> None:
+def flush_names(folder: Path) -> None:
     with contextlib.suppress(OSError):  # some file systems cannot flush a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,0 +1,1 @@
+"""Writes a checkpoint's contents in any output format, in one process and one part at a time."""

@@ -1,0 +1,75 @@
+"""Writes torch's distributed checkpoint, with the metadata of the running torch."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from anyshard.checkpoint.contents import PART_ELEMENTS, Contents, StoredTensor, in_memory, map_leaves
+from anyshard.checkpoint.export.tree import as_tree
+from anyshard.checkpoint.foreign.dcp import METADATA
+from anyshard.versions import dcp
+
+_DATA = "__0_0.distcp"
+
+
+def write_dcp(contents: Contents, folder: Path) -> None:
+    folder.mkdir()
+    classes, stored = dcp.metadata_classes(), dict[int, StoredTensor]()
+
+    def stand_in(leaf: Any) -> Any:
+        """torch's flattening knows only real tensors."""
+        if not isinstance(leaf, StoredTensor):
+            return leaf
+        blank = torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+        stored[id(blank)] = leaf
+        return blank
+
+    tree = map_leaves(as_tree(contents), stand_in)
+    flat, paths = dcp.flatten(tree)
+    items, places = {}, {}
+    with (folder / _DATA).open("xb") as file:
+        for key, value in flat.items():
+            if not isinstance(value, torch.Tensor):
+                whole = in_memory(map_leaves(value, lambda leaf: stored.get(id(leaf), leaf)))
+                items[key] = classes.BytesStorageMetadata()
+                places[classes.MetadataIndex(key)] = classes.StorageInfo(_DATA, *_append(file, whole))
+                continue
+            chunks = []
+            for offsets, chunk in _chunks(stored[id(value)]) if value.is_meta else [((0,) * value.ndim, value)]:
+                places[classes.MetadataIndex(key, offsets)] = classes.StorageInfo(_DATA, *_append(file, chunk))
+                chunks.append(classes.ChunkStorageMetadata(torch.Size(offsets), chunk.shape))
+            items[key] = classes.TensorStorageMetadata(classes.TensorProperties(value.dtype), value.shape, chunks)
+        _flush(file)
+    with (folder / METADATA).open("xb") as file:
+        pickle.dump(classes.Metadata(items, paths, places), file, protocol=4)
+        _flush(file)
+
+
+def _chunks(tensor: StoredTensor) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
+    """torch reads a chunk whole, on every rank that needs a row of it."""
+    if not tensor.shape or not tensor.numel:
+        yield (0,) * len(tensor.shape), tensor.whole()
+        return
+    row = math.prod(tensor.shape[1:])
+    rows = max(PART_ELEMENTS // row, 1)
+    for index, part in enumerate(tensor.parts(rows * row)):
+        yield (index * rows, *(0 for _ in tensor.shape[1:])), part.view(-1, *tensor.shape[1:])
+
+
+def _append(file: BinaryIO, value: Any) -> tuple[int, int]:
+    archive = io.BytesIO()  # torch hides the cause when a write to a file fails
+    torch.save(value, archive)
+    return file.tell(), file.write(archive.getbuffer())
+
+
+def _flush(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())

@@ -1,0 +1,51 @@
+"""A checkpoint as the nested dict that torch's own formats hold."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from anyshard.checkpoint.contents import Contents, StoredTensor
+
+
+def as_tree(contents: Contents) -> dict[str, Any]:
+    tree: dict[str, Any] = {"model": contents.tensors | contents.module_state}
+    optimizers = {key: {"state": each.state, "param_groups": each.groups} for key, each in contents.optimizers.items()}
+    if optimizers:
+        tree["optimizer"] = optimizers.get("", optimizers) if len(optimizers) == 1 else optimizers
+    tree["extra"] = {} if contents.extras[0] is None else contents.extras[0]
+    if len(contents.extras) > 1:
+        tree["extra_by_rank"] = contents.extras
+    changed: set[str] = set()
+    tree = _loadable(tree, changed)
+    if changed:
+        kinds = ", ".join(sorted(changed))
+        contents.notes.append(f"Values of type {kinds} became lists, dicts or text, which weights_only=True opens.")
+    return dict(tree)
+
+
+def _loadable(value: Any, changed: set[str]) -> Any:
+    """Only types that `torch.load(weights_only=True)` takes on every release."""
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, (StoredTensor, torch.Tensor)):
+        return value
+    if type(value) not in (dict, list, tuple):
+        changed.add(type(value).__name__)
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(value, numpy.ndarray):
+        return _loadable(value.tolist(), changed)
+    if isinstance(value, Mapping):
+        keys = (_key(key, changed) for key in value)
+        return {key: _loadable(item, changed) for key, item in zip(keys, value.values())}
+    if isinstance(value, (list, tuple)):
+        return type(value)(_loadable(item, changed) for item in value)
+    if isinstance(value, (set, frozenset)):
+        return _loadable(sorted(value, key=repr), changed)
+    return list(value) if isinstance(value, bytes) else str(value)
+
+
+def _key(key: Any, changed: set[str]) -> Any:
+    loadable = _loadable(key, changed)
+    return tuple(loadable) if isinstance(loadable, list) else loadable
