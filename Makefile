@@ -7,7 +7,7 @@ export OMP_NUM_THREADS ?= 1
 .PHONY: demo test lint
 
 demo: $(VENV)/installed
-	$(VENV)/bin/python examples/switch_backends.py $(ARGS)
+	$(VENV)/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest $(ARGS)

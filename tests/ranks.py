@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 120
+TIMEOUT = float(os.environ.get("ANYSHARD_TEST_TIMEOUT", 120))
 _FORK = multiprocessing.get_context("fork")
 
 

@@ -53,7 +53,7 @@ class ShardedModel(nn.Module):
         if not isinstance(config, (ShardConfig, Mapping, type(None))):
             raise ShardingError(f"config={config!r} is not a ShardConfig. Pass options by name, as in backend='fsdp2'.")
         given = vars(config) if isinstance(config, ShardConfig) else config or {}
-        prepared = build.prepare(module, ShardConfig(**{**given, **options}))
+        prepared = build.prepare(module, {**given, **options})
         fill = filling.plan_filling(prepared)
         engine = build.shard(prepared)
         engine.present_gradient = Readers().present

@@ -147,6 +147,14 @@ def test_the_norm_of_3_and_4_is_5_on_both_ranks(backend):
     assert model.clip_grad_norm_(10).item() == pytest.approx(5)
 
 
+@on_ranks(1)
+def test_the_norm_of_a_large_gradient_is_exact():
+    model = ShardedModel(torch.nn.Linear(4_000_003, 1, bias=False))
+    gradient = torch.randn(4_000_003, device=device())
+    model(gradient).sum().backward()
+    assert model.clip_grad_norm_(math.inf).item() == pytest.approx(gradient.double().norm().item(), rel=1e-6)
+
+
 @on_ranks(3)
 def test_no_sync_reduces_once_per_unit(backend):
     model, plain = pair(backend=backend)

@@ -55,7 +55,9 @@ class StateDicts:
             if weight is not None and prefix + name in destination:
                 self._join(destination)
                 whole = self._tied.get(weight)
-                destination[prefix + name] = self._tied[weight] = self._whole(weight) if whole is None else whole
+                if whole is None:
+                    whole = self._whole(weight).requires_grad_(destination[prefix + name].requires_grad)
+                destination[prefix + name] = self._tied[weight] = whole
 
     def _join(self, destination: Any) -> None:
         """Once per state dict."""

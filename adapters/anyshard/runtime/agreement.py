@@ -15,7 +15,7 @@ from anyshard.plan.layout import Plan
 from anyshard.rollcall import RollCall
 
 CALL = "ShardedModel()"
-_LOCAL_OPTIONS = ("device", "process_group", "mesh", "timeout")
+LOCAL_OPTIONS = ("device", "process_group", "mesh", "timeout")
 
 
 def _spell(value: object) -> str:
@@ -24,7 +24,7 @@ def _spell(value: object) -> str:
 
 def describe_options(config: ShardConfig) -> Iterator[str]:
     options = config.to_dict() | {"init": config.init and "given"}  # a path may differ between hosts
-    return (f"{name}={_spell(value)}" for name, value in options.items() if name not in _LOCAL_OPTIONS)
+    return (f"{name}={_spell(value)}" for name, value in options.items() if name not in LOCAL_OPTIONS)
 
 
 def describe_model(root: nn.Module, plan: Plan) -> Iterator[str]:

@@ -17,7 +17,7 @@ from anyshard.runtime.bucket import Bucket
 from anyshard.runtime.calls import Call
 from anyshard.runtime.pieces import Weight
 from anyshard.runtime.traffic import outside_autograd
-from anyshard.versions.autograd import after_backward, backward_fills_every_leaf, is_backward_running
+from anyshard.versions.autograd import after_backward, backward_fills_every_leaf, before_node, is_backward_running
 
 if TYPE_CHECKING:
     from anyshard.runtime.engine import Engine
@@ -53,7 +53,7 @@ class Backward:
 
     def link(self, call: Call, node: Any) -> None:
         call.is_in_graph = True
-        node.register_prehook(lambda gradients: self._begin(call))
+        before_node(node, lambda gradients: self._begin(call))
 
     def borrow(self, bucket: Bucket) -> None:
         """For code that reads a weight during backward, outside any forward."""

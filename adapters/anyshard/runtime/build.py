@@ -5,19 +5,21 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
 from anyshard.backends import features, registry
 from anyshard.backends.protocol import Backend, Holder, HolderSpec
+from anyshard.backends.rehearsal import rehearse
 from anyshard.backends.whole import WholeHolder
 from anyshard.config import ShardConfig, dtype_name
 from anyshard.errors import ShardingError
 from anyshard.plan.build import is_castable, keeps_precision, make_plan
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.rollcall import RollCall
-from anyshard.runtime.agreement import CALL, describe_model, describe_options, require_same
+from anyshard.runtime.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
 from anyshard.runtime.blanks import mark_blank
 from anyshard.runtime.bucket import Bucket
 from anyshard.runtime.engine import Engine
@@ -25,7 +27,6 @@ from anyshard.runtime.pieces import find_weight, refuse_hook
 from anyshard.runtime.tables import Table
 from anyshard.runtime.traffic import outside_autograd
 from anyshard.topology import Topology, arrange, find_device, find_shard_size, find_team
-from anyshard.versions.release import MovedNameError
 
 _OTHER_WRAPPERS = ("FullyShardedDataParallel", "FSDPModule", "DistributedDataParallel", "DataParallel", "ShardedModel")
 
@@ -41,9 +42,13 @@ class Prepared:
     blank: Collection[str]
 
 
-def prepare(root: nn.Module, config: ShardConfig) -> Prepared:
-    team = find_team(config)
-    roll_call = RollCall(team.ranks, team.rank, config.timeout)
+def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
+    # These come first, so that a mistake in any other is raised on every rank.
+    where = ShardConfig(**{name: options[name] for name in LOCAL_OPTIONS if name in options})
+    team = find_team(where)
+    roll_call = RollCall(team.ranks, team.rank, where.timeout)
+    with roll_call.together(CALL):
+        config = ShardConfig(**options)
     require_same(roll_call, describe_options(config))
     with roll_call.together(CALL):
         _check_module(root)
@@ -88,22 +93,12 @@ def _check_module(root: nn.Module) -> None:
 
 def _try_backend(prepared: Prepared) -> None:
     """One round on a few elements. A torch that we do not know fails here, with the model still whole."""
-    topology, name = prepared.topology, prepared.backend.name
+    topology = prepared.topology
     if topology.shard.size == 1:
         return
     spec = HolderSpec(topology, torch.float32, torch.float32, prepared.config.offload, prepared.config.backend_options)
-    ones = torch.ones(topology.shard.size, dtype=torch.float32, device=topology.device)
-    try:
-        with outside_autograd():
-            holder = prepared.backend.hold(ones.clone(), spec)
-            holder.gather()
-            holder.reduce([ones])
-    except (MovedNameError, AttributeError, ImportError, TypeError) as error:
-        others = [other for other in registry.available() if other != name]
-        raise ShardingError(
-            f"backend={name!r} does not run on torch {torch.__version__}: {error} This does not touch "
-            f"{', '.join(others)}: pass one of those, or run `anyshard doctor` to try each."
-        ) from error
+    with outside_autograd():
+        rehearse(prepared.backend, spec)
 
 
 def shard(prepared: Prepared) -> Engine:

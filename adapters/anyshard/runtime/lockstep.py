@@ -65,17 +65,15 @@ class Lockstep:
                 advice=f"This rank was about to {self._describe(wish)}, where earlier steps would "
                 f"{self._describe(next(iter(ways)))}. If ranks run different units, pass find_unused_parameters=True.",
             )
-        lowest, is_agreed = self._vote(wish)
-        if is_agreed:
-            self._remember(wish)
-            return True
-        self._note_divergence(lowest)
-        while lowest != DONE:
+        while True:
+            lowest, is_agreed = self._vote(wish)
+            if is_agreed:
+                self._remember(wish)
+                return True
+            self._note_divergence(lowest)
             self._serve(lowest, lowest == wish)
             if lowest == wish:
-                break
-            lowest, _ = self._vote(wish)
-        return False
+                return False
 
     def _join(self) -> None:
         if not self._is_routine or self._key not in self._paths:

@@ -30,27 +30,28 @@ def _attributes(value: object) -> dict[str, Any]:
 
 def replace_in_place(value: Any, change: Change, enters_objects: bool = True) -> Any:
     """Apply `change` to each tensor. Containers keep their identity, except for tuples."""
-    seen: set[int] = set()
+    return _replace(value, change, enters_objects, set(), 0)
 
-    def visit(value: Any, depth: int) -> Any:
-        if isinstance(value, torch.Tensor):
-            return change(value)
-        if isinstance(value, _OPAQUE) or depth > _MAX_DEPTH or id(value) in seen:
-            return value
-        if isinstance(value, tuple):
-            return _rebuilt(value, [visit(item, depth + 1) for item in value])
-        seen.add(id(value))
-        if isinstance(value, (dict, list, collections.deque)):
-            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                if (new := visit(item, depth + 1)) is not item:
-                    value[key] = new
-        if enters_objects and type(value) not in (dict, list):
-            for name, item in _attributes(value).items():
-                if (new := visit(item, depth + 1)) is not item:
-                    object.__setattr__(value, name, new)
+
+# Not a closure: one that calls itself is a cycle, which would keep activations alive until the next collection.
+def _replace(value: Any, change: Change, enters_objects: bool, seen: set[int], depth: int) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, _OPAQUE) or depth > _MAX_DEPTH or id(value) in seen:
         return value
-
-    return visit(value, 0)
+    rest = (change, enters_objects, seen, depth + 1)
+    if isinstance(value, tuple):
+        return _rebuilt(value, [_replace(item, *rest) for item in value])
+    seen.add(id(value))
+    if isinstance(value, (dict, list, collections.deque)):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if (new := _replace(item, *rest)) is not item:
+                value[key] = new
+    if enters_objects and type(value) not in (dict, list):
+        for name, item in _attributes(value).items():
+            if (new := _replace(item, *rest)) is not item:
+                object.__setattr__(value, name, new)
+    return value
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -94,17 +94,27 @@ class Readers:
             return _for_clipper
         if module in LOSS_SCALERS:
             return _for_scaler
-        # From a comprehension, the method is one frame up.
-        frame = reader.f_back if function.startswith("<") and reader.f_back else reader
-        optimizer = frame.f_locals.get("self")
-        if not hasattr(type(optimizer), "step") or not hasattr(optimizer, "param_groups") or "zero_grad" in function:
+        if "zero_grad" in function or not self._check_optimizer(reader):
             return _as_it_is
+        return self._for_torch_optimizer if module.startswith("torch.optim.") else self._for_other_optimizer
+
+    def _check_optimizer(self, reader: FrameType) -> bool:
+        """Whether the reader is a method of an optimizer."""
+        # From a comprehension, the method is one frame up.
+        frame = reader.f_back if reader.f_code.co_name.startswith("<") and reader.f_back else reader
+        optimizer = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        if not hasattr(type(optimizer), "step") or not hasattr(optimizer, "param_groups"):
+            return False
         if optimizer not in self._checked:
             check_elementwise(optimizer)
             self._checked.add(optimizer)
-        return self._for_optimizer if module.startswith("torch.optim.") else _as_it_is
+        return True
 
-    def _for_optimizer(self, weight: Weight, gradient: torch.Tensor | None, reader: FrameType) -> torch.Tensor | None:
+    def _for_other_optimizer(self, _: Weight, gradient: torch.Tensor | None, reader: FrameType) -> torch.Tensor | None:
+        self._check_optimizer(reader)  # subclasses share this code, and may differ in what they do with it
+        return gradient
+
+    def _for_torch_optimizer(self, weight: Weight, gradient: torch.Tensor | None, _: FrameType) -> torch.Tensor | None:
         if gradient is None and weight.trainable and weight.bucket in weight.bucket.engine.backward.awaited:
             self._warn_of_missed_backward(weight)
         # Some multi-tensor kernels skip their last launch if the last tensor is empty.

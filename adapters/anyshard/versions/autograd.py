@@ -7,12 +7,18 @@ from typing import Any, Callable
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from anyshard.versions.release import private
+from anyshard.versions.release import TORCH, private
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the innermost running backward pass ends."""
     private(torch.autograd.Variable, "_execution_engine.queue_callback")(callback)
+
+
+def before_node(node: Any, hook: Callable[[Any], None]) -> None:
+    handle = node.register_prehook(hook)
+    if TORCH == (2, 0):  # its garbage collector clears the hooks along with the node's Python wrapper
+        node.metadata["anyshard"] = handle.hooks_dict_ref()
 
 
 def is_backward_running() -> bool:

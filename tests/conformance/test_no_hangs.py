@@ -1,0 +1,165 @@
+"""A rank that is left alone gets an error that says why."""
+
+import contextlib
+import datetime
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from anyshard import ShardedModel, ShardingError
+from parity import Block, Net, assert_close, pair, token_loss, tokens, train_both, vectors
+from ranks import on_ranks, rank
+
+
+def impatient(model):
+    """Only now, since a busy machine can take longer than this to start the ranks."""
+    model._engine.topology.roll_call.timeout = 0.2
+    return model
+
+
+@contextlib.contextmanager
+def only_rank_0_comes(model, message):
+    roll_call = model._engine.topology.roll_call
+    patience, roll_call.timeout = roll_call.timeout, 0.1
+    with pytest.raises(ShardingError, match=message) if rank() == 0 else contextlib.nullcontext():
+        yield
+    roll_call.timeout = patience
+    dist.barrier()
+
+
+@pytest.mark.core
+@on_ranks(3)
+def test_a_call_on_one_rank_names_itself_and_the_missing_ranks(sharding_backend, tmp_path):
+    model, plain = pair(backend=sharding_backend)
+    train_both(model, plain)
+    calls = {
+        "save": lambda: model.save(tmp_path),
+        "load": lambda: model.load(tmp_path),
+        "state_dict": model.state_dict,
+        "load_state_dict": lambda: model.load_state_dict(plain.state_dict()),
+        "gathered": model.gathered().__enter__,
+        "clip_grad_norm_": lambda: model.clip_grad_norm_(1),
+        "forward": torch.no_grad()(lambda: model(tokens())),
+    }
+    for name, call in calls.items():
+        with only_rank_0_comes(model, rf"{name}\(\) must be called on every rank, but ranks 1, 2 did not"):
+            if rank() == 0:
+                call()
+    model.save(tmp_path)
+    model.load(tmp_path)
+    train_both(model, plain)
+
+
+@on_ranks(2)
+def test_the_timeout_option_covers_construction():
+    if rank() == 0:
+        with pytest.raises(
+            ShardingError, match=r"ShardedModel\(\) must be .* rank 1 did not call it within 0.2 seconds"
+        ):
+            ShardedModel(Net(), timeout=0.2)
+
+
+@on_ranks(2)
+def test_different_calls_fail_on_both_ranks(tmp_path):
+    model = ShardedModel(Net())
+    with pytest.raises(ShardingError, match=r"called (save|state_dict)\(\) while rank . called (save|state_dict)\(\)"):
+        model.state_dict() if rank() else model.save(tmp_path)
+
+
+@on_ranks(3)
+def test_ranks_that_built_different_things_fail_at_construction():
+    odd = rank() == 2
+    with pytest.raises(
+        ShardingError, match=r"rank 0 has .* 'blocks.0.up.weight' of shape \(5, 7\).*rank 2 has .*\(6, 7\)"
+    ):
+        ShardedModel(Net(lambda: Block(5 + odd)))
+    with pytest.raises(ShardingError, match=r'rank 0 has strategy="full", where rank 2 has strategy="grad_op"'):
+        ShardedModel(Net(), strategy="grad_op" if odd else "full")
+    with pytest.raises(ShardingError, match=r"trainable parameter 'embed.weight'.*frozen parameter 'embed.weight'"):
+        ShardedModel(Net().requires_grad_(not odd))
+    with pytest.raises(ShardingError, match="Unknown option 'unit'"):
+        ShardedModel(Net(), **({"unit": 1} if odd else {}))
+
+
+class Branching(Net):
+    def forward(self, x, takes_branch):
+        x = self.blocks[0](x)
+        return self.head(self.blocks[2](self.blocks[1](x) if takes_branch else x)).square().mean()
+
+
+@on_ranks(2)
+def test_a_branch_that_one_rank_takes_from_the_start_is_right(sharding_backend):
+    model, plain = pair(Branching, backend=sharding_backend)
+    with pytest.warns(UserWarning, match=r"only some ranks needed to gather unit 'blocks\.1'"):
+        train_both(model, plain, lambda each, step, index: each(vectors(step, index), index == 0))
+
+
+@on_ranks(2)
+def test_all_ranks_may_change_their_path_together(sharding_backend):
+    model, plain = pair(Branching, backend=sharding_backend)
+    train_both(model, plain, lambda each, step, index: each(vectors(step, index), step % 3 == 2), steps=range(4))
+    # Both ways are known by now, so the ranks vote here and may differ.
+    train_both(model, plain, lambda each, step, index: each(vectors(step, index), index == 0))
+
+
+@on_ranks(2)
+def test_a_rank_that_leaves_the_usual_path_alone_names_the_unit(sharding_backend):
+    """The units have one size, so without the check their weights would mix silently."""
+    model, plain = pair(Branching, backend=sharding_backend)
+    train_both(model, plain, lambda each, step, index: each(vectors(step, index), False))
+    impatient(model)
+    with pytest.raises(ShardingError, match=r"gather unit 'blocks\.[12]'.*find_unused_parameters=True"):
+        try:
+            model(vectors(), rank() == 0)
+        finally:
+            if rank() == 0:
+                group = model._engine.topology.everyone.group
+                with contextlib.suppress(RuntimeError):  # drops the connection, as this rank's exit would
+                    group.recv([torch.zeros(1)], 1, 7).wait(datetime.timedelta(milliseconds=1))
+
+
+@on_ranks(2)
+def test_uneven_evaluation_inside_gathered(backend):
+    model, plain = pair(backend=backend)
+    with model.eval().gathered(), torch.no_grad():
+        for step in range(3 * rank()):
+            assert_close(model(tokens(step)), plain(tokens(step)))
+    train_both(model.train(), plain)
+    with model.gathered(), pytest.raises(ShardingError, match="computed inside gathered"):
+        token_loss(model, 0, 0).backward()
+
+
+@on_ranks(2)
+def test_uneven_evaluation_inside_one_method(sharding_backend):
+    class Evaluating(Net):
+        @torch.no_grad()
+        def evaluate(self, batches):
+            return [self(batch) for batch in batches]
+
+    model, plain = pair(Evaluating, backend=sharding_backend)
+    batches = [tokens(step) for step in range(1 + 2 * rank())]
+    assert_close(model.eval().evaluate(batches), plain.evaluate(batches))
+
+
+@on_ranks(2)
+def test_the_ordinary_step_pays_nothing(sharding_backend):
+    model = ShardedModel(Net(), backend=sharding_backend)
+    optimizer = model.optimizer(torch.optim.AdamW)
+
+    def step():
+        with model.no_sync():
+            token_loss(model, 0, rank()).backward()
+        token_loss(model, 1, rank()).backward()
+        model.clip_grad_norm_(1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    checks = []
+    sys.setprofile(lambda frame, event, _: event == "call" and checks.append(frame.f_code.co_name))
+    step()
+    sys.setprofile(None)
+    assert "take_turn" in checks
+    assert not {"_vote", "_meet"} & set(checks)

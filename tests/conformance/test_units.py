@@ -1,0 +1,70 @@
+"""Which modules become units. Planning needs no ranks."""
+
+import functools
+
+import pytest
+from torch import nn
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
+
+from anyshard import ShardConfig, ShardingError
+from anyshard.plan.build import make_plan
+from parity import Block, Net, pair, train_both
+from ranks import on_ranks
+
+BLOCKS = ["blocks.0", "blocks.1", "blocks.2"]
+
+
+def units_of(model, **options):
+    return [unit.name for unit in make_plan(model, ShardConfig(**options), "fsdp1", 3, 3).units[1:]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"units": Block},
+        {"units": [Block]},
+        {"units": ["Block"]},
+        {"units": ["parity.Block"]},
+        {"units": ["blocks.*"]},
+        {"units": lambda module: isinstance(module, Block)},
+        {"units": lambda name, module: name in BLOCKS},
+        {"units": functools.partial(transformer_auto_wrap_policy, transformer_layer_cls={Block})},
+        {"units": functools.partial(size_based_auto_wrap_policy, min_num_params=90)},
+        {"min_params": 90},
+    ],
+)
+def test_each_way_to_choose(options):
+    assert units_of(Net(), **options) == BLOCKS
+
+
+def test_the_models_own_declarations_come_first():
+    model = Net()
+    model._no_split_modules = ["LayerNorm"]
+    assert units_of(model) == [f"{block}.norm" for block in BLOCKS]
+    model = Net()
+    model.get_fsdp_wrap_policy = lambda: lambda module: module is model.blocks[1]
+    assert units_of(model) == ["blocks.1"]
+
+
+def test_a_container_is_never_a_unit():
+    assert units_of(Net(), min_params=200) == []
+    with pytest.raises(ShardingError, match=r"containers without a forward.*'blocks\.\*'"):
+        units_of(Net(), units=[nn.ModuleList])
+
+
+def test_the_plan_prints_as_a_table():
+    text = str(make_plan(Net(), ShardConfig(exclude="head.bias"), "fsdp1", 3, 3))
+    assert "| blocks.2 " in text
+    assert "whole (excluded)" in text
+    assert "Tied: embed.weight = head.weight" in text
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("units", [["embed"], ["Linear", "Embedding", "Block"], []], ids=["tie", "nested", "root"])
+@on_ranks(3)
+def test_any_choice_trains_alike_and_keeps_ties(sharding_backend, units):
+    model, plain = pair(backend=sharding_backend, units=units)
+    assert model.plan.ties == [("embed.weight", "head.weight")]
+    train_both(model, plain)
+    assert model.head.weight is model.embed.weight
