@@ -108,6 +108,8 @@ def _tensor_methods(*, record_stream: bool, pin_memory: bool) -> list[tuple[Any,
     if pin_memory:
         # A copy, like the real one: code that loses track of a shard must fail on the CPU too.
         swaps.append((torch.Tensor, "pin_memory", lambda tensor, *args, **kwargs: tensor.clone()))
+        # FSDP2 asks this of the shard that it has pinned. After a no, it would keep a second copy.
+        swaps.append((torch.Tensor, "is_pinned", lambda tensor, *args, **kwargs: True))
     return swaps
 
 
