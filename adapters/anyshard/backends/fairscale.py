@@ -87,6 +87,7 @@ class _FairscaleHolder(WrapperHolder):
 
 class Fairscale(Backend):
     name = "fairscale"
+    requirement = "fairscale>=0.4.13"
     support = dict.fromkeys(("full", "param_dtype", "offload", "process_group"), NATIVE)
 
     def __init__(self) -> None:

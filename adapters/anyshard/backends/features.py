@@ -39,13 +39,17 @@ def support_of(backend: type[Backend], feature: str) -> Support:
     """What `backend` makes of `feature` on this torch."""
     missing = backend.why_missing()
     if missing is not None:
-        return Support(Level.REFUSED, missing)
+        return Support(Level.REFUSED, missing, backend.requirement)
     if feature == "compile" and not transforms.can_compile():
-        return Support(Level.IGNORED, "it needs torch 2.1 or later, on a Python that its compiler supports")
+        return Support(
+            Level.IGNORED, "it needs torch 2.1 or later, on a Python that its compiler supports", "torch>=2.6"
+        )
     if feature == "selective_checkpointing" and not transforms.has_selective_checkpointing():
-        return Support(Level.EMULATED, "this torch cannot keep single results, so everything is recomputed")
+        return Support(
+            Level.EMULATED, "this torch cannot keep single results, so everything is recomputed", "torch>=2.5"
+        )
     if feature == "mesh" and not groups.has_device_mesh():
-        return Support(Level.REFUSED, "device meshes are public from torch 2.2")
+        return Support(Level.REFUSED, "device meshes are public from torch 2.2", "torch>=2.2")
     return backend.support.get(feature, EMULATED)
 
 

@@ -50,6 +50,7 @@ class _Fsdp2Holder(WrapperHolder):
 
 class Fsdp2(Backend):
     name = "fsdp2"
+    requirement = "torch>=2.4"
     support = dict.fromkeys(("full", "param_dtype", "reduce_dtype", "offload", "process_group", "mesh"), NATIVE)
 
     def __init__(self) -> None:

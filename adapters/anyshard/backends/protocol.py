@@ -26,6 +26,8 @@ class Level(enum.Enum):
 class Support:
     level: Level
     reason: str = ""
+    #: What to install to get the feature in full.
+    requirement: str = ""
 
 
 NATIVE, EMULATED = Support(Level.NATIVE), Support(Level.EMULATED)
@@ -69,6 +71,8 @@ class Backend(abc.ABC):
 
     name: ClassVar[str]
     shards: ClassVar[bool] = True
+    #: What to install when the backend is missing.
+    requirement: ClassVar[str] = ""
     #: The features that this backend does itself or cannot have. Shared code emulates all others.
     support: ClassVar[Mapping[str, Support]] = {}
 

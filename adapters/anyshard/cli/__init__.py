@@ -14,6 +14,7 @@ from anyshard.errors import ShardingError
 _COMMANDS = {
     "convert": "Turn any checkpoint into another, in one process.",
     "diff": "Show how two checkpoints differ.",
+    "doctor": "Show what works in this environment, and why the rest does not.",
     "inspect": "Show what a checkpoint is and holds.",
 }
 
