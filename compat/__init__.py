@@ -1,0 +1,1 @@
+"""The compatibility matrix: its definition, its runner and the recorded results."""
