@@ -18,16 +18,16 @@ from anyshard.errors import ShardingError
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
-def read_archive(path: Path, start: int = 0, size: int | None = None) -> Any:
+def read_archive(path: Path, start: int = 0, size: int | None = None, settler: type[Settler] = Settler) -> Any:
     """The saved value. A distributed checkpoint has many archives in one file, each of `size` bytes."""
     with reading(path), path.open("rb") as file:
         file.seek(start)
         head = file.read(48)
         if head.startswith(b"PK"):
-            return _read_zip(path, file, start, path.stat().st_size if size is None else size)
+            return _read_zip(path, file, start, path.stat().st_size if size is None else size, settler)
         if _OLD_MAGIC in head:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _read_old(path, data, start)
+                return _read_old(path, data, start, settler)
         if size is not None:
             raise ValueError(f"no torch.save archive starts at byte {start:,}")
     found = f"starts with {head!r}" if head else "is empty"
@@ -55,7 +55,7 @@ class _Window(io.RawIOBase):
         return data
 
 
-def _read_zip(path: Path, file: BinaryIO, start: int, size: int) -> Any:
+def _read_zip(path: Path, file: BinaryIO, start: int, size: int, settler: type[Settler]) -> Any:
     try:
         archive = zipfile.ZipFile(_Window(file, start, size))
     except zipfile.BadZipFile as error:
@@ -87,10 +87,10 @@ def _read_zip(path: Path, file: BinaryIO, start: int, size: int) -> Any:
         return TypedStorage(storages.get(name) or storages.setdefault(name, storage_of(name)), reference[1])
 
     value, end = unpickle(bytes_of("data.pkl"), 0, persistent)
-    return Settler(end)(value)
+    return settler(end)(value)
 
 
-def _read_old(path: Path, data: mmap.mmap, at: int) -> Any:
+def _read_old(path: Path, data: mmap.mmap, at: int, settler: type[Settler]) -> Any:
     """Five pickles, then each storage after its length. There are no checksums."""
     storages: dict[str, TypedStorage] = {}
 
@@ -110,7 +110,7 @@ def _read_old(path: Path, data: mmap.mmap, at: int) -> Any:
     _, _, system, value, keys = pickles
     if not system["little_endian"]:
         raise _big_endian(path)
-    settle = Settler(at)
+    settle = settler(at)
     for key in keys:
         typed = storages.pop(f"{key:s}")
         if int.from_bytes(data[at : at + 8], "little") * width_of(typed.dtype) != typed.storage.size:
