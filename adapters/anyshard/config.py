@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any, Callable
 import torch
 
 from anyshard.errors import ShardingError, did_you_mean
+from anyshard.translate import fairscale, flags, fsdp1, fsdp2
 
 _DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
@@ -80,6 +82,32 @@ class ShardConfig:
     @classmethod
     def from_dict(cls, options: Mapping[str, Any]) -> ShardConfig:
         return cls(**options)
+
+    @classmethod
+    def from_fairscale(cls, **arguments: Any) -> ShardConfig:
+        """The keywords of fairscale's `FullyShardedDataParallel`, with its defaults. Our own options may be added."""
+        return cls(**fairscale.options_for(arguments))
+
+    @classmethod
+    def from_fsdp1(cls, **arguments: Any) -> ShardConfig:
+        """The keywords of torch's `FullyShardedDataParallel`, with its defaults. Our own options may be added."""
+        return cls(**fsdp1.options_for(**arguments))
+
+    @classmethod
+    def from_fsdp2(cls, **arguments: Any) -> ShardConfig:
+        """The keywords of `fully_shard`, with its defaults. Our own options, such as `units`, may be added."""
+        return cls(**fsdp2.options_for(**arguments))
+
+    @staticmethod
+    def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Add CoreNet's `--fsdp.*` flags and `--fsdp.backend`."""
+        flags.add_arguments(parser)
+        return parser
+
+    @classmethod
+    def from_args(cls, namespace: argparse.Namespace, **options: Any) -> ShardConfig:
+        """The flags that `add_arguments` added. Our own options may be added."""
+        return cls(**(flags.options_for(namespace) | options))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ShardConfig) and self.to_dict() == other.to_dict()
@@ -170,7 +198,14 @@ def _backend(value: Any) -> str:
 
 
 def _units(value: Any) -> Any:
-    if value is None or (callable(value) and not isinstance(value, (type, torch.nn.Module))):
+    # FSDP1's policy objects: torch 2.0's hold a function, and not all later ones can be called.
+    if not isinstance(value, (type, torch.nn.Module)):
+        value = getattr(value, "policy", value)
+    if (
+        value is None
+        or hasattr(value, "_run_policy")
+        or (callable(value) and not isinstance(value, (type, torch.nn.Module)))
+    ):
         return value
     return _sequence("units", value, (str, type), "a list of classes, class names, class paths or globs, or a function")
 

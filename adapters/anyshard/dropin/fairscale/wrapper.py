@@ -1,0 +1,336 @@
+"""fairscale's `FullyShardedDataParallel`, on a `ShardedModel`.
+
+Each wrap shards at once, so a model that is built layer by layer is never whole. An outer wrap undoes the inner
+ones and moves their values into one `ShardedModel`, of which they are then the units.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import gc
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, Callable, ClassVar, NoReturn
+
+import torch
+from torch import nn
+
+from anyshard import topology
+from anyshard.config import ShardConfig
+from anyshard.dropin.fairscale import local_state, optimizer_state, settings
+from anyshard.dropin.fairscale.front import FlattenParamsWrapper, Front, without_fronts
+from anyshard.dropin.fairscale.sharding import Sharding, refill
+from anyshard.dropin.hollow import hollow
+from anyshard.errors import ShardingError
+from anyshard.runtime.pieces import Weight, find_weight, weight_of
+from anyshard.runtime.viewer import Viewer
+from anyshard.translate.fairscale import DEFAULTS, WRAPPER_ONLY
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
+
+_FROM_SHARDED_MODEL = ("save", "load", "plan", "backend")
+_BACKWARD_HOOK = "_post_backward_hook"
+_WRAPPERS: weakref.WeakSet[FullyShardedDataParallel] = weakref.WeakSet()
+
+
+class TrainingState(enum.Enum):
+    IDLE = enum.auto()
+    FORWARD = enum.auto()
+    BACKWARD_PRE = enum.auto()
+    BACKWARD_POST = enum.auto()
+    SUMMON_FULL_PARAMS = enum.auto()
+
+
+def unsupported(name: str, repair: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise ShardingError(f"fairscale's {name} has no equivalent here. {repair}")
+
+    return refuse
+
+
+_refuse_backward_hook = unsupported(_BACKWARD_HOOK, "Edit the parameters' .grad after backward.")
+
+
+class FullyShardedDataParallel(Front):
+    """Takes fairscale's arguments, and by keyword any option of `ShardConfig`, such as `backend`."""
+
+    #: While `auto_wrap` runs. Its model is whole already, so only the outermost wraps need to shard.
+    _only_marks: ClassVar[bool] = False
+
+    def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(module, nn.Module):
+            raise ShardingError(f"FullyShardedDataParallel wraps an nn.Module, and got {module!r}. Pass the model.")
+        if hasattr(type(self), _BACKWARD_HOOK):
+            _refuse_backward_hook()
+        super().__init__(module)
+        given = dict(**dict(zip(DEFAULTS, args)), **kwargs)
+        self._options = settings.INSTALLED | {name: value for name, value in given.items() if name not in DEFAULTS}
+        old = {name: given.get(name, default) for name, default in DEFAULTS.items()}
+        config = ShardConfig.from_fairscale(**{name: old[name] for name in old if name not in WRAPPER_ONLY})
+        config = self._config = ShardConfig(**(vars(config) | self._options))
+        team = topology.find_team(config)
+        vars(self).update(old, rank=team.rank, world_size=team.size, module=FlattenParamsWrapper._around(module))
+        self.process_group = old["process_group"] or team.group
+        self.cpu_offload = self.move_params_to_cpu = self.move_grads_to_cpu = config.offload
+        self.compute_dtype = config.param_dtype or torch.float32
+        self.buffer_dtype = config.buffer_dtype or self.compute_dtype
+        self.compute_device = topology.find_device(config, team, module)
+        self.state_dict_device = old["state_dict_device"] or self.compute_device
+        self.training_state = TrainingState.IDLE
+        #: The outermost wrap's, once that has sharded. Until then this is a plain module.
+        self._sharding: Sharding | None = None
+        self._is_root: bool | None = None
+        _WRAPPERS.add(self)
+        if not FullyShardedDataParallel._only_marks:
+            self._shard_if_possible()
+
+    def _units(self) -> list[settings.Unit]:
+        found = ((name, m) for name, m in self.named_modules() if isinstance(m, FullyShardedDataParallel))
+        return [settings.Unit(name, wrapper, wrapper._config, wrapper._options) for name, wrapper in found]
+
+    def _sharded_elsewhere(self) -> dict[Sharding, str]:
+        """Wraps outside this one that hold a parameter tied to one of its own, with that parameter's name."""
+        within = {wrapper._sharding for wrapper in get_fsdp_instances(self) if wrapper._is_root}
+        tied = {w.bucket.engine: name for name, p in self._behind.named_parameters() if (w := find_weight(p))}
+        others = [wrapper._sharding for wrapper in _WRAPPERS if wrapper._is_root and wrapper._sharding not in within]
+        by_engine = {other.engine: other for other in others if other is not None}
+        return {by_engine[engine]: name for engine, name in tied.items() if engine in by_engine}
+
+    def _shard_if_possible(self) -> None:
+        if others := self._sharded_elsewhere():
+            # Only a wrap around both can own the tied parameter. Both wait for it, whole.
+            refill(_undo(list(others)))
+        elif not any(self._options.get(option) for option in settings.WHOLE_MODEL_OPTIONS):
+            self._shard()
+
+    def _shard(self, convert: Convert | None = None) -> Sharding:
+        for name in self._sharded_elsewhere().values():
+            raise ShardingError(f"{name!r} is tied to a parameter of another wrap. Also wrap a module that has both.")
+        config, wrappers = settings.merge(self._units()), get_fsdp_instances(self)
+        parked = _undo([wrapper._sharding for wrapper in wrappers if wrapper._is_root and wrapper._sharding])
+        with without_fronts(self._plain):
+            try:
+                if convert is not None:
+                    _convert_hollow(self._plain, convert)
+                sharding = Sharding(self._plain, config)
+            except ShardingError:
+                refill(parked)
+                raise
+        refill(parked)
+        for wrapper in wrappers:
+            wrapper._sharding, wrapper._is_root = sharding, wrapper is self
+            wrapper.compute_device = sharding.engine.topology.device
+        for weight in sharding.engine.weights:
+            _label(weight, self.world_size)
+        if parked:
+            del parked
+            gc.collect()  # the inner wraps' shards are in reference cycles
+        return sharding
+
+    def _lazy_init(self) -> Sharding:
+        return self._sharding or self._shard()
+
+    def _reset_lazy_init(self) -> None:
+        """Nothing to do: an outer wrap can always take over."""
+
+    def _as_root(self, method: str) -> Sharding:
+        sharding = self._lazy_init()
+        if not self._is_root:
+            raise ShardingError(f"{method} works on the whole model. Call it on the outermost wrap.")
+        return sharding
+
+    @contextlib.contextmanager
+    def _in_state(self, state: TrainingState) -> Iterator[None]:
+        earlier, self.training_state = self.training_state, state
+        try:
+            yield
+        finally:
+            self.training_state = earlier
+
+    def assert_state(self, state: TrainingState | list[TrainingState]) -> None:
+        if self.training_state not in (state if isinstance(state, list) else [state]):
+            raise ValueError(f"The wrap is in {self.training_state}, not in {state}.")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        sharding = self._lazy_init()
+        is_direct = self._is_root and not isinstance(self._behind, Front)
+        with self._in_state(TrainingState.FORWARD):
+            result = (sharding.model if is_direct else self._behind)(*args, **kwargs)
+        if self.clear_autocast_cache:
+            torch.clear_autocast_cache()
+        return result
+
+    @property
+    def params(self) -> list[nn.Parameter]:
+        """The parameters that no inner wrap has."""
+        return settings.Unit("", self, self._config, self._options).parameters()
+
+    @property
+    def params_with_grad(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.grad is not None]
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        return self._as_root("clip_grad_norm_()").model.clip_grad_norm_(max_norm, norm_type)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return self._as_root("no_sync()").model.no_sync()
+
+    @contextlib.contextmanager
+    def summon_full_params(self, recurse: bool = True, volatile: bool = False) -> Iterator[None]:
+        """Every rank sees whole weights. Rank 0's edits are kept, unless `volatile`."""
+        engine = self._lazy_init().engine
+        pieces = [piece for unit in self._units()[: None if recurse else 1] for piece in unit.parameters()]
+        viewing = Viewer(engine, "summon_full_params()", writes_back=not volatile)
+        with self._in_state(TrainingState.SUMMON_FULL_PARAMS), viewing as viewer:
+            if len(set(pieces)) == len(engine.weights):
+                viewer.open_all()
+            held = [viewer.look_up(weight_of(piece)) for piece in pieces]  # so that one rank can read them alone
+            yield
+            held.clear()
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> FullyShardedDataParallel:
+        with Viewer(self._sharding.engine, "apply()", True) if self._sharding else contextlib.nullcontext():
+            self._behind.apply(fn)
+            fn(self)
+        return self
+
+    def _apply(self, fn: Convert, recurse: bool = True) -> FullyShardedDataParallel:
+        """`to`, `cuda`, `half` and the like. A new dtype, or a move to a GPU, shards the model afresh."""
+        if self._sharding is None:
+            return super()._apply(fn)
+        engine = self._sharding.engine
+        probes = [torch.empty(0, dtype=bucket.plan.dtype, device=bucket.device) for bucket in engine.buckets]
+        changes = [(probe, new) for probe in probes if (new := fn(probe)) is not probe]
+        changes = [(old, new) for old, new in changes if old.dtype != new.dtype or not self.cpu_offload]
+        if changes and self._is_root and all(new.is_cuda or new.device == old.device for old, new in changes):
+            self._shard(fn)
+        elif changes:
+            self._sharding.model._apply(fn)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The plain model's state dict. Call it on all ranks."""
+        destination, prefix, keep_vars = _state_dict_arguments(*args, **kwargs)
+        keeps = not self.state_dict_on_rank_0_only or self.rank == 0
+        with without_fronts(self._plain):
+            if self._is_root and self._sharding is not None:
+                state = self._sharding.model.state_dict(prefix=prefix, rank0_only=self.state_dict_on_rank_0_only)
+            else:
+                state = self._plain.state_dict(prefix=prefix, keep_vars=keep_vars)
+        device = "cpu" if self.cpu_offload else self.state_dict_device
+        moved: dict[int, Any] = {id(value): value for value in state.values() if torch.is_tensor(value)}
+        moved = {key: value.to(device) for key, value in moved.items()}  # once each, so that ties stay
+        state.update({key: moved.get(id(value), value) for key, value in state.items()})
+        return _into(destination, state if keeps else type(state)())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:  # type: ignore[override]
+        with without_fronts(self._plain):
+            if self._is_root and self._sharding is not None:
+                return self._sharding.model.load_state_dict(state_dict, strict)
+            return nn.Module.load_state_dict(self._plain, state_dict, strict)
+
+    def local_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """This rank's pieces. It needs no other rank."""
+        destination, prefix, _ = _state_dict_arguments(*args, **kwargs)
+        engine = self._as_root("local_state_dict()").engine
+        device = "cpu" if self.cpu_offload else self.state_dict_device
+        return _into(destination, local_state.state_dict(engine, prefix, device))
+
+    def local_metadata_dict(self) -> dict[str, Any]:
+        return local_state.metadata(self._as_root("local_metadata_dict()").engine)
+
+    def load_local_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        """Takes what this class or fairscale's own gave this rank. Call it on all ranks."""
+        return local_state.load(self._as_root("load_local_state_dict()").engine, self._units(), state_dict, strict)
+
+    consolidate_shard_weights = staticmethod(local_state.consolidate)
+
+    def gather_full_optim_state_dict(self, optim: Any, **ignored: Any) -> dict[str, Any] | None:
+        """The whole state in fairscale's layout on rank 0, and None elsewhere. Call it on all ranks."""
+        engine = self._as_root("gather_full_optim_state_dict()").engine
+        return optimizer_state.gather(engine, self._units(), optim)
+
+    def get_shard_from_optim_state_dict(self, full_optim_state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """What this rank's `optimizer.load_state_dict` takes."""
+        engine = self._as_root("get_shard_from_optim_state_dict()").engine
+        return optimizer_state.cut(engine, self._units(), full_optim_state_dict)
+
+    set_gradient_divide_factors = unsupported("set_gradient_divide_factors", "Scale the loss instead.")
+    append_shared_param = unsupported("append_shared_param", "Drop it: the outermost wrap finds tied parameters.")
+
+    def extra_repr(self) -> str:
+        backend = self._sharding.model.backend if self._sharding else self._config.backend
+        shown = ("world_size", "flatten_parameters", "mixed_precision")
+        shown += ("reshard_after_forward", "compute_dtype", "buffer_dtype", "cpu_offload") if self.verbose else ()  # type: ignore[assignment]
+        return ", ".join([f"{type(self._plain).__name__} on {backend}", *(f"{n}={getattr(self, n)}" for n in shown)])
+
+    def __getattr__(self, name: str) -> Any:
+        sharding = vars(self).get("_sharding")
+        if name in _FROM_SHARDED_MODEL and not hasattr(self._plain, name):
+            member = getattr(self._lazy_init().model, name)
+            return functools.partial(self._call_on_whole_model, name) if callable(member) else member
+        if "_is_root" not in vars(self) or name.startswith("_") or isinstance(self._behind, Front):
+            return super().__getattr__(name)
+        # Through the sharded model, the module's methods gather.
+        is_outermost = sharding is not None and sharding.engine.root is self._plain
+        return sharding.model.__getattr__(name) if sharding and is_outermost else super().__getattr__(name)
+
+    def _call_on_whole_model(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        with without_fronts(self._plain):
+            return getattr(self._as_root(f"{name}()").model, name)(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == _BACKWARD_HOOK:
+            _refuse_backward_hook()
+        super().__setattr__(name, value)
+
+
+def get_fsdp_instances(mod: nn.Module, skip_empty: bool = False) -> list[FullyShardedDataParallel]:
+    return [m for m in mod.modules() if isinstance(m, FullyShardedDataParallel) and (not skip_empty or m.params)]
+
+
+def _undo(shardings: list[Sharding]) -> dict[nn.Parameter, Weight]:
+    for sharding in shardings:
+        sharding.check_undoable()
+    for wrapper in _WRAPPERS:
+        if wrapper._sharding in shardings:
+            wrapper._sharding = wrapper._is_root = None
+    return {parameter: weight for sharding in shardings for parameter, weight in sharding.undo().items()}
+
+
+def _convert_hollow(root: nn.Module, convert: Convert) -> None:
+    for parameter in root.parameters():
+        probe = convert(parameter.new_empty(0))
+        parameter.data = hollow(parameter.shape, probe.dtype, probe.device)
+    for module in root.modules():
+        module._buffers.update({name: convert(value) for name, value in module._buffers.items() if value is not None})
+
+
+def _label(weight: Weight, world_size: int) -> None:
+    """Code that computes its own gradient norm sums over the ranks for parameters that have `_is_sharded`."""
+    vars(weight.piece).pop("_is_sharded", None)
+    weight.piece._orig_size = weight.shape
+    if weight.is_split or world_size == 1:
+        weight.piece._is_sharded = weight.is_split
+    elif weight.trainable and weight.bucket.plan.whole_because in ("scalar", "complex"):
+        warnings.warn(
+            f"anyshard: the {weight.bucket.plan.whole_because} parameter {weight.name!r} stays whole on every rank, "
+            "so code that sums gradient norms over the ranks counts it once per rank. clip_grad_norm_ counts it once.",
+            stacklevel=2,
+        )
+
+
+def _state_dict_arguments(destination: Any = None, prefix: str = "", keep_vars: bool = False) -> tuple[Any, str, bool]:
+    return destination, prefix, keep_vars
+
+
+def _into(destination: Any, state: Any) -> Any:
+    if destination is None:
+        return state
+    destination.update(state)
+    if hasattr(destination, "_metadata"):
+        destination._metadata.update(getattr(state, "_metadata", {}))
+    return destination
