@@ -77,6 +77,7 @@ def _report(action: str, backend: str, folder: Path) -> dict[str, Any]:
 
 if __name__ == "__main__":
     action, backend, ranks, os.environ["ANYSHARD_TEST_DEVICE"], path = sys.argv[1:]
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()  # its slow imports, once for all ranks
     Path(path).mkdir(exist_ok=True)
     report = run_on_ranks(int(ranks), _report, action, backend, Path(path))[0]
     Path(path, f"{action}.json").write_text(json.dumps(report))
