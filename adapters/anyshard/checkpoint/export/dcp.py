@@ -22,28 +22,20 @@ _DATA = "__0_0.distcp"
 
 def write_dcp(contents: Contents, folder: Path) -> None:
     folder.mkdir()
-    classes, stored = dcp.metadata_classes(), dict[int, StoredTensor]()
-
-    def stand_in(leaf: Any) -> Any:
-        """torch's flattening knows only real tensors."""
-        if not isinstance(leaf, StoredTensor):
-            return leaf
-        blank = torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
-        stored[id(blank)] = leaf
-        return blank
-
-    tree = map_leaves(as_tree(contents), stand_in)
+    classes = dcp.metadata_classes()
+    meant: dict[int, Any] = {}
+    tree = _with_stand_ins(as_tree(contents), meant)
     flat, paths = dcp.flatten(tree)
     items, places = {}, {}
     with (folder / _DATA).open("xb") as file:
         for key, value in flat.items():
             if not isinstance(value, torch.Tensor):
-                whole = in_memory(map_leaves(value, lambda leaf: stored.get(id(leaf), leaf)))
+                whole = in_memory(map_leaves(value, lambda leaf: meant.get(id(leaf), leaf)))
                 items[key] = classes.BytesStorageMetadata()
                 places[classes.MetadataIndex(key)] = classes.StorageInfo(_DATA, *_append(file, whole))
                 continue
             chunks = []
-            for offsets, chunk in _chunks(stored[id(value)]) if value.is_meta else [((0,) * value.ndim, value)]:
+            for offsets, chunk in _chunks(meant[id(value)]) if value.is_meta else [((0,) * value.ndim, value)]:
                 places[classes.MetadataIndex(key, offsets)] = classes.StorageInfo(_DATA, *_append(file, chunk))
                 chunks.append(classes.ChunkStorageMetadata(torch.Size(offsets), chunk.shape))
             items[key] = classes.TensorStorageMetadata(classes.TensorProperties(value.dtype), value.shape, chunks)
@@ -51,6 +43,17 @@ def write_dcp(contents: Contents, folder: Path) -> None:
     with (folder / METADATA).open("xb") as file:
         pickle.dump(classes.Metadata(items, paths, places), file, protocol=4)
         _flush(file)
+
+
+def _with_stand_ins(value: Any, meant: dict[int, Any]) -> Any:
+    """torch's flattening knows only real tensors, and drops an empty dict."""
+    if isinstance(value, StoredTensor) or (type(value) is dict and not value):
+        stand_in = object() if type(value) is dict else torch.empty(value.shape, dtype=value.dtype, device="meta")
+        meant[id(stand_in)] = value
+        return stand_in
+    if type(value) is dict:
+        return {key: _with_stand_ins(item, meant) for key, item in value.items()}
+    return type(value)(_with_stand_ins(item, meant) for item in value) if type(value) in (list, tuple) else value
 
 
 def _chunks(tensor: StoredTensor) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:

@@ -56,7 +56,9 @@ def read_shards(table: Table, metadata: list[Any], outline: Outline | None) -> N
         table.add(holder, row[:ranks])
     for unit in metadata[0]["param_metadata"]:
         for pair in unit["shared_param_info"]:
-            first, second = (unwrapped(dotted(unit["fsdp_path"], name)) for name in pair)
+            # fairscale gives each of the two modules the other's attribute name.
+            (owner, _, alias), (borrower, _, name) = (path.rpartition(".") for path in pair)
+            first, second = (unwrapped(dotted(unit["fsdp_path"], *path)) for path in ((owner, name), (borrower, alias)))
             table.tensors[second] = table.tensors[first]
             table.rows.pop(second, None)
     buffers = set(map(unwrapped, metadata[0]["buffer_names"]))

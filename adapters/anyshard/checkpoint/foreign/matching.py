@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import Optional
 
@@ -25,6 +26,9 @@ def by_names(
     """`names` is the groups as the user passed them. For flat buffers, it gives only membership."""
     if len(names) != len(groups):
         raise MisfitError(f"It has {len(groups)} group(s), and {len(names)} were given.")
+    counts = collections.Counter(name for group in names for name in group)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise MisfitError(f"The given groups have {some_of(repeated)} more than once.")
     order = {holder: position for position, holder in enumerate(holders)}
     match = []
     for index, (entries, group) in enumerate(zip(groups, names)):
@@ -47,7 +51,7 @@ def by_names(
     seen: set[Holder] = set()
     for holder in (holder for found in match for holder in found):
         if holder in seen:
-            raise MisfitError(f"The given groups have {holder.key!r} more than once.")
+            raise MisfitError(f"The given groups part names that are tied to, or flattened with, {holder.key!r}.")
         seen.add(holder)
     return match
 

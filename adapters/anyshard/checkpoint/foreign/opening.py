@@ -50,7 +50,9 @@ def _contents_of(saved: Saved, by_rank: list[Sections], hints: Hints) -> Content
         _in_order(table, hints.outline),
         extras=extras[:1] if all(same_value(extras[0], extra) for extra in extras[1:]) else extras,
         module_state={
-            key: in_memory(value) for key, value in states[0].items() if key not in rows or key.endswith("_extra_state")
+            key: in_memory(value)
+            for key, value in states[0].items()
+            if key not in table.keys_saved or key.endswith("_extra_state")
         },
         format=_format(saved, first, table, states[0]),
         ranks=len(files.paths),

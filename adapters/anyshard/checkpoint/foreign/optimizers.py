@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from anyshard.checkpoint.equality import same_value
 from anyshard.checkpoint.foreign import consolidated, matching
 from anyshard.checkpoint.foreign.entries import WITHOUT, Entry
 from anyshard.checkpoint.foreign.fairscale_shards import backings
-from anyshard.checkpoint.foreign.holders import Holder, hinted_units, padded_sizes
+from anyshard.checkpoint.foreign.holders import Holder, hinted_units, members_by_unit, padded_sizes
 from anyshard.checkpoint.foreign.matching import Match, MisfitError
 from anyshard.checkpoint.foreign.rankfiles import RankFiles
 from anyshard.checkpoint.foreign.sections import unwrapped
@@ -21,6 +22,8 @@ from anyshard.checkpoint.hints import MODEL_ORDER, Hints, dotted
 from anyshard.errors import ShardingError
 from anyshard.plan.units import has_forward
 from anyshard.plan.units import matching as units_matching
+
+_UNKNOWN_PARAMETERS = "The files do not tell its frozen parameters from buffers and ties. Pass --model."
 
 
 class SavedOptimizer:
@@ -158,7 +161,7 @@ class Namer:
         if given is None and len(found) == len(entries):
             holders = [holder for holder in holders if holder in set(found.values())]
         elif given is None and len(holders) != len(entries):
-            raise MisfitError("The files do not tell its frozen parameters from buffers and ties. Pass --model.")
+            raise MisfitError(_UNKNOWN_PARAMETERS)
         state = {name: each for entry, holder in found.items() for name, each in entry.state_of(holder).items()}
         for each in state.values():
             if type(each.get("step")) is float:  # fairscale unpacked torch's tensor
@@ -167,35 +170,37 @@ class Namer:
 
     def _match_units(self, entries: list[Entry], unit_of: dict[int, Any], holders: list[Holder]) -> dict[Entry, Holder]:
         outline, trained = self.hints.outline, self._trained(holders)
+        units: Mapping[str, Iterable[str]] | None
         if self.fairscale_metadata:
-            units = [shapes for _, shapes, _ in backings(self.fairscale_metadata)]
+            units = {key: shapes for key, shapes, _ in backings(self.fairscale_metadata)}
         else:
-            holders = trained if len(trained) == sum(entry.has_state for entry in entries) else holders
-            called = (
-                {path for path, each in outline.modules.items() if not path or has_forward(each)} if outline else None
-            )
-            if outline is None and self.hints.units:
-                called = _matched_paths(self.hints.units, holders)
-            if (found := consolidated.in_any_units(entries, unit_of, holders, called)) is not None:
+            pool = trained if len(trained) == sum(entry.has_state for entry in entries) else holders
+            called = None if outline is None else {"", *(p for p, each in outline.modules.items() if has_forward(each))}
+            if (found := consolidated.in_any_units(entries, unit_of, pool, called)) is not None:
                 return found
-            if (hinted := hinted_units(self.hints)) is None:
+            units = _units_by_glob(self.hints.units, holders) if outline is None else hinted_units(self.hints)
+            if units is None:
                 flags = "--units" if outline else "--model, and --units if that is not enough"
                 raise MisfitError(f"Its indices run unit by unit, and the files do not settle the units. Pass {flags}.")
-            if (found := consolidated.in_any_units(entries, unit_of, holders, hinted)) is not None:
+            if (found := consolidated.in_any_units(entries, unit_of, pool, units)) is not None:
                 return found
-            units = list(hinted.values())
-        known = [[self.known[name] for name in unit if name in self.known] for unit in units]
-        return consolidated.in_given_units(entries, unit_of, known)
+        known = [[self.known[name] for name in unit if name in self.known] for unit in units.values()]
+        if outline is None and sum(map(len, known)) > len(entries):
+            raise MisfitError(_UNKNOWN_PARAMETERS)
+        return consolidated.in_given_units(entries, unit_of, [unit for unit in known if unit])
 
 
-def _matched_paths(patterns: list[str], holders: list[Holder]) -> set[str]:
+def _units_by_glob(patterns: list[str] | None, holders: list[Holder]) -> dict[str, list[str]] | None:
     """Without the model, units can only be globs of module names."""
+    if patterns is None:
+        return None
     names = [holder.key.split(".") for holder in holders]
-    paths = {".".join(name[:depth]) for name in names for depth in range(1, len(name))}
+    paths = dict.fromkeys(".".join(name[:depth]) for name in names for depth in range(1, len(name)))
     try:
-        return {"", *(path for pattern in patterns for path in units_matching("--units", pattern, paths))}
+        chosen = {path for pattern in patterns for path in units_matching("--units", pattern, paths)}
     except ShardingError as error:
         raise MisfitError(f"{error} For class names, pass --model too.") from None
+    return members_by_unit([holder.key for holder in holders], ["", *filter(chosen.__contains__, paths)])
 
 
 def _group(saved: dict[str, Any], names: list[str]) -> dict[str, Any]:

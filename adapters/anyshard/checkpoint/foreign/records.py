@@ -22,8 +22,8 @@ from anyshard.errors import ShardingError
 CLASS = "__class__"
 MAX_DEPTH = 60
 _RECORD_DEPTH = 30
-#: How many values a pickle may unfold to beyond one per byte, by referring to a container many times.
-MAX_REPEATED_VALUES = 1 << 20
+#: How many values a pickle may unfold to beyond four per byte, by referring to a container many times.
+MAX_REPEATED_VALUES = 1 << 18
 
 STORAGE_DTYPES = {
     **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16"},
@@ -51,7 +51,7 @@ class Settler:
     """Settles the values of one pickle, of `size` bytes."""
 
     def __init__(self, size: int) -> None:
-        self._budget = size + MAX_REPEATED_VALUES
+        self._budget = 4 * size + MAX_REPEATED_VALUES
         self._open: set[int] = set()
         self._described: set[Record] = set()
 

@@ -1,0 +1,66 @@
+"""`save_pretrained` of transformers and peft, which expect one process with the plain model."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from torch import nn
+
+from anyshard.errors import ShardingError
+from anyshard.runtime.engine import Engine
+from anyshard.runtime.pieces import Weight
+from anyshard.runtime.skeleton import skeleton_of
+from anyshard.runtime.viewer import collect
+
+_CALL = "save_pretrained()"
+
+
+def save_pretrained(engine: Engine, *args: Any, **kwargs: Any) -> None:
+    """The first rank runs the model's own method on a plain copy. When this returns, the folder is complete."""
+    topology = engine.topology
+    topology.roll_call.meet(_CALL)
+    engine.settle()
+    twin: Any = skeleton_of(engine.root)
+    wholes = {}
+    for weight in _saved_weights(engine):
+        whole = collect(topology, weight, weight.range)
+        if topology.everyone.rank == 0:
+            wholes[twin.get_parameter(weight.name)] = nn.Parameter(whole.cpu(), weight.piece.requires_grad)
+    for prefix, module in twin.named_modules():
+        module._parameters.update(
+            {name: wholes[blank] for name, blank in module._parameters.items() if blank in wholes}
+        )
+        for name, buffer in module._buffers.items():
+            if dtype := engine.buffer_dtypes.get(f"{prefix}.{name}".lstrip(".")):
+                module._buffers[name] = buffer.to(dtype)
+    with topology.roll_call.together(_CALL):
+        if topology.everyone.ranks[0] != 0 and hasattr(twin, "should_save_on_this_rank"):
+            vars(twin)["should_save_on_this_rank"] = bool  # transformers would leave it to the job's rank 0
+        if topology.everyone.rank == 0:
+            _refuse_file(*args, **kwargs)
+            twin.save_pretrained(*args, **kwargs)
+
+
+def _refuse_file(save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    """transformers only logs this, and saves nothing."""
+    if os.path.isfile(save_directory):
+        raise ShardingError(f"{os.fspath(save_directory)!r} is a file. Pass a folder to save_pretrained().")
+
+
+def _saved_weights(engine: Engine) -> list[Weight]:
+    """peft saves the adapters, and at most the biases and embeddings of the frozen model, so its matrices can stay."""
+    root: Any = engine.root
+    adapters = getattr(root, "peft_config", None)
+    if not isinstance(adapters, dict) or not hasattr(root, "get_base_model"):
+        return engine.weights
+    layers = [getattr(root, name, lambda: None)() for name in ("get_input_embeddings", "get_output_embeddings")]
+    embeddings = {parameter for layer in layers if layer is not None for parameter in layer.parameters()}
+    return [
+        weight
+        for weight in engine.weights
+        if weight.piece.requires_grad
+        or weight.piece in embeddings
+        or len(weight.shape) < 2
+        or not adapters.keys().isdisjoint(weight.name.split("."))
+    ]

@@ -1,0 +1,92 @@
+"""The checkpoints in tests/data, their true contents, and the command line that reads them."""
+
+import dataclasses
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import torch
+from click.testing import CliRunner
+from safetensors.torch import load_file
+
+from anyshard.checkpoint.contents import in_memory
+from anyshard.cli import main
+
+DATA = Path(__file__).parents[1] / "data"
+LEGACY = DATA / "legacy"
+CODE = runpy.run_path(str(LEGACY / "model.py"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    name: str
+
+    @property
+    def folder(self):
+        return LEGACY / self.name / "checkpoint"
+
+    @property
+    def about(self):
+        return json.loads((LEGACY / self.name / "about.json").read_text())
+
+    @property
+    def expected(self):
+        return load_file(LEGACY / self.name / "expected.safetensors")
+
+    @property
+    def weights(self):
+        return {key.removeprefix("model/"): value for key, value in self.expected.items() if key.startswith("model/")}
+
+    @property
+    def groups(self):
+        return [group["params"] for group in self.about["param_groups"]]
+
+    @property
+    def model_option(self):
+        return "--model", f"{LEGACY / 'model.py'}:{self.about['factory']}"
+
+    def groups_option(self, folder):
+        (folder / "groups.json").write_text(json.dumps(self.groups))
+        return "--groups", folder / "groups.json"
+
+    def build(self):
+        return CODE[self.about["factory"]]()
+
+    def copy_to(self, folder):
+        return shutil.copytree(self.folder, folder / "copy é")
+
+
+RECOVERABLE = [
+    path.parent.name for path in sorted(LEGACY.glob("*/about.json")) if json.loads(path.read_text())["recoverable"]
+]
+
+
+def cli(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def report(*arguments, status=0):
+    return json.loads(cli(*arguments, "--json", status=status))
+
+
+def flat_tensors(contents):
+    """Keyed as in expected.safetensors."""
+    tensors = {f"model/{name}": tensor.whole() for name, tensor in contents.tensors.items()}
+    tensors.update({f"model/{name}": value for name, value in contents.module_state.items()})
+    for record in contents.optimizers.values():
+        for name, state in in_memory(record.state).items():
+            tensors.update({f"optim/{name}/{key}": value for key, value in state.items()})
+    return tensors
+
+
+def assert_same_tensors(found, expected):
+    assert sorted(found) == sorted(expected), found.keys() ^ expected.keys()
+    for key, tensor in expected.items():
+        assert found[key].dtype == tensor.dtype and torch.equal(found[key], tensor), key
+
+
+def snapshot(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
