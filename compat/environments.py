@@ -19,8 +19,8 @@ from compat.records import ROOT
 
 _UV = (sys.executable, "-m", "uv")
 _SECONDS_PER_COMMAND = 3600
-# No PYTHONPATH, since nothing may import from the source tree. No PYTEST_ADDOPTS, which could drop tests unseen.
-_DROPPED = ("PYTHONPATH", "PYTEST_ADDOPTS", "VIRTUAL_ENV")
+# These could import from the source tree, drop tests unseen, or make every process compile torch anew.
+_DROPPED = ("PYTHONPATH", "VIRTUAL_ENV", "PYTEST_ADDOPTS", "PYTHONDONTWRITEBYTECODE")
 
 
 class InstallError(Exception):
@@ -130,5 +130,8 @@ def environment(space: Workspace, release: Release, ready: Mapping[str, Path]) -
         wheel = f"anyshard[test] @ {next(space.folder.glob('*.whl')).as_uri()}"
         space.require(*_UV, "pip", "install", "--python", python, "--excludes", excluded, wheel, *release.pins)
         below, above = (_ask(each, "import sysconfig; print(sysconfig.get_path('purelib'))") for each in (base, python))
-        Path(above, "base.pth").write_text(below + "\n")
+        lines = [below]
+        if not Path(below, "torch", "__pycache__").exists():  # compile it once, and not into someone else's folder
+            lines.append(f"import sys; sys.pycache_prefix = {str(folder / 'bytecode')!r}")
+        Path(above, "base.pth").write_text("\n".join(lines), encoding="utf-8")
         yield python
