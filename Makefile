@@ -3,6 +3,7 @@ VENV ?= .venv
 # Pinned so that the figures in the docs can be repeated. Any release from 1.13 on works: make test TORCH=torch==2.4.1
 TORCH ?= torch==2.13.0
 export OMP_NUM_THREADS ?= 1
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 

@@ -94,11 +94,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--backbone", default="facebook/dinov2-small", help="a name on the hub, or a local folder")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--dtype", default="fp32", help="fp32, bf16 or fp16")
     parser.add_argument("--compile", action="store_true", help="compile each block")
     args = parser.parse_args()
 
+    transformers.logging.disable_progress_bar()
     device = anyshard.init()
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)

@@ -14,7 +14,7 @@ from typing import Any, Callable, NoReturn, TypeVar
 import torch
 from torch import nn
 
-from anyshard.checkpoint import filling, loading, saving
+from anyshard.checkpoint import filling, loading, pretrained, saving
 from anyshard.checkpoint.statedict import StateDicts
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
@@ -188,6 +188,8 @@ class ShardedModel(nn.Module):
         if "_engine" not in vars(self) or name.startswith("__"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         value = getattr(self.module, name)
+        if name == "save_pretrained":  # run on every rank, it would write the same files at once
+            return functools.partial(pretrained.save_pretrained, self._engine)
         is_method = inspect.ismethod(value) and isinstance(value.__self__, nn.Module)
         return self._entries.method(name, value) if is_method else value
 

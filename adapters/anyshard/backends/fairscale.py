@@ -95,7 +95,8 @@ class Fairscale(Backend):
 
     @classmethod
     def why_missing(cls) -> str | None:
-        if importlib.util.find_spec("fairscale") is None:
+        spec = importlib.util.find_spec("fairscale")
+        if spec is None or spec.origin is None:  # our drop-in serves the name, but has no file
             return "fairscale is not installed: install anyshard's 'fairscale' extra, or run `pip install fairscale`"
         return None
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import functools
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import nn
@@ -31,6 +30,11 @@ class _Cut:
     elements: torch.Tensor
 
 
+def _hook(method: Callable[..., None], *first: Any) -> Callable[..., None]:
+    """Not a partial: old compilers deep-copy a module with its hooks, and only functions are left alone."""
+    return lambda *rest: method(*first, *rest)
+
+
 class StateDicts:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -41,9 +45,9 @@ class StateDicts:
             weights = module._parameters.weights if isinstance(module._parameters, Table) else {}
             if weights or (module._buffers and engine.config.buffer_dtype):
                 # The user's hooks must see whole tensors: ours go first when saving, and last when loading.
-                handle = module._register_state_dict_hook(functools.partial(self._make_whole, name, weights))
+                handle = module._register_state_dict_hook(_hook(self._make_whole, name, weights))
                 module._state_dict_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
-                module._register_load_state_dict_pre_hook(functools.partial(self._cut, weights))
+                module._register_load_state_dict_pre_hook(_hook(self._cut, weights))
 
     def _make_whole(self, path: str, weights: Mapping[str, Weight | None], *hook_arguments: Any) -> None:
         module, destination, prefix, _ = hook_arguments

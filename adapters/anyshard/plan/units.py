@@ -90,7 +90,14 @@ def _imported_class(path: str) -> object:
 
 def _by_function(function: Any, root: nn.Module, modules: dict[str, nn.Module]) -> set[nn.Module]:
     if hasattr(function, "_run_policy"):  # FSDP1's policy classes
-        return set(function._run_policy(root, set(), {}))
+        chosen = function._run_policy(root, set(), {})
+        if own := next(filter(None, chosen.values()), None):
+            raise ShardingError(
+                f"The wrap policy sets {some_of(own)} for single units, and options here hold for the whole model. "
+                "Let it return True, and pass them as anyshard's options."
+            )
+        return set(chosen)
+    function = getattr(function, "policy", function)  # those classes on torch 2.0
     parameters = inspect.signature(function).parameters
     if "recurse" in parameters or any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
         return _by_size(root, lambda m, size: function(m, False, size), lambda m, size: function(m, True, size))

@@ -192,7 +192,7 @@ class Backward:
             self._has_warned = True
             warnings.warn(
                 f"anyshard: this rank did not use {some_of(sorted(weight.name for weight in unused))}. A weight "
-                "that no rank uses may get a zero gradient in place of none, so that weight decay and momentum move it. "
+                "that no rank uses may get a zero gradient in place of none, so weight decay and momentum move it. "
                 "Freeze it, or pass find_unused_parameters=True.",
                 stacklevel=2,
             )

@@ -27,6 +27,7 @@ from anyshard.runtime.pieces import find_weight, refuse_hook
 from anyshard.runtime.tables import Table
 from anyshard.runtime.traffic import outside_autograd
 from anyshard.topology import Topology, arrange, find_device, find_shard_size, find_team
+from anyshard.versions.autograd import storage_of
 
 _OTHER_WRAPPERS = ("FullyShardedDataParallel", "FSDPModule", "DistributedDataParallel", "DataParallel", "ShardedModel")
 
@@ -104,7 +105,7 @@ def _try_backend(prepared: Prepared) -> None:
 def shard(prepared: Prepared) -> Engine:
     root, plan = prepared.root, prepared.plan
     engine = Engine(root, prepared.config, plan, prepared.topology)
-    originals = dict(root.named_parameters())
+    originals, postponed = dict(root.named_parameters()), []
     with outside_autograd():
         for unit in plan.units:
             for layout in unit.buckets:
@@ -112,6 +113,13 @@ def shard(prepared: Prepared) -> Engine:
                 holder = _hold(prepared, layout, reduce_dtype, originals)
                 label = f"unit {unit.name!r}" if unit.name else "the root unit"
                 engine.buckets.append(Bucket(engine, label, layout, holder, reduce_dtype, originals))
+                if not prepared.config.offload and all(slot.name in prepared.blank for slot in layout.slots):
+                    # A backend needs up to three whole units to take one over, so empty shards wait until it is done.
+                    postponed.append((engine.buckets[-1].shard, storage_of(holder.shard).nbytes()))
+                    storage_of(holder.shard).resize_(0)
+        for part, size in postponed:
+            storage_of(part).resize_(size)
+            mark_blank(part)
         _place_buffers(prepared)
     by_name = {weight.name: weight for bucket in engine.buckets for weight in bucket.weights}
     engine.weights.extend(by_name[name] for name in originals)

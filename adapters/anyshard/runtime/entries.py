@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -85,7 +86,10 @@ class Entries:
             return run(entry, args, kwargs)
 
         # No attributes are copied: those of a compiled function would lead torch.compile around us.
-        return functools.update_wrapper(never_compile(front), looks_like or front, updated=())
+        wrapper: Any = functools.update_wrapper(never_compile(front), looks_like or front, updated=())
+        if hasattr(looks_like, "__wrapped__"):  # old Pythons would follow that to the unbound function
+            wrapper.__signature__ = inspect.signature(looks_like)  # type: ignore[arg-type]
+        return wrapper  # type: ignore[no-any-return]
 
 
 def _members(module: nn.Module, units: Any) -> Iterator[nn.Module]:
