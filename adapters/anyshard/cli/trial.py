@@ -83,6 +83,7 @@ def _step(backend: str, rank: int, device: torch.device) -> str | None:
         each(batch).square().mean().backward()
         with torch.no_grad():  # SGD by hand: torch's optimizers spend seconds on importing the compiler
             for parameter in each.parameters():
+                assert parameter.grad is not None
                 parameter.sub_(parameter.grad)
     weights = model.state_dict()
     errors = [(weights[name] - expected.cpu()).flatten() for name, expected in plain.state_dict().items()]
