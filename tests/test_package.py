@@ -89,3 +89,9 @@ assert not {"fairscale", "transformers", "mmcv", "mmengine"} & set(sys.modules)
 print(anyshard.__all__)
 """
     assert "ShardedModel" in python("-c", script, cwd=tmp_path)
+
+
+def test_the_readmes_example_runs(tmp_path):
+    example = (PROJECT / "README.md").read_text(encoding="utf-8").split("```python")[1].split("```")[0]
+    python("-c", example, cwd=tmp_path)
+    assert (tmp_path / "runs" / "last" / "anyshard.json").is_file()

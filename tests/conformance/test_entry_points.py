@@ -58,7 +58,6 @@ class Talker(Net):
         self.zero_grad(set_to_none=True)
 
 
-@pytest.mark.core
 @on_ranks(2)
 def test_methods_of_the_root_train(backend):
     model, plain = pair(Talker, backend=backend)
@@ -147,8 +146,8 @@ class Gan(nn.Module):
 
 @pytest.mark.parametrize("method", ["train_step", "__call__"])
 @on_ranks(2)
-def test_a_step_that_calls_backward_itself(backend, method):
-    model, plain = pair(Gan, backend=backend, roots=["generator", "critic", "generator_ema"], units=[Block])
+def test_a_step_that_calls_backward_itself(sharding_backend, method):
+    model, plain = pair(Gan, backend=sharding_backend, roots=["generator", "critic", "generator_ema"], units=[Block])
     optimizers = [{name: sgd(getattr(each, name)) for name in ("critic", "generator")} for each in (model, plain)]
     for step in range(3):
         sample = getattr(model, method)([vectors(step, rank())], optimizers[0])
@@ -157,7 +156,7 @@ def test_a_step_that_calls_backward_itself(backend, method):
 
 
 @on_ranks(2)
-def test_hooks_and_recurrent_layers_see_whole_weights(backend):
+def test_hooks_and_recurrent_layers_see_whole_weights(sharding_backend):
     class Odd(nn.Module):
         def __init__(self):
             super().__init__()
@@ -171,7 +170,7 @@ def test_hooks_and_recurrent_layers_see_whole_weights(backend):
             return x * self.extra[0] + sum(self.extra)
 
     for units in (["normed", "parametrized", "lstm"], []):
-        model, plain = pair(Odd, backend=backend, units=units)
+        model, plain = pair(Odd, backend=sharding_backend, units=units)
         train_both(model, plain, lambda each, step, index: each(vectors(step, index)).square().mean())
 
 

@@ -27,7 +27,6 @@ def held(model):
     return sum(piece.numel() for piece in model.parameters())
 
 
-@pytest.mark.core
 @on_ranks(4)
 def test_hybrid_2x2(sharding_backend, tmp_path):
     model, plain = pair(backend=sharding_backend, strategy="hybrid", shard_size=2, exclude=["blocks.0.norm"])
@@ -80,7 +79,6 @@ def test_one_axis_of_a_larger_mesh(backend):
     train_in_group([rank() % 2, rank() % 2 + 2], backend=backend, mesh=mesh["dp"])
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("param_dtype", [None, "bf16"])
 @on_ranks(2)
 def test_offload_accumulates_every_micro_batch(sharding_backend, param_dtype):

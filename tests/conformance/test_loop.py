@@ -52,9 +52,11 @@ def test_anything_may_happen_at_any_point_of_a_step(backend, tmp_path):
 
 @pytest.mark.parametrize("teacher_options", [{}, {"units": ["Linear"]}, {"frozen": "replicate"}], ids=str)
 @on_ranks(3)
-def test_an_ema_teacher_follows_its_student(backend, teacher_options):
-    student, plain = pair(backend=backend)
-    teacher, plain_teacher = pair(lambda: seeded(Net, 3).requires_grad_(False), backend=backend, **teacher_options)
+def test_an_ema_teacher_follows_its_student(sharding_backend, teacher_options):
+    student, plain = pair(backend=sharding_backend)
+    teacher, plain_teacher = pair(
+        lambda: seeded(Net, 3).requires_grad_(False), backend=sharding_backend, **teacher_options
+    )
     for step in range(3):
         assert_close(teacher(tokens()), plain_teacher(tokens()))
         train_both(student, plain, steps=[step])

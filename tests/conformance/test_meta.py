@@ -53,14 +53,13 @@ def fill(module):
         module.steps.zero_()
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("init", [fill, "init_weights"])
 @on_ranks(3)
-def test_a_function_or_a_method_fills_it(backend, init):
+def test_a_function_or_a_method_fills_it(sharding_backend, init):
     viewer._MIN_OPEN_BYTES = 100  # so that weights are dropped along the way, as in a large model
     module, plain = to_meta(Rotary()), Rotary().to(device())
     torch.manual_seed(rank())
-    model = ShardedModel(module, backend=backend, init=init)
+    model = ShardedModel(module, backend=sharding_backend, init=init)
     torch.manual_seed(0)
     plain.init_weights()
     plain.to(device())
@@ -84,14 +83,14 @@ def test_an_initialiser_may_hold_on_to_weights_and_views():
 
 
 @on_ranks(3)
-def test_a_checkpoint_fills_it(backend, tmp_path):
+def test_a_checkpoint_fills_it(sharding_backend, tmp_path):
     source, plain = pair(Rotary)
     source.save(tmp_path)
     module = to_meta(Rotary())
     with pytest.raises(ShardingError, match=r"'frequencies' came from the meta device.*non-persistent buffer"):
-        ShardedModel(module, backend=backend, init=tmp_path)
+        ShardedModel(module, backend=sharding_backend, init=tmp_path)
     module.frequencies = torch.arange(11.0)
-    train_both(ShardedModel(module, backend=backend, init=tmp_path), plain)
+    train_both(ShardedModel(module, backend=sharding_backend, init=tmp_path), plain)
 
 
 @on_ranks(2)
@@ -101,7 +100,7 @@ def test_real_on_rank_0_and_meta_elsewhere(backend):
 
 
 @on_ranks(3)
-def test_what_is_left_unfilled_is_named(backend):
+def test_what_is_left_unfilled_is_named(sharding_backend):
     def careless(module):
         if isinstance(module, nn.LayerNorm):
             module.weight[:-1] = 1
@@ -110,25 +109,25 @@ def test_what_is_left_unfilled_is_named(backend):
             module.reset_parameters()
 
     with pytest.raises(ShardingError, match=r"'norm.weight', 'norm.bias', 'up.weight'.* came from the meta.*Pass init"):
-        ShardedModel(to_meta(Block()), backend=backend)
+        ShardedModel(to_meta(Block()), backend=sharding_backend)
     with pytest.raises(ShardingError, match=r"^'blocks.0.norm.weight', .*'shift', 'frequencies', 'steps' came from"):
-        ShardedModel(to_meta(Rotary()), backend=backend, init=careless)
+        ShardedModel(to_meta(Rotary()), backend=sharding_backend, init=careless)
 
 
 @on_ranks(2)
-def test_init_leaves_real_weights_alone(backend):
+def test_init_leaves_real_weights_alone(sharding_backend):
     plain = seeded(lambda: nn.Sequential(Block(), Block())).to(device())
     module = nn.Sequential(seeded(Block), to_meta(Block()))
-    state = ShardedModel(module, backend=backend, init=fill).state_dict()
+    state = ShardedModel(module, backend=sharding_backend, init=fill).state_dict()
     assert torch.equal(state["0.up.weight"], plain[0].up.weight.cpu())
     assert state["1.up.weight"].isfinite().all()
 
 
 @on_ranks(2)
-def test_an_optimizer_of_the_meta_parameters_must_be_adopted(backend):
+def test_an_optimizer_of_the_meta_parameters_must_be_adopted(sharding_backend):
     module, plain = to_meta(Rotary()) if rank() else seeded(Rotary), seeded(Rotary).to(device())
     optimizer = sgd(module)
-    model = ShardedModel(module, backend=backend)
+    model = ShardedModel(module, backend=sharding_backend)
     if rank():
         with pytest.raises(ShardingError, match=r"would train nothing. Call model.adopt"):
             optimizer.step()

@@ -77,7 +77,6 @@ class Taking(nn.Module):
         return x
 
 
-@pytest.mark.core
 @on_ranks(2)
 def test_any_way_to_hand_out_a_result(sharding_backend):
     for way in WAYS:

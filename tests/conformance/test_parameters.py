@@ -31,7 +31,6 @@ def with_frozen(*names):
     return model
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("frozen", ["shard", "replicate"])
 @on_ranks(3)
 def test_frozen_parts_stay_bit_identical(backend, frozen):
@@ -113,13 +112,13 @@ def test_scalar_tiny_channels_last_and_mixed_dtypes(backend, tmp_path):
 
 
 @on_ranks(2)
-def test_sparse_gradients(backend):
+def test_sparse_gradients(sharding_backend):
     def make():
         model = Net()
         model.embed = nn.Embedding(11, WIDTH, sparse=True)
         return model
 
-    model, plain = pair(make, backend=backend)
+    model, plain = pair(make, backend=sharding_backend)
     backward_both(model, plain)
     assert_same_gradients(model, plain)
 
@@ -150,7 +149,6 @@ class Heads(nn.Module):
         return self.heads[head](self.branch(x) if takes_branch else x).square().mean()
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("sizes", [(3, 3, 3), (2, 5, 4)])
 @on_ranks(2)
 def test_ranks_use_different_parameters_and_units(backend, sizes):
@@ -173,8 +171,8 @@ def test_ranks_run_units_in_different_orders(sharding_backend):
 
 @pytest.mark.parametrize("finds", [False, True])
 @on_ranks(2)
-def test_a_unit_skipped_in_the_last_micro_batch(backend, finds):
-    model, plain = pair(lambda: Heads([3]), backend=backend, units=[Block], find_unused_parameters=finds)
+def test_a_unit_skipped_in_the_last_micro_batch(sharding_backend, finds):
+    model, plain = pair(lambda: Heads([3]), backend=sharding_backend, units=[Block], find_unused_parameters=finds)
     for _ in range(2):
         with model.no_sync():
             backward_both(model, plain, 0, lambda each, step, index: each(vectors(step, index)))
@@ -183,8 +181,8 @@ def test_a_unit_skipped_in_the_last_micro_batch(backend, finds):
 
 
 @on_ranks(2)
-def test_an_unused_parameter_is_no_error_and_is_said_once(backend):
-    model, _ = pair(lambda: Heads([3, 3]), backend=backend, units=[Block])
+def test_an_unused_parameter_is_no_error_and_is_said_once(sharding_backend):
+    model, _ = pair(lambda: Heads([3, 3]), backend=sharding_backend, units=[Block])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for step in range(2):

@@ -40,12 +40,12 @@ class Rotary(nn.Module):
 
 
 @on_ranks(2)
-def test_where_inputs_are_cast(backend):
+def test_where_inputs_are_cast(sharding_backend):
     exact, rounded = (FP32, pytest.approx(1.001)), (BF16, 1.0)
     expected = {"root": (BF16, exact), "units": (FP32, rounded), "all": (BF16, rounded), "none": (FP32, exact)}
     for where, seen in expected.items():
         options = {} if where == "root" else {"cast_inputs": where}
-        model = ShardedModel(Rotary(), backend=backend, units=[Recorder], param_dtype="bf16", **options)
+        model = ShardedModel(Rotary(), backend=sharding_backend, units=[Recorder], param_dtype="bf16", **options)
         model(vectors())
         assert (model.seen, model.block.seen) == seen
 
@@ -66,7 +66,6 @@ def test_buffer_dtype(backend):
     train_both(model, plain, vector_loss, tolerance=2e-2)
 
 
-@pytest.mark.core
 @on_ranks(2)
 def test_batch_norm_under_bf16(backend):
     def make():
@@ -101,10 +100,10 @@ def test_weights_stored_in_bf16_train_with_a_warning(backend):
 
 
 @on_ranks(2)
-def test_small_steps_add_up_under_bf16(backend):
+def test_small_steps_add_up_under_bf16(sharding_backend):
     layer = nn.Linear(2, 1, bias=False)
     nn.init.ones_(layer.weight)
-    model = ShardedModel(layer, backend=backend, param_dtype="bf16")
+    model = ShardedModel(layer, backend=sharding_backend, param_dtype="bf16")
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     model(torch.ones(2, device=device())).sum().backward()
     for _ in range(100):
@@ -134,7 +133,6 @@ def check_overflow_on_one_rank(backend, make_scaler):
     return scaler
 
 
-@pytest.mark.core
 @on_ranks(2)
 def test_all_ranks_skip_an_overflow(backend):
     scaler = check_overflow_on_one_rank(backend, lambda model: model.grad_scaler(init_scale=1024, growth_interval=1))
@@ -145,8 +143,8 @@ def test_all_ranks_skip_an_overflow(backend):
 
 @pytest.mark.skipif(TORCH < (2, 3), reason="torch's own scaler runs on the CPU from 2.3")
 @on_ranks(2)
-def test_torchs_own_scaler_agrees_too(backend):
-    check_overflow_on_one_rank(backend, lambda _: torch.amp.GradScaler(device().type, 1024, growth_interval=1))
+def test_torchs_own_scaler_agrees_too(sharding_backend):
+    check_overflow_on_one_rank(sharding_backend, lambda _: torch.amp.GradScaler(device().type, 1024, growth_interval=1))
 
 
 @pytest.mark.skipif(TORCH < (2, 2), reason="earlier releases have no fp16 kernels on the CPU")

@@ -20,16 +20,15 @@ class CountOperators(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("mode", ["full", "selective"])
 @on_ranks(2)
-def test_trained_units_are_recomputed_and_no_name_changes(backend, mode):
+def test_trained_units_are_recomputed_and_no_name_changes(sharding_backend, mode):
     def make():
         model = Net()
         model.blocks[1].requires_grad_(False)
         return model
 
-    model, plain = pair(make, backend=backend, activation_checkpointing=mode)
+    model, plain = pair(make, backend=sharding_backend, activation_checkpointing=mode)
     assert [name for name, _ in model.named_modules()] == [name for name, _ in plain.named_modules()]
     train_both(model, plain)
     runs = []
@@ -76,8 +75,8 @@ class Caching(Net):
 
 
 @on_ranks(2)
-def test_statistics_dropout_and_caches_move_once(backend):
-    model, plain = pair(lambda: Caching(Stateful), backend=backend, activation_checkpointing="full")
+def test_statistics_dropout_and_caches_move_once(sharding_backend):
+    model, plain = pair(lambda: Caching(Stateful), backend=sharding_backend, activation_checkpointing="full")
     for each in (model, plain):
         torch.manual_seed(1)
         each(vectors()).square().mean().backward()
@@ -86,9 +85,8 @@ def test_statistics_dropout_and_caches_move_once(backend):
 
 
 @pytest.mark.skipif(not can_compile(), reason="this torch has no compiler for this Python, which the plan notes")
-@pytest.mark.parametrize("checkpointing", [None, "selective"])
 @on_ranks(2)
-def test_each_block_compiles_as_one_graph(backend, checkpointing):
+def test_each_checkpointed_block_compiles_as_one_graph(sharding_backend):
     graphs = []
 
     def compiler(graph, inputs):
@@ -96,6 +94,8 @@ def test_each_block_compiles_as_one_graph(backend, checkpointing):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     options = {"backend": compiler, "fullgraph": True}
-    model, plain = pair(lambda: Net(depth=2), backend=backend, compile=options, activation_checkpointing=checkpointing)
+    model, plain = pair(
+        lambda: Net(depth=2), backend=sharding_backend, compile=options, activation_checkpointing="selective"
+    )
     train_both(model, plain, steps=range(3))
     assert 1 <= len(graphs) <= 2

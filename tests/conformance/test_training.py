@@ -25,9 +25,8 @@ from parity import (
 )
 from ranks import device, from_all, on_ranks, rank
 
-pytestmark = pytest.mark.core
 
-
+@pytest.mark.core
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 @on_ranks()
 def test_gradients_and_weights_match(backend, ranks):
@@ -36,6 +35,7 @@ def test_gradients_and_weights_match(backend, ranks):
     train_both(model, plain, steps=range(3))
 
 
+@pytest.mark.core
 @on_ranks(2)
 def test_auto_picks_the_newest_stable_backend():
     model, plain = pair()
@@ -43,6 +43,7 @@ def test_auto_picks_the_newest_stable_backend():
     train_both(model, plain)
 
 
+@pytest.mark.core
 @on_ranks(3)
 def test_a_rank_holds_its_share(sharding_backend):
     model, plain = pair(lambda: Net(lambda: Block(hidden=301)), backend=sharding_backend)
@@ -123,6 +124,7 @@ def test_pieces_lie_at_their_plain_paths(backend):
     assert_same_weights(model.module, other.net)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("clip", ["ours", "torch's"])
 @on_ranks(3)
 def test_clipping_uses_the_global_norm(backend, clip):
@@ -155,6 +157,7 @@ def test_the_norm_of_a_large_gradient_is_exact():
     assert model.clip_grad_norm_(math.inf).item() == pytest.approx(gradient.double().norm().item(), rel=1e-6)
 
 
+@pytest.mark.core
 @on_ranks(3)
 def test_no_sync_reduces_once_per_unit(backend):
     model, plain = pair(backend=backend)
@@ -180,6 +183,7 @@ def test_a_step_right_after_no_sync_gets_every_gradient(backend):
     assert_same_weights(model, plain)
 
 
+@pytest.mark.core
 @on_ranks(3)
 def test_state_dicts_are_the_plain_models(backend):
     model, plain = pair(backend=backend, param_dtype="bf16", buffer_dtype="bf16")
@@ -223,6 +227,7 @@ def test_bf16_is_close_to_fp32_and_keeps_fp32_weights(backend):
     assert {piece.dtype for piece in model.parameters()} == {torch.float32}
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("param_dtype", [None, "bf16"])
 @pytest.mark.parametrize(("reduce_dtype", "expected"), [("fp32", (1 + 2**-10) / 2), ("bf16", 0.5)])
 @on_ranks(2)

@@ -60,7 +60,6 @@ def test_the_plan_prints_as_a_table():
     assert "Tied: embed.weight = head.weight" in text
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("units", [["embed"], ["Linear", "Embedding", "Block"], []], ids=["tie", "nested", "root"])
 @on_ranks(3)
 def test_any_choice_trains_alike_and_keeps_ties(sharding_backend, units):
