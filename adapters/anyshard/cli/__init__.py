@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 from typing import Any
 
@@ -16,6 +17,7 @@ _COMMANDS = {
     "diff": "Show how two checkpoints differ.",
     "doctor": "Show what works in this environment, and why the rest does not.",
     "inspect": "Show what a checkpoint is and holds.",
+    "run": "Run an unedited script with the drop-ins installed.",
 }
 
 
@@ -28,7 +30,15 @@ class _LazyGroup(click.Group):
         return sorted(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return None
+        # Nothing that torch makes on import is garbage. Searching it, then and at exit, takes most of a second.
+        gc.disable()
+        try:
+            return importlib.import_module(f"{__name__}.{cmd_name}").command  # type: ignore[no-any-return]
+        finally:
+            gc.freeze()
+            gc.enable()
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
