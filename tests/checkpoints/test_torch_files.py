@@ -4,15 +4,18 @@ import argparse
 import collections
 import os
 import pickle
+import random
 
 import numpy
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from anyshard import ShardingError
 from anyshard.checkpoint.contents import in_memory
 from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.checkpoint.foreign.assembled import from_boxes
 from checkpoints.samples import Sample, assert_same_tensors, cli, report
 from parity import TORCH
 
@@ -167,3 +170,48 @@ def test_a_bare_pickle_or_a_pointer_is_named_as_such(tmp_path):
     for data in (pickle.dumps({"a": 1}), b"version https://git-lfs.example/spec/v1\n", b""):
         (tmp_path / "model.pt").write_bytes(data)
         assert "is not a file that torch.save wrote" in cli("inspect", tmp_path, status=2)
+
+
+def test_a_lora_rank_in_the_name_is_no_shard(tmp_path):
+    for rank in (8, 16):
+        torch.save({"lora_A.weight": torch.ones(rank, 2)}, tmp_path / f"lora_rank{rank}.pt")
+    assert open_checkpoint(tmp_path / "lora_rank16.pt", Hints()).tensors["lora_A.weight"].shape == (16, 2)
+    with pytest.raises(ShardingError, match="is missing"):
+        open_checkpoint(tmp_path, Hints())
+
+
+def test_one_ranks_unmarked_pieces_are_not_taken_for_weights(tmp_path):
+    pieces = {
+        name: tensor.flatten()[: 0 if name.startswith("2") else None] for name, tensor in small().state_dict().items()
+    }
+    saved = {"state_dict": prefixed("_fsdp_wrapped_module.", pieces)}
+    with pytest.raises(ShardingError, match=r"only one rank's pieces\. Pass --model"):
+        opened(tmp_path, saved)
+    with pytest.raises(ShardingError, match="only some ranks' pieces"):
+        opened(tmp_path, saved, Hints(small()))
+
+
+def test_a_trainers_optimizer_is_read_beside_its_weights(tmp_path):
+    model = small()
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    optimizer = stepped(torch.optim.Adam(model.parameters()))
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    # safetensors sorts the names, so only the model has their order.
+    with pytest.raises(ShardingError, match="without --model"):
+        open_checkpoint(tmp_path, Hints(groups="model-order"))
+    state = open_checkpoint(tmp_path, Hints(model, groups="model-order")).optimizers[""].state
+    assert torch.equal(state["1.bias"]["exp_avg"].whole(), optimizer.state[model[1].bias]["exp_avg"])
+
+
+def test_tensors_cut_along_any_dimensions_are_read_in_any_range(tmp_path):
+    whole, dice = torch.arange(7 * 5 * 3.0).view(7, 5, 3), random.Random(0)
+    corners = [(0, 0, 0), (0, 2, 0), (4, 0, 0), (4, 0, 1)]
+    parts = [whole[:4, :2], whole[:4, 2:], whole[4:, :, :1], whole[4:, :, 1:]]
+    boxes = list(zip(corners, opened(tmp_path, dict(zip("abcd", parts))).tensors.values()))
+    joined = from_boxes((7, 5, 3), torch.float32, boxes)
+    for start, stop in (sorted(dice.choices(range(106), k=2)) for _ in range(30)):
+        assert torch.equal(joined.read(start, stop), whole.view(-1)[start:stop])
+    assert from_boxes((7, 5, 3), torch.float32, boxes[1:]) is None
+    with pytest.raises(ValueError, match="overlap"):
+        from_boxes((7, 5, 3), torch.float32, [*boxes[:3], ((4, 0, 0), boxes[3][1])])

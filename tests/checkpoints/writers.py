@@ -28,7 +28,9 @@ class Node(nn.Module):
         super().__init__()
         self.is_unit, self.slopes = depth == 0 or dice.random() < 0.6, {}
         for name in dice.sample(["weight", "bias", "gain"], dice.randint(1, 3)):
-            self.register_parameter(name, nn.Parameter(torch.randn(dice.choice(SHAPES))))
+            # FSDP1 in torch 1.13 cannot save a unit of which a rank has nothing.
+            shape = dice.choice(SHAPES[3:] if TORCH < (2, 0) and not self.slopes else SHAPES)
+            self.register_parameter(name, nn.Parameter(torch.randn(shape)))
             self.slopes[name] = torch.randint(1, 999, getattr(self, name).shape) * 12.0
         if dice.random() < 0.4:
             self.register_buffer("count", torch.randn(dice.choice(SHAPES)))

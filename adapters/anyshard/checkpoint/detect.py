@@ -28,7 +28,7 @@ def survey_checkpoint(path: Path, hints: Hints) -> Contents:
         if is_ours and not (folder / MANIFEST).exists():
             raise ShardingError(
                 f"{str(folder / MANIFEST)!r} is missing: the first save to this folder did not finish, or the file was "
-                "not copied. Use another checkpoint."
+                "not copied. Use another checkpoint. If the folder has an older one in another format, name its file."
             )
     return read_native(folder) if is_ours else read_foreign(path, hints)
 

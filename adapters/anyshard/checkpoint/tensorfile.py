@@ -6,7 +6,6 @@ import ctypes
 import dataclasses
 import json
 import math
-import os
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Callable
 
 import torch
 
+from anyshard.checkpoint.sink import Sink
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
 from anyshard.plan.layout import item_size
@@ -93,17 +93,15 @@ def write_tensors(
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     written = {}
-    with path.open("xb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+    with Sink(path) as sink:
+        sink.write(len(text).to_bytes(8, "little") + text)
         for key in keys:
-            written[key] = Written(file.tell(), [])
+            written[key] = Written(sink.position, [])
             for part in tensors[key].parts():
-                memory = memory_of(plain(part))
+                memory, position = memory_of(plain(part)), sink.position - written[key].offset
+                sink.write(memory)
                 if checksums:
-                    _extend_checksums(written[key].checksums, file.tell() - written[key].offset, memory)
-                file.write(memory)
-        file.flush()
-        os.fsync(file.fileno())
+                    _extend_checksums(written[key].checksums, position, memory)
     return written
 
 

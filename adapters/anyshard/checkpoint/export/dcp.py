@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import io
 import math
-import os
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
 from anyshard.checkpoint.contents import PART_ELEMENTS, Contents, StoredTensor, in_memory, map_leaves
 from anyshard.checkpoint.export.tree import as_tree
 from anyshard.checkpoint.foreign.dcp import METADATA
+from anyshard.checkpoint.sink import Sink
 from anyshard.versions import dcp
 
 _DATA = "__0_0.distcp"
@@ -27,22 +27,20 @@ def write_dcp(contents: Contents, folder: Path) -> None:
     tree = _with_stand_ins(as_tree(contents), meant)
     flat, paths = dcp.flatten(tree)
     items, places = {}, {}
-    with (folder / _DATA).open("xb") as file:
+    with Sink(folder / _DATA) as sink:
         for key, value in flat.items():
             if not isinstance(value, torch.Tensor):
                 whole = in_memory(map_leaves(value, lambda leaf: meant.get(id(leaf), leaf)))
                 items[key] = classes.BytesStorageMetadata()
-                places[classes.MetadataIndex(key)] = classes.StorageInfo(_DATA, *_append(file, whole))
+                places[classes.MetadataIndex(key)] = classes.StorageInfo(_DATA, *_append(sink, whole))
                 continue
             chunks = []
             for offsets, chunk in _chunks(meant[id(value)]) if value.is_meta else [((0,) * value.ndim, value)]:
-                places[classes.MetadataIndex(key, offsets)] = classes.StorageInfo(_DATA, *_append(file, chunk))
+                places[classes.MetadataIndex(key, offsets)] = classes.StorageInfo(_DATA, *_append(sink, chunk))
                 chunks.append(classes.ChunkStorageMetadata(torch.Size(offsets), chunk.shape))
             items[key] = classes.TensorStorageMetadata(classes.TensorProperties(value.dtype), value.shape, chunks)
-        _flush(file)
-    with (folder / METADATA).open("xb") as file:
-        pickle.dump(classes.Metadata(items, paths, places), file, protocol=4)
-        _flush(file)
+    with Sink(folder / METADATA) as sink:
+        sink.write(pickle.dumps(classes.Metadata(items, paths, places), protocol=4))
 
 
 def _with_stand_ins(value: Any, meant: dict[int, Any]) -> Any:
@@ -67,12 +65,8 @@ def _chunks(tensor: StoredTensor) -> Iterator[tuple[tuple[int, ...], torch.Tenso
         yield (index * rows, *(0 for _ in tensor.shape[1:])), part.view(-1, *tensor.shape[1:])
 
 
-def _append(file: BinaryIO, value: Any) -> tuple[int, int]:
-    archive = io.BytesIO()  # torch hides the cause when a write to a file fails
+def _append(sink: Sink, value: Any) -> tuple[int, int]:
+    archive, start = io.BytesIO(), sink.position
     torch.save(value, archive)
-    return file.tell(), file.write(archive.getbuffer())
-
-
-def _flush(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+    sink.write(archive.getvalue())
+    return start, sink.position - start

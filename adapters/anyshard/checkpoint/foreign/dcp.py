@@ -12,6 +12,7 @@ import torch
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.foreign.archive import read_archive
 from anyshard.checkpoint.foreign.assembled import from_boxes
+from anyshard.checkpoint.foreign.pretrained import is_safetensors
 from anyshard.checkpoint.foreign.records import MAX_DEPTH, size_of
 from anyshard.checkpoint.foreign.unpickle import MAX_BYTES, fields_of, unpickle
 from anyshard.checkpoint.foreign.views import View, as_shape
@@ -71,6 +72,8 @@ def read_dcp(folder: Path) -> tuple[dict[str, Any], list[Path]]:
             places.update(_places(folder, metadata["storage_data"], ends))
     for path, end in ends.items():
         if (size := path.stat().st_size) != end:
+            if is_safetensors(path):
+                raise ShardingError(f"{str(path)!r} stores its chunks as safetensors. Save with the default storage.")
             raise damaged(path, f"it has {size:,} bytes in place of {end:,}, so it is cut short or from another save")
     tree: dict[str, Any] = {}
     with reading(sources[0]):

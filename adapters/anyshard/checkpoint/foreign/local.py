@@ -9,6 +9,7 @@ from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.equality import same_bits
 from anyshard.checkpoint.foreign.assembled import Joined
 from anyshard.checkpoint.foreign.holders import Holder, first_in_unit, members_by_unit, padded_sizes
+from anyshard.checkpoint.foreign.rankfiles import has_rank
 from anyshard.checkpoint.foreign.spread import Spread
 from anyshard.checkpoint.foreign.table import Table
 from anyshard.checkpoint.foreign.views import View
@@ -60,7 +61,11 @@ def _read_views(table: Table, flat: Spread, names: list[str], outline: Outline |
             if not table.tie_if_seen(name, pieces):
                 holder = Holder(name, {name: outline.shape(name)}, flat.ranks, sizes, frozen=flat.frozen)
                 table.add(holder, pieces)
-        elif len(set(sizes)) > 1 or any(isinstance(piece, View) and piece.storage in storages for piece in pieces):
+        elif (
+            len(set(sizes)) > 1
+            or any(isinstance(piece, View) and piece.storage in storages for piece in pieces)
+            or (outline and name in outline.parameters and outline.shape(name) != pieces[0].shape)
+        ):
             table.need_model(name, Joined([sum(sizes)], pieces), outline, "the shapes of its parameters")
         else:
             continue
@@ -95,6 +100,8 @@ def read_rest(table: Table, hints: Hints) -> None:
         or any(isinstance(row[0], Spread) for row in table.rows.values())
         or any(flat_unit(key) is not None for key in table.keys_saved)
     )
+    if len(table.everyone) == 1:
+        _doubt_lone_pieces(table, hints.outline)
     for key, row in table.rows.items():
         first = row[0]
         if table.tie_if_seen(key, first.views if isinstance(first, Spread) else row):
@@ -105,6 +112,20 @@ def read_rest(table: Table, hints: Hints) -> None:
         table.holders.append(
             Holder(key, {key: first.shape}, first.ranks if isinstance(first, Spread) else table.everyone)
         )
+
+
+def _doubt_lone_pieces(table: Table, outline: Outline | None) -> None:
+    """A save that goes round the wrapper's hooks, as mmcv's does, has one rank's flattened pieces and no mark."""
+    flattened = {key: row[0] for key, row in table.rows.items() if len(row[0].shape) == 1}
+    has_matrix = any(len(row[0].shape) > 1 for key, row in table.rows.items() if key.endswith("weight"))
+    is_shard = has_rank(table.files.paths[0].name)
+    for key, piece in flattened.items():
+        if outline is None:
+            is_doubtful = key.endswith("weight") and not has_matrix and (is_shard or not piece.numel)
+        else:
+            is_doubtful = key in outline.parameters and not has_matrix and outline.shape(key) != piece.shape
+        if is_doubtful:
+            table.need_model(key, table.rows.pop(key)[0], outline, "whether it has only one rank's pieces")
 
 
 def _read_unmarked(table: Table, key: str, row: list[StoredTensor], outline: Outline | None) -> bool:

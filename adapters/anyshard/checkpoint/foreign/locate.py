@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any
 from anyshard.checkpoint.foreign.dcp import DCP_FILE, read_dcp
 from anyshard.checkpoint.foreign.pretrained import INDEX_SUFFIX, PART, is_safetensors, read_file, read_parts
 from anyshard.checkpoint.foreign.rankfiles import RankFiles, family_of
-from anyshard.checkpoint.foreign.spread import join_pieces
+from anyshard.checkpoint.foreign.spread import Piece, join_pieces
+from anyshard.checkpoint.foreign.views import View
 from anyshard.checkpoint.manifest import MANIFEST, inside, reading
 from anyshard.errors import ShardingError, some_of
 
@@ -38,6 +40,7 @@ class Saved:
 
 def read_saved(path: Path) -> Saved:
     folder, notes = path if path.is_dir() else path.parent, list[str]()
+    is_named = not path.is_dir()
     is_config = path.suffix.lower() == ".json" and not path.name.endswith(INDEX_SUFFIX)
     is_trainers = path.name == _TRAINER_OPTIMIZER and any((folder / name).exists() for name in _PRETRAINED)
     if path.is_dir() or is_config or is_trainers:
@@ -52,15 +55,37 @@ def read_saved(path: Path) -> Saved:
     elif _VERL.fullmatch(path.name):
         saved = _read_verl(path)
     else:
-        ranks = RankFiles.around(path)
-        kind = "safetensors" if is_safetensors(path) else None
-        saved = Saved([read_file(each) for each in ranks.paths], ranks, list(ranks.paths), kind)
+        saved = _read_ranks(path, is_named)
     if "-model_part-" in path.name:
         notes.append(f"{path.name} is one part of a model-parallel run. Other parts are not joined to it.")
     saved.notes += notes
     with reading(path):
         join_pieces(saved.trees, saved.ranks)
     return saved
+
+
+def _read_ranks(path: Path, is_named: bool) -> Saved:
+    kind = "safetensors" if is_safetensors(path) else None
+    try:
+        ranks = RankFiles.around(path)
+    except ShardingError:
+        # The number may be no process's, as in "lora_rank8.pt".
+        is_alone = sum(family_of(each.name) == family_of(path.name) for each in path.parent.iterdir()) == 1
+        with contextlib.suppress(ShardingError):
+            if (is_named or is_alone) and _is_unsharded(tree := read_file(path)):
+                note = f"{path.name} has a rank in its name, but no mark of being a shard. It is read alone."
+                return Saved([tree], RankFiles((path,)), [path], kind, [note])
+        raise
+    return Saved([read_file(each) for each in ranks.paths], ranks, list(ranks.paths), kind)
+
+
+def _is_unsharded(tree: Any) -> bool:
+    entries = list(tree.items()) if type(tree) is dict else []
+    for _, value in entries:
+        entries.extend(value.items() if type(value) is dict else ())
+    if any(type(value) is Piece or "flat_param" in str(key) or key == "param_metadata" for key, value in entries):
+        return False
+    return any(isinstance(value, View) and len(value.shape) > 1 and "weight" in str(key) for key, value in entries)
 
 
 def _choose(folder: Path, notes: list[str]) -> Path:

@@ -21,6 +21,10 @@ def family_of(name: str) -> tuple[str, str]:
     return (match[1].lower(), match[3].lower()) if match else (name, "")
 
 
+def has_rank(name: str) -> bool:
+    return _RANKED.fullmatch(name) is not None
+
+
 @dataclasses.dataclass(frozen=True)
 class RankFiles:
     """In rank order. A file with no rank in its name stands alone."""
@@ -29,7 +33,7 @@ class RankFiles:
 
     @classmethod
     def around(cls, path: Path) -> RankFiles:
-        if not _RANKED.fullmatch(path.name):
+        if not has_rank(path.name):
             return cls((path,))
         family, by_rank = family_of(path.name), dict[int, Path]()
         for sibling in sorted(path.parent.iterdir()):
@@ -53,7 +57,7 @@ class RankFiles:
 
     def incomplete(self, name: str, ranks: int = 0) -> ShardingError:
         first, count = self.paths[0], len(self.paths)
-        if not _RANKED.fullmatch(first.name):
+        if not has_rank(first.name):
             return ShardingError(
                 f"{str(first)!r} has only one rank's pieces of {name!r}. If the other ranks wrote files, name them "
                 "all alike, as in 'model.rank_0.pt'. If only rank 0 saved, the rest is lost: use another checkpoint."

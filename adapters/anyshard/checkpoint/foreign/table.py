@@ -41,5 +41,6 @@ class Table:
         self.unresolved[key] = (
             f"{where} does not record {lacking}. Pass --model file.py:factory, which builds the plain model."
             if outline is None
-            else f"{where} has {key!r}, which does not fit the model. Build the model as it was when saved."
+            else f"{where} has {key!r}, which does not fit the model. Either the model was another when it was saved, "
+            "or this is only some ranks' pieces and the other files are missing."
         )
