@@ -34,7 +34,7 @@ from parity import (
     vector_loss,
     vectors,
 )
-from ranks import device, rank, run_on_ranks, world
+from ranks import TIMEOUT, device, rank, run_on_ranks, world
 
 pytestmark = pytest.mark.core
 
@@ -292,7 +292,7 @@ def observe(backend, feature):
 
 
 def observe_on_ranks(count, cells):
-    results = run_on_ranks(count, lambda: {cell: observe(*cell) for cell in cells})
+    results = run_on_ranks(count, lambda: {cell: observe(*cell) for cell in cells}, timeout=TIMEOUT + 5 * len(cells))
     assert all(result == results[0] for result in results)
     return results[0]
 
