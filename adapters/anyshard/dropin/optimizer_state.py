@@ -26,9 +26,10 @@ def gather_state(engine: Engine, optimizer: Any, call: str) -> dict[str, Any] | 
     if topology.everyone.size > 1:
         mine, outlines = outlines[0], [None] * topology.everyone.size
         dist.all_gather_object(outlines, mine, group=topology.everyone.group)
-    states = {}
+    states: dict[str, dict[str, Any]] = {}
     for weight in engine.weights:
-        dtypes, state = next((outline[weight.name] for outline in outlines if weight.name in outline), ({}, {}))
+        found: list[Any] = [outline[weight.name] for outline in outlines if weight.name in outline]
+        dtypes, state = found[0] if found else ({}, {})
         for key, dtype in dtypes.items():
             part = local[weight.name][key] if weight.range.numel() else torch.empty(0, dtype=dtype)
             whole = collect(topology, weight, part)

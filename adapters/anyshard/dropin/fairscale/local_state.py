@@ -46,7 +46,7 @@ def metadata(engine: Engine) -> dict[str, Any]:
         "no_broadcast_optim_state": False,
         "shared_param_info": [(weight.name, alias) for weight in engine.weights for alias in weight.slot.names[1:]],
     }
-    return {"param_metadata": [unit], "buffer_names": list(buffers_of(engine))}
+    return {"param_metadata": [unit], "unpadded": True, "buffer_names": list(buffers_of(engine))}
 
 
 def consolidate(

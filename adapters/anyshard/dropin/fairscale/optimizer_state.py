@@ -13,8 +13,8 @@ from anyshard.errors import ShardingError
 from anyshard.runtime.engine import Engine
 from anyshard.runtime.pieces import Weight, weight_of
 
-# fairscale's one group just counts the indices up. Ours say which parameter the optimizer had where.
-_IN_OPTIMIZER_ORDER = "params_in_optimizer_order"
+# fairscale's one group just counts the indices up. Under this key we add the order that each group really had.
+_ORDER = "optimizer_order"
 
 
 def _indexed(units: Sequence[Unit]) -> list[tuple[int, Weight]]:
@@ -33,14 +33,14 @@ def gather(engine: Engine, units: Sequence[Unit], optimizer: Any) -> dict[str, A
             state["step"] = state["step"].item()
     index_of = {weight.name: index for index, (_, weight) in enumerate(indexed)}
     stateful = {number for number, weight in indexed if weight.name in states}
+    order = [[index_of[name] for name in group["params"]] for group in named["param_groups"]]
+    listed = [range(len(indexed))] if len(order) == 1 else order
     return {
         "state": {index: states[weight.name] for index, (_, weight) in enumerate(indexed) if weight.name in states},
-        "param_groups": [
-            {**group, "params": [index_of[n] for n in group["params"]]} for group in named["param_groups"]
-        ],
+        "param_groups": [{**group, "params": sorted(each)} for group, each in zip(named["param_groups"], listed)],
         "param_id_map": {index: number if number in stateful else None for index, (number, _) in enumerate(indexed)},
         "uncollected_local_ids": [],
-        _IN_OPTIMIZER_ORDER: True,
+        _ORDER: order,
     }
 
 
@@ -53,10 +53,9 @@ def cut(engine: Engine, units: Sequence[Unit], full: Mapping[str, Any]) -> dict[
     indexed = _indexed(units)
     _check_fit(indexed, full)
     states = {indexed[index][1]: state for index, state in full["state"].items()}
-    is_ordered = full.get(_IN_OPTIMIZER_ORDER)
+    ordered = [[indexed[index][1] for index in group] for group in full.get(_ORDER, ())] or [engine.weights]
     groups, members = [], list[Weight]()
-    for group in full["param_groups"]:
-        weights = [indexed[index][1] for index in group["params"]] if is_ordered else engine.weights
+    for group, weights in zip(full["param_groups"], ordered):
         groups.append({**group, "params": list(range(len(members), len(members) + len(weights)))})
         members += weights
     state = {i: cut_state(w, states[w]) for i, w in enumerate(members) if w in states and w.range.numel()}

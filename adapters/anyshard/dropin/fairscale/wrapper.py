@@ -156,9 +156,8 @@ class FullyShardedDataParallel(Front):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         sharding = self._lazy_init()
-        is_direct = self._is_root and not isinstance(self._behind, Front)
         with self._in_state(TrainingState.FORWARD):
-            result = (sharding.model if is_direct else self._behind)(*args, **kwargs)
+            result = (sharding.model if sharding.engine.root is self._behind else self._behind)(*args, **kwargs)
         if self.clear_autocast_cache:
             torch.clear_autocast_cache()
         return result
@@ -272,11 +271,11 @@ class FullyShardedDataParallel(Front):
         if name in _FROM_SHARDED_MODEL and not hasattr(self._plain, name):
             member = getattr(self._lazy_init().model, name)
             return functools.partial(self._call_on_whole_model, name) if callable(member) else member
-        if "_is_root" not in vars(self) or name.startswith("_") or isinstance(self._behind, Front):
-            return super().__getattr__(name)
-        # Through the sharded model, the module's methods gather.
-        is_outermost = sharding is not None and sharding.engine.root is self._plain
-        return sharding.model.__getattr__(name) if sharding and is_outermost else super().__getattr__(name)
+        if name == "save_pretrained" and hasattr(self._plain, name):
+            return functools.partial(self._call_on_whole_model, name)
+        if sharding is not None and sharding.engine.root is self._behind and not name.startswith("_"):
+            return sharding.model.__getattr__(name)  # so that the module's methods gather
+        return super().__getattr__(name)
 
     def _call_on_whole_model(self, name: str, *args: Any, **kwargs: Any) -> Any:
         with without_fronts(self._plain):

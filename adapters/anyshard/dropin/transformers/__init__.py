@@ -1,0 +1,5 @@
+"""Loads a transformers model straight into shards."""
+
+from anyshard.dropin.transformers.loading import from_pretrained
+
+__all__ = ["from_pretrained"]

@@ -1,0 +1,121 @@
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from transformers import BartModel, GPT2ForSequenceClassification
+
+from anyshard import ShardedModel, ShardingError
+from anyshard.dropin.transformers import from_pretrained
+from dropin.support import TINY, image_loss, text, text_loss, tiny
+from parity import assert_close, assert_same_weights, train_both
+from ranks import device, from_all, on_ranks, rank
+
+
+def generate_both(model, plain):
+    for beams in (1, 2):
+        length = 2 + 2 * rank()
+        options = {"min_new_tokens": length, "max_new_tokens": length, "num_beams": beams, "do_sample": False}
+        ours, theirs = (each.eval().generate(text(9, rank()), **options) for each in (model, plain))
+        assert torch.equal(ours, theirs)
+        assert len(set(from_all(ours.shape))) == 2
+
+
+def stored_names(folder):
+    return safetensors.torch.load_file(folder / "model.safetensors").keys()
+
+
+@pytest.mark.parametrize("name", TINY)
+@on_ranks(2)
+def test_load_train_generate_and_save(name, sharding_backend, tmp_path):
+    (cls, _, blocks), loss = TINY[name], image_loss if name == "dinov2" else text_loss
+    plain = tiny(name)
+    if rank() == 0:
+        plain.save_pretrained(tmp_path / "plain")
+    torch.distributed.barrier()
+    model = from_pretrained(tmp_path / "plain", backend=sharding_backend)
+    assert (type(model.module), model.training) == (cls, False)
+    assert {unit.class_name for unit in model.plan.units[1:]} >= blocks
+    train_both(model.train(), plain.to(device()), loss, steps=[0])
+    if name != "dinov2":
+        generate_both(model, plain)
+        train_both(model.train(), plain.train(), loss, steps=[1])
+    model.save_pretrained(tmp_path / "tuned")
+    assert stored_names(tmp_path / "tuned") == stored_names(tmp_path / "plain")
+    assert_close(cls.from_pretrained(tmp_path / "tuned").state_dict(), plain.state_dict())
+
+
+@on_ranks(2)
+def test_a_model_that_computes_in_bf16_is_saved_in_fp32_and_in_parts(tmp_path):
+    model = ShardedModel(tiny("llama"), param_dtype="bf16", buffer_dtype="bf16")
+    model.save_pretrained(tmp_path, max_shard_size=2000)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config.get("dtype", config.get("torch_dtype")) == "float32"
+    assert "lm_head.weight" not in json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert_same_weights(from_pretrained(tmp_path), tiny("llama"), 0)
+    with pytest.raises(ShardingError, match="is a file"):
+        model.save_pretrained(tmp_path / "config.json")
+
+
+@on_ranks(2)
+def test_no_rank_reads_or_holds_more_than_its_share(tmp_path, monkeypatch):
+    from anyshard.checkpoint.foreign.views import Storage
+
+    ShardedModel(tiny("llama")).save_pretrained(tmp_path)
+    read, fill = [], Storage.fill
+    monkeypatch.setattr(
+        Storage, "fill", lambda self, target, start: (read.append(len(target)), fill(self, target, start))
+    )
+
+    def check_hollow(model):
+        assert all(set(parameter.stride()) == {0} for parameter in model.parameters())
+        return model
+
+    from_pretrained(tmp_path, prepare=check_hollow)
+    whole = sum(4 * parameter.numel() for parameter in tiny("llama").parameters())
+    assert sum(from_all(sum(read))) == whole
+    assert sum(read) < 0.55 * whole
+
+
+@on_ranks(2)
+def test_heads_come_and_go_as_in_transformers(tmp_path):
+    for name in ("gpt2", "bart"):
+        ShardedModel(tiny(name)).save_pretrained(tmp_path / name)
+    assert_same_weights(from_pretrained(tmp_path / "bart", transformers.AutoModel), tiny("bart").model, 0)
+    ShardedModel(tiny("bart").model).save_pretrained(tmp_path / "bare")
+    assert type(from_pretrained(tmp_path / "bare").module) is BartModel
+    assert_same_weights(from_pretrained(tmp_path / "bare", TINY["bart"][0]), tiny("bart"), 0)
+    with pytest.warns(UserWarning, match=r"'score\.weight', so these are newly initialised"):
+        model = from_pretrained(tmp_path / "gpt2", GPT2ForSequenceClassification, num_labels=5, dtype="bf16")
+    state = model.state_dict()
+    assert state["score.weight"].shape == (5, 12)
+    assert 0.01 < state["score.weight"].float().std() < 0.03
+    assert_close(state["transformer.wte.weight"], tiny("gpt2").transformer.wte.weight.bfloat16(), 0)
+
+
+@on_ranks(2)
+def test_from_pretrained_says_what_is_wrong(tmp_path):
+    ShardedModel(tiny("gpt2")).save_pretrained(tmp_path)
+
+    def copy_weights(model):
+        model.extra = torch.nn.Parameter(model.lm_head.weight.clone())
+        return model
+
+    for options, message in (
+        ({"bakend": "fsdp1"}, "Did you mean 'backend'"),
+        ({"vocab_size": 50}, r"wte\.weight' has shape \(23, 12\)"),
+        ({"prepare": copy_weights}, "'extra' from stored weights"),
+    ):
+        with pytest.raises(ShardingError, match=message):
+            from_pretrained(tmp_path, **options)
+    untied = tiny("gpt2")
+    untied.config.tie_word_embeddings, untied.lm_head.weight = False, torch.nn.Parameter(untied.lm_head.weight + 1)
+    ShardedModel(untied).save_pretrained(tmp_path / "untied")
+    with pytest.raises(ShardingError, match="tie_word_embeddings=False"):
+        from_pretrained(tmp_path / "untied", tie_word_embeddings=True)
+    if rank() == 0:
+        (tmp_path / "model.safetensors").unlink()
+    torch.distributed.barrier()
+    with pytest.raises(ShardingError, match=r"none of model\.safetensors"):
+        from_pretrained(tmp_path)
