@@ -1,0 +1,114 @@
+"""`anyshard run`: an unedited script, with the drop-ins installed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import json
+import multiprocessing.spawn
+import os
+import re
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import click
+
+from anyshard.backends import registry
+from anyshard.dropin import fairscale, mmcv, mmengine
+from anyshard.dropin.openmmlab.extras import split_options
+from anyshard.dropin.openmmlab.patches import Patches
+from anyshard.errors import ShardingError
+
+_MAX_CONFIG_BYTES = 1 << 20
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--backend", help="fsdp2, fsdp1, fairscale, ddp or auto. It overrides the one in --config.")
+@click.option("--config", type=_FILE, help="A JSON or YAML file with options of ShardedModel.")
+@click.argument("script", type=_FILE)
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def command(backend: str | None, config: Path | None, script: Path, args: tuple[str, ...]) -> None:
+    """Run SCRIPT with ARGS, so that code for mmcv 1.x, mmengine or fairscale trains a sharded model.
+
+    \b
+    On several ranks:
+      torchrun --nproc_per_node 8 -m anyshard run --backend fsdp2 tools/train.py config.py
+    """
+    options = {**(_read_options(config) if config else {}), **({"backend": backend} if backend else {})}
+    registry.find(split_options(options)[1].get("backend", "auto").lower())
+    _install(options)
+    _install_in_spawned_processes(options)
+    sys.argv = [str(script), *_launcher_arguments(script, args), *args]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = str(script.resolve().parent)  # as Python does for a script
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except ShardingError:  # the user needs to see where in their code it arose
+        traceback.print_exc()
+        sys.exit(1)
+
+
+def _read_options(path: Path) -> dict[str, Any]:
+    suffix = path.suffix.lower()
+    if suffix not in (".json", ".yaml", ".yml"):
+        raise ShardingError(
+            f"--config takes anyshard's options as a .json or .yaml file, and got {str(path)!r}. "
+            "The script's own config goes after the script."
+        )
+    if path.stat().st_size > _MAX_CONFIG_BYTES:
+        raise ShardingError(f"{str(path)!r} is over {_MAX_CONFIG_BYTES:,} bytes, too large for a file of options.")
+    try:
+        parse = json.loads if suffix == ".json" else importlib.import_module("yaml").safe_load
+    except ImportError as error:
+        raise ShardingError(f"Reading {str(path)!r} needs PyYAML. Install that, or use a .json file.") from error
+    try:
+        options = parse(path.read_bytes())
+    except Exception as error:  # each parser has errors of its own
+        raise ShardingError(f"{str(path)!r} cannot be read: {error}") from error
+    if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
+        raise ShardingError(f'{str(path)!r} must map option names to values, as in {{"param_dtype": "bf16"}}.')
+    return options
+
+
+def _install(options: dict[str, Any]) -> None:
+    """Each waits for its package to be imported, and imports none."""
+    install_fairscale = functools.partial(fairscale.install, **split_options(options)[1])
+    if importlib.util.find_spec("fairscale"):
+        Patches().after_import("fairscale", lambda package: install_fairscale())
+    else:
+        install_fairscale()
+    mmengine.install(**options)
+    with contextlib.suppress(ShardingError):  # mmcv 2.x, whose code bases use mmengine
+        mmcv.install(**options)
+
+
+class _InstallsWhenUnpickled:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+
+    def __reduce__(self) -> Any:
+        return _install, (self._options,)
+
+
+def _install_in_spawned_processes(options: dict[str, Any]) -> None:
+    """A spawned rank or data worker imports the script afresh, right after it has unpickled this data."""
+    stock = multiprocessing.spawn.get_preparation_data
+
+    def with_drop_ins(name: str) -> dict[str, Any]:
+        return {**stock(name), "anyshard": _InstallsWhenUnpickled(options)}
+
+    multiprocessing.spawn.get_preparation_data = with_drop_ins
+
+
+def _launcher_arguments(script: Path, args: tuple[str, ...]) -> list[str]:
+    """Without these, an OpenMMLab script would ignore torchrun and train a whole model on each rank."""
+    source = script.read_bytes()
+    takes_launcher = re.search(rb"""["']--launcher["']""", source) and re.search(rb"""["']pytorch["']""", source)
+    is_given = any(len(arg) > 3 and "--launcher".startswith(arg.partition("=")[0]) for arg in args)
+    return ["--launcher", "pytorch"] if takes_launcher and "LOCAL_RANK" in os.environ and not is_given else []

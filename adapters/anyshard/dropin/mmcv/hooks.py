@@ -1,0 +1,92 @@
+"""Fits each hook of a runner to a sharded model, or refuses it before the first step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable
+
+import torch
+from mmcv.runner import EvalHook, Fp16OptimizerHook, Hook, hooks
+
+from anyshard.dropin.mmcv import averages
+from anyshard.dropin.openmmlab.extras import engines_of
+from anyshard.dropin.openmmlab.guards import Finder, guard
+from anyshard.dropin.openmmlab.standby import Standby
+from anyshard.errors import ShardingError
+from anyshard.runtime.viewer import Viewer
+from anyshard.training.scaler import GradScaler
+
+_ALWAYS = ("_save_checkpoint", "_do_evaluate")
+_STAGES = (*Hook.stages, "before_epoch", "after_epoch", "before_iter", "after_iter")
+
+
+def is_known(cls: type) -> bool:
+    """What mmcv's own classes do on rank 0 alone is within `_ALWAYS`, or never touches the weights."""
+    return cls.__module__.startswith("mmcv.runner.") and cls is not hooks.DvcliveLoggerHook
+
+
+def fit(runner: Any, find: Finder, hook: Any) -> bool:
+    """True if the hook now needs the other ranks."""
+    _refuse_exporters(hook)
+    if isinstance(hook, Fp16OptimizerHook):
+        _fit_fp16(hook, runner)
+    if isinstance(hook, EvalHook):
+        hook._do_evaluate = functools.partial(_evaluate, hook, hook._do_evaluate)
+        if runner.rank != 0:  # the hook for one process would save on each
+            hook._save_ckpt = lambda *args, **kwargs: None
+    before_run = hook.before_run
+
+    def start(runner: Any) -> None:
+        before_run(runner)
+        for engine in engines_of(runner.model):
+            averages.fit(hook, engine)
+
+    hook.before_run = start
+    return guard(hook, _STAGES, is_known, find, _ALWAYS)
+
+
+def _refuse_exporters(hook: Any) -> None:
+    for cls, setting in ((hooks.MlflowLoggerHook, "log_model"), (hooks.PaviLoggerHook, "add_graph")):
+        if isinstance(hook, cls) and getattr(hook, setting, False):
+            raise ShardingError(
+                f"{type(hook).__name__} would export the model object, which is sharded. Turn off its {setting}, and "
+                "export a model that you load from a checkpoint."
+            )
+
+
+def _evaluate(hook: Any, evaluate: Callable[[Any], None], runner: Any) -> None:
+    """Ranks with different numbers of batches cannot gather unit by unit, so they gather everything first."""
+    engines = engines_of(runner.model)
+    counts = [] if Standby.acting() else engines[0].topology.roll_call.exchange("Evaluation", len(hook.dataloader))
+    with contextlib.ExitStack() as stack:
+        for engine in engines if len(set(counts)) > 1 else ():
+            stack.enter_context(Viewer(engine, "Evaluation", writes_back=False)).open_all()
+        evaluate(runner)
+
+
+def _fit_fp16(hook: Any, runner: Any) -> None:
+    engine = engines_of(runner.model)[0]
+    if engine.config.param_dtype not in (None, torch.float16, torch.float32):
+        raise ShardingError(
+            f"{type(hook).__name__} computes in fp16, and the model has param_dtype={engine.config.param_dtype}. "
+            "Remove the config's fp16 setting, since bf16 needs no loss scale, or pass param_dtype='fp16'."
+        )
+    scaler = hook.loss_scaler
+    if isinstance(scaler, torch.cuda.amp.GradScaler):
+        # Without a GPU torch's scaler turns itself off, and forgets its settings.
+        settings = getattr(scaler, "_anyshard_settings", {"init_scale": hook._scale_update_param or 2.0**16})
+        hook.loss_scaler = GradScaler(engine.topology, **settings)
+        if scaler.is_enabled():
+            hook.loss_scaler.load_state_dict(scaler.state_dict())
+    if engine.topology.device.type == "cpu":
+        before_run = hook.before_run
+
+        def without_autocast(runner: Any) -> None:
+            before_run(runner)
+            runner.logger.warning("anyshard: mmcv's fp16 autocast needs a GPU. On the CPU only the loss is scaled.")
+            for module in runner.model.modules():
+                if getattr(module, "fp16_enabled", False):
+                    module.fp16_enabled = False
+
+        hook.before_run = without_autocast

@@ -1,0 +1,151 @@
+"""Sharded models for mmcv's runners."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable, Sequence
+from typing import Any, Callable
+
+import torch
+from mmcv.parallel import MODULE_WRAPPERS
+from torch import nn
+
+from anyshard.dropin.mmcv import averages, runners
+from anyshard.dropin.mmcv.scatter import scatter
+from anyshard.dropin.openmmlab.wrapper import Wrapper
+from anyshard.errors import ShardingError, did_you_mean
+from anyshard.model import ShardedModel
+from anyshard.plan.build import KEEPS_PRECISION
+from anyshard.plan.units import has_forward
+
+
+class MMShardedModel(Wrapper):
+    """In place of `MMDistributedDataParallel`. It takes that one's keywords, our options and `checkpoint_format`.
+
+    Building one also makes mmcv's runners and hooks right for sharded models, as `install()` does.
+    """
+
+    def __init__(self, module: nn.Module, config: Any = None, **options: Any) -> None:
+        super().__init__(module, config, **options)
+        averages.expect(self._engine)
+        runners.support()
+
+    def scatter(self, inputs: Any, kwargs: Any, device_ids: Sequence[Any] | None = None) -> tuple[Any, Any]:
+        """The arguments and the keywords for each device, of which there is one. The id -1 is the CPU."""
+        if device_ids and len(device_ids) > 1:
+            raise ShardingError(f"scatter() was given {len(device_ids)} devices, and a rank has one. Pass one id.")
+        first = device_ids[0] if device_ids else self._engine.topology.device
+        device = torch.device("cpu" if first == -1 else first)
+        return (scatter(tuple(inputs or ()), device),), (scatter(dict(kwargs or {}), device),)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._scatter_into(super().forward, args, kwargs)
+
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._scatter_into(ShardedModel.__getattr__(self, "train_step"), args, kwargs)
+
+    def val_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._scatter_into(ShardedModel.__getattr__(self, "val_step"), args, kwargs)
+
+    def _scatter_into(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        (args,), (kwargs,) = self.scatter(args, kwargs, self.device_ids or [-1])
+        return self._enter(function, *args, **kwargs)
+
+
+class FSDP2Wrapper(MMShardedModel):
+    """LakonLab's wrapper, on any backend. Each top-level child is a root, and only inner units cast their inputs."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        wrap_frozen_modules: bool = False,
+        ignore_frozen_parameters: bool = False,
+        param_dtype: str | torch.dtype | None = "bfloat16",
+        reduce_dtype: str | torch.dtype = "float32",
+        fsdp_modules: Iterable[str | type] | None = None,
+        exclude_keys: Iterable[str] = (),
+        hybrid_sharding: bool = True,
+        backend: str = "auto",
+        **fully_shard_options: Any,
+    ) -> None:
+        children, excluded = dict(module.named_children()), _listed(exclude_keys)
+        if unknown := [name for name in excluded if name not in children]:
+            raise ShardingError(
+                f"exclude_keys has {unknown[0]!r}, which is no child.{did_you_mean(unknown[0], children)}"
+            )
+        whole, roots = [], []
+        for name, child in children.items():
+            frozen = [f"{name}.{path}" for path, parameter in child.named_parameters() if not parameter.requires_grad]
+            count = len(list(child.parameters()))
+            if count and (name in excluded or (len(frozen) == count and not wrap_frozen_modules)):
+                whole.append(name)
+            elif count:
+                roots += [name] * has_forward(child)
+                whole += frozen * (ignore_frozen_parameters and len(frozen) < count)
+        sharded = {inner for name, child in children.items() if name not in whole for inner in child.modules()}
+        classes = tuple(map(_class_at, _listed(fsdp_modules)))
+        units = [name for name, inner in module.named_modules() if isinstance(inner, classes) and inner in sharded]
+        # What is only moved to the device computes in its own dtype, since nothing casts its inputs.
+        for inner in set(module.modules()) - sharded:
+            vars(inner)[KEEPS_PRECISION] = True
+        options = {
+            "backend": backend,
+            "units": units,
+            "roots": roots,
+            "exclude": whole,
+            "strategy": "hybrid" if hybrid_sharding else "full",
+            "param_dtype": param_dtype,
+            "reduce_dtype": reduce_dtype,
+            "cast_inputs": "units",
+            "broadcast_buffers": False,
+        }
+        super().__init__(module, **{**options, **_translated(fully_shard_options, hybrid_sharding)})
+
+
+def _listed(names: Any) -> list[Any]:
+    return [names] if isinstance(names, (str, type)) else list(names or ())
+
+
+def _class_at(path: str | type) -> type:
+    if isinstance(path, type):
+        return path
+    try:
+        module, _, name = path.rpartition(".")
+        return getattr(importlib.import_module(module), name)  # type: ignore[no-any-return]
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ShardingError(
+            f"fsdp_modules has {path!r}, which cannot be imported: {error}. Give a path such as 'package.module.Block'."
+        ) from error
+
+
+def _translated(given: dict[str, Any], is_hybrid: bool) -> dict[str, Any]:
+    """The keywords of torch's `fully_shard`, as our options. Our own pass through."""
+    options = dict(given)
+    reshards = options.pop("reshard_after_forward", None)
+    if reshards is True:
+        options["reshard_root"] = True
+    elif reshards is False and not is_hybrid:
+        options["strategy"] = "grad_op"
+    elif reshards is not None:
+        raise ShardingError(
+            f"reshard_after_forward={reshards!r} is not supported{' with hybrid_sharding' * (reshards is False)}. "
+            "Pass True, or pass False with hybrid_sharding=False."
+        )
+    if (policy := options.pop("offload_policy", None)) is not None:
+        options["offload"] = "CPUOffloadPolicy" in (cls.__name__ for cls in type(policy).__mro__)
+    for name, repair in _NO_EQUIVALENT.items():
+        if options.pop(name, None) is not None:
+            raise ShardingError(f"FSDP2Wrapper does not take {name}. {repair}")
+    return options
+
+
+_NO_EQUIVALENT = {
+    "mp_policy": "Pass param_dtype and reduce_dtype.",
+    "ignored_params": "Pass exclude_keys or ignore_frozen_parameters.",
+    "shard_placement_fn": "Each rank holds one range of a flattened weight, so remove it.",
+}
+
+for _wrapper in (MMShardedModel, FSDP2Wrapper):
+    # A code base that has registered its own wrapper of this name keeps it.
+    if _wrapper.__name__ not in MODULE_WRAPPERS.module_dict:
+        MODULE_WRAPPERS.register_module(module=_wrapper)

@@ -1,0 +1,192 @@
+"""Makes mmengine's `Runner`, and its subclasses, right for sharded models."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from anyshard.checkpoint.foreign.records import CLASS
+from anyshard.dropin.mmengine.averages import start_averaging
+from anyshard.dropin.openmmlab import optimizers, reading, writing
+from anyshard.dropin.openmmlab.extras import engines_of
+from anyshard.dropin.openmmlab.guards import Finder, fit_runner, guard
+from anyshard.dropin.openmmlab.patches import Function, Patches
+from anyshard.dropin.openmmlab.standby import Standby
+from anyshard.dropin.openmmlab.unused import as_in_graph
+from anyshard.errors import ShardingError
+from anyshard.runtime.build import broadcast_buffers
+from anyshard.runtime.viewer import Viewer
+
+PATCHES = Patches()
+_SHORTFALL = "_anyshard_shortfall"
+_HISTORY = ("_log_history", "_count_history")
+_REFUSED_SETTINGS = {
+    "compile": "would compile across the gathering of weights. Remove it, and pass compile=True to anyshard",
+    "efficient_conv_bn_eval": "traces modules whose weights are sharded by then. Remove it",
+}
+
+
+def support() -> None:
+    if not PATCHES:
+        PATCHES.after_import("mmengine.runner", _patch)
+
+
+def _patch(package: Any) -> None:
+    mmengine = sys.modules["mmengine"]
+    reading.patch_loaders(PATCHES, package.checkpoint, mmengine.Config)
+    PATCHES.wrap(package.checkpoint, "save_checkpoint", _write)
+    PATCHES.wrap(package.Runner, "call_hook", _call_hook)
+    PATCHES.wrap(package.Runner, "_init_model_weights", _init_weights)
+    PATCHES.wrap(package.Runner, "build_optim_wrapper", _build_optim_wrapper)
+    PATCHES.wrap(package.Runner, "save_checkpoint", _save)
+    PATCHES.wrap(package.Runner, "load_checkpoint", _load)
+    PATCHES.wrap(mmengine.logging.MessageHub, "load_state_dict", _load_messages)
+    PATCHES.wrap(
+        mmengine.model.utils, "detect_anomalous_params", lambda stock, loss, model: stock(loss, as_in_graph(model))
+    )
+
+
+def _by_key(optim_wrapper: Any) -> dict[str, Any]:
+    """Nothing while it is still a config."""
+    wrappers = getattr(optim_wrapper, "optim_wrappers", None) or {"": optim_wrapper}
+    by_key = {key: each.optimizer for key, each in wrappers.items() if hasattr(each, "update_params")}
+    for optimizer in by_key.values():
+        optimizers.attach(optimizer)
+    return by_key
+
+
+def _standby_of(runner: Any) -> Standby | None:
+    return Standby.of(runner.model, _by_key(runner.optim_wrapper))
+
+
+def _build_optim_wrapper(stock: Function, runner: Any, optim_wrapper: Any) -> Any:
+    built = stock(runner, optim_wrapper)
+    _by_key(built)
+    return built
+
+
+def _call_hook(stock: Function, runner: Any, fn_name: str, **kwargs: Any) -> None:
+    if fn_name == "before_run":
+        _refuse_settings(runner)
+    find = functools.partial(_standby_of, runner)
+    fit_runner(runner, fn_name, find, _is_known, functools.partial(_fit_hook, find))
+    stock(runner, fn_name, **kwargs)
+    if fn_name in ("before_val_epoch", "before_test_epoch"):
+        _count_batches(runner, fn_name.split("_")[1])
+    elif fn_name in ("after_val_iter", "after_test_iter") and vars(runner).get(_SHORTFALL):
+        _keep_up(runner, fn_name.split("_")[1], kwargs["batch_idx"], kwargs["data_batch"])
+
+
+def _is_known(cls: type) -> bool:
+    """mmengine's own classes use the weights on rank 0 alone only within `Runner.save_checkpoint`."""
+    return cls.__module__.startswith(("mmengine.hooks.", "mmengine.runner."))
+
+
+def _fit_hook(find: Finder, hook: Any) -> bool:
+    from mmengine.hooks import EMAHook, Hook, NaiveVisualizationHook
+
+    if isinstance(hook, NaiveVisualizationHook):
+        raise ShardingError(f"{type(hook).__name__} would trace the sharded model on rank 0 alone. Remove it.")
+    if isinstance(hook, EMAHook):
+        hook.before_run = functools.partial(start_averaging, hook, hook.before_run)
+    # Saving calls its hooks on rank 0 alone, and the others stand by already.
+    return guard(hook, set(Hook.stages) - {"before_save_checkpoint"}, _is_known, find)
+
+
+def _refuse_settings(runner: Any) -> None:
+    for setting, problem in _REFUSED_SETTINGS.items():
+        if runner.cfg.get(setting) not in (None, False) and engines_of(runner.model):
+            raise ShardingError(f"The config's {setting} setting {problem}.")
+
+
+def _count_batches(runner: Any, mode: str) -> None:
+    for engine in engines_of(runner.model)[:1]:
+        count = len(getattr(runner, f"{mode}_dataloader"))
+        counts = engine.topology.roll_call.exchange(f"The {mode} loop", count)
+        if min(counts) == 0 < max(counts):
+            raise ShardingError(
+                f"Rank {counts.index(0)} has no {mode} batch, but must run the model with the others, since it holds "
+                "a part of the weights. Set round_up=True on that sampler."
+            )
+        vars(runner)[_SHORTFALL] = max(counts) - count
+
+
+def _keep_up(runner: Any, mode: str, index: int, batch: Any) -> None:
+    """A rank with fewer batches repeats its last one and drops the results, since the others need its pieces."""
+    from mmengine.runner import autocast
+
+    loop = getattr(runner, f"{mode}_loop")
+    if index + 1 == len(loop.dataloader):
+        with torch.no_grad(), autocast(enabled=getattr(loop, "fp16", False)):
+            for _ in range(vars(runner).pop(_SHORTFALL)):
+                getattr(runner.model, f"{mode}_step")(batch)
+
+
+def _init_weights(stock: Function, runner: Any) -> None:
+    """`BaseModule.init_weights` keeps every parameter until its end, and reads all of them on rank 0 alone."""
+    from mmengine.model import is_model_wrapper
+
+    engines, model = engines_of(runner.model), runner.model
+    model = model.module if is_model_wrapper(model) else model
+    if not engines:
+        stock(runner)
+    # With the init option the weights have their values, and the model may be too large to gather.
+    elif hasattr(model, "init_weights") and all(engine.config.init is None for engine in engines):
+        with contextlib.ExitStack() as stack:
+            for engine in engines:
+                stack.enter_context(Viewer(engine, "init_weights()", writes_back=True)).open_all()
+            model.init_weights()
+        broadcast_buffers(model, engines[0].topology)
+
+
+def _save(stock: Function, runner: Any, *args: Any, **kwargs: Any) -> None:
+    standby, save = _standby_of(runner), functools.partial(stock, runner, *args, **kwargs)
+    return save() if standby is None else standby.solo(save, is_saving=True)  # type: ignore[no-any-return]
+
+
+def _write(
+    stock: Function, checkpoint: Any, filename: str, file_client_args: Any = None, backend_args: Any = None
+) -> Any:
+    standby = Standby.acting()
+    if standby is None:
+        return stock(checkpoint, filename, file_client_args, backend_args)
+    if "message_hub" in checkpoint:
+        messages = checkpoint["message_hub"]
+        histories = {name: _plain_history(history) for name, history in messages["log_scalars"].items()}
+        checkpoint = {**checkpoint, "message_hub": {**messages, "log_scalars": histories}}
+    backend = (file_client_args or backend_args or {}).get("backend", "local")
+    if writing.is_local(filename) and backend in ("local", "disk"):
+        return writing.write(checkpoint, filename)
+    writing.refuse_remote_folder(standby, filename)
+    return stock(writing.plain(checkpoint, "checkpoint"), filename, file_client_args, backend_args)
+
+
+def _plain_history(history: Any) -> dict[str, Any]:
+    """In the form that our reader gives a pickled one, which `weights_only=True` would refuse."""
+    state = {name: torch.tensor(getattr(history, name)) for name in _HISTORY}
+    return {
+        CLASS: "mmengine.logging.history_buffer.HistoryBuffer",
+        "state": {**state, "max_length": history.max_length},
+    }
+
+
+def _load_messages(stock: Function, hub: Any, state_dict: Any) -> None:
+    from mmengine.logging import HistoryBuffer
+
+    if isinstance(state_dict, dict) and "log_scalars" in state_dict:
+        histories = dict(state_dict["log_scalars"])
+        for name, saved in histories.items():
+            if isinstance(saved, dict) and "state" in saved:
+                lists = (saved["state"][field].tolist() for field in _HISTORY)
+                histories[name] = HistoryBuffer(*lists, saved["state"]["max_length"])
+        state_dict = {**state_dict, "log_scalars": histories}
+    stock(hub, state_dict)
+
+
+def _load(stock: Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    with reading.loading_into(runner.model):
+        return stock(runner, *args, **kwargs)

@@ -1,0 +1,53 @@
+"""A tensor that stays on disk until it is used, so that a rank reads only its own range of each weight."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from anyshard.checkpoint.contents import StoredTensor, map_leaves
+
+_DESCRIBING = frozenset(("size", "dim", "numel", "is_floating_point", "is_complex", "element_size", "__len__"))
+_DESCRIBED = frozenset(("shape", "ndim", "dtype", "layout", "requires_grad", "is_sparse", "is_cuda", "is_leaf"))
+
+
+class Unread(torch.Tensor):
+    """Flattening and slicing it reads that slice. Any other use reads all of it, once."""
+
+    _stored: StoredTensor
+    _read: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, stored: StoredTensor, shape: tuple[int, ...] | None = None) -> Unread:
+        # On the meta device, so that code that gets past us fails instead of finding stray values.
+        unread = torch.empty(shape or stored.shape, dtype=stored.dtype, device="meta").as_subclass(cls)
+        unread._stored = stored
+        return unread
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, first, kwargs = func.__name__, args[0] if args else None, kwargs or {}
+        if isinstance(first, cls) and first._read is None:
+            attribute = func.__self__.__name__ if name == "__get__" else None
+            if name in _DESCRIBING or attribute in _DESCRIBED:
+                return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+            if attribute in ("device", "is_meta"):
+                return torch.device("cpu") if attribute == "device" else False
+            if name == "detach":
+                return first
+            if name == "reshape" and args[1:] == (-1,):
+                return cls.of(first._stored, (first._stored.numel,))
+            if name == "__getitem__" and first.ndim == 1 and isinstance(args[1], slice) and args[1].step is None:
+                start, stop, _ = args[1].indices(first._stored.numel)
+                return first._stored.read(start, max(start, stop))
+        args, kwargs = map_leaves((tuple(args), kwargs), lambda leaf: leaf._whole() if isinstance(leaf, cls) else leaf)
+        return func(*args, **kwargs)
+
+    def _whole(self) -> torch.Tensor:
+        if self._read is None:
+            self._read = self._stored.whole().view(self.shape)
+        return self._read
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return Unread.of(self._stored, tuple(self.shape)) if self._read is None else self._read.clone()

@@ -1,0 +1,148 @@
+"""A sharded model that takes the place of a DistributedDataParallel subclass."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any, Callable
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from anyshard.config import ShardConfig
+from anyshard.dropin.openmmlab.extras import extras_of, split_options
+from anyshard.dropin.openmmlab.patches import Patches
+from anyshard.dropin.openmmlab.shadows import split_tensors
+from anyshard.dropin.openmmlab.standby import Standby
+from anyshard.errors import ShardingError
+from anyshard.model import ShardedModel
+from anyshard.plan.units import has_forward
+
+_DDP = inspect.signature(DistributedDataParallel).parameters
+_DDP_MEANING = ("module", "broadcast_buffers", "find_unused_parameters", "process_group", "device_ids", "dim")
+# These tune DDP's own buckets and checks, or say what holds anyway.
+_DDP_IGNORED = (
+    *("output_device", "bucket_cap_mb", "check_reduction", "gradient_as_bucket_view", "static_graph", "init_sync"),
+    "skip_all_reduce_unused_params",
+)
+_AVERAGE = re.compile(r"(^|_)(ema|teacher|momentum)(_|$)")
+
+
+class Wrapper(ShardedModel):
+    """Takes DDP's keywords beside our options."""
+
+    #: Code that drives DDP's reducer by hand checks it for None.
+    reducer = None
+    dim = 0
+    broadcast_buffers = True
+    _buffers_may_differ = False
+
+    def __init__(
+        self,
+        module: nn.Module,
+        config: ShardConfig | Mapping[str, Any] | None = None,
+        *,
+        broadcast_buffers: bool = True,
+        device_ids: list[Any] | None = None,
+        dim: int = 0,
+        **options: Any,
+    ) -> None:
+        given = {**(vars(config) if isinstance(config, ShardConfig) else config or {}), **options}
+        checkpoint_format, options = split_options({n: v for n, v in given.items() if n not in _DDP_IGNORED})
+        if device_ids and len(device_ids) > 1:
+            raise ShardingError(
+                f"device_ids={device_ids} asks for several GPUs in one process. Start one rank per GPU."
+            )
+        # mmengine passes the local rank even where there is no GPU.
+        if device_ids and torch.cuda.is_available() and options.get("device") is None:
+            options["device"] = device_ids[0]
+        if not options.get("roots") and isinstance(module, nn.Module):
+            options["roots"] = _averaged_children(module)
+        super().__init__(module, **options)
+        extras_of(self._engine).checkpoint_format = checkpoint_format
+        self.broadcast_buffers = broadcast_buffers
+
+    @property
+    def output_device(self) -> int | None:
+        """The GPU's index, or None on the CPU, as on DDP."""
+        device = self._engine.topology.device
+        return device.index if device.type == "cuda" else None
+
+    @property
+    def device_ids(self) -> list[int] | None:
+        return None if self.output_device is None else [self.output_device]
+
+    def _enter(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Like DDP, start from rank 0's buffers after each call that trained."""
+        engine = self._engine
+        if Standby.current is not None and engine.viewer is None:
+            # In a hook that may branch on the rank, the others may be standing by instead.
+            engine.topology.roll_call.meet("the model")
+        if self.broadcast_buffers and engine.viewer is None and engine.topology.everyone.size > 1:
+            if self._buffers_may_differ:
+                self._broadcast_buffers()
+            self._buffers_may_differ = torch.is_grad_enabled() and engine.backward.syncs
+        return function(*args, **kwargs)
+
+    def _broadcast_buffers(self) -> None:
+        topology, split = self._engine.topology, split_tensors(self._engine)
+        by_dtype = collections.defaultdict(list)
+        for buffer in self.module.buffers():
+            if id(buffer) not in split and buffer.layout == torch.strided:
+                by_dtype[buffer.dtype].append(buffer.data)
+        for buffers in by_dtype.values():
+            flat = torch.cat([buffer.reshape(-1).to(topology.device) for buffer in buffers])
+            topology.everyone.broadcast(flat, 0, topology.device)
+            for buffer, part in zip(buffers, flat.split([buffer.numel() for buffer in buffers])):
+                buffer.copy_(part.view(buffer.shape))
+
+
+def _averaged_children(module: nn.Module) -> list[str]:
+    """A child and its moving average. Each becomes a root, so that their pieces line up and can be zipped."""
+    alike = collections.defaultdict(list)
+    for name, child in module.named_children():
+        if has_forward(child) and (shapes := tuple(parameter.shape for parameter in child.parameters())):
+            is_frozen = not any(parameter.requires_grad for parameter in child.parameters())
+            alike[shapes].append((name, is_frozen or bool(_AVERAGE.search(name))))
+    twins = (children for children in alike.values() if len(children) > 1 and any(flag for _, flag in children))
+    return [name for children in twins for name, _ in children]
+
+
+def ddp_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call of DDP's constructor, as keywords of `Wrapper`."""
+    named = {**dict(zip(_DDP, args)), **kwargs}
+    unknown = [name for name, value in named.items() if name not in (*_DDP_MEANING, *_DDP_IGNORED) and value]
+    if unknown:
+        raise ShardingError(
+            f"The model is sharded in place of DistributedDataParallel, whose {unknown[0]!r} has no equivalent. "
+            "Remove it, and see the options of ShardedModel."
+        )
+    return {name: value for name, value in named.items() if name in _DDP_MEANING and value is not None}
+
+
+def take_over(
+    patches: Patches,
+    stock: type,
+    ours: type[Wrapper],
+    keywords: Callable[..., dict[str, Any]],
+    options: Mapping[str, Any],
+) -> None:
+    """From now on `stock(...)` gives `ours`, also through subclasses and references that were taken earlier."""
+    bridge = type(stock)(ours.__name__, (ours, stock), {"__module__": ours.__module__})
+
+    @functools.cache
+    def sharded(cls: type) -> type:
+        return bridge if cls is stock else type(cls)(cls.__name__, (cls, bridge), {"__module__": cls.__module__})
+
+    def construct(_: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(self, Wrapper):  # our own constructor, on its way up to that of nn.Module
+            nn.Module.__init__(self)
+        else:
+            self.__class__ = sharded(self.__class__)
+            ours.__init__(self, **{**keywords(*args, **kwargs), **options})
+
+    patches.wrap(stock, "__init__", construct)
