@@ -57,7 +57,7 @@ class ShardConfig:
     device: torch.device | None = None
     process_group: Any = None
     mesh: Any = None
-    timeout: float = 1800.0
+    timeout: float = 540.0  # below the 600 seconds after which NCCL ends the job without saying why
     backend_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     # Written by hand so that an unknown option is a ShardingError with close matches.

@@ -112,6 +112,7 @@ class ShardedModel(nn.Module):
 
     def update_ema(self, source: nn.Module, decay: float) -> None:
         """`self = decay * self + (1 - decay) * source`, for parameters and float buffers. Other buffers are copied."""
+        self._engine.refuse_while_gathered("update_ema()")
         ema.update_ema(self._engine, source, decay)
 
     @contextlib.contextmanager
@@ -147,10 +148,13 @@ class ShardedModel(nn.Module):
 
         With `blocking=False` it returns a future once the state is copied. `trained_only` leaves out frozen weights.
         """
+        if self._engine.viewer is not None and self._engine.viewer.writes_back:
+            self._engine.refuse_while_gathered("save()")
         return saving.save(self._engine, Path(path).expanduser(), optimizer, extra, blocking, trained_only)
 
     def load(self, path: str | os.PathLike[str], optimizer: Any = None) -> Any:
         """Load a checkpoint from any backend, rank count or torch version, and return its `extra`."""
+        self._engine.refuse_while_gathered("load()")
         return loading.load(self._engine, Path(path).expanduser(), optimizer)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> ShardedModel:

@@ -98,9 +98,9 @@ def test_what_cannot_work_on_pieces_is_refused():
 @on_ranks(2)
 def test_converting_the_module_behind_our_back_is_caught():
     model = ShardedModel(Block(), units=[])
-    model.module.double()
     with pytest.raises(ShardingError, match=r"was replaced by a torch\.float64 tensor"):
-        model(vectors().double())
+        model.module.double()
+    assert model(vectors()).dtype == torch.float32
 
 
 @on_ranks(1)

@@ -163,3 +163,21 @@ def test_the_ordinary_step_pays_nothing(sharding_backend):
     sys.setprofile(None)
     assert "take_turn" in checks
     assert not {"_vote", "_meet"} & set(checks)
+
+
+@pytest.mark.parametrize("finds", [True, False])
+@on_ranks(2)
+def test_the_branches_taken_change_from_step_to_step(backend, finds):
+    taken = [(1, 1), (1, 1), (1, 0), (0, 0), (0, 1)] if finds else [(1, 0), (1, 1), (0, 0), (0, 1)]
+    model, plain = pair(Branching, backend=backend, find_unused_parameters=finds)
+    train_both(
+        model, plain, lambda each, step, index: each(vectors(step, index), taken[step][index]), range(len(taken))
+    )
+
+
+@on_ranks(2)
+def test_ranks_differ_in_one_of_two_models_of_a_graph(sharding_backend):
+    first, plain_first = pair(lambda: torch.nn.Sequential(Block(), Block()), backend=sharding_backend)
+    second, plain_second = pair(Branching, backend=sharding_backend, find_unused_parameters=True)
+    both, plain = torch.nn.ModuleList([first, second]), torch.nn.ModuleList([plain_first, plain_second])
+    train_both(both, plain, lambda each, step, index: each[1](each[0](vectors(step, index)), index == step), range(3))

@@ -16,7 +16,7 @@ from anyshard.checkpoint.tensorfile import dtype_named
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
 from anyshard.runtime.engine import Engine
-from anyshard.runtime.pieces import Weight
+from anyshard.runtime.pieces import Weight, find_weight
 from anyshard.runtime.tables import Table
 from anyshard.runtime.viewer import collect
 
@@ -43,11 +43,27 @@ class StateDicts:
         self._tied: weakref.WeakValueDictionary[Weight, torch.Tensor] = weakref.WeakValueDictionary()
         for name, module in engine.root.named_modules():
             weights = module._parameters.weights if isinstance(module._parameters, Table) else {}
+            if module._load_state_dict_pre_hooks or not type(module)._load_from_state_dict.__module__.startswith(
+                "torch."
+            ):
+                vars(module)["_load_from_state_dict"] = self._showing_shapes(module._load_from_state_dict)
             if weights or (module._buffers and engine.config.buffer_dtype):
                 # The user's hooks must see whole tensors: ours go first when saving, and last when loading.
                 handle = module._register_state_dict_hook(_hook(self._make_whole, name, weights))
                 module._state_dict_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
                 module._register_load_state_dict_pre_hook(_hook(self._cut, weights))
+
+    def _showing_shapes(self, load: Callable[..., None]) -> Callable[..., None]:
+        """A module's own loading code may resize or drop what does not have the shape of its weight."""
+
+        def run(*args: Any, **kwargs: Any) -> None:
+            shows, self._engine.shows_shapes = self._engine.shows_shapes, True
+            try:
+                load(*args, **kwargs)
+            finally:
+                self._engine.shows_shapes = shows
+
+        return run
 
     def _make_whole(self, path: str, weights: Mapping[str, Weight | None], *hook_arguments: Any) -> None:
         module, destination, prefix, _ = hook_arguments
@@ -100,7 +116,11 @@ class StateDicts:
             value = state.get(prefix + name)
             if weight is None or not isinstance(value, (torch.Tensor, _Cut)):
                 continue
-            if isinstance(value, torch.Tensor) and value.shape != weight.shape:
+            if isinstance(value, torch.Tensor) and value.is_meta:  # the module's own code chose to keep its weight
+                if find_weight(value) is not weight:
+                    errors.append(f"{prefix + name} is on the meta device, and has no values.")
+                value = _Cut(weight.range)
+            elif isinstance(value, torch.Tensor) and value.shape != weight.shape:
                 errors.append(
                     f"size mismatch for {prefix + name}: the state dict has shape {tuple(value.shape)}, and the model "
                     f"has {tuple(weight.shape)}."
@@ -128,7 +148,7 @@ class StateDicts:
 
     @contextlib.contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
-        tensors = [*(bucket.shard for bucket in self._engine.buckets), *self._engine.root.buffers()]
+        tensors = [*(weight.range for weight in self._engine.weights), *self._engine.root.buffers()]
         copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
         try:
             yield

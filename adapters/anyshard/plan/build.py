@@ -19,6 +19,8 @@ from anyshard.plan.units import choose_units, has_forward, matching
 
 # Fast GPU kernels want each weight to start at a multiple of this many bytes.
 _ALIGNMENT = 16
+#: A drop-in sets this attribute on modules whose own weights and buffers must not be cast.
+KEEPS_PRECISION = "_anyshard_keeps_precision"
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -38,8 +40,8 @@ class _Kind(NamedTuple):
 
 
 def keeps_precision(module: nn.Module) -> bool:
-    """Running statistics drift in low precision, and these kernels take such inputs with fp32 weights."""
-    return isinstance(module, _NormBase)
+    """Running statistics drift in low precision, and their kernels take such inputs with fp32 weights."""
+    return isinstance(module, _NormBase) or KEEPS_PRECISION in vars(module)
 
 
 def is_castable(dtype: torch.dtype) -> bool:
@@ -59,6 +61,7 @@ def make_plan(
         _check_parameter(parameter, place.names[0])
         kind = _kind_of(parameter, place, config, not excluded.isdisjoint(place.names))
         members[place.units[-1]].setdefault(kind, []).append(parameter)
+    _check_overlaps(found)
     planned = [
         UnitPlan(
             name,
@@ -136,6 +139,17 @@ def _check_parameter(parameter: nn.Parameter, name: str) -> None:
             f"{name!r} is a {type(parameter).__name__} with layout {parameter.layout}, and only dense nn.Parameters "
             "can be sharded. Wrap the model before anything else distributes or quantises it."
         )
+
+
+def _check_overlaps(found: dict[nn.Parameter, _Found]) -> None:
+    placed = sorted((p for p in found if not p.is_meta and p.numel()), key=torch.Tensor.data_ptr)
+    for first, second in zip(placed, placed[1:]):
+        reach = first.numel() * first.element_size() if first.is_contiguous() else 1
+        if second.data_ptr() < first.data_ptr() + reach and (first.requires_grad or second.requires_grad):
+            raise ShardingError(
+                f"{found[first].names[0]!r} and {found[second].names[0]!r} are two parameters on the same memory, "
+                "which sharding would part. Tie them as one parameter, as in `b.weight = a.weight`, or clone one."
+            )
 
 
 def _kind_of(parameter: nn.Parameter, place: _Found, config: ShardConfig, excluded: bool) -> _Kind:

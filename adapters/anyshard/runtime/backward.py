@@ -15,7 +15,7 @@ import torch
 from anyshard.errors import ShardingError, some_of
 from anyshard.runtime.bucket import Bucket
 from anyshard.runtime.calls import Call
-from anyshard.runtime.pieces import Weight
+from anyshard.runtime.pieces import Weight, write_grad
 from anyshard.runtime.traffic import outside_autograd
 from anyshard.versions.autograd import after_backward, backward_fills_every_leaf, before_node, is_backward_running
 
@@ -51,9 +51,9 @@ class Backward:
                 torch.Tensor.register_hook(tensor.requires_grad_(), hook)  # type: ignore[no-untyped-call]
                 tensor.requires_grad_(weight.trainable)
 
-    def link(self, call: Call, node: Any) -> None:
+    def link(self, call: Call, node: Any, is_inner: bool = False) -> None:
         call.is_in_graph = True
-        before_node(node, lambda gradients: self._begin(call))
+        before_node(node, lambda gradients: self._begin(call, is_inner))
 
     def borrow(self, bucket: Bucket) -> None:
         """For code that reads a weight during backward, outside any forward."""
@@ -71,21 +71,20 @@ class Backward:
         self._finisher = weakref.ref(finisher)  # it dies with a pass that fails
         after_backward(finisher)
         self._is_full = backward_fills_every_leaf()
-        key = (self.syncs, self._is_full, self._has_pending, tuple(bucket.index for bucket in self.awaited))
-        self._traffic.lockstep.open("backward()", key, is_routine=True)
+        self._traffic.lockstep.open_backward(finisher, (self.syncs, self._is_full, self._has_pending))
         if self._is_full:
             self._engine.note_inner_backward()
 
     def recover(self) -> None:
         """Forget a pass that an exception cut short, such as running out of memory."""
         if self._finisher is not None:
+            self._traffic.lockstep.abandon(self._finisher() or self)
             self._finisher = None
-            self._traffic.lockstep.close(is_abandoned=True)
             self._traffic.lanes.wait_for_reductions()
             for bucket in self._engine.buckets:
                 bucket.users -= {self, *self._active}
                 for weight in bucket.weights:
-                    weight.whole.grad = None
+                    write_grad(weight.whole, None)
             self._active.clear()
 
     def unpin(self, spent_only: bool = False) -> None:
@@ -100,14 +99,15 @@ class Backward:
         if (self._has_pending or self._finisher is not None) and not is_backward_running():
             self.recover()
             if self._has_pending:
-                self._traffic.lockstep.open("Reading gradients after no_sync()", (), is_routine=False)
+                self._traffic.lockstep.open(self, "Reading gradients after no_sync()", (), is_routine=False)
                 with outside_autograd():
-                    self._flush(syncs=True)
+                    self._flush(self, syncs=True)
 
-    def _begin(self, call: Call) -> None:
+    def _begin(self, call: Call, is_inner: bool = False) -> None:
         self.start()
         if call in self._active:
             return
+        call.entry.scope.leaks = is_inner or bool(call.entry.scope.leaks)
         if call.parent is not None and not call.parent.is_running:
             self._begin(call.parent)
         elif call.parent is None and not call.is_recomputed:
@@ -164,25 +164,25 @@ class Backward:
         for bucket in self._engine.buckets:
             bucket.users -= {self, *self._active}
         self._active.clear()
-        self._finisher = None
+        finisher, self._finisher = self._finisher and self._finisher(), None
         if self._is_full:
             self._pins_are_spent = not torch.is_grad_enabled()
-        self._flush(self.syncs)
+        self._flush(finisher or self, self.syncs)
         self.passes += 1
         self.awaited.clear()
         self._warn_of_zeros()
 
-    def _flush(self, syncs: bool) -> None:
+    def _flush(self, sequence: object, syncs: bool) -> None:
         try:
             for bucket in reversed(self._engine.buckets):
                 if bucket.has_gradients() or (syncs and bucket.pending is not None):
                     self._collect(bucket, syncs)
                 self._traffic.free_if_idle(bucket)
         except BaseException:
-            self._traffic.lockstep.close(is_abandoned=True)
+            self._traffic.lockstep.abandon(sequence)
             raise
         self._has_pending = self._has_pending and not syncs
-        self._traffic.lockstep.close()
+        self._traffic.lockstep.close(sequence, self._traffic)
         self._traffic.lanes.wait_for_reductions()
 
     def _warn_of_zeros(self) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from anyshard.backends.protocol import Holder
-from anyshard.errors import ShardingError
 from anyshard.plan.layout import BucketPlan
+from anyshard.runtime.edits import Edits
 from anyshard.runtime.pieces import Weight, read_grad, write_grad
 
 if TYPE_CHECKING:
@@ -37,12 +37,14 @@ class Bucket:
         self.epoch = -1
         #: The calls that need it gathered.
         self.users: set[object] = set()
+        #: Those of them that may edit its weights through `.data`.
+        self.editors: set[object] = set()
         self.ready: Any = None
         #: Whole gradients that wait for a reduction, and the weights that they came from.
         self.pending: torch.Tensor | None = None
         self.used: set[Weight] = set()
         self._flat: torch.Tensor | None = None
-        self._views: list[torch.Tensor] = []
+        self._edits = Edits((), (), is_transient=False)
         ends = [slot.offset for slot in plan.slots[1:]] + [plan.length]
         self._gaps = [end - slot.offset - slot.numel for slot, end in zip(plan.slots, ends)]
 
@@ -50,20 +52,19 @@ class Bucket:
     def is_trainable(self) -> bool:
         return any(weight.trainable for weight in self.weights)
 
-    @property
-    def is_transient(self) -> bool:
-        """Whether the gathered buffer loses its memory when it is freed."""
-        return self._flat is not None and self._flat.data_ptr() != self.shard.data_ptr()
-
     def gather(self) -> None:
+        for weight in self.weights:
+            weight.refresh_shard()
         flat = self.holder.gather().view(self.plan.compute_dtype)
         if self._flat is None or self._flat.data_ptr() != flat.data_ptr():
             self._flat = flat
-            self._views = [flat.narrow(0, slot.offset, slot.numel).view(slot.shape) for slot in self.plan.slots]
-            for weight, view in zip(self.weights, self._views):
+            views = [flat.narrow(0, slot.offset, slot.numel).view(slot.shape) for slot in self.plan.slots]
+            for weight, view in zip(self.weights, views):
                 weight.whole.data = view
+            self._edits = Edits(self.weights, views, is_transient=flat.data_ptr() != self.shard.data_ptr())
         for weight in self.weights:
             weight.pass_on_version()
+        self._edits.restart(is_watching=bool(self.editors))
         self.is_gathered = True
 
     def free(self) -> None:
@@ -75,36 +76,26 @@ class Bucket:
         flat = self._flat
         return flat is not None and 0 <= address - flat.data_ptr() < flat.numel() * flat.element_size()
 
-    def versions(self) -> list[int]:
-        return [weight.whole._version for weight in self.weights]
+    def add_editor(self, call: object) -> None:
+        self.editors.add(call)
+        self._edits.watch()
 
-    def write_back(self, versions: Sequence[int], is_suspect: bool) -> None:
-        """Keep what a call wrote into the weights. Edits through `.data` leave no trace, hence `is_suspect`."""
-        for weight, version, view in zip(self.weights, versions, self._views):
-            whole = weight.whole
-            is_replaced = whole.data_ptr() != view.data_ptr()
-            if is_replaced:
-                if whole.shape != view.shape:
-                    whole.data = view
-                    raise ShardingError(f"{weight.name!r} changed shape inside a call. Resize it before wrapping.")
-                view.copy_(whole.detach())
-                whole.data = view
-            if (is_suspect or is_replaced or whole._version != version) and self.is_transient:
-                new = view.view(-1)[weight.start : weight.stop].to(weight.range.device)
-                # Only what changed, so that the rest keeps its full precision.
-                weight.range.copy_(torch.where(new != weight.range.to(new.dtype), new.to(weight.range), weight.range))
+    def keep_edits(self) -> None:
+        if self.is_gathered:
+            self._edits.keep(goes_on_watching=bool(self.editors))
 
     def has_gradients(self) -> bool:
-        return any(weight.whole.grad is not None for weight in self.weights)
+        return any(read_grad(weight.whole) is not None for weight in self.weights)
 
     def has_every_gradient(self) -> bool:
-        return all(weight.whole.grad is not None or not weight.trainable for weight in self.weights)
+        return all(read_grad(weight.whole) is not None or not weight.trainable for weight in self.weights)
 
     def _flatten_gradients(self) -> torch.Tensor:
         parts = []
         zero = torch.zeros((), dtype=self.plan.compute_dtype, device=self.device)
         for weight, gap in zip(self.weights, self._gaps):
-            gradient, weight.whole.grad = weight.whole.grad, None
+            gradient = read_grad(weight.whole)
+            write_grad(weight.whole, None)
             if gradient is None:
                 gap += weight.slot.numel
             else:

@@ -39,16 +39,15 @@ class Call:
     order: int
     #: It repeats a forward during backward, for activation checkpointing.
     is_recomputed: bool
-    #: The buckets that it used, with the versions of their weights at the start.
-    buckets: dict[Bucket, list[int]] = dataclasses.field(default_factory=dict)
+    #: The buckets that it used, in order.
+    buckets: dict[Bucket, None] = dataclasses.field(default_factory=dict)
     is_running: bool = True
     is_in_graph: bool = False
     #: The call that ended just before this one, whose backward should come next.
     previous: Call | None = None
     undo: list[Any] | None = None
-
-    def descends_from(self, other: Call) -> bool:
-        return self.parent is not None and (self.parent is other or self.parent.descends_from(other))
+    #: While it runs, the graph nodes of what its inner modules returned.
+    inner_nodes: list[Any] = dataclasses.field(default_factory=list)
 
     def close_scope(self) -> None:
         if self.undo is not None:

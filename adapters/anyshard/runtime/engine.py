@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from anyshard.config import ShardConfig
+from anyshard.errors import ShardingError
 from anyshard.plan.layout import Plan
 from anyshard.runtime import nested
 from anyshard.runtime.backward import Backward
 from anyshard.runtime.bucket import Bucket
 from anyshard.runtime.calls import Call, Entry
-from anyshard.runtime.pieces import Weight, find_weight, read_grad
-from anyshard.runtime.results import Results
+from anyshard.runtime.pieces import Weight, find_weight, read_grad, retire
+from anyshard.runtime.results import Results, note_inner_result
 from anyshard.runtime.scope import Scope
 from anyshard.runtime.tables import Table, refuse_change
 from anyshard.runtime.traffic import Traffic, outside_autograd
@@ -43,6 +44,9 @@ class Engine:
         self._last_scope: Scope | None = None
         self._modules: list[nn.Module] = []
         self._members = 0
+        self._may_have_edits = False
+        #: While a module runs loading code of its own, which may look at its weights' shapes.
+        self.shows_shapes = False
         self._announced: dict[str, int] = {}
 
     def run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -58,8 +62,7 @@ class Engine:
             if entry.module is parent.entry.module:
                 return entry.function(*args, **kwargs)
             if parent.undo is not None and parent.entry.scope is entry.scope:
-                results = Results(self.backward, parent, args, kwargs)
-                return results.link_all(entry.function(*args, **kwargs))
+                return note_inner_result(parent, entry.function(*args, **kwargs))
         is_recomputed = parent.is_recomputed if parent and not parent.entry.is_step else is_backward_running()
         call = Call(entry, parent, next(self._order), is_recomputed)
         if is_recomputed:
@@ -67,8 +70,7 @@ class Engine:
             return self._run_call(call, args, kwargs)
         if parent is None:
             return self._run_outermost(call, args, kwargs)
-        if parent.entry.is_step:
-            self.traffic.epoch += 1
+        self.expect_piece_edits()
         return self._run_call(call, args, kwargs)
 
     def _run_outermost(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -77,13 +79,19 @@ class Engine:
         self.backward.unpin(spent_only=True)
         self._last_in_graph = self._last_scope = None
         is_training = self.root.training or not any(bucket.is_trainable for bucket in self.buckets)
-        lockstep.open(entry.label, (records, self.root.training), entry.is_routine and (records or is_training))
+        key = (self.traffic.number, records, self.root.training)
+        lockstep.open(call, entry.label, key, entry.is_routine and (records or is_training))
+        if records:
+            lockstep.note_forward()
         try:
             result = self._run_call(call, args, kwargs)
         except BaseException:
-            lockstep.close(is_abandoned=True)
+            lockstep.abandon(call)
             raise
-        lockstep.close()
+        lockstep.close(call, self.traffic)
+        if not entry.is_routine:  # it may have kept what `parameters()` gave it
+            for weight in (weight for bucket in call.buckets for weight in bucket.weights):
+                retire(weight.whole)
         if not call.is_in_graph:
             self.free_idle(keeping_awaited=True)
         return result
@@ -101,8 +109,9 @@ class Engine:
             result = entry.function(*args, **kwargs)
             scope.check_tables()
             with outside_autograd():
-                for bucket, versions in call.buckets.items():
-                    bucket.write_back(versions, scope.touches_data or not entry.is_forward)
+                for bucket in call.buckets:
+                    bucket.editors.discard(call)
+                    bucket.keep_edits()
             return results.finish(result)
         finally:
             self._calls.pop()
@@ -113,9 +122,13 @@ class Engine:
         self.traffic.gather(bucket, in_backward=call.is_recomputed)
         self.traffic.lanes.wait_for(bucket)
         bucket.users.add(call)
-        call.buckets[bucket] = bucket.versions()
+        call.buckets[bucket] = None
+        if call.entry.scope.touches_data or not call.entry.is_forward or call.entry.is_step:
+            bucket.add_editor(call)
         for weight in bucket.weights:
             weight.mirror()
+            if type(weight.whole) is not nn.Parameter:
+                weight.whole.__class__ = nn.Parameter
 
     def _prefetch_after(self, scope: Scope, call: Call) -> None:
         if self.traffic.lanes.overlap and not call.is_recomputed:
@@ -127,7 +140,9 @@ class Engine:
                     self.traffic.gather(bucket)
 
     def _leave(self, call: Call) -> None:
-        call.is_running = False
+        call.is_running, call.inner_nodes = False, []
+        if torch.is_grad_enabled() and not call.is_in_graph and call.entry.scope.leaks is None:
+            call.entry.scope.leaks = False
         config, is_root = self.config, call.entry.scope.is_root
         stays = call.is_in_graph and (not config.reshard_root if is_root else config.strategy == "grad_op")
         if call.is_in_graph and not call.is_recomputed:
@@ -136,6 +151,7 @@ class Engine:
                 self.backward.awaited.setdefault(bucket, call.order)
         for bucket in call.buckets:
             bucket.users.discard(call)
+            bucket.editors.discard(call)
             for weight in bucket.weights:
                 weight.mirror()
             if not call.is_recomputed and not (stays and bucket.is_trainable):
@@ -145,6 +161,8 @@ class Engine:
         """What `module.weight` is, outside the forward of its own unit."""
         if self.viewer is not None:
             return self.viewer.look_up(weight)
+        if self.shows_shapes:
+            return weight.stand_in(torch.empty(weight.shape, dtype=weight.range.dtype, device="meta"))
         call, bucket = self._calls[-1] if self._calls else None, weight.bucket
         if (call is None or call.entry.is_step) and is_backward_running():
             self.backward.borrow(bucket)
@@ -152,6 +170,7 @@ class Engine:
             return weight.piece  # type: ignore[no-any-return]
         elif bucket not in call.buckets or (call.entry.is_step and bucket.epoch != self.traffic.epoch):
             self._use(call, bucket)
+        self._may_have_edits = True
         weight.mirror()
         return weight.whole
 
@@ -161,7 +180,7 @@ class Engine:
             return True
         if self._calls and not self._calls[-1].entry.is_step:
             return True
-        self.traffic.epoch += bool(self._calls)  # the step may edit the pieces
+        self.expect_piece_edits()
         return torch.is_grad_enabled() and is_backward_running()
 
     def note_inner_backward(self) -> None:
@@ -170,10 +189,28 @@ class Engine:
             if not call.is_recomputed:
                 call.entry.is_step = call.entry.is_routine = True
                 call.close_scope()
+                self._may_have_edits = True
+                self.expect_piece_edits()
+                for bucket in call.buckets:
+                    bucket.add_editor(call)
+
+    def expect_piece_edits(self) -> None:
+        """A step has got hold of pieces. They need its edits so far, and what it has gathered goes stale."""
+        if self._calls and self._calls[-1].entry.is_step:
+            self.traffic.epoch += 1
+            if self._may_have_edits:
+                self._may_have_edits = False
+                with outside_autograd():
+                    for bucket in (bucket for call in self._calls for bucket in call.buckets):
+                        bucket.keep_edits()
+
+    def refuse_while_gathered(self, call: str) -> None:
+        if self.viewer is not None:
+            raise ShardingError(f"{call} works on the pieces, not on the copies of gathered(). Leave that block first.")
 
     def gradient_of(self, weight: Weight, reader: FrameType) -> torch.Tensor | None:
         self.backward.complete_gradients()
-        self.traffic.epoch += 1  # the reader may be an optimizer, about to edit the pieces
+        self.expect_piece_edits()  # the reader may be an optimizer
         gradient = read_grad(weight.piece)
         return gradient if self.present_gradient is None else self.present_gradient(weight, gradient, reader)
 
@@ -192,8 +229,7 @@ class Engine:
             self.take_stock()
         for weight in self.weights:
             if weight.piece.data_ptr() != weight.range.data_ptr() and weight.stop > weight.start:
-                with outside_autograd():
-                    weight.fasten()
+                weight.assign(weight.piece)  # moved by `set_`, say
 
     def _count_members(self) -> int:
         return sum(len(module._modules) + len(module._parameters) for module in self._modules)

@@ -15,7 +15,7 @@ from anyshard.runtime import inspection
 from anyshard.runtime.calls import Entry
 from anyshard.runtime.engine import Engine
 from anyshard.runtime.scope import Scope
-from anyshard.versions.transforms import never_compile
+from anyshard.versions.transforms import is_compiled, never_compile
 
 Function = Callable[..., Any]
 #: Given a unit and its forward, returns what to run in place of that.
@@ -37,6 +37,8 @@ class Entries:
         inner: dict[nn.Module, tuple[Function, Function | None]] = {}
         for module, scope in scopes.items():
             self._scopes[module] = scope
+            if config.compile or any(map(is_compiled, scope.modules)):
+                scope.leaks = False  # a compiler would trip over the entries that look for leaks
             for member in scope.modules[1:]:
                 self._scopes.setdefault(member, scope)
                 if member not in inner and has_forward(member) and next(member.parameters(), None) is not None:
@@ -69,10 +71,12 @@ class Entries:
         label = f"{self._names[module]}.{name}()".lstrip(".")
         entry = Entry(label, module, function, self._scopes[module], name == "forward", casts)
         entry.is_routine = entry.is_forward or not is_root or name in config.methods or inspection.is_named_step(name)
-        entry.is_initialiser = not entry.is_routine and inspection.is_initialiser(name)
+        code = getattr(type(module), name, function)
+        entry.is_step = is_root and inspection.handles_gradients(code)
         if is_root and not entry.is_forward:
-            entry.is_step = bool(config.roots) or inspection.is_named_step(name)
-        entry.is_step |= is_root and inspection.handles_gradients(getattr(type(module), name, function))
+            entry.is_step |= inspection.is_training_step(name) or inspection.handles_optimizers(name, code)
+        sets_weights = inspection.is_initialiser(name) or inspection.is_moving_average(name)
+        entry.is_initialiser = sets_weights and not entry.is_routine and not entry.is_step
         return entry
 
     def _install(self, module: nn.Module, name: str, function: Function, casts: bool) -> Function:

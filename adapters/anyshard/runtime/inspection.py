@@ -9,7 +9,10 @@ import types
 from typing import Any
 
 _INITIALISER = re.compile(r"(^|_)((re)?init(iali[sz]e)?|reset|load|tie)(_|$)")
+_AVERAGE = re.compile(r"(?=.*(^|_)(ema|momentum|teacher)(_|$)).*update")
 _STEP = re.compile(r"(^|_)step(_|$)")
+_EVALUATION = re.compile(r"val|test|predict|decod|generat|infer|sampl")
+_OPTIMIZER = re.compile(r"optim|sgd|adam", re.IGNORECASE)
 _LIBRARIES = ("torch.", "transformers.", "builtins")
 
 
@@ -33,8 +36,20 @@ def is_initialiser(name: str) -> bool:
     return bool(_INITIALISER.search(name))
 
 
+def is_moving_average(name: str) -> bool:
+    return bool(_AVERAGE.search(name))
+
+
 def is_named_step(name: str) -> bool:
     return bool(_STEP.search(name))
+
+
+def is_training_step(name: str) -> bool:
+    return is_named_step(name) and ("train" in name or not _EVALUATION.search(name))
+
+
+def handles_optimizers(name: str, function: Any) -> bool:
+    return any(map(_OPTIMIZER.search, (name, *_names_in(function))))
 
 
 def handles_gradients(function: Any) -> bool:

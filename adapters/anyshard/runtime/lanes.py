@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from anyshard.runtime.bucket import Bucket
+from anyshard.versions.autograd import storage_of
 
 _FREES_IN_FLIGHT = 2
 
@@ -42,6 +43,7 @@ class CudaLanes(Lanes):
         self._device, self._limits_gathers = device, limits_gathers
         self._gathers, self._reductions = torch.cuda.Stream(device, -1), torch.cuda.Stream(device, -1)
         self._frees: collections.deque[Any] = collections.deque()
+        self._in_flight: Any = None
 
     def _computation(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self._device)
@@ -67,10 +69,13 @@ class CudaLanes(Lanes):
 
     @contextlib.contextmanager
     def reducing(self, gradients: list[torch.Tensor]) -> Iterator[None]:  # type: ignore[override]
+        # One whole gradient is in flight at a time. Its memory may be reused once the computation has waited for it.
+        self.wait_for_reductions()
+        self._in_flight = storage_of(gradients[0])
         self._reductions.wait_stream(self._computation())
-        gradients[0].record_stream(self._reductions)
         with torch.cuda.stream(self._reductions):
             yield
 
     def wait_for_reductions(self) -> None:
         self._computation().wait_stream(self._reductions)
+        self._in_flight = None

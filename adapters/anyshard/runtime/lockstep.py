@@ -4,12 +4,16 @@ All ranks remember the same paths: the sequences of collectives that earlier cal
 one way on is known, a rank that takes it just goes ahead. Anywhere else the ranks vote, and each
 joins in the others' collectives until its own turn comes. A rank that leaves the only known way
 cannot vote, since the others may have gone ahead, so it first calls the roll.
+
+Models on one process group share one order, since one backward can run through several of them.
 """
 
 from __future__ import annotations
 
+import itertools
 import warnings
-from typing import Any, Callable
+import weakref
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -17,7 +21,8 @@ import torch.distributed as dist
 from anyshard.topology import Topology
 
 #: The wish of a rank that needs nothing more. Lower wishes are served first.
-DONE = 1 << 40
+_DONE = 1 << 62
+_WISHES_PER_MEMBER = 1 << 24
 _MAX_REMEMBERED = 100_000
 
 _ON_EVERY_RANK = (
@@ -26,65 +31,97 @@ _ON_EVERY_RANK = (
 )
 
 
+class Member(Protocol):
+    topology: Topology
+    number: int
+
+    def serve(self, wish: int, is_mine: bool) -> None: ...
+
+    def describe(self, wish: int) -> str: ...
+
+
 class Lockstep:
-    def __init__(
-        self, topology: Topology, always_votes: bool, serve: Callable[[int, bool], None], describe: Callable[[int], str]
-    ) -> None:
-        self._topology, self._always_votes, self._serve, self._describe = topology, always_votes, serve, describe
+    def __init__(self) -> None:
+        self._members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
+        self._always_votes = False
         self._paths: dict[Any, Any] = {}
         self._remembered = 0
-        self._depth = 0
+        # Held weakly, so that a backward pass that fails leaves nothing open.
+        self._owners: weakref.WeakSet[Any] = weakref.WeakSet()
         self._call, self._is_routine, self._has_joined = "", False, False
         self._key: Any = None
         self._ways: dict[int, Any] | None = None
+        #: The forwards that the next backward may belong to. Unlike what they used, all ranks agree on this.
+        self._forwards: dict[Any, None] = {}
 
-    def open(self, call: str, key: Any, is_routine: bool) -> None:
+    def enrol(self, member: Member, always_votes: bool) -> int:
+        number = next(self._numbers)
+        self._members[number] = member
+        self._always_votes |= always_votes
+        return number
+
+    def open(self, owner: object, call: str, key: Any, is_routine: bool) -> None:
         """Start a sequence. A routine one is part of a training step, and all ranks are trusted to make it."""
-        self._depth += 1
-        if self._depth == 1:
+        if not self._owners:
             self._call, self._key, self._is_routine, self._has_joined = call, (call, key), is_routine, False
+        self._owners.add(owner)
 
-    def close(self, is_abandoned: bool = False) -> None:
-        self._depth -= 1
-        if self._depth == 0 and not is_abandoned and (self._has_joined or self._is_routine):
-            self.take_turn(DONE)
+    def note_forward(self) -> None:
+        self._forwards[self._key] = None
 
-    def take_turn(self, wish: int) -> bool:
+    def open_backward(self, owner: object, key: Any) -> None:
+        self.open(owner, "backward()", (key, *self._forwards), is_routine=True)
+        self._forwards.clear()
+
+    def abandon(self, owner: object) -> None:
+        self._owners.discard(owner)
+
+    def close(self, owner: object, member: Member) -> None:
+        self._owners.discard(owner)
+        if not self._owners and (self._has_joined or self._is_routine):
+            self._wait_for(_DONE, member.topology)
+
+    def take_turn(self, wish: int, member: Member) -> bool:
         """True if all ranks wish the same, and the caller runs it. False if it has been served among others."""
-        if self._topology.everyone.size == 1:
+        return self._wait_for(member.number * _WISHES_PER_MEMBER + wish, member.topology)
+
+    def _wait_for(self, wish: int, topology: Topology) -> bool:
+        if topology.everyone.size == 1:
             return True
         if not self._has_joined:
-            self._join()
+            self._join(topology)
         ways = self._ways
         if ways is not None and len(ways) == 1:
             if wish in ways:
                 self._ways = ways[wish]
                 return True
-            self._topology.roll_call.meet(
+            topology.roll_call.meet(
                 f"A new path through {self._call}",
                 advice=f"This rank was about to {self._describe(wish)}, where earlier steps would "
                 f"{self._describe(next(iter(ways)))}. If ranks run different units, pass find_unused_parameters=True.",
             )
         while True:
-            lowest, is_agreed = self._vote(wish)
+            lowest, is_agreed = self._vote(wish, topology)
             if is_agreed:
                 self._remember(wish)
                 return True
             self._note_divergence(lowest)
-            self._serve(lowest, lowest == wish)
+            number, served = divmod(lowest, _WISHES_PER_MEMBER)
+            self._members[number].serve(served, lowest == wish)
             if lowest == wish:
                 return False
 
-    def _join(self) -> None:
-        if not self._is_routine or self._key not in self._paths:
-            self._topology.roll_call.meet(self._call, advice=_ON_EVERY_RANK)
+    def _join(self, topology: Topology) -> None:
+        follows_paths = self._is_routine and not self._always_votes
+        if not self._is_routine or (follows_paths and self._key not in self._paths):
+            topology.roll_call.meet(self._call, advice=_ON_EVERY_RANK)
         self._has_joined = True
-        ways = self._paths.setdefault(self._key, {}) if self._is_routine else None
-        self._ways = None if self._always_votes else ways
+        self._ways = self._paths.setdefault(self._key, {}) if follows_paths else None
 
-    def _vote(self, wish: int) -> tuple[int, bool]:
-        bounds = torch.tensor([wish, -wish], device=self._topology.device)
-        lowest, negated_highest = self._topology.everyone.all_reduce(bounds, dist.ReduceOp.MIN).tolist()
+    def _vote(self, wish: int, topology: Topology) -> tuple[int, bool]:
+        bounds = torch.tensor([wish, -wish], device=topology.device)
+        lowest, negated_highest = topology.everyone.all_reduce(bounds, dist.ReduceOp.MIN).tolist()
         return lowest, lowest == -negated_highest
 
     def _remember(self, wish: int) -> None:
@@ -95,6 +132,10 @@ class Lockstep:
         if self._remembered > _MAX_REMEMBERED:
             self._paths, self._remembered = {}, 0
 
+    def _describe(self, wish: int) -> str:
+        member = self._members.get(wish // _WISHES_PER_MEMBER)
+        return "finish" if member is None else member.describe(wish % _WISHES_PER_MEMBER)
+
     def _note_divergence(self, wish: int) -> None:
         self._ways = None
         if self._is_routine and not self._always_votes:
@@ -104,3 +145,10 @@ class Lockstep:
                 "agree on each collective, which is slower. Pass find_unused_parameters=True if this is meant.",
                 stacklevel=2,
             )
+
+
+_BY_GROUP: weakref.WeakKeyDictionary[Any, Lockstep] = weakref.WeakKeyDictionary()
+
+
+def lockstep_of(topology: Topology) -> Lockstep:
+    return _BY_GROUP.setdefault(topology.everyone.group, Lockstep())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _GRAD: Any = torch.Tensor.grad
 read_grad, write_grad = _GRAD.__get__, _GRAD.__set__
+_DATA: Any = torch.Tensor.data
 _WEIGHT = "_anyshard_weight"
 
 
@@ -40,6 +42,17 @@ class Piece(nn.Parameter):
     def grad(self) -> None:
         self.grad = None
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self._anyshard_weight.lend(_DATA.__get__(self))
+
+    @data.setter
+    def data(self, data: torch.Tensor) -> None:
+        self._anyshard_weight.assign(data)
+
+    def detach(self) -> torch.Tensor:
+        return self._anyshard_weight.lend(super().detach())
+
     def register_hook(self, hook: Any) -> NoReturn:
         raise refuse_hook(self._anyshard_weight.name)
 
@@ -55,16 +68,21 @@ class Piece(nn.Parameter):
 
 
 class _Retired(nn.Parameter):
-    """A meta-device parameter that a piece replaced. An optimizer that still holds it would train nothing."""
+    """A whole or meta-device parameter that has outlived its use. An optimizer that holds it would train nothing."""
 
     _anyshard_weight: Weight
 
     @property
     def grad(self) -> NoReturn:  # type: ignore[override]
         raise ShardingError(
-            f"This optimizer holds {self._anyshard_weight.name!r} from before the model was wrapped, so it would "
-            "train nothing. Call model.adopt(optimizer), or build it after wrapping."
+            f"This optimizer, or other code, holds a copy of {self._anyshard_weight.name!r} from before wrapping, from "
+            "gathered() or from inside a method. It gets no gradient, and would train nothing. Call "
+            "model.adopt(optimizer), or build it from model.parameters()."
         )
+
+
+def retire(parameter: nn.Parameter) -> None:
+    parameter.__class__ = _Retired
 
 
 allow_foreach(Piece)
@@ -94,7 +112,11 @@ class Weight:
         first = (rank % bucket.plan.shard_size) * bucket.plan.range_length
         #: Where this rank's elements lie in the bucket's shard.
         self.in_shard = slice(max(slot.offset + self.start - first, 0), max(slot.offset + self.stop - first, 0))
-        self.range = bucket.shard[self.in_shard].data
+        self._home = bucket.shard[self.in_shard].data
+        #: The piece's elements. They lie in the shard, unless `piece.data = ...` has pointed it elsewhere.
+        self.range = self._home
+        self._lent: list[weakref.ref[torch.Tensor]] = []
+        self._moved: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
         self.trainable = original.requires_grad
         self.piece: Any = self._become_piece(original)
         #: A leaf on the gathered buffer, which has no memory while that is free.
@@ -137,7 +159,7 @@ class Weight:
         else:
             piece = nn.Parameter(data, original.requires_grad)
             vars(piece).update(vars(original))
-            original.__class__ = _Retired
+            retire(original)
         piece.__class__ = Piece
         return piece
 
@@ -153,13 +175,51 @@ class Weight:
             self._piece_version = self.piece._version
             self.whole.detach().as_strided((0,), (1,)).zero_()
 
-    def fasten(self) -> None:
-        """Take in what `piece.data = ...` put in place of our memory."""
-        piece, expected = self.piece, self.shaped(self.range)
-        if (piece.shape, piece.dtype, piece.device) != (expected.shape, expected.dtype, expected.device):
+    def lend(self, alias: torch.Tensor) -> torch.Tensor:
+        self.bucket.engine.expect_piece_edits()
+        if self.range is self._home:
+            self._lent = [*(each for each in self._lent if each() is not None), weakref.ref(alias)]
+        return alias
+
+    def assign(self, data: torch.Tensor) -> None:
+        """`piece.data = data`. As unsharded, the piece then shares that memory, and older aliases keep their values."""
+        home = self.shaped(self._home)
+        if (data.shape, data.dtype, data.device) != (home.shape, home.dtype, home.device):
             raise ShardingError(
-                f"{self.name!r} was replaced by a {piece.dtype} tensor of shape {tuple(piece.shape)} on {piece.device} "
+                f"{self.name!r} was replaced by a {data.dtype} tensor of shape {tuple(data.shape)} on {data.device} "
                 "after wrapping. Convert the module before wrapping it, or use the param_dtype and device options."
             )
-        expected.copy_(piece.detach())
-        piece.data = expected
+        self.bucket.engine.expect_piece_edits()
+        data = _DATA.__get__(data).contiguous() if not self._comes_home(data) else home
+        if data.data_ptr() == home.data_ptr():
+            self.range = self._home
+        else:
+            self._move_aliases()
+            self.range = data.view(-1)
+        _DATA.__set__(self.piece, data)
+
+    def _move_aliases(self) -> None:
+        """The shard is about to hold other values, and one of these may be a backup of the weight."""
+        aliases = [alias for each in self._lent if (alias := each()) is not None]
+        aliases = [alias for alias in aliases if alias.data_ptr() == self._home.data_ptr()]
+        if aliases:
+            copy = self.shaped(self._home.clone())
+            for alias in aliases:
+                alias.data = copy
+            self._moved = weakref.WeakValueDictionary({id(alias): alias for alias in aliases})
+        self._lent = []
+
+    def _comes_home(self, data: torch.Tensor) -> bool:
+        """Putting such a backup back needs no second copy of the weight."""
+        if self._moved is None or id(data) not in self._moved:
+            return False
+        self._home.copy_(data.reshape(-1))
+        for alias in self._moved.values():
+            alias.data = self.shaped(self._home)
+            self._lent.append(weakref.ref(alias))
+        self._moved = None
+        return True
+
+    def refresh_shard(self) -> None:
+        if self.range is not self._home:
+            self._home.copy_(self.range)

@@ -32,18 +32,15 @@ class Results:
     def finish(self, result: Any) -> Any:
         call = self._call
         result = nested.replace_in_place(result, self._release)
-        if not call.entry.is_forward:
-            _rekey_optimizers(result)
         if self._records:
             nested.replace_in_place(self._arguments, self._release_kept, enters_objects=False)
         keep = functools.partial(nested.replace_in_place, change=self._release_kept, enters_objects=False)
         call.entry.scope.replace_in_attributes(keep)
+        for node in call.inner_nodes:
+            self._link_node(node, is_inner=True)
         # Its loss may have left by a way that we cannot see.
         call.is_in_graph |= self._records and call.entry.is_forward and any(b.is_trainable for b in call.buckets)
         return result
-
-    def link_all(self, result: Any) -> Any:
-        return nested.replace_in_place(result, self._link)
 
     def _release_kept(self, tensor: torch.Tensor) -> torch.Tensor:
         weight = find_weight(tensor)
@@ -71,17 +68,15 @@ class Results:
     def _link(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.requires_grad:
             for node in _nodes_of(tensor):
-                if node not in self._seen:
-                    self._seen.add(node)
-                    self._backward.link(self._call, node)
+                self._link_node(node)
         return tensor
 
+    def _link_node(self, node: Any, is_inner: bool = False) -> None:
+        if node not in self._seen:
+            self._seen.add(node)
+            self._backward.link(self._call, node, is_inner)
 
-def _rekey_optimizers(result: Any) -> None:
-    """An optimizer that a method built may have keyed its first state by the whole weights."""
-    for item in result if isinstance(result, (tuple, list)) else [result]:
-        if isinstance(item, torch.optim.Optimizer):
-            for whole in [key for key in item.state if find_weight(key) and not isinstance(key, Piece)]:
-                weight, state = find_weight(whole), item.state.pop(whole)
-                assert weight is not None
-                item.state[weight.piece] = weight.cut_state(state)
+
+def note_inner_result(call: Call, result: Any) -> Any:
+    call.inner_nodes += [node for tensor in nested.tensors_in(result) for node in _nodes_of(tensor)]
+    return result

@@ -6,6 +6,7 @@ import types
 from collections.abc import Sequence
 from typing import Any, Callable
 
+import torch
 from torch import nn
 
 from anyshard.runtime.bucket import Bucket
@@ -32,19 +33,18 @@ class Scope:
         self._recurrent = [module for module in modules if isinstance(module, nn.RNNBase)]
         #: For each inner module: its attributes, our `forward`, and the instance's own that this shadows.
         self.inner_entries: list[tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = []
-        self.depth = 0
+        #: Whether a backward has entered it other than through a result that we saw. None before the first one.
+        self.leaks: bool | None = None
         #: The scope that ran after this one last time.
         self.follower: Scope | None = None
 
     def open(self) -> list[Any]:
         """Swap in plain dicts of whole weights, which are fast and which torch.compile can trace."""
-        self.depth += 1
         undo: list[Any] = []
         for attributes, _, plain in self._tables:
             undo.append((attributes, "_parameters", attributes["_parameters"]))
             attributes["_parameters"] = plain
-        # A hook can carry off a result from the middle of the unit. With the entries in place, we see it too.
-        if not any(each["_forward_hooks"] or each["_forward_pre_hooks"] for each, _, _ in self.inner_entries):
+        if not self._needs_watching():
             for attributes, entry, shadowed in self.inner_entries:
                 if attributes.get("forward") is entry:
                     undo.append((attributes, "forward", entry))
@@ -55,8 +55,12 @@ class Scope:
             cache_weights(module)
         return undo
 
+    def _needs_watching(self) -> bool:
+        """A hook or a global list can carry off an inner result. With the entries left in place, we see it too."""
+        has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in self.modules[1:])
+        return torch.is_grad_enabled() and (has_hooks or self.leaks is not False)
+
     def close(self, undo: list[Any]) -> None:
-        self.depth -= 1
         for attributes, name, value in undo:
             attributes[name] = value
 

@@ -12,7 +12,7 @@ from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.runtime.bucket import Bucket
 from anyshard.runtime.lanes import CudaLanes, Lanes
-from anyshard.runtime.lockstep import DONE, Lockstep
+from anyshard.runtime.lockstep import lockstep_of
 from anyshard.runtime.pieces import Weight
 from anyshard.topology import Topology
 
@@ -26,10 +26,11 @@ def outside_autograd() -> Iterator[None]:
 
 class Traffic:
     def __init__(self, buckets: Sequence[Bucket], topology: Topology, config: ShardConfig) -> None:
-        self._buckets, self._topology, self._finds_unused = buckets, topology, config.find_unused_parameters
+        self._buckets, self.topology, self._finds_unused = buckets, topology, config.find_unused_parameters
         on_gpu = topology.device.type == "cuda"
         self.lanes = CudaLanes(topology.device, config.limit_all_gathers) if on_gpu else Lanes()
-        self.lockstep = Lockstep(topology, config.find_unused_parameters, self._serve, self._describe)
+        self.lockstep = lockstep_of(topology)
+        self.number = self.lockstep.enrol(self, always_votes=config.find_unused_parameters)
         #: Counts the moments at which shards may have changed.
         self.epoch = 0
         #: In this backward pass, the weights that got a zero gradient, and those that got a real one.
@@ -40,7 +41,7 @@ class Traffic:
         """Forward needs the newest weights. Backward takes those that it finds."""
         if bucket.is_gathered and (in_backward or bucket.epoch == self.epoch):
             return
-        if bucket.plan.shard_size == 1 or self.lockstep.take_turn(self._wish(bucket, in_backward, reduces=False)):
+        if bucket.plan.shard_size == 1 or self.lockstep.take_turn(self._wish(bucket, in_backward, reduces=False), self):
             self._gather(bucket)
 
     def free_if_idle(self, bucket: Bucket) -> None:
@@ -50,7 +51,7 @@ class Traffic:
 
     def reduce(self, bucket: Bucket) -> None:
         self.gather(bucket, in_backward=True)
-        if self.lockstep.take_turn(self._wish(bucket, in_backward=True, reduces=True)):
+        if self.lockstep.take_turn(self._wish(bucket, in_backward=True, reduces=True), self):
             self._reduce(bucket, is_mine=True)
         if bucket.users:
             self.gather(bucket, in_backward=True)
@@ -60,13 +61,14 @@ class Traffic:
     def _gather(self, bucket: Bucket) -> None:
         with self._communicating("gather", bucket):
             if bucket.is_gathered:
+                self._keep_edits(bucket)
                 self.lanes.free(bucket)
             self.lanes.gather(bucket)
         bucket.epoch = self.epoch
 
     def _reduce(self, bucket: Bucket, is_mine: bool) -> None:
         with self._communicating("reduce", bucket):
-            self.lanes.wait_for(bucket)
+            self._keep_edits(bucket)
             gradients, used = bucket.take_gradients() if is_mine else bucket.no_gradients()
             receivers = self._receivers(bucket, used)
             with self.lanes.reducing(gradients):
@@ -76,12 +78,17 @@ class Traffic:
         if bucket.users:
             self.lanes.wait_for_reductions()
 
+    def _keep_edits(self, bucket: Bucket) -> None:
+        self.lanes.wait_for(bucket)
+        if bucket.users:  # a call that is still running
+            bucket.keep_edits()
+
     def _receivers(self, bucket: Bucket, used: set[Weight]) -> list[Weight]:
         if self._finds_unused:
             flags = torch.tensor([weight in used for weight in bucket.weights], dtype=torch.int32, device=bucket.device)
-            flags = self._topology.everyone.all_reduce(flags, dist.ReduceOp.MAX)
+            flags = self.topology.everyone.all_reduce(flags, dist.ReduceOp.MAX)
             return [weight for weight, is_used in zip(bucket.weights, flags.tolist()) if is_used]
-        if self._topology.everyone.size == 1:
+        if self.topology.everyone.size == 1:
             return [weight for weight in bucket.weights if weight in used]
         receivers = [weight for weight in bucket.weights if weight.piece.requires_grad or weight in used]
         self.reached |= used
@@ -89,7 +96,7 @@ class Traffic:
             self.zeroed.update(receivers)
         return receivers
 
-    def _serve(self, wish: int, is_mine: bool) -> None:
+    def serve(self, wish: int, is_mine: bool) -> None:
         """Join in a collective that some ranks need. Backends skip a gather that they have, so all start afresh."""
         bucket, reduces = self._meaning(wish)
         stays = bucket.is_gathered or is_mine
@@ -110,9 +117,7 @@ class Traffic:
         position, reduces = divmod(wish, 2)
         return self._buckets[min(position, 2 * len(self._buckets) - 1 - position)], bool(reduces)
 
-    def _describe(self, wish: int) -> str:
-        if wish == DONE:
-            return "finish"
+    def describe(self, wish: int) -> str:
         bucket, reduces = self._meaning(wish)
         return f"{'reduce' if reduces else 'gather'} {bucket.label}"
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from anyshard.errors import ShardingError
 from anyshard.runtime.calls import Entry
-from anyshard.runtime.pieces import Weight
+from anyshard.runtime.pieces import Weight, retire
 from anyshard.runtime.tables import cache_weights
 from anyshard.runtime.traffic import outside_autograd
 from anyshard.topology import Topology
@@ -71,8 +71,15 @@ class Viewer:
                 self._engine.topology.roll_call.meet(f"The end of {self._call}")
                 for weight in list(self._open):
                     self._write_back(weight)
+            for weight, parameter in self._open.items():
+                weight.piece.requires_grad_(parameter.requires_grad)
+                retire(parameter)
             self._open.clear()
             self._engine.traffic.epoch += 1
+
+    @property
+    def writes_back(self) -> bool:
+        return self._writes_back
 
     @property
     def is_all_open(self) -> bool:

@@ -14,7 +14,8 @@ from torch import nn
 
 from anyshard.errors import ShardingError, did_you_mean
 from anyshard.runtime.engine import Engine
-from anyshard.runtime.pieces import Piece, find_weight
+from anyshard.runtime.pieces import find_weight
+from anyshard.training.local_state import check_state
 from anyshard.versions.optim import fastest_flags
 
 _NEED_WHOLE_TENSORS = re.compile(
@@ -42,7 +43,7 @@ def build_optimizer(engine: Engine, cls: Any, groups: Iterable[Any] | None, opti
         }
     _refuse_by_name(cls, _split_names(members))
     optimizer = cls(members, **options)
-    check_elementwise(optimizer)
+    check_optimizer(optimizer)
     return optimizer
 
 
@@ -59,7 +60,7 @@ def adopt(engine: Engine, optimizer: Any) -> Any:
                 group["params"][position] = weight.piece
                 if state and not any(isinstance(value, torch.Tensor) and value.is_meta for value in state.values()):
                     optimizer.state[weight.piece] = weight.cut_state(state)
-    check_elementwise(optimizer)
+    check_optimizer(optimizer)
     return optimizer
 
 
@@ -80,7 +81,12 @@ def _refuse_by_name(cls: Any, split: list[str]) -> None:
         raise _refusal(cls, split[0])
 
 
-def check_elementwise(optimizer: Any) -> None:
+def check_optimizer(optimizer: Any) -> None:
+    _check_elementwise(optimizer)
+    check_state(optimizer)
+
+
+def _check_elementwise(optimizer: Any) -> None:
     _refuse_by_name(type(optimizer), _split_names(optimizer.param_groups))
     tried = set()
     for group in optimizer.param_groups:
@@ -91,14 +97,6 @@ def check_elementwise(optimizer: Any) -> None:
             tried.add(kind)
             if _trains_pieces_differently(optimizer, settings):
                 raise _refusal(type(optimizer), split[0])
-    for parameter, state in optimizer.state.items():
-        if isinstance(parameter, Piece) and parameter._anyshard_weight.shape != parameter.shape:
-            weight = parameter._anyshard_weight
-            if any(key != "step" and getattr(value, "shape", None) == weight.shape for key, value in state.items()):
-                raise ShardingError(
-                    f"This optimizer has state for {weight.name!r} from before the model was wrapped. "
-                    "Call model.adopt(optimizer)."
-                )
 
 
 def _trains_pieces_differently(optimizer: Any, settings: dict[str, Any]) -> bool:

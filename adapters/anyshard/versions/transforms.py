@@ -44,6 +44,10 @@ def can_compile() -> bool:
     return TORCH >= (2, 1) and sys.version_info[:2] <= newest_python
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
 def never_compile(function: Any) -> Any:
     """Keep torch.compile from tracing into `function`, if the program uses it at all."""
     dynamo = sys.modules.get("torch._dynamo")

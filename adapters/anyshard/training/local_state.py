@@ -1,0 +1,55 @@
+"""An optimizer's own state dict covers one rank's pieces. This keeps it from being taken for another's."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from typing import Any
+
+import torch
+
+from anyshard.errors import ShardingError
+from anyshard.runtime.pieces import Piece, find_weight, weight_of
+
+_STAMP = "anyshard_pieces"
+
+
+def _stamp_of(group: dict[str, Any]) -> int | None:
+    weights = [weight for weight in map(find_weight, group["params"]) if weight is not None and weight.is_split]
+    return zlib.crc32(repr([(weight.start, weight.stop) for weight in weights]).encode()) if weights else None
+
+
+def _stamp_state_dicts(optimizer: Any) -> None:
+    """The stamp goes in the groups, the only place that `load_state_dict` carries into a new optimizer."""
+    reference = weakref.ref(optimizer)
+
+    def state_dict(*args: Any, **kwargs: Any) -> Any:
+        owner: Any = reference()
+        state = type(owner).state_dict(owner, *args, **kwargs)
+        for saved, group in zip(state.get("param_groups", ()), owner.param_groups):
+            if (stamp := _stamp_of(group)) is not None and saved is not group:
+                saved[_STAMP] = stamp
+        return state
+
+    if hasattr(type(optimizer), "state_dict"):
+        vars(optimizer).setdefault("state_dict", state_dict)
+
+
+def check_state(optimizer: Any) -> None:
+    for group in optimizer.param_groups:
+        if group.get(_STAMP, _stamp_of(group)) != _stamp_of(group):
+            raise ShardingError(
+                "This optimizer has loaded the state of another rank's pieces: optimizer.state_dict() covers only the "
+                "rank that calls it. Use model.save(path, optimizer=optimizer) and model.load."
+            )
+        group.pop(_STAMP, None)
+    for piece, state in optimizer.state.items():
+        if isinstance(piece, Piece) and (weight := weight_of(piece)).shape != piece.shape:
+            if any(
+                key != "step" and torch.is_tensor(each) and each.shape == weight.shape for key, each in state.items()
+            ):
+                raise ShardingError(
+                    f"This optimizer has whole state for {weight.name!r}, as from before the model was wrapped. "
+                    "Call model.adopt(optimizer)."
+                )
+    _stamp_state_dicts(optimizer)
