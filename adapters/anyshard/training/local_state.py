@@ -43,13 +43,13 @@ def check_state(optimizer: Any) -> None:
                 "rank that calls it. Use model.save(path, optimizer=optimizer) and model.load."
             )
         group.pop(_STAMP, None)
-    for piece, state in optimizer.state.items():
-        if isinstance(piece, Piece) and (weight := weight_of(piece)).shape != piece.shape:
-            if any(
-                key != "step" and torch.is_tensor(each) and each.shape == weight.shape for key, each in state.items()
-            ):
-                raise ShardingError(
-                    f"This optimizer has whole state for {weight.name!r}, as from before the model was wrapped. "
-                    "Call model.adopt(optimizer)."
-                )
+    for weight in (weight_of(piece) for piece in optimizer.state if isinstance(piece, Piece)):
+        shapes = [
+            each.shape for key, each in optimizer.state[weight.piece].items() if key != "step" and torch.is_tensor(each)
+        ]
+        if weight.shape != weight.piece.shape and weight.shape in shapes:
+            raise ShardingError(
+                f"This optimizer has whole state for {weight.name!r}, as from before the model was wrapped. "
+                "Call model.adopt(optimizer)."
+            )
     _stamp_state_dicts(optimizer)
