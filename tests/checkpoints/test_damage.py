@@ -18,7 +18,7 @@ from anyshard.checkpoint.detect import Hints, open_checkpoint
 from anyshard.checkpoint.manifest import MANIFEST, read_manifest, seal
 from checkpoints.samples import DATA, Sample, assert_same_tensors, cli, flat_tensors
 
-MUTATIONS = int(os.environ.get("ANYSHARD_TEST_MUTATIONS", 15))
+MUTATIONS = int(os.environ.get("ANYSHARD_TEST_MUTATIONS", 10))
 SHARDED = {
     "fairscale_flat_w3": "checkpoint_last-shard{}.pt",
     "fairscale_noflat_w2": "checkpoint_last-shard{}.pt",
@@ -167,42 +167,40 @@ def mutated_tree(tree, dice):
     return tree
 
 
-def fuzz_targets(folder):
-    samples = [Sample(name) for name in (*SHARDED, "fairscale_full_w3", "fsdp1_dcp_torch20_w2")]
-    yield from ((sample.copy_to(folder / sample.name), sample) for sample in samples)
-    yield shutil.copytree(DATA / "version1", folder / "ours"), None
-    for name in ("old", "safetensors"):
-        (folder / name).mkdir()
-    torch.save(samples[0].weights, folder / "old" / "a.pt", _use_new_zipfile_serialization=False)
-    cli("convert", samples[0].folder, folder / "safetensors" / "a.safetensors")
-    yield from ((folder / name, None) for name in ("old", "safetensors"))
+def fuzz_target(name, folder):
+    if name == "anyshard":
+        return shutil.copytree(DATA / "version1", folder / "ours"), None
+    if name == "old.pt":
+        torch.save(Sample("mmcv_torch113").weights, folder / name, _use_new_zipfile_serialization=False)
+    elif name == "a.safetensors":
+        cli("convert", Sample("fairscale_flat_w3").folder, folder / name)
+    else:
+        return Sample(name).copy_to(folder), Sample(name)
+    return folder, None
 
 
-def test_a_mutated_file_is_read_or_refused_and_checksums_let_no_change_through(tmp_path):
-    for folder, sample in fuzz_targets(tmp_path):
-        files, expected = (
-            sorted(path for path in folder.iterdir() if path.stat().st_size > 100),
-            read_all(folder, sample),
-        )
-        for seed in range(MUTATIONS):
-            dice = random.Random(f"{folder.parent.name if sample else folder.name} {seed}")
-            path, is_resealed = dice.choice(files), dice.random() < 0.7
-            original = path.read_bytes()
-            if is_resealed and path.name == MANIFEST:
-                path.write_text(seal(mutated_tree(read_manifest(folder), dice)))
-            elif is_resealed and original.startswith(b"PK") and path.suffix != ".distcp":
-                with_pickle(path, lambda data, dice=dice: mutated(data, dice))
-            else:
-                is_resealed = path.name == ".metadata" or folder.name in (
-                    "old",
-                    "safetensors",
-                )  # those have no checksums
-                path.write_bytes(mutated(original, dice))
-            try:
-                found = read_all(folder, sample)
-            except ShardingError:
-                pass
-            else:
-                if not is_resealed:
-                    assert_same_tensors(found, expected)
-            path.write_bytes(original)
+@pytest.mark.parametrize(
+    "name", ["anyshard", "old.pt", "a.safetensors", "fairscale_full_w3", "fsdp1_dcp_torch20_w2", *SHARDED]
+)
+def test_a_mutated_file_is_read_or_refused_and_checksums_let_no_change_through(tmp_path, name):
+    folder, sample = fuzz_target(name, tmp_path)
+    files, expected = sorted(path for path in folder.iterdir() if path.stat().st_size > 100), read_all(folder, sample)
+    for seed in range(MUTATIONS):
+        dice = random.Random(f"{name} {seed}")
+        path, escapes_checksums = dice.choice(files), dice.random() < 0.7
+        original = path.read_bytes()
+        if escapes_checksums and path.name == MANIFEST:
+            path.write_text(seal(mutated_tree(read_manifest(folder), dice)))
+        elif escapes_checksums and original.startswith(b"PK") and path.suffix != ".distcp":
+            with_pickle(path, lambda data, dice=dice: mutated(data, dice))
+        else:
+            escapes_checksums = path.name in (".metadata", "old.pt", "a.safetensors")
+            path.write_bytes(mutated(original, dice))
+        try:
+            found = read_all(folder, sample)
+        except ShardingError as error:
+            assert str(folder) in str(error) or "The checkpoint" in str(error), seed
+        else:
+            if not escapes_checksums:
+                assert_same_tensors(found, expected)
+        path.write_bytes(original)

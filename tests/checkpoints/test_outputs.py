@@ -112,7 +112,7 @@ def build():
 """
 
 
-@pytest.mark.skipif(TORCH < (2, 13), reason="the transformers extra is tested on the pinned torch and later")
+@pytest.mark.skipif(TORCH != (2, 13), reason="the transformers extra is installed only with the pinned torch")
 def test_transformers_folders_go_both_ways(tmp_path):
     from anyshard.cli.factory import build_model
 

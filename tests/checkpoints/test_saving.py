@@ -78,25 +78,31 @@ def save_until_killed(folder, value, victim, fatal_line, blocking=True):
         future = model.save(folder, optimizer=optimizer, extra=value, blocking=blocking)
         if future is not None:
             future.result()
-    except ShardingError:  # rank 0 took the store with it
+    except RuntimeError:  # rank 0 took the store with it
         threading.Event().wait(ranks.TIMEOUT)
     sys.settrace(None)
     return assassin.lines
 
 
 def test_a_killed_save_leaves_the_old_or_the_new_one_whole(tmp_path):
-    dice, latest, outcomes = random.Random(0), 0, []
+    dice, latest, outcomes = random.Random(KILLS), 0, []
     (tmp_path / "anyshard-notes.json").write_text("mine")
     lines = run_on_ranks(2, save_until_killed, tmp_path, latest, None, 0)
-    for value in range(1, KILLS + 1):
+    for value in range(1, 2 * KILLS):
         victim = dice.choice((0, 0, 1))
         # Rank 0's last lines are those that make the save visible.
         line = lines[victim] - dice.randrange(dice.choice((60, lines[victim])))
-        with pytest.raises(pytest.fail.Exception, match=f"rank {victim} of 2: died with status -9"):
+        try:
             run_on_ranks(2, save_until_killed, tmp_path, value, victim, line, blocking=dice.random() < 0.7)
-        assert value_in(tmp_path) in (latest, value)
-        latest = value_in(tmp_path)
-        outcomes.append(latest == value)
+            latest = value  # this save had fewer lines
+        except pytest.fail.Exception as death:
+            assert f"rank {victim} of 2: died with status -9" in str(death)
+            assert value_in(tmp_path) in (latest, value)
+            latest = value_in(tmp_path)
+            outcomes.append(latest == value)
+        if len(outcomes) == KILLS:
+            break
+    assert len(outcomes) == KILLS
     print(f"{KILLS} kills: {outcomes.count(False)} left the old save, {outcomes.count(True)} the new one")
     run_on_ranks(2, save_until_killed, tmp_path, -1, None, 0)
     assert value_in(tmp_path) == -1 and strangers_in(tmp_path) == {"anyshard-notes.json"}

@@ -35,7 +35,7 @@ class _Column:
 
     @functools.cached_property
     def is_pieces(self) -> bool:
-        return all(len(value.shape) == 1 and not isinstance(value, Spread) for value in self.present)
+        return all(set(value.shape[1:]) <= {1} and not isinstance(value, Spread) for value in self.present)
 
     def is_whole_of(self, holder: Holder) -> bool:
         first = self.values[holder.ranks[0]]

@@ -51,6 +51,13 @@ def read_shards(table: Table, metadata: list[Any], outline: Outline | None) -> N
             table.add(Holder(key, shapes, table.everyone[:1]), row[:1])
             continue
         numel = sum(map(math.prod, shapes.values()))
+        if metadata[0].get("unpadded"):  # our drop-in's pieces, in which a replica's is all padding
+            sizes = tuple(piece.numel for piece, layout in zip(row, layouts) if not layout[index][2])
+            if sum(sizes) != numel:
+                raise table.files.incomplete(key)
+            holders = tuple(rank for rank, layout in enumerate(layouts) if not layout[index][2])
+            table.add(Holder(key, shapes, holders, sizes), [row[rank] for rank in holders])
+            continue
         ranks = _count_shards(table, key, row, numel, [layout[index][2] for layout in layouts])
         holder = Holder(key, shapes, table.everyone[:ranks], padded_sizes(numel, ranks), is_flat=key not in shapes)
         table.add(holder, row[:ranks])

@@ -147,6 +147,10 @@ class Namer:
 
     def _gathered(self, saved: SavedOptimizer, given: list[list[str]] | None) -> OptimizerRecord:
         entries, holders = saved.entries, self.holders
+        if len(saved.groups) > 1:
+            raise MisfitError("It has several groups. Load it with get_shard_from_optim_state_dict.")
+        if self.fairscale_metadata and self.fairscale_metadata.get("unpadded"):  # our drop-in's, which lists no units
+            self.fairscale_metadata = None
         if given is not None:
             if len(given) != 1 or not all(name in self.known for name in given[0]):
                 raise MisfitError("It has one group of the model's parameters, and the given groups are others.")
