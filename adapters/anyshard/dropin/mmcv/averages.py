@@ -40,7 +40,7 @@ def fit(hook: Any, engine: Engine) -> None:
         if weight is not None and buffer is not None:
             if hook.model_parameters[name] is not weight.piece:
                 buffer = weight.cut_state({"average": buffer})["average"]
-            hook.model_parameters[name] = weight.piece.data
+            hook.model_parameters[name] = weight.piece
             hook.model_buffers[buffer_name] = buffers[buffer_name] = buffer
             vars(buffer)[_IS_PIECE] = True
 

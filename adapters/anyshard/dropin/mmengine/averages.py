@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, Callable, NoReturn
 
 import torch
@@ -38,8 +39,11 @@ def start_averaging(hook: Any, before_run: Callable[[Any], None], runner: Any) -
 def _over_pieces(module: Any, prefix: str, weights: dict[str, Weight], aliases: dict[Any, Any]) -> Any:
     """It shares all memory with `module`, and has none of our hooks."""
     view = object.__new__(type(module))
-    # Entries are functions in the instance, which a copy would share, and so run the model itself.
-    attributes = {name: value for name, value in vars(module).items() if not hasattr(value, "__wrapped__")}
+    # Our stand-ins for its methods are functions in the instance. A copy would share them, and so act on the model.
+    entries = {
+        name for name, value in vars(module).items() if inspect.isfunction(value) and hasattr(type(module), name)
+    }
+    attributes = {name: value for name, value in vars(module).items() if name not in entries}
     blank = vars(nn.Module())
     vars(view).update(attributes, forward=_refuse_call, _parameters={})
     vars(view).update({name: blank[name] for name in ("_state_dict_hooks", "_load_state_dict_pre_hooks")})

@@ -29,11 +29,11 @@ def attach(optimizer: Any) -> None:
     for engine in engines:
         adopt(engine, optimizer)
     if engines:
-        optimizer.state_dict = functools.partial(_whole_state, optimizer, optimizer.state_dict)
+        optimizer.state_dict = functools.partial(_whole_state, optimizer)
         optimizer.load_state_dict = functools.partial(_load_whole_state, optimizer, optimizer.load_state_dict)
 
 
-def _whole_state(optimizer: Any, stock: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def _whole_state(optimizer: Any) -> dict[str, Any]:
     standby, members = Standby.acting(), members_of(optimizer)
     if standby is None:
         holdings = Holdings(engines_among(members), {"": optimizer})
@@ -41,7 +41,7 @@ def _whole_state(optimizer: Any, stock: Callable[[], dict[str, Any]]) -> dict[st
     else:
         described, fetch = standby.ask("describe", standby.holdings.key_of(optimizer)), standby.fetch  # type: ignore[assignment]
     wholes = iter(fetch([source for _, sources in described.values() for source in sources.values()], "cpu"))
-    packed = stock()
+    packed = type(optimizer).state_dict(optimizer)  # the instance's own would mark it as one rank's
     is_split = [bool(weight and weight.is_split) for weight in map(find_weight, members)]
     state = {position: each for position, each in packed["state"].items() if not is_split[position]}
     for position, (plain, sources) in described.items():
