@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import fairscale.nn
 import pytest
 import torch
@@ -77,7 +79,10 @@ def test_local_and_optimizer_states_round_trip(backend):
     model, plain = nested(0, backend=backend), seeded(Net).to(device())
     optimizers = grouped(model), grouped(plain)
     train_both(model, plain, optimizers=optimizers)
-    local, full = model.local_state_dict(), model.gather_full_optim_state_dict(optimizers[0])
+    as_in_fairseq = SimpleNamespace(
+        param_groups=optimizers[0].param_groups, state_dict=lambda: {**optimizers[0].state_dict(), "loss_scale": 4}
+    )
+    local, full = model.local_state_dict(), model.gather_full_optim_state_dict(as_in_fairseq)
     assert (full is None) == (rank() > 0)
     shards, metadata = from_all(local), from_all(model.local_metadata_dict())
     for cls in (FSDP, fairscale.nn.FullyShardedDataParallel):
@@ -87,7 +92,9 @@ def test_local_and_optimizer_states_round_trip(backend):
     with pytest.raises(ShardingError, match="shift"):
         resumed.load_local_state_dict({key: value for key, value in local.items() if key != "shift"})
     resumed.load_local_state_dict(local)
-    optimizer.load_state_dict(resumed.get_shard_from_optim_state_dict(from_all(full)[0]))
+    shard = resumed.get_shard_from_optim_state_dict(from_all(full)[0])
+    assert shard["loss_scale"] == 4
+    optimizer.load_state_dict(shard)
     train_both(resumed, plain, steps=[2], optimizers=(optimizer, optimizers[1]))
 
 

@@ -12,6 +12,7 @@ from anyshard.checkpoint.live import by_key, group_names
 from anyshard.runtime.engine import Engine
 from anyshard.runtime.pieces import Weight
 from anyshard.runtime.viewer import collect
+from anyshard.training.local_state import _STAMP
 
 
 def gather_state(engine: Engine, optimizer: Any, call: str) -> dict[str, Any] | None:
@@ -20,7 +21,10 @@ def gather_state(engine: Engine, optimizer: Any, call: str) -> dict[str, Any] | 
     with topology.roll_call.together(call):
         by_key(optimizer)
         names = group_names(engine, optimizer)
-    local = {weight.name: optimizer.state.get(weight.piece, {}) for weight in engine.weights}
+        saved = optimizer.state_dict()  # all that an optimizer's wrapper, such as fairseq's, offers
+    local: dict[str, Any] = {weight.name: {} for weight in engine.weights}
+    for group, members in zip(saved["param_groups"], names):
+        local.update({name: saved["state"].get(index, {}) for index, name in zip(group["params"], members)})
     # A rank with an empty piece has no state, so it must hear from the others what there is to gather.
     outlines: list[Any] = [{w.name: _outline(w, local[w.name]) for w in engine.weights if w.range.numel()}]
     if topology.everyone.size > 1:
@@ -37,8 +41,10 @@ def gather_state(engine: Engine, optimizer: Any, call: str) -> dict[str, Any] | 
                 state[key] = whole.cpu()
         if state:
             states[weight.name] = state
-    groups = [{**group, "params": members} for group, members in zip(optimizer.param_groups, names)]
-    return {"state": states, "param_groups": groups} if topology.everyone.rank == 0 else None
+    groups = [{**group, "params": members} for group, members in zip(saved["param_groups"], names)]
+    for group in groups:
+        group.pop(_STAMP, None)  # it says whose pieces the state is for, and this is whole
+    return {**saved, "state": states, "param_groups": groups} if topology.everyone.rank == 0 else None
 
 
 def _outline(weight: Weight, state: Mapping[str, Any]) -> tuple[dict[str, torch.dtype], dict[str, Any]]:

@@ -208,7 +208,9 @@ def _units_by_glob(patterns: list[str] | None, holders: list[Holder]) -> dict[st
 
 
 def _group(saved: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    return {**in_memory({key: value for key, value in saved.items() if key != "param_names"}), "params": names}
+    # "anyshard_pieces" ties a state dict to one rank's pieces, and this state is whole.
+    settings = {key: value for key, value in saved.items() if key not in ("param_names", "anyshard_pieces")}
+    return {**in_memory(settings), "params": names}
 
 
 def _regrouped(singles: list[dict[str, Any]], given: list[list[str]] | None) -> list[dict[str, Any]]:

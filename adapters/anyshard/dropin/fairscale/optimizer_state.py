@@ -36,6 +36,7 @@ def gather(engine: Engine, units: Sequence[Unit], optimizer: Any) -> dict[str, A
     order = [[index_of[name] for name in group["params"]] for group in named["param_groups"]]
     listed = [range(len(indexed))] if len(order) == 1 else order
     return {
+        **named,
         "state": {index: states[weight.name] for index, (_, weight) in enumerate(indexed) if weight.name in states},
         "param_groups": [{**group, "params": sorted(each)} for group, each in zip(named["param_groups"], listed)],
         "param_id_map": {index: number if number in stateful else None for index, (number, _) in enumerate(indexed)},
@@ -59,7 +60,8 @@ def cut(engine: Engine, units: Sequence[Unit], full: Mapping[str, Any]) -> dict[
         groups.append({**group, "params": list(range(len(members), len(members) + len(weights)))})
         members += weights
     state = {i: cut_state(w, states[w]) for i, w in enumerate(members) if w in states and w.range.numel()}
-    return {"state": state, "param_groups": groups}
+    rest = {key: value for key, value in full.items() if key not in ("param_id_map", "uncollected_local_ids", _ORDER)}
+    return {**rest, "state": state, "param_groups": groups}  # the rest may be a loss scale
 
 
 def _check_fit(indexed: Sequence[tuple[int, Weight]], full: Mapping[str, Any]) -> None:
