@@ -92,7 +92,9 @@ def assert_close(actual, expected, tolerance=1e-5, name=""):
 
 def assert_same_gradients(model, plain, tolerance=1e-5):
     """Joins the ranks' pieces by hand, so that it does not rest on the code under test."""
-    everyone = from_all({name: None if p.grad is None else p.grad.cpu() for name, p in model.named_parameters()})
+    mine = {name: piece.grad for name, piece in model.named_parameters()}
+    # As lists, since unpickling tensors would take a quarter of the suite's time.
+    everyone = from_all({name: None if part is None else part.flatten().tolist() for name, part in mine.items()})
     for name, parameter in plain.named_parameters():
         parts = [gradients[name] for gradients in everyone]
         if parameter.grad is None:
@@ -100,7 +102,7 @@ def assert_same_gradients(model, plain, tolerance=1e-5):
             continue
         assert all(part is not None for part in parts), f"{name} has no gradient"
         expected = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
-        copies = torch.cat([part.flatten() for part in parts]).view(-1, *parameter.shape)
+        copies = torch.cat([torch.tensor(part, dtype=mine[name].dtype) for part in parts]).view(-1, *parameter.shape)
         assert len(copies) >= 1
         for copy in copies:
             assert_close(copy, expected, tolerance, name)

@@ -56,6 +56,8 @@ def _join(index, count, ports):
 
 def _run_rank(function, index, count, ports, pipe):
     try:
+        if hasattr(os, "SCHED_BATCH"):  # with few cores, gloo's thread would spin on a lock whose holder it preempted
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         _join(index, count, ports)
         report = (True, pickle.dumps(function()))
     except BaseException:

@@ -100,13 +100,13 @@ class RollCall:
         if store.add(f"{key}/count", 1) == len(self.ranks):
             self._forget_previous_round()
             self._decide(key, store.compare_set(f"{key}/problem", "", _PRESENT).decode())
-        deadline, pause = time.monotonic() + self.timeout, 1e-4
+        deadline, pause = time.monotonic() + self.timeout, 3e-4
         # Polled: on old torch a store's own wait breaks the connection when it times out.
         while (verdict := self._verdict(key)) == _PENDING:
             if time.monotonic() > deadline:
                 self._decide(key, _ABANDONED + self._name_missing(key, call, advice))
             time.sleep(pause)
-            pause = min(pause * 1.2, 0.05)
+            pause = min(pause * 1.3, 0.05)
         if verdict.startswith(_FAILED):
             self._wait_until_all_know(key)
         return verdict
