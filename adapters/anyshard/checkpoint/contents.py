@@ -57,8 +57,12 @@ class StoredTensor(abc.ABC):
         return self.read(0, self.numel).view(self.shape)
 
     def parts(self, length: int = PART_ELEMENTS) -> Iterator[torch.Tensor]:
+        width = width_of(self.dtype)
         for start in range(0, self.numel, length):
-            yield self.read(start, min(start + length, self.numel))
+            # Not torch.empty: glibc reuses its aligned blocks badly, so memory would creep up.
+            part = bytearray(min(length, self.numel - start) * width)
+            self.fill(memoryview(part), start * width)
+            yield torch.frombuffer(part, dtype=self.dtype)
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:

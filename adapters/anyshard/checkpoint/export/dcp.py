@@ -46,7 +46,7 @@ def write_dcp(contents: Contents, folder: Path) -> None:
 def _with_stand_ins(value: Any, meant: dict[int, Any]) -> Any:
     """torch's flattening knows only real tensors, and drops an empty dict."""
     if isinstance(value, StoredTensor) or (type(value) is dict and not value):
-        stand_in = object() if type(value) is dict else torch.empty(value.shape, dtype=value.dtype, device="meta")
+        stand_in = object() if isinstance(value, dict) else torch.empty(value.shape, dtype=value.dtype, device="meta")
         meant[id(stand_in)] = value
         return stand_in
     if type(value) is dict:
