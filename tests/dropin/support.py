@@ -25,6 +25,10 @@ _spec = importlib.util.spec_from_file_location("legacy_model", LEGACY / "model.p
 legacy = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(legacy)
 
+if importlib.util.find_spec("transformers.conversion_mapping"):
+    # transformers 5 takes a second to build this table, which every forked rank would repeat.
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("legacy")
+
 
 def real_fairscale():
     return cpu.for_fairscale(False) if device().type == "cpu" else contextlib.nullcontext()
