@@ -32,8 +32,8 @@ def gather_state(engine: Engine, optimizer: Any, call: str) -> dict[str, Any] | 
         dist.all_gather_object(outlines, mine, group=topology.everyone.group)
     states: dict[str, dict[str, Any]] = {}
     for weight in engine.weights:
-        found: list[Any] = [outline[weight.name] for outline in outlines if weight.name in outline]
-        dtypes, state = found[0] if found else ({}, {})
+        found: list[Any] = [outline[weight.name] for outline in outlines if weight.name in outline] or [({}, {})]
+        dtypes, state = found[0]
         for key, dtype in dtypes.items():
             part = local[weight.name][key] if weight.range.numel() else torch.empty(0, dtype=dtype)
             whole = collect(topology, weight, part)

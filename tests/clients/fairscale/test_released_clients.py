@@ -46,11 +46,11 @@ def test_torchscale_wraps_and_checkpoints_its_own_layers(backend):
 
 
 @on_ranks(2)
-def test_esm_infers_with_offload_and_mixed_precision(backend):
+def test_esm_infers_with_offload_and_mixed_precision(sharding_backend):
     def esm2():
         return esm.ESM2(num_layers=2, embed_dim=16, attention_heads=2).eval()
 
-    dropin.install(backend)
+    dropin.install(sharding_backend)
     from fairscale.nn.data_parallel import FullyShardedDataParallel
     from fairscale.nn.wrap import enable_wrap, wrap
 
