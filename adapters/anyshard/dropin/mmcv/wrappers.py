@@ -10,6 +10,8 @@ import torch
 from mmcv.parallel import MODULE_WRAPPERS
 from torch import nn
 
+from anyshard.backends import registry
+from anyshard.config import ShardConfig
 from anyshard.dropin.mmcv import averages, runners
 from anyshard.dropin.mmcv.scatter import scatter
 from anyshard.dropin.openmmlab.wrapper import Wrapper
@@ -88,6 +90,7 @@ class FSDP2Wrapper(MMShardedModel):
         # What is only moved to the device computes in its own dtype, since nothing casts its inputs.
         for inner in set(module.modules()) - sharded:
             vars(inner)[KEEPS_PRECISION] = True
+        hybrid_sharding = hybrid_sharding and registry.find(ShardConfig(backend=backend).backend).shards
         options = {
             "backend": backend,
             "units": units,
