@@ -62,22 +62,24 @@ class RollCall:
         if len(self.ranks) == 1:
             return [value]
         slot = self._meet(call, None, json.dumps(value), "")
-        values = [json.loads(self._store.get(f"{slot}/{rank}")) for rank in ranks]
+        with _needing_the_store():
+            values = [json.loads(self._store.get(f"{slot}/{rank}")) for rank in ranks]
         self.meet(call)  # the store may live in a rank that exits right after this
         return values
 
     def _meet(self, call: str, failure: BaseException | None, payload: str | None, advice: str) -> str:
         verdict = _PRESENT if failure is None else _FAILED + _describe(call, failure)
         slot = f"{self._prefix}/value"
-        while len(self.ranks) > 1:
-            _ROUNDS[self._prefix] += 1
-            key = f"{self._prefix}/{_ROUNDS[self._prefix]}"
-            # The others gave up on this round before we came, so they are at a later one.
-            if not self._verdict(key).startswith(_ABANDONED):
-                if payload is not None:
-                    self._store.set(f"{slot}/{self.rank}", payload)
-                verdict = self._attend(key, call, failure, advice)
-                break
+        with _needing_the_store():
+            while len(self.ranks) > 1:
+                _ROUNDS[self._prefix] += 1
+                key = f"{self._prefix}/{_ROUNDS[self._prefix]}"
+                # The others gave up on this round before we came, so they are at a later one.
+                if not self._verdict(key).startswith(_ABANDONED):
+                    if payload is not None:
+                        self._store.set(f"{slot}/{self.rank}", payload)
+                    verdict = self._attend(key, call, failure, advice)
+                    break
         if verdict != _PRESENT:
             if isinstance(failure, ShardingError):
                 raise failure
@@ -126,10 +128,7 @@ class RollCall:
                 time.sleep(0.005)
 
     def _verdict(self, key: str) -> str:
-        try:
-            return str(self._store.compare_set(f"{key}/verdict", "", _PENDING).decode())
-        except RuntimeError as error:
-            raise ShardingError("Lost contact with the other ranks. One of them has exited: see its output.") from error
+        return str(self._store.compare_set(f"{key}/verdict", "", _PENDING).decode())
 
     def _decide(self, key: str, verdict: str) -> None:
         self._store.compare_set(f"{key}/verdict", _PENDING, verdict)
@@ -144,6 +143,14 @@ class RollCall:
             f"{call} must be called on every rank, but {name_ranks(missing)} did not call it within "
             f"{self.timeout:g} seconds. {advice or 'Move it out of any `if rank == 0`, or raise the timeout option.'}"
         )
+
+
+@contextlib.contextmanager
+def _needing_the_store() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ShardingError("Lost contact with the other ranks. One of them has exited: see its output.") from error
 
 
 def _describe(call: str, failure: BaseException) -> str:

@@ -78,7 +78,7 @@ def save_until_killed(folder, value, victim, fatal_line, blocking=True):
         future = model.save(folder, optimizer=optimizer, extra=value, blocking=blocking)
         if future is not None:
             future.result()
-    except RuntimeError:  # rank 0 took the store with it
+    except ShardingError:  # rank 0 took the store with it
         threading.Event().wait(ranks.TIMEOUT)
     sys.settrace(None)
     return assassin.lines

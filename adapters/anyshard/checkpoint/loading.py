@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ def load(engine: Engine, path: Path, optimizer: Any) -> Any:
         units = [unit.name for unit in engine.plan.units if unit.name]
         hints = Hints(lambda: skeleton_of(engine.root), units, groups, weights_only=not optimizers)
         contents = open_checkpoint(path, hints)
+        for note in contents.notes if roll_call.rank == 0 else ():
+            warnings.warn(f"anyshard: {note}", stacklevel=3)
         extra = in_memory(contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0])
         buffers = buffers_of(engine)
         shapes = {weight.slot.names: weight.shape for weight in engine.weights}
