@@ -12,7 +12,7 @@ from anyshard.checkpoint.live import by_key, group_names
 from anyshard.runtime.engine import Engine
 from anyshard.runtime.pieces import Weight
 from anyshard.runtime.viewer import collect
-from anyshard.training.local_state import _STAMP
+from anyshard.training.local_state import STAMP
 
 
 def gather_state(engine: Engine, optimizer: Any, call: str) -> dict[str, Any] | None:
@@ -43,7 +43,7 @@ def gather_state(engine: Engine, optimizer: Any, call: str) -> dict[str, Any] | 
             states[weight.name] = state
     groups = [{**group, "params": members} for group, members in zip(saved["param_groups"], names)]
     for group in groups:
-        group.pop(_STAMP, None)  # it says whose pieces the state is for, and this is whole
+        group.pop(STAMP, None)  # it says whose pieces the state is for, and this is whole
     return {**saved, "state": states, "param_groups": groups} if topology.everyone.rank == 0 else None
 
 

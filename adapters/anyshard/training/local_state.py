@@ -11,7 +11,7 @@ import torch
 from anyshard.errors import ShardingError
 from anyshard.runtime.pieces import Piece, find_weight, weight_of
 
-_STAMP = "anyshard_pieces"
+STAMP = "anyshard_pieces"
 
 
 def _stamp_of(group: dict[str, Any]) -> int | None:
@@ -28,7 +28,7 @@ def _stamp_state_dicts(optimizer: Any) -> None:
         state = type(owner).state_dict(owner, *args, **kwargs)
         for saved, group in zip(state.get("param_groups", ()), owner.param_groups):
             if (stamp := _stamp_of(group)) is not None and saved is not group:
-                saved[_STAMP] = stamp
+                saved[STAMP] = stamp
         return state
 
     if hasattr(type(optimizer), "state_dict"):
@@ -37,12 +37,12 @@ def _stamp_state_dicts(optimizer: Any) -> None:
 
 def check_state(optimizer: Any) -> None:
     for group in optimizer.param_groups:
-        if group.get(_STAMP, _stamp_of(group)) != _stamp_of(group):
+        if group.get(STAMP, _stamp_of(group)) != _stamp_of(group):
             raise ShardingError(
                 "This optimizer has loaded the state of another rank's pieces: optimizer.state_dict() covers only the "
                 "rank that calls it. Use model.save(path, optimizer=optimizer) and model.load."
             )
-        group.pop(_STAMP, None)
+        group.pop(STAMP, None)
     for weight in (weight_of(piece) for piece in optimizer.state if isinstance(piece, Piece)):
         shapes = [
             each.shape for key, each in optimizer.state[weight.piece].items() if key != "step" and torch.is_tensor(each)
