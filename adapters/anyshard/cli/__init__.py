@@ -17,7 +17,10 @@ _COMMANDS = {
     "diff": "Show how two checkpoints differ.",
     "doctor": "Show what works in this environment, and why the rest does not.",
     "inspect": "Show what a checkpoint is and holds.",
+    "plan": "Show a model's units and bytes per rank, with no ranks and no weights.",
     "run": "Run an unedited script with the drop-ins installed.",
+    "scan": "Find, and rewrite, code that is tied to one backend.",
+    "verify": "Train on each backend beside the unsharded model, and compare.",
 }
 
 
