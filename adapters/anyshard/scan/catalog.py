@@ -1,0 +1,215 @@
+"""The names that tie code to a backend, and what anyshard has for each."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import NamedTuple
+
+DROP_IN = "anyshard.dropin.fairscale"
+DROP_IN_NAMES = {
+    *("FullyShardedDataParallel", "TrainingState", "ShardedGradScaler", "checkpoint_wrapper"),
+    *("enable_wrap", "wrap", "auto_wrap", "auto_wrap_bn", "default_auto_wrap_policy", "config_auto_wrap_policy"),
+}
+#: Code also uses these without FullyShardedDataParallel, and then they tie it to no backend.
+COMPANIONS = {"ShardedGradScaler", "checkpoint_wrapper", "is_checkpointing", "is_recomputing", "disable_checkpointing"}
+#: Paths into these are never looked up in the code base.
+LIBRARIES = {"torch", "fairscale", "mmcv", "mmengine", "anyshard"}
+TITLES = {"fairscale": "fairscale", "fsdp1": "FSDP1", "fsdp2": "FSDP2"}
+
+_SHARDING = {"FullyShardedDataParallel", "MMFullyShardedDataParallel", "enable_wrap", "auto_wrap", "wrap"}
+_SHARDING |= {"fully_shard", "FSDPModule", "ShardedModel"}
+
+
+def _each(equivalents: dict[str, str]) -> dict[str, str]:
+    return {name: equivalent for names, equivalent in equivalents.items() for name in names.split()}
+
+
+_SAVE = "model.save(path, optimizer=optimizer)"
+_LOAD = "model.load(path, optimizer=optimizer)"
+_INSTALL = f"served under `anyshard run` or {DROP_IN}.install()"
+_OTHER_DEVICES = "none: anyshard is for CUDA and the CPU"
+_OPENMMLAB = "anyshard.dropin.{}.MMShardedModel, or the unedited script under `anyshard run`"
+
+#: Methods and attributes of a wrapped model, whose names are unusual enough to be recognised on any object.
+MEMBERS = {
+    "fairscale": _each(
+        {
+            "summon_full_params": "the same on the drop-in; model.gathered(writeback=True)",
+            "local_state_dict local_metadata_dict gather_full_optim_state_dict": f"the same on the drop-in; {_SAVE}",
+            "load_local_state_dict get_shard_from_optim_state_dict": f"the same on the drop-in; {_LOAD}",
+            "consolidate_shard_weights": "the same on the drop-in; `anyshard convert`",
+        }
+    ),
+    "fsdp1": _each(
+        {
+            "summon_full_params": "model.gathered(writeback=True)",
+            "state_dict_type set_state_dict_type": f"model.state_dict(rank0_only=...), or {_SAVE}",
+            "optim_state_dict full_optim_state_dict sharded_optim_state_dict": _SAVE,
+            "optim_state_dict_to_load scatter_full_optim_state_dict shard_full_optim_state_dict": _LOAD,
+            "flatten_sharded_optim_state_dict rekey_optim_state_dict": _LOAD,
+            "fsdp_modules": "model.plan.units",
+        }
+    ),
+    "fsdp2": _each(
+        {
+            "set_requires_gradient_sync": "model.no_sync()",
+            "unshard": "model.gathered()",
+            "reshard": "model.reshard()",
+            "set_reduce_scatter_unused_params": "the option find_unused_parameters",
+            "set_modules_to_backward_prefetch set_modules_to_forward_prefetch": "the option prefetch",
+            "set_reshard_after_forward": "the options strategy and reshard_root",
+        }
+    ),
+}
+_EQUIVALENTS = {
+    "fairscale": {
+        **{name: f"{DROP_IN}.{name}" for name in DROP_IN_NAMES},
+        **_each({"get_fsdp_instances ProcessGroupName": _INSTALL}),
+        **_each({"FlattenParamsWrapper FlatParameter": f"for isinstance only, {_INSTALL}"}),
+        **_each({"is_checkpointing is_recomputing": "torch.is_grad_enabled(), which is false in the first run"}),
+        **_each({"no_pre_load_state_dict_hook disable_checkpointing": "none"}),
+    },
+    "fsdp1": _each(
+        {
+            "FullyShardedDataParallel": "anyshard.ShardedModel(module, ShardConfig.from_fsdp1(**arguments))",
+            "fully_shard": "anyshard.ShardedModel(module, units=...)",
+            "ShardingStrategy": 'the option strategy: "full", "grad_op", "hybrid" or "none"',
+            "MixedPrecision": "the options param_dtype, reduce_dtype, buffer_dtype and cast_inputs",
+            "CPUOffload": "the option offload",
+            "BackwardPrefetch": 'the option prefetch: "pre" or "post"',
+            "transformer_auto_wrap_policy lambda_auto_wrap_policy always_wrap_policy": "the option units",
+            "ModuleWrapPolicy CustomPolicy ParamExecOrderWrapPolicy enable_wrap wrap": "the option units",
+            "size_based_auto_wrap_policy": "the option min_params",
+            "ShardedGradScaler": "model.grad_scaler()",
+            "StateDictType StateDictConfig StateDictSettings": MEMBERS["fsdp1"]["state_dict_type"],
+            "FullStateDictConfig": "model.state_dict(rank0_only=...)",
+            "ShardedStateDictConfig LocalStateDictConfig OptimStateDictConfig OptimStateKeyType": _SAVE,
+            "FullOptimStateDictConfig ShardedOptimStateDictConfig LocalOptimStateDictConfig": _SAVE,
+            "FlatParameter": "none is needed: model.parameters() keeps the plain model's names",
+            "_reshard": "model.reshard()",
+        }
+    ),
+    "fsdp2": _each(
+        {
+            "fully_shard": "one anyshard.ShardedModel(root, ShardConfig.from_fsdp2(units=[...], **arguments))",
+            "FSDPModule": "anyshard.ShardedModel",
+            "MixedPrecisionPolicy": "the options param_dtype, reduce_dtype and cast_inputs",
+            "OffloadPolicy CPUOffloadPolicy": "the option offload",
+            "register_fsdp_forward_method": "none is needed on the root; the option methods for inner units",
+            "DataParallelMeshDims": 'the option mesh, with one axis such as mesh["dp"]',
+            "UnshardHandle": "model.gathered()",
+        }
+    ),
+    "mmcv": _each(
+        {
+            "MMDistributedDataParallel": _OPENMMLAB.format("mmcv"),
+            "MMDataParallel": "it can stay for one process; anyshard.dropin.mmcv.MMShardedModel on several",
+            "MLUDataParallel MPSDataParallel NPUDataParallel MLUDistributedDataParallel": _OTHER_DEVICES,
+            "NPUDistributedDataParallel": _OTHER_DEVICES,
+        }
+    ),
+    "mmengine": _each(
+        {
+            "MMDistributedDataParallel MMSeparateDistributedDataParallel": _OPENMMLAB.format("mmengine"),
+            "MMFullyShardedDataParallel": "anyshard.dropin.mmengine.MMShardedModel",
+        }
+    ),
+    "anyshard": _each({"ShardedModel FullyShardedDataParallel enable_wrap": ""}),
+}
+
+_FSDP2_MODULES = r"(_composable\.fsdp|fsdp\._fully_shard)(\._fsdp_\w+|\._?fully_shard(?=\.(?!state\b)))?"
+_FSDP1_MODULES = r"fully_sharded_data_parallel|wrap|api|sharded_grad_scaler|_?flat_param|flatten_params_wrapper"
+_FSDP1_MODULES += r"|utils|_\w*(utils|extensions|trace)|_fully_shard"
+_FAIRSCALE_MODULES = r"data_parallel\.fully_sharded_data_parallel|wrap\.auto_wrap|misc\.flatten_params_wrapper"
+_FAIRSCALE_MODULES += r"|(checkpoint|misc)\.checkpoint_activations"
+#: The first that fits decides. Each has a backend, a pattern of modules, and whether all names in those count.
+_HOMES = [
+    (backend, re.compile(rf"(?:{modules})\.(?P<name>\w+)\.?(?P<member>\w*)"), takes_any_name)
+    for backend, modules, takes_any_name in (
+        ("fairscale", rf"fairscale\.nn\.({_FAIRSCALE_MODULES})", True),
+        ("fairscale", r"fairscale\.nn(\.data_parallel|\.wrap|\.checkpoint|\.misc)?", False),
+        ("fairscale", r"fairscale\.(optim\.grad_scaler|(internal|utils)\.parallel)", False),
+        ("fsdp2", rf"torch\.distributed\.{_FSDP2_MODULES}", True),
+        ("fsdp2", r"torch\.distributed\.fsdp", False),
+        ("fsdp1", rf"torch\.distributed\.fsdp\.({_FSDP1_MODULES})", True),
+        ("fsdp1", r"torch\.distributed\.(fsdp|_composable)", False),
+        ("fsdp2", rf"torch\.distributed\.fsdp(?!\.({_FSDP1_MODULES})\b)", True),  # FSDP1 gets no new names
+        ("mmcv", r"mmcv\.(parallel|device\.\w+)(\.distributed(_deprecated)?|\.data_parallel)?", False),
+        ("mmengine", r"mmengine\.model(\.wrappers(\.\w*distributed)?)?", False),
+        ("anyshard", r"anyshard(\.dropin\.fairscale)?", False),
+    )
+]
+
+#: Arguments that the translation refuses, with the repair.
+REFUSED_ARGUMENTS = {
+    "fairscale": {
+        "no_broadcast_optim_state": "keep parameters that differ between ranks outside the model",
+        "force_input_to_fp32": "call .float() on the inputs in that module's forward",
+        "gradient_predivide_factor": "against overflow, pass fp32_reduce_scatter=True",
+        "single_rank_pg": "drop it",
+    },
+    "fsdp1": _each(
+        {
+            "ignored_modules ignored_states ignored_parameters": "the option exclude, which averages their gradients",
+            "param_init_fn": "the option init, whose function only sets values",
+            "keep_low_precision_grads _module_classes_to_ignore": "drop it",
+        }
+    ),
+    "fsdp2": _each(
+        {
+            "ignored_params": "the option exclude, which averages their gradients",
+            "shard_placement_fn": "drop it",
+            "dp_mesh_dims": "pass the data-parallel axis as mesh",
+            "output_dtype param_dtype_override_fn": "cast in the module's forward",
+        }
+    ),
+}
+#: Members of fairscale's wrapper and parameters that the drop-in refuses or lacks.
+REFUSED_MEMBERS = _each(
+    {
+        "set_gradient_divide_factors gradient_predivide_factor gradient_postdivide_factor": "scale the loss instead",
+        "append_shared_param": "drop it: the outermost wrap finds tied parameters",
+        "_post_backward_hook": "edit the parameters' .grad after backward",
+        "_fsdp_wrapped_module _fpw_module": "model.module.module is the plain module",
+        "_rebuild_full_params _use_full_params _full_param_padded": "model.summon_full_params()",
+        "_free_full_params _use_fp32_param_shard": "drop it: weights are freed after a forward without gradients",
+        "_fp32_shard _fp16_shard flat_param flat_params flat_param_0": "model.parameters(), which are never merged",
+    }
+)
+
+
+class Symbol(NamedTuple):
+    backend: str
+    name: str
+    #: What is read from it, as in `StateDictType.FULL_STATE_DICT`.
+    member: str
+    #: How many parts of the dotted path come after the name.
+    tail: int
+
+    @property
+    def shards(self) -> str | None:
+        """The backend that code which mentions this shards with."""
+        return self.backend.replace("mmengine", "fsdp1") if self.name in _SHARDING else None
+
+    @property
+    def equivalent(self) -> str:
+        fallback = _EQUIVALENTS[self.backend].get(self.name, "none")
+        return MEMBERS.get(self.backend, {}).get(self.member, fallback)
+
+
+@functools.cache
+def symbol_at(path: str) -> Symbol | None:
+    for backend, pattern, takes_any_name in _HOMES:
+        if (found := pattern.match(path)) and (takes_any_name or found["name"] in _EQUIVALENTS[backend]):
+            return Symbol(backend, found["name"], found["member"], path.count(".", found.end("name")))
+    return None
+
+
+def may_matter(text: str) -> bool:
+    """False only for a file that cannot import any of these names from its library."""
+    if "fairscale" in text or "ShardedModel" in text:
+        return True
+    if "distributed" in text and ("fsdp" in text or "_composable" in text):
+        return bool(re.search(r"\b(fsdp|_composable)\b", text))
+    return "DataParallel" in text and bool(re.search(r"(MM|MLU|MPS|NPU)\w*DataParallel", text))

@@ -1,0 +1,189 @@
+"""Follows names through imports, assignments and subclasses, across files. It parses only those that can matter."""
+
+from __future__ import annotations
+
+import collections
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from anyshard.scan import sources
+from anyshard.scan.catalog import LIBRARIES, Symbol, may_matter, symbol_at
+from anyshard.scan.outline import Alias, Binding, Import, Mention, Outline, Scope
+from anyshard.scan.sources import Source
+from anyshard.scan.syntax import Chain
+
+_HINTS_OF_A_TRAP = ("clip_grad_norm", "GradScaler", "state_dict", "save_pretrained")
+
+
+class Target(NamedTuple):
+    """What a name may stand for: a library's dotted path, or a top-level name in `source`."""
+
+    path: str
+    source: Source | None = None
+    is_subclass: bool = False
+
+    @property
+    def symbol(self) -> Symbol | None:
+        return None if self.source else symbol_at(self.path)
+
+
+class Codebase:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.sources = list(sources.find(root))
+        self.outlines: dict[Source, Outline] = {}
+        self._keys = {source: _key_of(source.path) for source in self.sources}
+        self._modules = {key: source for source, key in reversed(self._keys.items())}  # x.py wins over x.pyi
+        packages = {key for source, key in self._keys.items() if source.path.stem == "__init__"}
+        self._import_roots = sorted({key[:-1] for key in packages if key[:-1] not in packages})
+        self._targets: dict[tuple[Scope, Chain], list[Target]] = {}
+        self._located: dict[tuple[Source, str], tuple[Source, Chain] | None] = {}
+        #: The backends that a file shards with, and those that a top-level function or class wraps with.
+        self._sharding: dict[Source, set[str]] = {}
+        self._wrapping: dict[tuple[Source, str], set[str]] = {}
+        #: The backends of the sharding code that calls a top-level function or class.
+        self._called_from: dict[tuple[Source, str], set[str]] = {}
+        wanted = {source for source in self.sources if may_matter(source.text) or not root.is_dir()}
+        while wanted:
+            self.outlines.update({each: Outline(module) for each in wanted if (module := each.parse())})
+            self._targets.clear()
+            self._survey()
+            wanted = {each for each in (*self._importers(), *self._helpers()) if self._is_unread(each)}
+
+    def targets(self, source: Source, mention: Mention) -> list[Target]:
+        key = (mention.place.scope, mention.chain)
+        if key not in self._targets:
+            self._targets[key] = list(dict.fromkeys(self._resolve(source, *key, set())))
+        return self._targets[key]
+
+    def imported(self, source: Source, imported: Import) -> list[Target]:
+        return list(dict.fromkeys(self._follow(source, imported.path, set())))
+
+    def symbols(self, source: Source, mention: Mention) -> list[Symbol]:
+        return _symbols(self.targets(source, mention))
+
+    def backends(self, source: Source, owner: str = "") -> set[str]:
+        """What may have sharded the models that this part of a file handles."""
+        return self._sharding.get(source, set()) | self._called_from.get((source, owner), set())
+
+    def wraps(self, source: Source, mention: Mention) -> set[str]:
+        """The backends, if this calls a wrapper, or a function of the code base that does."""
+        targets = self.targets(source, mention) if mention.call else []
+        direct = {symbol.shards for symbol in _symbols(targets) if symbol.shards and not symbol.member}
+        return direct.union(*(self._wrapping.get((each.source, each.path), ()) for each in targets if each.source))
+
+    def locate(self, importer: Source, path: str) -> tuple[Source, Chain] | None:
+        """The file that an import leads to, and the names that are read from it."""
+        if (importer, path) not in self._located:
+            self._located[importer, path] = next(self._candidates(importer, path), None)
+        return self._located[importer, path]
+
+    def _candidates(self, importer: Source, path: str) -> Iterator[tuple[Source, Chain]]:
+        folder = self._keys[importer] if importer.path.stem == "__init__" else self._keys[importer][:-1]
+        level, parts = len(path) - len(path.lstrip(".")), tuple(path.lstrip(".").split("."))
+        if level:
+            roots = [folder[: len(folder) + 1 - level]]
+        else:  # where a script of this folder, or of one above it, would look; then where packages are
+            roots = [folder[:length] for length in range(len(folder), 0, -1)] + self._import_roots
+        for root in roots:
+            for length in range(len(parts), -1 if level else 0, -1):
+                found = self._modules.get(root + parts[:length])
+                if found and (level or found is not importer):
+                    yield found, parts[length:]
+
+    def _resolve(self, source: Source, scope: Scope, chain: Chain, seen: set[Binding]) -> Iterator[Target]:
+        top, length = self.outlines[source].scope, 2 if chain[0] == "self" else 1
+        name, rest = ".".join(chain[:length]), chain[length:]
+        bindings = scope.look_up(name)
+        if bindings is None:
+            bindings, rest = top.bindings.get("*", []), chain
+        elif bindings is top.bindings.get(name):
+            yield Target(name, source)
+        for binding in bindings:
+            if binding in seen:
+                continue
+            seen.add(binding)
+            if isinstance(binding, Import):
+                separator = "" if binding.bound_path.endswith(".") or not rest else "."
+                yield from self._follow(source, binding.bound_path + separator + ".".join(rest), seen)
+            else:
+                yield from self._through(source, binding, rest, seen)
+
+    def _through(self, source: Source, alias: Alias, rest: Chain, seen: set[Binding]) -> Iterator[Target]:
+        for target in self._resolve(source, alias.scope, alias.chain + rest, seen):
+            # After `strategy = ShardingStrategy.FULL_SHARD`, the variable is a value and not a name for the class.
+            if not target.symbol or target.symbol.tail <= len(rest):
+                yield target._replace(is_subclass=target.is_subclass or alias.is_subclass)
+
+    def _follow(self, importer: Source, path: str, seen: set[Binding]) -> Iterator[Target]:
+        found = None if path.partition(".")[0] in LIBRARIES else self.locate(importer, path)
+        if found is None:
+            yield Target(path)
+            return
+        source, chain = found
+        if chain and source in self.outlines:
+            yield from self._resolve(source, self.outlines[source].scope, chain, seen)
+        elif chain:
+            yield Target(chain[0], source)
+
+    def _survey(self) -> None:
+        mentions = [(source, each) for source, outline in self.outlines.items() for each in outline.mentions]
+        self._sharding, self._wrapping, self._called_from = {}, {}, {}
+        # Noted apart and stored after, so that only one call is followed and not all callers of callers.
+        wrapping: dict[tuple[Source, str], set[str]] = collections.defaultdict(set)
+        for source, mention in mentions:
+            if backends := self.wraps(source, mention):
+                wrapping[source, mention.place.owner] |= backends
+        self._wrapping = dict(wrapping)
+        for source, mention in mentions:
+            named = {symbol.shards for symbol in self.symbols(source, mention) if symbol.shards}
+            if backends := named | self.wraps(source, mention):
+                self._sharding.setdefault(source, set()).update(backends)
+        for source, mention in mentions:
+            for target in self.targets(source, mention) if mention.call and source in self._sharding else ():
+                if target.source and not target.is_subclass:  # a subclass may override what its base does
+                    self._called_from.setdefault((target.source, target.path), set()).update(self._sharding[source])
+
+    def _is_unread(self, source: Source) -> bool:
+        return source not in self.outlines and not source.problem
+
+    def _importers(self) -> Iterator[Source]:
+        """The files that may take a backend's name, or a function that wraps, from a parsed one."""
+        for home, outline in self.outlines.items():
+            names = [name for name in outline.scope.bindings if self._is_of_interest(home, name)]
+            if not names:
+                continue
+            has_name = re.compile(rf"\b({'|'.join(map(re.escape, names))})\b|import \*").search
+            # An import names the module, unless it is a relative one from within that package.
+            key = self._keys[home]
+            for source in filter(self._is_unread, self.sources):
+                may_import = key[-1] in source.text or self._keys[source][: len(key)] == key
+                if may_import and any(name in source.text for name in (*names, "import *")) and has_name(source.text):
+                    yield source
+
+    def _is_of_interest(self, home: Source, name: str) -> bool:
+        scope = self.outlines[home].scope
+        if name == "*":
+            stars = [self.locate(home, each.path) for each in scope.bindings[name] if isinstance(each, Import)]
+            return any(found and found[0] in self._sharding for found in stars)
+        targets = list(self._resolve(home, scope, (name,), set()))
+        return bool(_symbols(targets)) or any((each.source, each.path) in self._wrapping for each in targets)
+
+    def _helpers(self) -> Iterator[Source]:
+        """The files with functions that sharding code calls, and the packages that pass those on."""
+        for source, _ in self._called_from:
+            if source.path.stem == "__init__" or any(hint in source.text for hint in _HINTS_OF_A_TRAP):
+                yield source
+
+
+def _symbols(targets: Iterable[Target]) -> list[Symbol]:
+    return list(dict.fromkeys(symbol for target in targets if (symbol := target.symbol)))
+
+
+def _key_of(path: Path) -> Chain:
+    """The path of the module, from the root of the file system."""
+    folder = Path(os.path.abspath(path)).parent.parts
+    return folder if path.stem == "__init__" else (*folder, path.stem)

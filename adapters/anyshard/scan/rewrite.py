@@ -1,0 +1,135 @@
+"""Points one file at the fairscale drop-in. Only spans of its text are replaced, so all else stays byte for byte."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import libcst as cst
+
+from anyshard.scan.catalog import DROP_IN, DROP_IN_NAMES, Symbol, symbol_at
+from anyshard.scan.codebase import Codebase
+from anyshard.scan.obstacles import Obstacle
+from anyshard.scan.outline import Import, Mention
+from anyshard.scan.sources import Source
+from anyshard.scan.syntax import code_of
+
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+class _Edit(NamedTuple):
+    start: int
+    stop: int
+    text: str
+
+
+def _moves(symbol: Symbol | None) -> bool:
+    return symbol is not None and symbol.backend == "fairscale" and symbol.name in DROP_IN_NAMES
+
+
+class Rewrite:
+    """`data` is the file's new content. It may be written only if there are no `obstacles`."""
+
+    def __init__(self, codebase: Codebase, source: Source) -> None:
+        self.source, self.data = source, source.data
+        self.obstacles: list[Obstacle] = []
+        self._codebase, self._outline, self._text = codebase, codebase.outlines[source], source.text
+        self._line_starts = [0, *(found.end() for found in _LINE_END.finditer(self._text))]
+        edits = {*self._imports(), *(edit for each in self._outline.mentions for edit in self._chain(each))}
+        text = self._text
+        for edit in sorted(edits, reverse=True):
+            text = text[: edit.start] + edit.text + text[edit.stop :]
+        if edits:
+            self.data = text.encode(source.encoding)
+            if self._text.encode(source.encoding) != source.data or not Source(source.path, text=text).parse():
+                self.obstacles.append(Obstacle(str(source.path), None, "its layout or encoding would not survive"))
+
+    def _refuse(self, node: cst.CSTNode, reason: str) -> None:
+        self.obstacles.append(Obstacle(str(self.source.path), self._outline.line_of(node), reason))
+
+    def _span(self, node: cst.CSTNode) -> tuple[int, int]:
+        found = self._outline.ranges[node]
+        start, stop = (self._line_starts[each.line - 1] + each.column for each in (found.start, found.end))
+        return start, stop
+
+    def _replace(self, node: cst.BaseExpression, text: str) -> _Edit:
+        start, stop = self._span(node)
+        # Positions come from libcst's own printing, which drops some rare white space.
+        if self._text[start:stop] != code_of(node.with_changes(lpar=(), rpar=())) or "#" in self._text[start:stop]:
+            self._refuse(node, "write this dotted name on one line")
+        return _Edit(start, stop, text)
+
+    def _separator(self, statement: cst.CSTNode) -> str:
+        """What goes between two statements that take the place of this one."""
+        line_start = self._line_starts[self._outline.line_of(statement) - 1]
+        indent = self._text[line_start : self._span(statement)[0]]
+        line_end = _LINE_END.search(self._text, line_start)
+        return "; " if indent.strip() else (line_end[0] if line_end else self._outline.module.default_newline) + indent
+
+    def _imports(self) -> Iterator[_Edit]:
+        for statement, group in itertools.groupby(self._outline.imports, lambda each: each.statement):
+            imports = list(group)
+            moved = [each.node for each in imports if _moves(symbol_at(each.bound_path))]
+            if not moved:
+                continue
+            if not isinstance(statement, cst.ImportFrom) or statement.module is None:
+                self._refuse(statement, "this path is both a module and a function; use `from ... import`")
+            elif len(moved) == len(imports):
+                yield self._replace(statement.module, DROP_IN)
+            else:
+                yield self._split(statement, moved)
+
+    def _split(self, statement: cst.ImportFrom, moved: Sequence[cst.CSTNode]) -> _Edit:
+        """Two imports in place of one. A comment stays with the name that it is beside or above."""
+        assert statement.module and not isinstance(statement.names, cst.ImportStar)
+        start, stop = self._span(statement)
+        separator, lines = self._separator(statement), _LINE_END.split(self._text[start:stop])
+        parts: dict[str, list[str]] = {DROP_IN: [], code_of(statement.module): []}
+        moving, staying = parts.values()
+        is_block = bool(statement.lpar) and len(lines) > 1
+        if is_block and separator == "; ":
+            self._refuse(statement, "put this import on a line of its own")
+        above: list[str] = []
+        for number, line in enumerate(lines, self._outline.line_of(statement)):
+            comment = line[line.index("#") :] if "#" in line else ""
+            aliases = [each for each in statement.names if self._outline.line_of(each) == number]
+            for alias in aliases:
+                entry = " as ".join(filter(None, (alias.evaluated_name, alias.evaluated_alias)))
+                beside = f"  {comment}" if comment and alias is aliases[-1] else ""
+                (moving if alias in moved else staying).extend([*above, f"{entry},{beside}" if is_block else entry])
+                above.clear()
+            if comment and not aliases:
+                above.append(comment)
+        staying += above
+        unit = self._outline.module.default_indent
+        names = [
+            "(" + "".join(separator + unit + entry for entry in part) + f"{separator})" if is_block else ", ".join(part)
+            for part in parts.values()
+        ]
+        first, second = (f"from {module} import {listed}" for module, listed in zip(parts, names))
+        # A linter that no longer saw its mark on the first would remove a name that is imported for other files.
+        mark = re.compile(r"[ \t]*# *(noqa|type:)[^\r\n]*").match(self._text, stop) if separator != "; " else None
+        return _Edit(start, stop, first + (mark[0] if mark else "") + separator + second)
+
+    def _chain(self, mention: Mention) -> Iterator[_Edit]:
+        """`fairscale.nn.wrap` and the like, which reach a name through one of fairscale's modules."""
+        symbols = [each for each in self._codebase.symbols(self.source, mention) if _moves(each)]
+        if not symbols or len(mention.chain) <= symbols[0].tail + 1 or mention.is_assigned:
+            return
+        bindings = mention.place.scope.look_up(mention.chain[0]) or []
+        imports = [each for each in bindings if isinstance(each, Import) and each.path.split(".")[0] == "fairscale"]
+        if not imports:
+            return  # through a module of the code base, whose own import moves
+        if len(symbols) > 1 or any(isinstance(each, Import) and each not in imports for each in bindings):
+            self._refuse(mention.node, f"{mention.chain[0]} is not always fairscale's module")
+        elif mention.place.scope.look_up("anyshard") is not None:
+            self._refuse(mention.node, "the name anyshard is taken here; use `from ... import`")
+        node = mention.node
+        for _ in range(symbols[0].tail):
+            node = cst.ensure_type(node, cst.Attribute).value
+        yield self._replace(node, f"{DROP_IN}.{symbols[0].name}")
+        for each in imports:
+            start, _ = self._span(each.statement)
+            yield _Edit(start, start, f"import {DROP_IN}{self._separator(each.statement)}")

@@ -1,0 +1,198 @@
+"""Mistakes and surprises in code that shards."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+import libcst as cst
+
+from anyshard.scan import removed
+from anyshard.scan.catalog import REFUSED_ARGUMENTS, REFUSED_MEMBERS, TITLES
+from anyshard.scan.codebase import Codebase
+from anyshard.scan.defaults import DEFAULTS
+from anyshard.scan.findings import Finding
+from anyshard.scan.outline import Keywords, Mention
+from anyshard.scan.sources import Source
+from anyshard.scan.syntax import Ranks, code_of, is_off
+
+_FLAT = {"fairscale", "fsdp1"}
+_PLAIN_CLIPPER = re.compile(r"torch\.nn\.utils(\.clip_grad)?\.clip_grad_norm_?")
+_PLAIN_SCALER = re.compile(r"torch(\.cuda|\.cpu)?\.amp(\.grad_scaler)?\.GradScaler")
+_COLLECTIVE_FUNCTION = re.compile(r"torch\.distributed\.checkpoint\..*(save|save_state_dict|get_\w*state_dict)")
+_COLLECTIVE_METHODS = {"summon_full_params", "gather_full_optim_state_dict", "full_tensor"}
+_COLLECTIVE_METHODS |= {"optim_state_dict", "full_optim_state_dict"}
+_MODEL = re.compile(r"(?!.*(unwrapped|plain|cpu)).*(model|module|fsdp|network).*|net", re.IGNORECASE)
+_OPTIMIZER = re.compile(r"(?!.*sched)(.*optim.*|opt(_\w+)?|\w+_opt)", re.IGNORECASE)
+_NO_PRIVATE_NAMES = "model.gathered(), model.reshard() and model.plan are the same on every release"
+_OLD_PATHS = "`anyshard run` serves its DummyProcessGroup and ProcessGroupName"
+_SAVE = "model.save(path, optimizer=optimizer) on every rank"
+
+
+def find_traps(codebase: Codebase) -> Iterator[Finding]:
+    for source in codebase.outlines:
+        file = _File(codebase, source)
+        for check in (file.removed_names, file.local_state, file.refused_members):
+            yield from check()
+        for keywords in file.outline.keywords:
+            yield from (*file.defaults(keywords), *file.refused_arguments(keywords))
+        for mention in file.calls:
+            if backends := codebase.backends(source, mention.place.owner):
+                yield from file.rank_zero_save(mention, backends)
+                for check_on_flat in (file.plain_clipping, file.plain_scaler, file.parameter_groups):
+                    yield from check_on_flat(mention, backends & _FLAT)
+
+
+class _File:
+    def __init__(self, codebase: Codebase, source: Source) -> None:
+        self._codebase, self._source, self.outline = codebase, source, codebase.outlines[source]
+        self._backends = codebase.backends(source)
+        self.calls = [each for each in self.outline.mentions if each.call]
+        self._wraps = [each for each in self.calls if codebase.wraps(source, each)]
+        self._last_names = {each.chain[-1] for each in self.outline.mentions}
+        self._own_names = self.outline.defined | {each.chain[-1] for each in self.outline.mentions if each.is_assigned}
+
+    def _report(self, node: cst.CSTNode, kind: str, backends: Iterable[str], what: str, fix: str) -> Iterator[Finding]:
+        for backend in backends:
+            yield Finding(str(self._source.path), self.outline.line_of(node), kind, backend, what, fix)
+
+    def _is(self, mention: Mention, pattern: re.Pattern[str]) -> bool:
+        targets = self._codebase.targets(self._source, mention)
+        return any(pattern.fullmatch(each.path) and not each.is_subclass for each in targets)
+
+    def _beside(self, mention: Mention) -> list[Mention]:
+        """The other calls in the same function."""
+        return [each for each in self.calls if each.place.scope is mention.place.scope and each is not mention]
+
+    def _values_of(self, keyword: str) -> list[cst.BaseExpression]:
+        return [each.values[keyword] for each in self.outline.keywords if keyword in each.values]
+
+    def plain_clipping(self, mention: Mention, backends: set[str]) -> Iterator[Finding]:
+        if not self._is(mention, _PLAIN_CLIPPER):
+            return
+        # Code that also calls the wrapper's method has another branch for models that are not sharded.
+        if all(self._is(each, _PLAIN_CLIPPER) for each in self._beside(mention) if each.chain[-1] == "clip_grad_norm_"):
+            what = "torch's clip_grad_norm_ sees one rank's flat shards, so each rank clips by another, too small norm"
+            yield from self._report(mention.node, "plain-clipping", backends, what, "model.clip_grad_norm_(max_norm)")
+
+    def plain_scaler(self, mention: Mention, backends: set[str]) -> Iterator[Finding]:
+        if not self._is(mention, _PLAIN_SCALER):
+            return
+        given = next(each.values for each in self.outline.keywords if each.callee is mention)
+        called = (symbol for each in self.calls for symbol in self._codebase.symbols(self._source, each))
+        has_other_branch = any(symbol.name == "ShardedGradScaler" for symbol in called)
+        if not has_other_branch and not ("enabled" in given and is_off(given["enabled"])):
+            what = "torch's GradScaler sees one rank's flat shards, so after an overflow the ranks' scales diverge"
+            yield from self._report(mention.node, "plain-scaler", backends, what, "model.grad_scaler()")
+
+    def parameter_groups(self, mention: Mention, backends: set[str]) -> Iterator[Finding]:
+        if mention.chain[-1] != "named_parameters" or "weight_decay" not in self._source.text:
+            return
+        wraps = [each for each in self._wraps if each.place.target == mention.chain[:-1]]
+        if not any(self.outline.line_of(each.node) < self.outline.line_of(mention.node) for each in wraps):
+            return
+        if any(map(is_off, self._values_of("flatten_parameters"))):
+            backends = backends - {"fairscale"}
+        if not all(map(is_off, self._values_of("use_orig_params"))):
+            backends = backends - {"fsdp1"}
+        what = "after wrapping, named_parameters() has only flat parameters, so groups by name or ndim match nothing"
+        fix = "model.named_parameters() keeps the plain names and ndim, so such groups start to work"
+        yield from self._report(mention.node, "flat-names", backends, what, fix)
+
+    def rank_zero_save(self, mention: Mention, backends: set[str]) -> Iterator[Finding]:
+        *owners, method = mention.chain
+        owner = owners[-1] if owners else ""
+        is_optimizer = bool(_OPTIMIZER.fullmatch(owner))
+        is_wrapped = bool(owners) and any(each.place.target == tuple(owners) for each in self._wraps)
+        is_model = is_wrapped or (bool(_MODEL.fullmatch(owner)) and not is_optimizer)
+        local, collective = set(), set()
+        if method == "local_state_dict" or (method == "state_dict" and is_optimizer):
+            local = backends
+        elif method in ("state_dict", "save_pretrained") and is_model and not self._has_whole_weights(mention):
+            local, collective = backends & {"fsdp2"}, backends - {"fsdp2"}
+        elif method in _COLLECTIVE_METHODS or self._is(mention, _COLLECTIVE_FUNCTION):
+            collective = backends
+        if not (local or collective):
+            return
+        if any(each.chain[-1] == method and each.place.ranks is Ranks.OTHERS for each in self._beside(mention)):
+            return
+        call = f"{'.'.join(filter(None, mention.chain))}()"
+        if mention.place.ranks is Ranks.FIRST:
+            what = f"{call} needs all ranks, and only rank 0 calls it, so the job hangs"
+            yield from self._report(mention.node, "rank-0-save", collective, what, _SAVE)
+        if mention.place.ranks is Ranks.FIRST or self._is_saved_by_rank_zero(mention):
+            what = f"{call} holds one rank's shards, and only rank 0 saves it, so the others' are lost"
+            yield from self._report(mention.node, "rank-0-save", local, what, _SAVE)
+
+    def _has_whole_weights(self, mention: Mention) -> bool:
+        assert mention.call
+        is_given_them = any(each.keyword and each.keyword.value == "state_dict" for each in mention.call.args)
+        is_gathered = bool({"summon_full_params", "gathered"}.intersection(mention.place.within))
+        return is_given_them or is_gathered or (mention.place.ranks is Ranks.ALL and "full_tensor" in self._last_names)
+
+    def _is_saved_by_rank_zero(self, mention: Mention) -> bool:
+        """Its result goes straight into a variable, which rank 0 passes to a `save`."""
+        place = mention.place
+        return set(place.within[-1:]) <= {"dict", "state_dict_type"} and any(
+            (each.chain, each.place.scope, each.place.ranks) == (place.target, place.scope, Ranks.FIRST)
+            and "save" in each.place.within
+            for each in self.outline.mentions
+        )
+
+    def removed_names(self) -> Iterator[Finding]:
+        paths: list[tuple[cst.CSTNode, str]] = [(each.node, each.path) for each in self.outline.imports]
+        imported = {removed.fate_of(path) for _, path in paths}
+        for mention in self.outline.mentions:
+            found = (each.path for each in self._codebase.targets(self._source, mention) if not each.source)
+            paths += [(mention.node, path) for path in found if removed.fate_of(path) not in imported]
+        for node, path in paths:
+            if fate := removed.fate_of(path):
+                backend = "fairscale" if "fairscale" in path else "fsdp2" if "_composable.fsdp" in path else "fsdp1"
+                fix = _OLD_PATHS if backend == "fairscale" else _NO_PRIVATE_NAMES
+                yield from self._report(node, "removed-name", [backend], fate, fix)
+        for mention in self.outline.mentions:
+            for name in (removed.ATTRIBUTES.keys() & mention.chain[1:]) - self._own_names:
+                backends = self._codebase.backends(self._source, mention.place.owner) & {"fsdp1"}
+                what = f"FSDP1's {name} is gone from torch {removed.ATTRIBUTES[name]}"
+                yield from self._report(mention.node, "removed-name", backends, what, _NO_PRIVATE_NAMES)
+
+    def local_state(self) -> Iterator[Finding]:
+        what = "LOCAL_STATE_DICT files are bound to the rank count and the wrapping, and FSDP2 has nothing like them"
+        fix = f"{_SAVE}; `anyshard convert` reads the old files"
+        for mention in self.outline.mentions:
+            if any(each.member == "LOCAL_STATE_DICT" for each in self._codebase.symbols(self._source, mention)):
+                yield from self._report(mention.node, "local-state-dict", ["fsdp1"], what, fix)
+        for word, node in self.outline.words:
+            if word == "LOCAL_STATE_DICT":
+                yield from self._report(node, "local-state-dict", self._backends & {"fsdp1"}, what, fix)
+
+    def refused_members(self) -> Iterator[Finding]:
+        for mention in self.outline.mentions:
+            backends = self._codebase.backends(self._source, mention.place.owner) & {"fairscale"}
+            for name in REFUSED_MEMBERS.keys() & mention.chain[1:]:
+                what = f"the drop-in has no {name}"
+                yield from self._report(mention.node, "no-equivalent", backends, what, REFUSED_MEMBERS[name])
+
+    def _receivers(self, keywords: Keywords) -> set[tuple[str, str]]:
+        """The backends and names of what gets these keywords. A dict may go to any wrapper of the file."""
+        callee = keywords.callee
+        if callee is None or callee.chain[-1] in ("dict", "partial", "__init__"):
+            return {(backend, "") for backend in self._backends}
+        return {(each.backend, each.name) for each in self._codebase.symbols(self._source, callee) if not each.member}
+
+    def refused_arguments(self, keywords: Keywords) -> Iterator[Finding]:
+        for backend, _ in self._receivers(keywords):
+            for name, fix in REFUSED_ARGUMENTS.get(backend, {}).items():
+                if not is_off(value := keywords.values.get(name)) and value:
+                    what = f"anyshard refuses {TITLES[backend]}'s {name}"
+                    yield from self._report(value, "no-equivalent", [backend], what, fix)
+
+    def defaults(self, keywords: Keywords) -> Iterator[Finding]:
+        receivers = self._receivers(keywords) if keywords.is_complete else set()
+        for default in DEFAULTS:
+            if default.left_out in keywords.values or not receivers & {(default.backend, n) for n in default.callees}:
+                continue
+            node = keywords.values.get(default.given)
+            if node and not is_off(node) and not re.search(r"\bfloat(32)?$", code_of(node)):
+                what = f"without {default.left_out}, {default.effect}"
+                yield from self._report(node, "default", [default.backend], what, default.ours)
