@@ -1,0 +1,143 @@
+"""Each way to train, set up as its own documentation recommends. Each runs in processes of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import anyshard
+
+RATE, MAX_NORM = 1e-4, 1.0
+
+#: The model, its optimizer, and the function that clips its gradients.
+Setup = tuple[nn.Module, torch.optim.Optimizer, Callable[[float], Any]]
+
+
+def _with_adamw(model: nn.Module, fused: bool, clip: Callable[[float], Any] | None = None) -> Setup:
+    parameters = list(model.parameters())
+    optimizer = torch.optim.AdamW(parameters, lr=RATE, fused=fused or None)
+    return model, optimizer, clip or functools.partial(nn.utils.clip_grad_norm_, parameters)
+
+
+def _fully_shard(module: nn.Module, block: type, mesh: Any) -> nn.Module:
+    from torch.distributed.fsdp import fully_shard
+
+    for unit in [*(each for each in module.modules() if isinstance(each, block)), module]:
+        fully_shard(unit, mesh=mesh)
+    return module
+
+
+def fsdp2(module: nn.Module, block: type, device: torch.device, fused: bool) -> Setup:
+    from torch.distributed.device_mesh import init_device_mesh
+
+    return _with_adamw(_fully_shard(module, block, init_device_mesh(device.type, (dist.get_world_size(),))), fused)
+
+
+def fabric(module: nn.Module, block: type, device: torch.device) -> Setup:
+    from lightning_fabric import Fabric
+    from lightning_fabric.strategies import ModelParallelStrategy
+
+    ranks = dist.get_world_size()
+    os.environ.update(LOCAL_RANK=str(dist.get_rank()))  # tells it that the ranks run already
+    strategy = ModelParallelStrategy(lambda each, mesh: _fully_shard(each, block, mesh["data_parallel"]), ranks, 1)
+    launcher = Fabric(accelerator=device.type, devices=ranks, strategy=strategy)
+    launcher.launch()
+    model, optimizer, clip = _with_adamw(launcher.setup_module(module), fused=True)
+    return model, launcher.setup_optimizers(optimizer), clip
+
+
+def fsdp1(module: nn.Module, block: type, device: torch.device, fused: bool) -> Setup:
+    """Flat parameters are its fastest. Beside an ordinary optimizer it keeps the original ones, as anyshard does."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    model = FullyShardedDataParallel(
+        module, auto_wrap_policy=ModuleWrapPolicy({block}), device_id=device, use_orig_params=not fused
+    )
+    return _with_adamw(model, fused, model.clip_grad_norm_)
+
+
+def fairscale(module: nn.Module, block: type, device: torch.device, fused: bool) -> Setup:
+    from fairscale.nn.data_parallel import FullyShardedDataParallel
+
+    options: dict[str, Any] = {"compute_device": device, "flatten_parameters": fused}
+    if device.type == "cpu":
+        _let_fairscale_run_on_cpu()
+        # Its buckets pass gloo a shape that gloo rejects.
+        options.update(bucket_cap_mb=0, process_group_reduce_scatter=dist.group.WORLD)
+    for parent in list(module.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, block):
+                setattr(parent, name, FullyShardedDataParallel(child, **options))
+    model = FullyShardedDataParallel(module, **options)
+    return _with_adamw(model, fused, model.clip_grad_norm_)
+
+
+@functools.cache
+def _let_fairscale_run_on_cpu() -> None:
+    """It gets anyshard's idle streams, and keeps gloo's own collectives."""
+    from fairscale.internal import reduce_scatter_bucketer
+    from fairscale.nn.data_parallel import fully_sharded_data_parallel
+
+    from anyshard.versions import cpu
+
+    contextlib.ExitStack().enter_context(cpu.for_fairscale(offload=False))
+    fully_sharded_data_parallel.dist = reduce_scatter_bucketer.dist = dist
+    torch.Tensor.cuda = lambda tensor: tensor
+
+
+def ddp(module: nn.Module, block: type, device: torch.device) -> Setup:
+    model = nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True, broadcast_buffers=False)
+    return _with_adamw(model, fused=True)
+
+
+def alone(module: nn.Module, block: type, device: torch.device) -> Setup:
+    return _with_adamw(module, fused=True)
+
+
+def ours(module: nn.Module, block: type, device: torch.device, backend: str, is_ordinary: bool = False) -> Setup:
+    model = anyshard.ShardedModel(module, backend=backend)
+    if is_ordinary:
+        return model, torch.optim.AdamW(model.parameters(), lr=RATE), model.clip_grad_norm_
+    return model, model.optimizer(torch.optim.AdamW, lr=RATE), model.clip_grad_norm_
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    name: str
+    family: str
+    set_up: Callable[[nn.Module, type, torch.device], Setup]
+    #: The hand-written run that it must match.
+    rival: str | None = None
+    communicates: bool = True
+
+
+def _family(backend: str, by_hand: Callable[..., Setup]) -> list[Contender]:
+    mine = functools.partial(ours, backend=backend)
+    return [
+        Contender(backend, backend, functools.partial(by_hand, fused=False)),
+        Contender(f"{backend}-fused", backend, functools.partial(by_hand, fused=True)),
+        Contender(f"anyshard-{backend}", backend, mine, rival=f"{backend}-fused"),
+        Contender(f"anyshard-{backend}-ordinary", backend, functools.partial(mine, is_ordinary=True), rival=backend),
+    ]
+
+
+BASELINE = "fsdp2"
+CONTENDERS = {
+    contender.name: contender
+    for contender in (
+        *_family("fsdp2", fsdp2),
+        *_family("fsdp1", fsdp1),
+        *_family("fairscale", fairscale),
+        Contender("fabric-fsdp2-fused", "others", fabric),
+        Contender("ddp-fused", "others", ddp),
+        Contender("no-communication", "others", alone, communicates=False),
+    )
+}
