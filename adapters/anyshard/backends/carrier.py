@@ -61,16 +61,17 @@ class SharedStreams:
 
 
 class WrapperHolder(Holder):
-    """A carrier inside a sharding wrapper that is its own root, and so stays gathered after a forward."""
+    """A carrier inside a sharding wrapper that is its own root."""
 
-    wrapper: nn.Module
+    wrapper: Any
 
     def __init__(self, spec: HolderSpec, cpu_support: Callable[[bool], Any]) -> None:
         self.spec = spec
         on_cpu = spec.topology.device.type == "cpu"
         self.device_support = cpu_support(spec.offload) if on_cpu else contextlib.nullcontext()
 
-    def gather(self) -> torch.Tensor:
+    def _first_forward(self) -> torch.Tensor:
+        """It makes the wrapper's streams and buffers, and may move the shard. Later steps call only what it calls."""
         with self.device_support, torch.no_grad():
             return self.wrapper(lambda flat: flat.data)  # type: ignore[no-any-return]
 

@@ -8,12 +8,13 @@ from typing import Any, Callable
 
 import torch
 
-from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder, run_backward
+from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
 from anyshard.versions import cpu
 from anyshard.versions.autograd import storage_of
 from anyshard.versions.release import private
 
+_MODULE = "fairscale.nn.data_parallel.fully_sharded_data_parallel"
 _OURS = (
     *("module", "process_group", "process_group_reduce_scatter", "compute_device", "flatten_parameters"),
     *("reshard_after_forward", "disable_reshard_on_root", "move_params_to_cpu", "cpu_offload", "force_input_to_fp32"),
@@ -22,7 +23,7 @@ _OURS = (
 
 
 def _wrapper_class() -> Any:
-    return private("fairscale.nn.data_parallel.fully_sharded_data_parallel", "FullyShardedDataParallel")
+    return private(_MODULE, "FullyShardedDataParallel")
 
 
 class _CastingReducer:
@@ -72,16 +73,23 @@ class _FairscaleHolder(WrapperHolder):
         if spec.reduce_dtype != (stored if wrapper.fp32_reduce_scatter else spec.compute_dtype):
             wrapper._reducer = _CastingReducer(private(wrapper, "_reducer"), spec.reduce_dtype)
         self.shard = private(self._flat, "_fp32_shard")
-        self._free = private(wrapper, "_free_full_params")
+        self._in_backward = private(_MODULE, "TrainingState.BACKWARD_PRE")
+
+    def gather(self) -> torch.Tensor:
+        with self.device_support:
+            self.wrapper._wait_for_previous_optim_step()
+            self.wrapper._rebuild_full_params()
+        return self._flat.data
 
     def free(self) -> None:
         with self.device_support:
-            self._free()
+            self.wrapper._free_full_params()
+        self._flat.data = self.shard
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        run_backward(self.wrapper, gradients)
-        # It adds this hook in every forward and never removes it.
-        private(self._flat, "_shard_bwd_hook")[1].remove()
+        self._flat.grad, self.wrapper.training_state = gradients.pop(), self._in_backward
+        self.wrapper._post_backward_hook(self._flat)
+        self.wrapper._wait_for_post_backward()
         return self._take_gradient(self._flat)
 
 

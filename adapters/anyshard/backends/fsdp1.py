@@ -42,11 +42,18 @@ class _Fsdp1Holder(WrapperHolder):
             )
         fsdp1.skip_order_check(self.wrapper)
         self._handle = fsdp1.handle_of(self.wrapper)
-        # Its first forward makes the streams, and with offload moves the shard.
-        self.gather()
+        self._first_forward()
         self.free()
         streams.join(self.wrapper)
         self.shard = self._handle.flat_param.data
+        self._backward_hooks = fsdp1.backward_hooks(self.wrapper)
+
+    def gather(self) -> torch.Tensor:
+        with self.device_support:
+            self._handle.pre_unshard()
+            self._handle.unshard()
+            self._handle.post_unshard()
+        return self._handle.flat_param.data  # type: ignore[no-any-return]
 
     def free(self) -> None:
         with self.device_support:
@@ -54,9 +61,14 @@ class _Fsdp1Holder(WrapperHolder):
             self._handle.post_reshard()
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        # The carrier sees a view of the flat parameter, whose backward would copy the gradient.
-        run_backward(self.wrapper, gradients, self._handle.flat_param)
-        return self._take_gradient(self._handle.flat_param)
+        flat = self._handle.flat_param
+        if self._backward_hooks is None:
+            # The carrier sees a view of the flat parameter, whose backward would copy the gradient.
+            run_backward(self.wrapper, gradients, flat)
+        else:
+            flat.grad = gradients.pop()
+            self._backward_hooks()
+        return self._take_gradient(flat)
 
 
 class Fsdp1(Backend):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder, run_backward
+from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
 from anyshard.versions import cpu, fsdp2
 from anyshard.versions.release import private
@@ -23,29 +23,32 @@ class _Fsdp2Holder(WrapperHolder):
         if spec.offload:
             options.setdefault("offload_policy", api.CPUOffloadPolicy())
         precision = api.MixedPrecisionPolicy(spec.compute_dtype, spec.reduce_dtype, cast_forward_inputs=False)
-        self._carrier: Any = Carrier(flat)
-        self.wrapper = self._carrier
+        self.wrapper = Carrier(flat)
         with self.device_support:
-            api.fully_shard(self._carrier, mesh=mesh, reshard_after_forward=False, mp_policy=precision, **options)
-        # Its first forward makes the streams, and may move the shard.
-        super().gather()
+            api.fully_shard(self.wrapper, mesh=mesh, reshard_after_forward=False, mp_policy=precision, **options)
+        self._whole = self._first_forward()
+        self._unsharded = self.wrapper.flat
         self.free()
-        streams.join(fsdp2.communication_context(self._carrier))
-        self._sharded = self._carrier.flat
+        streams.join(fsdp2.communication_context(self.wrapper))
+        self._sharded = self.wrapper.flat
         self.shard = private(self._sharded, "_local_tensor").data
+        self._backward_hooks = fsdp2.backward_hooks(self.wrapper)
+        if spec.topology.device.type == "cpu":
+            fsdp2.gather_in_place(self.wrapper, self._whole)
 
     def gather(self) -> torch.Tensor:
-        with self.device_support, torch.no_grad():
-            self._carrier.unshard()
-        return self._carrier.flat.data  # type: ignore[no-any-return]
+        with self.device_support:
+            self.wrapper.unshard()
+        return self._whole
 
     def free(self) -> None:
         with self.device_support:
-            self._carrier.reshard()
+            self.wrapper.reshard()
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        run_backward(self._carrier, gradients)
-        return private(self._take_gradient(self._sharded), "_local_tensor")  # type: ignore[no-any-return]
+        self._unsharded.grad = gradients.pop()
+        self._backward_hooks()
+        return self._take_gradient(self._sharded)._local_tensor  # type: ignore[attr-defined, no-any-return]
 
 
 class Fsdp2(Backend):

@@ -27,6 +27,7 @@ from anyshard.runtime.pieces import find_weight, refuse_hook
 from anyshard.runtime.tables import Table
 from anyshard.runtime.traffic import outside_autograd
 from anyshard.topology import Topology, arrange, find_device, find_shard_size, find_team
+from anyshard.versions import gloo
 from anyshard.versions.autograd import storage_of
 
 _OTHER_WRAPPERS = ("FullyShardedDataParallel", "FSDPModule", "DistributedDataParallel", "DataParallel", "ShardedModel")
@@ -64,6 +65,8 @@ def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
     named = [*root.named_parameters(), *root.named_buffers()]
     blank = roll_call.from_first(CALL, [index for index, (_, tensor) in enumerate(named) if tensor.is_meta])
     topology = arrange(team, shard_size, device, roll_call)
+    if device.type == "cpu" and team.size > 1:
+        gloo.stop_spinning()
     prepared = Prepared(root, config, backend, plan, topology, dict.fromkeys(named[index][0] for index in blank))
     _try_backend(prepared)
     return prepared

@@ -68,6 +68,7 @@ class _Overlay:
 _DIST = _Overlay(
     dist,
     all_gather=gloo.all_gather_list,
+    reduce_scatter=gloo.reduce_scatter_list,
     **dict.fromkeys(("_all_gather_base", "all_gather_into_tensor", "all_gather_single"), gloo.all_gather),
     **dict.fromkeys(("_reduce_scatter_base", "reduce_scatter_tensor", "reduce_scatter_single"), gloo.reduce_scatter),
 )
@@ -78,16 +79,24 @@ class CpuSupport:
     """A context manager that swaps the stand-ins in and out. It can be nested."""
 
     def __init__(self, swaps: list[tuple[Any, str, Any]]) -> None:
-        self._swaps = swaps
-        self._saved: list[list[Any]] = []
+        # It runs around every collective, and a module's globals are quicker to set through their dict.
+        self._globals = [(vars(owner), name, value) for owner, name, value in swaps if not isinstance(owner, type)]
+        self._methods = [swap for swap in swaps if isinstance(swap[0], type)]
+        self._saved: list[tuple[list[Any], list[Any]]] = []
 
     def __enter__(self) -> None:
-        self._saved.append([vars(owner).get(name, _ABSENT) for owner, name, _ in self._swaps])
-        for owner, name, stand_in in self._swaps:
+        methods = [vars(owner).get(name, _ABSENT) for owner, name, _ in self._methods]
+        self._saved.append(([names[name] for names, name, _ in self._globals], methods))
+        for names, name, stand_in in self._globals:
+            names[name] = stand_in
+        for owner, name, stand_in in self._methods:
             setattr(owner, name, stand_in)
 
     def __exit__(self, *error: object) -> None:
-        for (owner, name, _), original in zip(self._swaps, self._saved.pop()):
+        values, methods = self._saved.pop()
+        for (names, name, _), original in zip(self._globals, values):
+            names[name] = original
+        for (owner, name, _), original in zip(self._methods, methods):
             if original is _ABSENT:
                 delattr(owner, name)
             else:
@@ -116,7 +125,8 @@ def _tensor_methods(*, record_stream: bool, pin_memory: bool) -> list[tuple[Any,
 @functools.cache
 def for_fairscale(offload: bool) -> CpuSupport:
     packages = ("fairscale.nn.data_parallel.fully_sharded_data_parallel", "fairscale.internal.reduce_scatter_bucketer")
-    swaps = _rebind(packages, torch=_TORCH, dist=_DIST)
+    # With this off it hands over a gradient's chunks as they are, and does not join them in a copy.
+    swaps = _rebind(packages, torch=_TORCH, dist=_DIST, enable_nccl_base_collectives=False)
     return CpuSupport(swaps + _tensor_methods(record_stream=True, pin_memory=offload))
 
 
@@ -136,9 +146,15 @@ def for_fsdp1(offload: bool) -> CpuSupport:
     return CpuSupport(swaps + _tensor_methods(record_stream=TORCH < (2, 1), pin_memory=offload))
 
 
+def _pass_gradient(gradients: list[torch.Tensor], buffer: torch.Tensor, world_size: int) -> None:
+    """FSDP2 packs a unit's gradients into a buffer. Ours come as one, packed already."""
+    (gradient,) = gradients
+    buffer.data = gradient.to(buffer.dtype)
+
+
 @functools.cache
 def for_fsdp2(package: str, offload: bool) -> CpuSupport:
-    stand_ins: dict[str, Any] = {"dist": _DIST}
+    stand_ins: dict[str, Any] = {"dist": _DIST, "foreach_reduce_scatter_copy_in": _pass_gradient}
     if TORCH < (2, 8):  # torch.cpu's streams are incomplete, and some calls still name torch.cuda
         stand_ins.update(torch=_TORCH, _get_device_handle=lambda device_type: _IDLE_DEVICE)
     return CpuSupport(_rebind((package,), **stand_ins) + _tensor_methods(record_stream=False, pin_memory=offload))

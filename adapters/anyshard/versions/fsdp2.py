@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
+from anyshard.versions import gloo
+from anyshard.versions.autograd import storage_of
 from anyshard.versions.release import TORCH, private
 
 PACKAGE = "torch.distributed.fsdp._fully_shard" if TORCH >= (2, 6) else "torch.distributed._composable.fsdp"
@@ -32,3 +34,25 @@ def mesh_of(group: Any, device: torch.device) -> Any:
 def communication_context(module: Any) -> Any:
     """The object that owns a root's streams."""
     return private(private(module, "_get_fsdp_state")(), "_comm_ctx")
+
+
+def backward_hooks(module: Any) -> Callable[[], None]:
+    """Runs what backward would run once the root's parameters have their gradients."""
+    return private(private(module, "_get_fsdp_state")(), "_root_post_backward_final_callback")  # type: ignore[no-any-return]
+
+
+class _GatherInPlace:
+    def __init__(self, whole: torch.Tensor) -> None:
+        self._whole, self._storage = whole.data, storage_of(whole)
+
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        self._storage.resize_(self._whole.nbytes)
+        return self._whole
+
+    __call__ = staticmethod(gloo.all_gather)
+
+
+def gather_in_place(module: Any, whole: torch.Tensor) -> None:
+    """With one flat parameter, the all-gather can fill it directly. The CPU then skips FSDP2's copy onto itself."""
+    if hasattr(module, "set_custom_all_gather"):
+        module.set_custom_all_gather(_GatherInPlace(whole))

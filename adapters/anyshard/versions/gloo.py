@@ -6,6 +6,9 @@ sum when asked to average. These behave the same on every release, and copy less
 
 from __future__ import annotations
 
+import contextlib
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,8 +49,13 @@ def all_gather_list(tensor_list: Any, tensor: torch.Tensor, group: Any, async_op
 def reduce_scatter(
     output: torch.Tensor, input: torch.Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
 ) -> Any:
-    rank, size = group.rank(), group.size()
-    rows, total = input.data.view(size, -1), output.data.view(-1)
+    return reduce_scatter_list(output, input.data.view(group.size(), -1).unbind(), op, group, async_op)
+
+
+def reduce_scatter_list(
+    output: torch.Tensor, rows: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+) -> Any:
+    rank, size, total = group.rank(), group.size(), output.data.view(-1)
     peers = [peer for peer in range(size) if peer != rank]
     received = {peer: total if peer == peers[0] else torch.empty_like(total) for peer in peers}
     _exchange(rows, received, group)
@@ -59,3 +67,15 @@ def reduce_scatter(
     elif op != dist.ReduceOp.SUM:
         raise NotImplementedError(f"reduce-scatter with {op} on the CPU")
     return _Finished() if async_op else None
+
+
+def stop_spinning() -> None:
+    """Keep gloo's socket threads from taking the core of a thread that runs. Linux only.
+
+    Such a thread spins on a connection's lock. If it has just displaced the lock's holder, a whole time slice is lost.
+    """
+    for name in Path("/proc/self/task").glob("*/comm"):
+        thread = int(name.parent.name)
+        with contextlib.suppress(OSError):  # it has ended, or a sandbox forbids this
+            if name.read_bytes() == b"gloo_tcp_loop\n" and os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))

@@ -1,0 +1,52 @@
+"""What a usual step must not spend. Times belong to the benchmarks; these count."""
+
+import sys
+
+import pytest
+import torch
+
+from parity import count_calls, pair, sgd, token_loss
+from ranks import on_ranks, rank
+
+READS_FROM_THE_DEVICE = {"item", "tolist", "cpu", "numpy"}
+WAITS_FOR_THE_DEVICE = {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"}
+
+
+def step(model, optimizer, number):
+    token_loss(model, number, rank()).backward()
+    model.clip_grad_norm_(0.1)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def waits_in(action):
+    """The calls in `action` with which the host would wait for a GPU."""
+    called = set()
+    with torch.autograd.profiler.profile() as profile:
+        sys.setprofile(lambda frame, event, function: called.add(function.__name__) if event == "c_call" else None)
+        action()
+        sys.setprofile(None)
+    return called & READS_FROM_THE_DEVICE | {event.name for event in profile.function_events} & WAITS_FOR_THE_DEVICE
+
+
+@pytest.mark.parametrize("options", [{}, {"param_dtype": "bf16"}], ids=str)
+@on_ranks(2)
+def test_a_usual_step_reads_nothing_from_the_device(sharding_backend, options):
+    model, _ = pair(backend=sharding_backend, **options)
+    optimizer = sgd(model)
+    assert waits_in(lambda: step(model, optimizer, 0)), "the first step votes on its path, and this must see that"
+    step(model, optimizer, 1)
+    assert not waits_in(lambda: step(model, optimizer, 2))
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_a_usual_step_moves_no_more_than_the_backend_would(sharding_backend):
+    model, _ = pair(backend=sharding_backend)
+    optimizer = sgd(model)
+    step(model, optimizer, 0)
+    gathers, reductions = count_calls(model, "gather"), count_calls(model, "reduce")
+    step(model, optimizer, 1)
+    blocks = [f"unit 'blocks.{index}'" for index in range(3)]
+    assert gathers == ["the root unit", *blocks, *reversed(blocks)]
+    assert reductions == [*reversed(blocks), "the root unit"]
