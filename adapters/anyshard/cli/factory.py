@@ -19,11 +19,16 @@ from torch import nn
 from anyshard.errors import ShardingError, did_you_mean
 
 
+def names_a_function(spec: str) -> bool:
+    """Or tries to, as opposed to a folder or a plain name."""
+    return not os.path.isdir(spec) and (":" in spec or spec.lower().endswith(".py") or not spec.strip())
+
+
 def find_function(spec: str) -> Callable[..., Any]:
     source, _, name = spec.strip().rpartition(":")
     if not source or not name:
         raise ShardingError(f"{spec!r} names no function. Write it as file.py:function or package.module:function.")
-    with _as_users_code(f"Importing {source!r}"):
+    with as_users_code(f"Importing {source!r}"):
         module = _import_file(Path(source).expanduser()) if source.lower().endswith(".py") else _import_module(source)
     try:
         function: Callable[..., Any] = functools.reduce(getattr, name.split("."), module)  # type: ignore[assignment]
@@ -39,18 +44,22 @@ def build_model(spec: str, weights: bool = True) -> nn.Module:
     factory = find_function(spec)
     model = None
     if not weights:
-        with contextlib.suppress(Exception), contextlib.redirect_stdout(sys.stderr), _parameters_on_meta():
+        with contextlib.suppress(Exception), contextlib.redirect_stdout(sys.stderr), parameters_on_meta():
             model = factory()
     if model is None:
-        with _as_users_code(f"Calling {spec!r} with no arguments"):
+        with as_users_code(f"Calling {spec!r} with no arguments"):
             model = factory()
+    return as_module(model, spec)
+
+
+def as_module(model: object, spec: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ShardingError(f"{spec!r} returned a {type(model).__name__}. It must return the plain nn.Module.")
     return model
 
 
 @contextlib.contextmanager
-def _as_users_code(action: str) -> Iterator[None]:
+def as_users_code(action: str) -> Iterator[None]:
     """What it prints stays out of our JSON, and what it raises is bad input."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -88,19 +97,26 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-@contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
+def parameters_on_meta() -> contextlib.AbstractContextManager[None]:
     """Only parameters: constructors often compute with other tensors, which `torch.device("meta")` breaks."""
+
+    def to_meta(parameter: nn.Parameter) -> nn.Parameter:
+        blank = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+        # Remembered on the original, so that registering it twice still ties.
+        return vars(parameter).setdefault("_anyshard_blank", blank)  # type: ignore[no-any-return]
+
+    return replacing_parameters(to_meta)
+
+
+@contextlib.contextmanager
+def replacing_parameters(replace: Callable[[nn.Parameter], nn.Parameter]) -> Iterator[None]:
+    """Each real parameter that a module registers in this block goes through `replace`."""
     register = nn.Module.register_parameter
 
-    def register_on_meta(module: nn.Module, name: str, parameter: Any) -> None:
-        if type(parameter) is nn.Parameter and not parameter.is_meta:
-            # Remembered on the original, so that registering it twice still ties.
-            blank = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-            parameter = vars(parameter).setdefault("_anyshard_blank", blank)
-        register(module, name, parameter)
+    def register_replaced(module: nn.Module, name: str, param: Any) -> None:
+        register(module, name, replace(param) if type(param) is nn.Parameter and not param.is_meta else param)
 
-    nn.Module.register_parameter = register_on_meta  # type: ignore[method-assign,assignment]
+    nn.Module.register_parameter = register_replaced  # type: ignore[method-assign,assignment]
     try:
         yield
     finally:

@@ -48,6 +48,11 @@ def is_castable(dtype: torch.dtype) -> bool:
     return dtype in _CASTABLE
 
 
+def cast_buffer_dtype(module: nn.Module, buffer: torch.Tensor, config: ShardConfig) -> torch.dtype:
+    is_cast = is_castable(buffer.dtype) and not keeps_precision(module)
+    return config.buffer_dtype if is_cast and config.buffer_dtype else buffer.dtype
+
+
 def make_plan(
     root: nn.Module, config: ShardConfig, backend: str, world_size: int, shard_size: int, notes: Sequence[str] = ()
 ) -> Plan:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import io
 from collections.abc import Iterator
 
@@ -15,6 +16,7 @@ from rich.text import Text
 from anyshard.config import dtype_name
 
 
+@functools.cache
 def item_size(dtype: torch.dtype) -> int:
     return torch.empty(0, dtype=dtype).element_size()
 

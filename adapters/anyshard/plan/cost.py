@@ -1,0 +1,113 @@
+"""The bytes that a rank holds and sends in a step that runs each unit once, in the model's order."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Callable
+
+import torch
+
+from anyshard.config import ShardConfig
+from anyshard.plan.build import is_castable
+from anyshard.plan.layout import BucketPlan, Plan, UnitPlan, item_size
+
+MAX_RANKS = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    weights: int
+    gradients: int
+    optimizer: int
+    buffers: int
+    gathered_peak: int
+    #: Whole gradients that wait for the end of their unit's backward.
+    unreduced_gradients: int
+
+    def on_host(self, config: ShardConfig) -> int:
+        return self.weights + self.gradients + self.optimizer if config.offload else 0
+
+    def on_device(self, config: ShardConfig) -> int:
+        return sum(dataclasses.astuple(self)) - self.on_host(config)
+
+
+@dataclasses.dataclass(frozen=True)
+class Traffic:
+    """What one rank sends, by ring collectives. It receives as much."""
+
+    all_gather: int
+    reduce_scatter: int
+    all_reduce: int
+
+
+def reduce_dtype_of(bucket: BucketPlan, config: ShardConfig) -> torch.dtype:
+    is_wider = bucket.compute_dtype == torch.float64 and config.reduce_dtype == torch.float32
+    return bucket.compute_dtype if is_wider or not is_castable(bucket.dtype) else config.reduce_dtype
+
+
+def memory_of(plan: Plan, config: ShardConfig, buffers: int, state_size: Callable[[torch.dtype], int]) -> Memory:
+    """`state_size` gives the optimizer's bytes for one element of a dtype."""
+    trained = [bucket for bucket in plan.buckets() if bucket.trainable]
+
+    def gathered(bucket: BucketPlan) -> int:
+        is_copied = bucket.shard_size > 1 or bucket.compute_dtype != bucket.dtype or config.offload
+        return _whole_bytes(bucket) * is_copied
+
+    kept, passing = 0, {}
+    for unit in plan.units:
+        kept += sum(gathered(bucket) for bucket in unit.buckets if _stays_gathered(unit, bucket, config))
+        passing[unit.name] = sum(gathered(b) for b in unit.buckets if not _stays_gathered(unit, b, config))
+    unreduced = {unit.name: sum(_whole_bytes(b) for b in unit.buckets if b.trainable) for unit in plan.units}
+    nests = [_with_outer_names(unit.name) for unit in plan.units]
+    # While one unit runs, the next is fetched.
+    neighbours = [first | second for first, second in zip(nests, nests[1:])] or nests
+    return Memory(
+        weights=sum(bucket.range_length * item_size(bucket.dtype) for bucket in plan.buckets()),
+        gradients=sum(bucket.range_length * item_size(bucket.dtype) for bucket in trained),
+        optimizer=sum(bucket.range_length * state_size(bucket.dtype) for bucket in trained),
+        buffers=buffers,
+        gathered_peak=kept + max(sum(passing.get(name, 0) for name in names) for names in neighbours),
+        unreduced_gradients=max(sum(unreduced.get(name, 0) for name in names) for names in nests),
+    )
+
+
+def traffic_of(plan: Plan, config: ShardConfig) -> Traffic:
+    has_backward = any(bucket.trainable for bucket in plan.buckets())
+    all_gather = reduce_scatter = all_reduce = 0
+    for unit in plan.units:
+        for bucket in unit.buckets:
+            others_elements = bucket.length - bucket.range_length
+            gathers = 2 if has_backward and not _stays_gathered(unit, bucket, config) else 1
+            all_gather += gathers * others_elements * item_size(bucket.compute_dtype)
+            if bucket.trainable:
+                size, replicas = item_size(reduce_dtype_of(bucket, config)), plan.world_size // bucket.shard_size
+                reduce_scatter += others_elements * size
+                all_reduce += 2 * (replicas - 1) * bucket.range_length * size // replicas
+    return Traffic(all_gather, reduce_scatter, all_reduce)
+
+
+def fewest_ranks(fits: Callable[[int], bool]) -> int | None:
+    """Doubles first, since at very many ranks padding makes a small model larger again."""
+    too_few, enough = 0, 1
+    while not fits(enough):
+        if enough >= MAX_RANKS:
+            return None
+        too_few, enough = enough, 2 * enough
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if fits(middle) else (middle, enough)
+    return enough
+
+
+def _whole_bytes(bucket: BucketPlan) -> int:
+    return bucket.length * item_size(bucket.compute_dtype)
+
+
+def _stays_gathered(unit: UnitPlan, bucket: BucketPlan, config: ShardConfig) -> bool:
+    """From its forward to its backward."""
+    return bucket.trainable and (not config.reshard_root if unit.is_root else config.strategy == "grad_op")
+
+
+def _with_outer_names(name: str) -> set[str]:
+    parts = name.split(".")
+    return {".".join(parts[:depth]) for depth in range(len(parts) + 1)}
