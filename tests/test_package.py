@@ -83,9 +83,9 @@ assert "torch" not in sys.modules
 import torch, torch.distributed as dist, torch.utils.checkpoint
 watched = (torch, torch.Tensor, torch.nn.Module, torch.nn.Parameter, torch.cuda, dist, torch.nn.utils)
 before = [dict(vars(owner)) for owner in watched]
-anyshard.ShardedModel
+anyshard.ShardedModel, anyshard.verify
 assert all(vars(owner)[name] is value for owner, old in zip(watched, before) for name, value in old.items())
-assert not {"fairscale", "transformers", "mmcv", "mmengine"} & set(sys.modules)
+assert not {"fairscale", "transformers", "mmcv", "mmengine", "matplotlib"} & set(sys.modules)
 print(anyshard.__all__)
 """
     assert "ShardedModel" in python("-c", script, cwd=tmp_path)

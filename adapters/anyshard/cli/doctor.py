@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 import torch
-import torch.distributed as dist
 
 from anyshard import __version__
 from anyshard.backends.features import FEATURES, support_of
@@ -16,7 +15,7 @@ from anyshard.backends.protocol import Backend
 from anyshard.backends.registry import BUILT_IN, find
 from anyshard.cli.output import json_option, print_json, print_table, printable
 from anyshard.cli.trial import RANKS, try_backend
-from anyshard.errors import ShardingError
+from anyshard.verification.ranks import choose_device
 from anyshard.versions.traps import find_traps, version_of
 
 _PACKAGES = ("torch", "fairscale", "numpy", "safetensors", "transformers", "mmcv", "mmcv-full", "mmengine")
@@ -48,10 +47,7 @@ def _install(requirement: str) -> str | None:
 
 def _examine(device: str | None) -> dict[str, Any]:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    can_use_gpus = len(gpus) >= RANKS and dist.is_nccl_available()
-    if device == "cuda" and not can_use_gpus:
-        raise ShardingError(f"--device cuda needs NCCL and {RANKS} GPUs, and torch sees {len(gpus)}. Use --device cpu.")
-    device = device or ("cuda" if can_use_gpus else "cpu")
+    device = choose_device(device, RANKS)
     backends = {name: _try(backend, device) for name, backend in BUILT_IN.items()}
     traps = [
         {"problem": trap.problem, "repair": _install(trap.requirement), "is_finding": trap.is_finding}

@@ -1,0 +1,112 @@
+"""A sharded model beside its twin. Both start each step from the same weights, so that rounding cannot pile up."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from anyshard.errors import some_of
+from anyshard.model import ShardedModel
+from anyshard.verification.measures import Tolerance, size_of, squared_error, widened
+from anyshard.verification.twin import Twin
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """One loss, gradient, weight or buffer. Sizes are root mean squares, and the same on all ranks."""
+
+    what: str
+    name: str | None
+    error: float
+    size: float
+    allowed: float
+    advice: str = ""
+
+    @property
+    def differs(self) -> bool:
+        return not self.error <= self.allowed
+
+    @property
+    def relative_error(self) -> float:
+        return self.error / self.size if self.size else math.inf if self.error else 0.0
+
+
+class Pair:
+    def __init__(self, twin: Twin, backend: str) -> None:
+        self.twin, setup = twin, twin.setup
+        self.model = ShardedModel(setup.build(twin.device), setup.config, backend=backend, device=twin.device)
+        self.optimizer = self.model.optimizer(setup.optimizer)
+        self._places = {slot.name: (bucket, slot) for bucket in self.model.plan.buckets() for slot in bucket.slots}
+
+    def train(self, step: int) -> tuple[float, list[Comparison]]:
+        """The mean loss and all comparisons of a step. Gradients come first, since they can name a parameter."""
+        twin = self.twin
+        expected, loss = twin.backward(step), twin.setup.backward(self.model, step)
+        gap = abs(loss - expected) if math.isfinite(loss) else math.inf
+        error, size = twin.total([gap, abs(expected)], dist.ReduceOp.MAX)
+        comparisons = [*self._compare_gradients(), Comparison("loss", None, error, size, twin.tolerance.allowed(size))]
+        self.optimizer.step()
+        self.model.zero_grad(set_to_none=True)
+        return twin.total([loss])[0] / twin.team.size, [*comparisons, *self.compare_weights(twin.update())]
+
+    def _compare_gradients(self) -> Iterator[Comparison]:
+        twin, errors = self.twin, []
+        pieces = dict(self.model.named_parameters())
+        names = [name for name, piece in pieces.items() if piece.requires_grad or name in twin.gradient_sizes]
+        for name in names:
+            parameter, (bucket, slot) = twin.parameters[name], self._places[name]
+            mine, gradient = slice(*bucket.span(slot, twin.team.rank)), pieces[name].grad
+            whole = widened(torch.zeros_like(parameter)).reshape(-1)
+            expected = whole[mine].clone() if parameter.grad is None else parameter.grad.reshape(-1)[mine]
+            if gradient is not None:
+                whole[mine] = gradient.reshape(-1).to(whole)
+            copies = twin.team.size // bucket.shard_size
+            errors.append(squared_error(whole[mine], expected) / copies / max(slot.numel, 1))
+            if parameter.grad is not None:
+                # The twin steps with the sharded gradient: Adam makes a full step of a gradient that is only noise.
+                if twin.team.rank >= bucket.shard_size:
+                    whole.zero_()
+                parameter.grad = twin.team.all_reduce(whole).view(slot.shape).to(parameter.dtype)
+        floors = _noise_floors(twin.gradient_sizes)
+        for name, error in zip(names, twin.total(errors)):
+            size = floors.get(name, 0.0)
+            yield Comparison("gradient", name, math.sqrt(error), size, twin.tolerance.allowed(size))
+
+    def compare_weights(self, updates: dict[str, float] | None = None) -> list[Comparison]:
+        """Buffers too. Afterwards the twin has the sharded model's. `updates` is how far a step has moved each."""
+        twin, state = self.twin, self.model.state_dict()
+        plain = twin.module.state_dict(keep_vars=True)
+        if odd := sorted(plain.keys() ^ state.keys()):
+            return [Comparison("weight", odd[0], math.inf, 0, 0, f"Only one state dict has {some_of(odd)}.")]
+        tensors: dict[str, Any] = {key: value for key, value in plain.items() if isinstance(value, torch.Tensor)}
+        names = {parameter: name for name, parameter in twin.parameters.items()}
+        errors = [math.sqrt(squared_error(state[key], t) / max(t.numel(), 1)) for key, t in tensors.items()]
+        errors = twin.total(errors, dist.ReduceOp.MAX)
+        sizes = twin.total(list(map(size_of, tensors.values())), dist.ReduceOp.MAX)
+        comparisons = []
+        for (key, tensor), error, size in zip(tensors.items(), errors, sizes):
+            if tensor not in names:
+                allowed = Tolerance.of([tensor.dtype, twin.tolerance.dtype]).allowed(size)
+                comparisons.append(Comparison("buffer", key, error, size, allowed * tensor.is_floating_point()))
+                continue
+            allowed = Tolerance.of([tensor.dtype]).allowed_in_weight(size, (updates or {}).get(names[tensor], 0.0))
+            is_unused = updates is not None and tensor.requires_grad and names[tensor] not in updates
+            advice = "No rank used it in this step. Freeze it, or set find_unused_parameters." if is_unused else ""
+            comparisons.append(Comparison("weight", key, error, size, allowed, advice))
+        twin.module.load_state_dict(state)
+        return comparisons
+
+
+def _noise_floors(sizes: dict[str, float]) -> dict[str, float]:
+    """Some gradients are zero but for rounding, as a bias's before a norm. Their neighbours set their scale."""
+    by_module: dict[str, float] = {}
+    for name, size in sizes.items():
+        module = name.rpartition(".")[0]
+        by_module[module] = max(by_module.get(module, 0.0), size)
+    overall = max(sizes.values(), default=0.0)
+    return {name: max(size, by_module[name.rpartition(".")[0]] / 10, overall / 1000) for name, size in sizes.items()}
