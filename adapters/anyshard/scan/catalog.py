@@ -193,6 +193,10 @@ class Symbol(NamedTuple):
         return self.backend.replace("mmengine", "fsdp1") if self.name in _SHARDING else None
 
     @property
+    def is_listed(self) -> bool:
+        return self.name in _EQUIVALENTS[self.backend]
+
+    @property
     def equivalent(self) -> str:
         fallback = _EQUIVALENTS[self.backend].get(self.name, "none")
         return MEMBERS.get(self.backend, {}).get(self.member, fallback)
@@ -210,6 +214,14 @@ def may_matter(text: str) -> bool:
     """False only for a file that cannot import any of these names from its library."""
     if "fairscale" in text or "ShardedModel" in text:
         return True
-    if "distributed" in text and ("fsdp" in text or "_composable" in text):
-        return bool(re.search(r"\b(fsdp|_composable)\b", text))
+    if ("fsdp" in text or "_composable" in text) and _reaches_into_torch(text):
+        return True
     return "DataParallel" in text and bool(re.search(r"(MM|MLU|MPS|NPU)\w*DataParallel", text))
+
+
+def _reaches_into_torch(text: str) -> bool:
+    """Many files have an option or a module of their own that is called fsdp."""
+    aliases = re.findall(r"distributed +as +(\w+)", text) + re.findall(r"\b(\w+) *= *\w+\.distributed\b", text)
+    chain = rf"(\w\.distributed|(?<![\w.])({'|'.join(['distributed', *aliases])}))\."
+    imported = r"torch\.distributed +import *(\([^)]*|(.|\\\r?\n)*)\b"
+    return any(re.search(rf"{start}(fsdp|_composable)\b", text) for start in (chain, imported))

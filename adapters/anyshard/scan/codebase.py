@@ -15,6 +15,7 @@ from anyshard.scan.outline import Alias, Binding, Import, Mention, Outline, Scop
 from anyshard.scan.sources import Source
 from anyshard.scan.syntax import Chain
 
+_BACKEND_MODULE = re.compile(r"fairscale\b|torch\.distributed\.(fsdp|_composable)\b")
 _HINTS_OF_A_TRAP = ("clip_grad_norm", "GradScaler", "state_dict", "save_pretrained")
 
 
@@ -41,7 +42,7 @@ class Codebase:
         self._import_roots = sorted({key[:-1] for key in packages if key[:-1] not in packages})
         self._targets: dict[tuple[Scope, Chain], list[Target]] = {}
         self._located: dict[tuple[Source, str], tuple[Source, Chain] | None] = {}
-        #: The backends that a file shards with, and those that a top-level function or class wraps with.
+        #: The backends that a file shards with, and those that a top-level function wraps with.
         self._sharding: dict[Source, set[str]] = {}
         self._wrapping: dict[tuple[Source, str], set[str]] = {}
         #: The backends of the sharding code that calls a top-level function or class.
@@ -99,9 +100,15 @@ class Codebase:
         name, rest = ".".join(chain[:length]), chain[length:]
         bindings = scope.look_up(name)
         if bindings is None:
-            bindings, rest = top.bindings.get("*", []), chain
-        elif bindings is top.bindings.get(name):
+            # A builtin looks the same as a name from a star import, so a library's must be one that is known.
+            starred = self._bound(source, top.bindings.get("*", []), chain, seen)
+            yield from (each for each in starred if not each.symbol or each.symbol.is_listed)
+            return
+        if bindings is top.bindings.get(name):
             yield Target(name, source)
+        yield from self._bound(source, bindings, rest, seen)
+
+    def _bound(self, source: Source, bindings: list[Binding], rest: Chain, seen: set[Binding]) -> Iterator[Target]:
         for binding in bindings:
             if binding in seen:
                 continue
@@ -135,7 +142,8 @@ class Codebase:
         # Noted apart and stored after, so that only one call is followed and not all callers of callers.
         wrapping: dict[tuple[Source, str], set[str]] = collections.defaultdict(set)
         for source, mention in mentions:
-            if backends := self.wraps(source, mention):
+            # Code that builds a class which wraps is often a switch between strategies, and handles no model.
+            if mention.place.owner not in self.outlines[source].classes and (backends := self.wraps(source, mention)):
                 wrapping[source, mention.place.owner] |= backends
         self._wrapping = dict(wrapping)
         for source, mention in mentions:
@@ -170,6 +178,8 @@ class Codebase:
             stars = [self.locate(home, each.path) for each in scope.bindings[name] if isinstance(each, Import)]
             return any(found and found[0] in self._sharding for found in stars)
         targets = list(self._resolve(home, scope, (name,), set()))
+        if any(not each.source and _BACKEND_MODULE.match(each.path) for each in targets):
+            return True
         return bool(_symbols(targets)) or any((each.source, each.path) in self._wrapping for each in targets)
 
     def _helpers(self) -> Iterator[Source]:

@@ -22,7 +22,7 @@ from anyshard.scan.sources import Source
 #: Libraries that call fairscale's `wrap`, or look for its wrapper, in the models that they are given.
 _CLIENTS = {"torchscale", "fairseq", "metaseq", "vissl", "parlai", "allennlp", "tango", "pytorch_lightning"}
 _HAS_MOVING_NAMES = re.compile(
-    r"fairscale\.(nn(\.(data_parallel|wrap|checkpoint|misc)(\.[a-z_]+)?)?|optim\.grad_scaler)"
+    r"fairscale\.(nn(\.(data_parallel|wrap|checkpoint|misc)(\.\w*(parallel|wrap|wrapper|activations))?)?|optim\.grad_scaler)"
 )
 _IMPORTS_FAIRSCALE = re.compile(r"(from|import) +fairscale")
 _NOT_FSDP = re.compile(r"fairscale\..*\b(OSS|ShardedDataParallel)")

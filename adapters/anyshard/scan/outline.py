@@ -93,6 +93,7 @@ class Outline:
         self.words: list[tuple[str, cst.SimpleString]] = []
         #: The names of all functions and classes, methods included.
         self.defined: set[str] = set()
+        self.classes: set[str] = set()
         self._block(module, Place(self.scope))
 
     @functools.cached_property
@@ -145,6 +146,7 @@ class Outline:
 
     def _class(self, node: cst.ClassDef, place: Place) -> None:
         owner = self._define(node, place)
+        self.classes.add(node.name.value)
         for base in (*node.bases, *node.keywords):
             self._walk(base, place)
         place.scope.bindings[node.name.value] += [Alias(chain_of(base.value), place.scope, True) for base in node.bases]

@@ -31,7 +31,7 @@ ATTRIBUTES = {
     **dict.fromkeys(("_fpw_module", "_summon_full_params", "_full_param_ctx", "_post_backward_hook"), "2.0"),
     **dict.fromkeys(("params_with_grad", "_prefixed_param_names", "_register_post_backward_hooks"), "2.0"),
     **dict.fromkeys(("_handles", "_streams", "_handles_prefetched", "_fully_sharded_module_to_handles"), "2.1"),
-    **dict.fromkeys(("_communication_hook", "_communication_hook_state", "_shard_param_offsets"), "2.1"),
+    **dict.fromkeys(("_communication_hook", "_communication_hook_state"), "2.1"),
 }
 
 _FATES = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import gc
 import os
 import shutil
 import sys
@@ -28,9 +29,11 @@ class Report:
             raise ShardingError(f"{str(root)!r} is not a Python file. Pass a .py file, or a folder that has some.")
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(limit + _FRAMES_PER_LEVEL * sources.MAX_NESTING)
+        gc.disable()  # the syntax trees are millions of objects, and none is garbage
         try:
             self._scan(root)
         finally:
+            gc.enable()
             sys.setrecursionlimit(limit)
 
     def _scan(self, root: Path) -> None:

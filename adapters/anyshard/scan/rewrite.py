@@ -55,11 +55,17 @@ class Rewrite:
         return start, stop
 
     def _replace(self, node: cst.BaseExpression, text: str) -> _Edit:
-        start, stop = self._span(node)
-        # Positions come from libcst's own printing, which drops some rare white space.
-        if self._text[start:stop] != code_of(node.with_changes(lpar=(), rpar=())) or "#" in self._text[start:stop]:
-            self._refuse(node, "write this dotted name on one line")
+        start, stop = self._checked_span(node, node.with_changes(lpar=(), rpar=()))
+        if "#" in self._text[start:stop]:
+            self._refuse(node, "move the comment out of this dotted name")
         return _Edit(start, stop, text)
+
+    def _checked_span(self, node: cst.CSTNode, bare: cst.CSTNode) -> tuple[int, int]:
+        """Positions come from libcst's own printing, which drops some rare white space, as in `except Error :`."""
+        start, stop = self._span(node)
+        if self._text[start:stop].split() != code_of(bare).split():
+            self._refuse(node, "put this on a line of its own")
+        return start, stop
 
     def _separator(self, statement: cst.CSTNode) -> str:
         """What goes between two statements that take the place of this one."""
@@ -84,7 +90,7 @@ class Rewrite:
     def _split(self, statement: cst.ImportFrom, moved: Sequence[cst.CSTNode]) -> _Edit:
         """Two imports in place of one. A comment stays with the name that it is beside or above."""
         assert statement.module and not isinstance(statement.names, cst.ImportStar)
-        start, stop = self._span(statement)
+        start, stop = self._checked_span(statement, statement.with_changes(semicolon=cst.MaybeSentinel.DEFAULT))
         separator, lines = self._separator(statement), _LINE_END.split(self._text[start:stop])
         parts: dict[str, list[str]] = {DROP_IN: [], code_of(statement.module): []}
         moving, staying = parts.values()
@@ -120,10 +126,15 @@ class Rewrite:
             return
         bindings = mention.place.scope.look_up(mention.chain[0]) or []
         imports = [each for each in bindings if isinstance(each, Import) and each.path.split(".")[0] == "fairscale"]
-        if not imports:
-            return  # through a module of the code base, whose own import moves
-        if len(symbols) > 1 or any(isinstance(each, Import) and each not in imports for each in bindings):
-            self._refuse(mention.node, f"{mention.chain[0]} is not always fairscale's module")
+        module = mention._replace(chain=mention.chain[: -symbols[0].tail - 1])
+        if not any(
+            not each.source and each.path.split(".")[0] == "fairscale"
+            for each in self._codebase.targets(self.source, module)
+        ):
+            return  # the name is read from a module of the code base, whose own import moves
+        others = [each for each in bindings if each not in imports and getattr(each, "chain", ()) != ("None",)]
+        if others or not imports:
+            self._refuse(mention.node, f"{mention.chain[0]} does not come straight from an import of fairscale")
         elif mention.place.scope.look_up("anyshard") is not None:
             self._refuse(mention.node, "the name anyshard is taken here; use `from ... import`")
         node = mention.node

@@ -43,8 +43,8 @@ class Source:
                 return cst.parse_module(self.text)
         except cst.ParserSyntaxError as error:
             self.problem = f"it is not valid Python 3, near line {error.raw_line}"
-        except (SyntaxError, tokenize.TokenError, cst.CSTValidationError, cst.CSTLogicError) as error:
-            self.problem = f"it is not valid Python 3: {error.args[0]}"
+        except Exception as error:  # the tokenizer has errors of its own, and libcst's differ by release
+            self.problem = f"it is not valid Python 3: {error.args[0] if error.args else type(error).__name__}"
         return None
 
 
