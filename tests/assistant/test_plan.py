@@ -220,3 +220,8 @@ def test_remote_code_is_never_run(tmp_path):
 def test_bad_input_is_explained(arguments, words):
     done = plan(*arguments)
     assert (done.status, done.out) == (2, "") and words in done.err
+
+
+def test_a_missing_folder_is_not_taken_for_a_hub_name(tmp_path):
+    done = anyshard_command("plan", tmp_path / "absent", "--world-size", 2)
+    assert done.status == 2 and "does not exist" in done.err

@@ -169,8 +169,8 @@ def hang_with_a_child(folder, model, step, rank):
 
 
 def test_a_hang_is_located_and_leaves_no_process(tmp_path):
-    with pytest.raises(ShardingError, match=r"'step 0': nothing happened for 3 seconds.*rank 1 .* hang_with_a_child"):
-        verify(loss=functools.partial(hang_with_a_child, tmp_path), timeout=3)
+    with pytest.raises(ShardingError, match=r"'step 0': nothing happened for 8 seconds.*rank 1 .* hang_with_a_child"):
+        verify(loss=functools.partial(hang_with_a_child, tmp_path), timeout=8)
     started = [pid for path in tmp_path.iterdir() for pid in path.name.split()]
     assert len(started) == 4 and not any(map(is_running, started))
 

@@ -31,6 +31,7 @@ def model_with_weights(spec: str) -> Any:
         return find_function(spec)()
     with as_users_code(f"Loading {spec!r} as a transformers model"):
         model_class, config = _read_config(spec)
+        importlib.import_module("transformers").logging.disable_progress_bar()  # each rank loads it many times
         model = model_class.from_pretrained(os.path.expanduser(spec), config=config, trust_remote_code=False)
         return model.float().train()
 
@@ -53,6 +54,8 @@ def model_without_weights(spec: str) -> nn.Module:
 
 
 def _read_config(name: str) -> tuple[Any, Any]:
+    if name.startswith((".", "~", os.sep)) and not os.path.exists(os.path.expanduser(name)):
+        raise ShardingError(f"{name!r} does not exist.")
     try:
         transformers = importlib.import_module("transformers")
     except ImportError as error:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 17
 # For losses, gradients and buffers, and for an optimizer's update, whose kernels differ in their constants.
 _RELATIVE = {
     torch.bfloat16: (3e-2, 3e-2),
@@ -48,8 +48,11 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 
 def size_of(tensor: torch.Tensor) -> float:
     """The root mean square of its finite elements."""
-    squares = sum(float(part.abs().double().nan_to_num(0, 0, 0).square().sum()) for part in _chunks(tensor))
-    return math.sqrt(squares / max(tensor.numel(), 1))
+    total = 0.0
+    for part in _chunks(tensor):
+        squares = _squares(part)
+        total += squares if math.isfinite(squares) else _squares(part[part.isfinite()].abs().double())
+    return math.sqrt(total / max(tensor.numel(), 1))
 
 
 def squared_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -57,12 +60,19 @@ def squared_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     total = 0.0
     for ours, theirs in zip(_chunks(actual), _chunks(expected)):
         ours = ours.to(theirs.device)
-        is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-        total += float((ours - theirs).abs().masked_fill_(is_same, 0).double().square().sum())
+        squares = _squares(ours - theirs)
+        if not math.isfinite(squares):
+            is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+            squares = _squares((ours - theirs)[~is_same].abs().double())
+        total += squares
     return math.inf if math.isnan(total) else total
 
 
+def _squares(flat: torch.Tensor) -> float:
+    return float(torch.vdot(flat, flat).real)
+
+
 def _chunks(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
-    """So that the copies in wider dtypes stay small."""
+    """So that copies stay small, and sums in fp32 precise."""
     dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
     return map(widened, dense.reshape(-1).split(_CHUNK))

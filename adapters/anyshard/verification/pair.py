@@ -46,7 +46,8 @@ class Pair:
     def train(self, step: int) -> tuple[float, list[Comparison]]:
         """The mean loss and all comparisons of a step. Gradients come first, since they can name a parameter."""
         twin = self.twin
-        expected, loss = twin.backward(step), twin.setup.backward(self.model, step)
+        # In this order, the gathered weights are gone before the twin's gradients take their memory.
+        loss, expected = twin.setup.backward(self.model, step), twin.backward(step)
         gap = abs(loss - expected) if math.isfinite(loss) else math.inf
         error, size = twin.total([gap, abs(expected)], dist.ReduceOp.MAX)
         comparisons = [*self._compare_gradients(), Comparison("loss", None, error, size, twin.tolerance.allowed(size))]

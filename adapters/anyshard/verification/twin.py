@@ -65,7 +65,7 @@ class Twin:
         for name in self.gradient_sizes:
             parameter, gradient = self.parameters[name], local.pop(name)
             mine = widened(torch.zeros_like(parameter) if gradient is None else gradient).contiguous()
-            parameter.grad = self.team.all_reduce(mine / self.team.size).to(parameter.dtype)
+            parameter.grad = self.team.all_reduce(mine.div_(self.team.size)).to(parameter.dtype)
         return loss
 
     def update(self) -> dict[str, float]:
