@@ -26,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=2, help="steps in a turn")
     parser.add_argument("--no-memory", action="store_true", help="measure time only")
     parser.add_argument("--scaling", action="store_true", help="measure only memory, on 1, 2 and 4 ranks")
+    parser.add_argument("--own-share", action="store_true", help="measure only the time in anyshard's own code")
     parser.add_argument("--plot", type=Path, default=Path("build/speed.png"))
     args = parser.parse_args()
     if args.rounds < 2:
@@ -44,10 +45,16 @@ def main() -> int:
                 peaks = (f"{race.peak_memory(case, name, args.device, ranks) / 2**20:,.0f}" for ranks in (1, 2, 4))
                 print(f"{CASES[case]}: {name} peaks at {', '.join(peaks)} MiB on 1, 2, 4 ranks", flush=True)
         return 0
+    settings = race.Settings(args.device, args.ranks, args.rounds, args.steps)
+    if args.own_share:
+        for case in args.cases:
+            for name in (name for name in args.contenders if CONTENDERS[name].rival):
+                print(f"{CASES[case]}: {name} {race.own_share(case, name, settings):.1%}", flush=True)
+        return 0
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"{os.cpu_count()} CPU cores"
     setting = f"torch {torch.__version__}, {args.ranks} ranks on {hardware}"
     print(setting, end="\n\n", flush=True)
-    settings, results = race.Settings(args.device, args.ranks, args.rounds, args.steps), []
+    results = []
     for case in args.cases:
         timings = race.time_case(case, args.contenders, settings)
         weighed = () if args.no_memory else args.contenders

@@ -15,8 +15,11 @@ class Encoder:
     width: int
     layers: int
     tokens: int
-    #: Whether a copy for every contender fits in memory at once.
-    is_small = True
+
+    @property
+    def is_small(self) -> bool:
+        """Whether a copy for every contender fits in memory at once."""
+        return self.width < 128
 
     def __str__(self) -> str:
         return f"width {self.width}, {self.layers} layers, {self.tokens} tokens"

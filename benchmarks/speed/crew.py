@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import cProfile
 import ctypes
 import datetime
 import gc
-import multiprocessing
+import multiprocessing.connection
+import pstats
 import re
 import tempfile
 import time
@@ -17,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import anyshard
 from benchmarks.speed.cases import CASES, WARM_UP
 from benchmarks.speed.contenders import CONTENDERS, MAX_NORM
 
@@ -111,6 +114,14 @@ class _Rank:
             torch.cuda.synchronize()
         return time.perf_counter() - started, loss.item()
 
+    def own_share(self, count: int) -> float:
+        """The part of a step that a profiler finds in anyshard's Python code, without the tensor work that it calls."""
+        plain = sum(seconds for seconds, _ in self.steps(count))
+        with cProfile.Profile() as profile:
+            self.steps(count)
+        package, rows = str(Path(anyshard.__file__).parent), pstats.Stats(profile).stats
+        return sum(own for (file, _, _), (_, _, own, _, _) in rows.items() if file.startswith(package)) / plain
+
     def peak_memory(self, case: str) -> int:
         """The most bytes held in a step after the first, over what the imports take."""
         if self._on_gpu:
@@ -121,8 +132,7 @@ class _Rank:
             return torch.cuda.max_memory_allocated()
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 16 * 1024)  # a freed tensor leaves the resident size at once
-        if not CASES[case].is_small:
-            CASES[case].build()
+        CASES[case].build()  # for what it imports
         self.set_up(WARM_UP)
         self.steps(1)
         gc.collect()

@@ -90,3 +90,10 @@ def _quartiles(values: Sequence[float]) -> Quartiles:
 def peak_memory(case: str, name: str, device: str, ranks: int) -> int:
     with contextlib.closing(Crew(name, device, ranks)) as crew:
         return max(crew.ask("peak_memory", case))
+
+
+def own_share(case: str, name: str, settings: Settings) -> float:
+    with contextlib.closing(Crew(name, settings.device, settings.ranks)) as crew:
+        crew.ask("set_up", case)
+        crew.ask("steps", _WARM_UP_STEPS)
+        return max(crew.ask("own_share", settings.rounds))

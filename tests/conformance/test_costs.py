@@ -50,3 +50,16 @@ def test_a_usual_step_moves_no_more_than_the_backend_would(sharding_backend):
     blocks = [f"unit 'blocks.{index}'" for index in range(3)]
     assert gathers == ["the root unit", *blocks, *reversed(blocks)]
     assert reductions == [*reversed(blocks), "the root unit"]
+
+
+@on_ranks(2)
+def test_every_block_is_reduced_before_the_embedding_gets_its_gradient(sharding_backend):
+    model, _ = pair(backend=sharding_backend)
+    reductions, seen = count_calls(model, "reduce"), []
+
+    def note_reductions(module, inputs, output):
+        output.grad_fn.register_hook(lambda *gradients: seen.extend(reductions))
+
+    model.embed.register_forward_hook(note_reductions)
+    token_loss(model, 0, rank()).backward()
+    assert seen == [f"unit 'blocks.{index}'" for index in (2, 1, 0)]

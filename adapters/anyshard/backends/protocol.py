@@ -62,7 +62,8 @@ class Holder(abc.ABC):
     def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         """Pop the whole gradient from `gradients`; return this rank's range of its mean over all ranks.
 
-        The tensor is gathered before the call and free after it. The caller owns the result.
+        The tensor is gathered before the call and free after it. The caller owns the result, which is no view
+        of the whole gradient if the tensor is sharded.
         """
 
 

@@ -55,6 +55,16 @@ class Backward:
         call.is_in_graph = True
         before_node(node, lambda gradients: self._begin(call, is_inner))
 
+    def link_input(self, call: Call, node: Any) -> None:
+        """No earlier call will end the first one, and an embedding before it may need much memory."""
+        before_node(node, lambda gradients: self._leave_first(call))
+
+    def _leave_first(self, call: Call) -> None:
+        if call in self._active:
+            for other in [other for other in reversed(self._active) if other.order >= call.order]:
+                self._end(other)
+            self._traffic.lanes.release_buffer()
+
     def borrow(self, bucket: Bucket) -> None:
         """For code that reads a weight during backward, outside any forward."""
         self.start()

@@ -90,7 +90,7 @@ class Bucket:
     def has_every_gradient(self) -> bool:
         return all(read_grad(weight.whole) is not None or not weight.trainable for weight in self.weights)
 
-    def _flatten_gradients(self) -> torch.Tensor:
+    def _flatten_gradients(self, buffer: torch.Tensor | None = None) -> torch.Tensor:
         parts = []
         zero = torch.zeros((), dtype=self.plan.compute_dtype, device=self.device)
         for weight, gap in zip(self.weights, self._gaps):
@@ -103,7 +103,7 @@ class Bucket:
                 parts.append((gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1))
             if gap:
                 parts.append(zero.expand(gap))
-        return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+        return torch.cat(parts, out=buffer) if len(parts) > 1 else parts[0].contiguous()
 
     def set_aside(self) -> None:
         """Add the new gradients to those that wait, in the reduce dtype."""
@@ -116,9 +116,9 @@ class Bucket:
         self.pending.narrow(0, weight.slot.offset, weight.slot.numel).add_(gradient.reshape(-1).to(self.device))
         self.used.add(weight)
 
-    def take_gradients(self) -> tuple[list[torch.Tensor], set[Weight]]:
+    def take_gradients(self, buffer: torch.Tensor | None) -> tuple[list[torch.Tensor], set[Weight]]:
         """All local gradients as one flat tensor, in a list for `Holder.reduce` to pop."""
-        flat = self._flatten_gradients()
+        flat = self._flatten_gradients(buffer)
         if self.pending is not None:
             flat, self.pending = self.pending.add_(flat).to(flat.dtype), None
         used, self.used = self.used, set()
@@ -129,7 +129,7 @@ class Bucket:
 
     def deliver(self, reduced: torch.Tensor, receivers: Sequence[Weight]) -> None:
         for weight in receivers:
-            gradient, earlier = weight.shaped(reduced[weight.in_shard]), read_grad(weight.piece)
+            gradient, earlier = weight.part_of(reduced), read_grad(weight.piece)
             if earlier is None:
                 write_grad(weight.piece, gradient.data)
             else:

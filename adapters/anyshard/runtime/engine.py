@@ -99,6 +99,8 @@ class Engine:
     def _run_call(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         entry, scope = call.entry, call.entry.scope
         results = Results(self.backward, call, args, kwargs)
+        if self._last_in_graph is None and call.parent is not None and not call.is_recomputed:
+            results.link_inputs()
         self._calls.append(call)
         try:
             if entry.is_forward and not entry.is_step:
@@ -210,7 +212,8 @@ class Engine:
 
     def gradient_of(self, weight: Weight, reader: FrameType) -> torch.Tensor | None:
         self.backward.complete_gradients()
-        self.expect_piece_edits()  # the reader may be an optimizer
+        if self._calls:  # the reader may be a step's optimizer
+            self.expect_piece_edits()
         gradient = read_grad(weight.piece)
         return gradient if self.present_gradient is None else self.present_gradient(weight, gradient, reader)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from anyshard.plan.layout import BucketPlan
 from anyshard.runtime.bucket import Bucket
 from anyshard.versions.autograd import storage_of
 
@@ -17,6 +18,7 @@ _FREES_IN_FLIGHT = 2
 
 class Lanes:
     overlap = False
+    _spare: torch.Tensor | None = None
 
     def gather(self, bucket: Bucket) -> None:
         bucket.gather()
@@ -27,11 +29,21 @@ class Lanes:
     def free(self, bucket: Bucket) -> None:
         bucket.free()
 
+    def gradient_buffer(self, plan: BucketPlan) -> torch.Tensor | None:
+        """Memory for a whole gradient that is about to be scattered. Fresh pages would cost more than filling them."""
+        if self._spare is None or (len(self._spare), self._spare.dtype) != (plan.length, plan.compute_dtype):
+            self._spare = torch.empty(plan.length, dtype=plan.compute_dtype, device="cpu")
+        return self._spare.data
+
+    def release_buffer(self) -> None:
+        self._spare = None
+
     def reducing(self, gradients: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def wait_for_reductions(self) -> None:
         """Call before anything reads the pieces' gradients."""
+        self.release_buffer()
 
 
 class CudaLanes(Lanes):
@@ -66,6 +78,9 @@ class CudaLanes(Lanes):
         bucket.free()
         if self._limits_gathers and bucket.holder.frees_lazily:
             self._frees.append(self._computation().record_event())
+
+    def gradient_buffer(self, plan: BucketPlan) -> None:
+        """CUDA's allocator keeps freed memory itself."""
 
     @contextlib.contextmanager
     def reducing(self, gradients: list[torch.Tensor]) -> Iterator[None]:  # type: ignore[override]

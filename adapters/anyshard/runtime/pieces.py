@@ -122,10 +122,15 @@ class Weight:
         #: A leaf on the gathered buffer, which has no memory while that is free.
         self.whole = self.stand_in(torch.empty(0, dtype=bucket.plan.compute_dtype, device=bucket.device))
         self._piece_version = self.piece._version
+        self._layout = (self.piece.shape, self.piece.stride())
 
     def shaped(self, elements: torch.Tensor) -> torch.Tensor:
         """This rank's elements in the shape of the piece."""
         return elements.view((self.stop - self.start, *[1] * (len(self.shape) - 1)) if self.is_split else self.shape)
+
+    def part_of(self, shard: torch.Tensor) -> torch.Tensor:
+        """The piece's place in a contiguous tensor that is laid out as the bucket's shard."""
+        return shard.as_strided(*self._layout, shard.storage_offset() + self.in_shard.start)
 
     def stand_in(self, data: torch.Tensor) -> nn.Parameter:
         """A plain parameter that carries the user's attributes, and leads back here."""

@@ -29,6 +29,10 @@ class Results:
         self._seen = {node for tensor in inputs for node in _nodes_of(tensor)}
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
+    def link_inputs(self) -> None:
+        for node in self._seen:
+            self._backward.link_input(self._call, node)
+
     def finish(self, result: Any) -> Any:
         call = self._call
         result = nested.replace_in_place(result, self._release)

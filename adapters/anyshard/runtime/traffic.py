@@ -17,9 +17,15 @@ from anyshard.runtime.pieces import Weight
 from anyshard.topology import Topology
 
 
-@contextlib.contextmanager
-def outside_autograd() -> Iterator[None]:
+def outside_autograd() -> contextlib.AbstractContextManager[None]:
     """Buffers that are made under `inference_mode` could never be used for training."""
+    if torch.is_inference_mode_enabled():
+        return _outside_inference()
+    return torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _outside_inference() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -69,7 +75,8 @@ class Traffic:
     def _reduce(self, bucket: Bucket, is_mine: bool) -> None:
         with self._communicating("reduce", bucket):
             self._keep_edits(bucket)
-            gradients, used = bucket.take_gradients() if is_mine else bucket.no_gradients()
+            buffer = self.lanes.gradient_buffer(bucket.plan) if bucket.plan.shard_size > 1 else None
+            gradients, used = bucket.take_gradients(buffer) if is_mine else bucket.no_gradients()
             receivers = self._receivers(bucket, used)
             with self.lanes.reducing(gradients):
                 bucket.is_gathered = False

@@ -23,8 +23,8 @@ def global_norm(topology: Topology, gradients: Sequence[tuple[Weight, torch.Tens
     counted = [gradient for weight, gradient in gradients if gradient.numel() and (weight.is_split or is_first)]
     is_wide = any(weight.range.dtype in (torch.float64, torch.complex128) for weight, _ in gradients)
     dtype = torch.float64 if is_wide else torch.float32
-    norms = [norm.to(dtype) for norm in optim.norms(counted, order)] or [torch.zeros((), dtype=dtype)]
-    local = torch.stack(norms).to(topology.device)
+    norms = optim.norms(counted, order) or [torch.zeros((), dtype=dtype)]
+    local = torch.stack(norms).to(topology.device, dtype)
     if order != math.inf:
         return topology.shard.all_reduce(local.pow(order).sum()).pow(1 / order)
     # A collective's maximum may pass over NaN, so that travels as a flag.

@@ -14,6 +14,7 @@ from anyshard.versions.release import TORCH
 GRADIENT_CLIPPER = "torch.nn.utils.clip_grad"
 LOSS_SCALERS = ("torch.amp.grad_scaler", "torch.cuda.amp.grad_scaler")
 _ROW = 4096
+_LONGEST_RUN = 16 * _ROW
 
 
 def allow_foreach(parameter_type: type) -> None:
@@ -34,14 +35,15 @@ def fastest_flags(cls: type, parameters: Sequence[torch.Tensor]) -> dict[str, An
 
 def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:
     """Each tensor's norm, summed up in at least fp32."""
-    if all(t.dtype == torch.float32 and t.is_cuda for t in tensors) and tensors and TORCH >= (2, 1):
+    is_plain = all(t.dtype == torch.float32 and (t.is_cuda or t.numel() <= _LONGEST_RUN) for t in tensors)
+    if is_plain and tensors and TORCH >= (2, 1):
         return list(torch._foreach_norm(list(tensors), order))
     return [_norm(tensor, order) for tensor in tensors]
 
 
 def _norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
     dtype = torch.promote_types(tensor.dtype, torch.float32)
-    if tensor.numel() > 16 * _ROW and not tensor.is_cuda:
+    if tensor.numel() > _LONGEST_RUN and not tensor.is_cuda:
         # The CPU kernel adds in one run, which on 38 million elements is off by 0.3%.
         rows, rest = tensor.reshape(-1).tensor_split([tensor.numel() // _ROW * _ROW])
         tensor = torch.cat([torch.linalg.vector_norm(rows.view(-1, _ROW), order, dim=1, dtype=dtype), rest.abs()])
