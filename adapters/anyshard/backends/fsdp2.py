@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder
+from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder, run_backward
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
 from anyshard.versions import cpu, fsdp2
 from anyshard.versions.release import private
@@ -46,8 +46,11 @@ class _Fsdp2Holder(WrapperHolder):
             self.wrapper.reshard()
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        self._unsharded.grad = gradients.pop()
-        self._backward_hooks()
+        if self._backward_hooks is None:
+            run_backward(self.wrapper, gradients)
+        else:
+            self._unsharded.grad = gradients.pop()
+            self._backward_hooks()
         return self._take_gradient(self._sharded)._local_tensor  # type: ignore[attr-defined, no-any-return]
 
 

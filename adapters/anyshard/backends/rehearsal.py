@@ -34,6 +34,6 @@ def _failure_of(backend: Backend, spec: HolderSpec) -> Exception | None:
         holder = backend.hold(ones.clone(), spec)
         holder.gather()
         holder.reduce([ones])
-    except (MovedNameError, AttributeError, ImportError, TypeError) as error:
+    except (MovedNameError, AssertionError, AttributeError, ImportError, TypeError) as error:
         return error
     return None

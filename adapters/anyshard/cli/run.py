@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import json
 import multiprocessing.spawn
 import os
 import re
@@ -19,12 +18,12 @@ from typing import Any
 import click
 
 from anyshard.backends import registry
+from anyshard.cli.options_file import read_options_file
 from anyshard.dropin import fairscale, mmcv, mmengine
 from anyshard.dropin.openmmlab.extras import split_options
 from anyshard.dropin.openmmlab.patches import Patches
 from anyshard.errors import ShardingError
 
-_MAX_CONFIG_BYTES = 1 << 20
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -40,7 +39,8 @@ def command(backend: str | None, config: Path | None, script: Path, args: tuple[
     On several ranks:
       torchrun --nproc_per_node 8 -m anyshard run --backend fsdp2 tools/train.py config.py
     """
-    options = {**(_read_options(config) if config else {}), **({"backend": backend} if backend else {})}
+    from_file = read_options_file(config, hint=" The script's own config goes after the script.") if config else {}
+    options = {**from_file, **({"backend": backend} if backend else {})}
     registry.find(split_options(options)[1].get("backend", "auto").lower())
     _install(options)
     _install_in_spawned_processes(options)
@@ -52,28 +52,6 @@ def command(backend: str | None, config: Path | None, script: Path, args: tuple[
     except ShardingError:  # the user needs to see where in their code it arose
         traceback.print_exc()
         sys.exit(1)
-
-
-def _read_options(path: Path) -> dict[str, Any]:
-    suffix = path.suffix.lower()
-    if suffix not in (".json", ".yaml", ".yml"):
-        raise ShardingError(
-            f"--config takes anyshard's options as a .json or .yaml file, and got {str(path)!r}. "
-            "The script's own config goes after the script."
-        )
-    if path.stat().st_size > _MAX_CONFIG_BYTES:
-        raise ShardingError(f"{str(path)!r} is over {_MAX_CONFIG_BYTES:,} bytes, too large for a file of options.")
-    try:
-        parse = json.loads if suffix == ".json" else importlib.import_module("yaml").safe_load
-    except ImportError as error:
-        raise ShardingError(f"Reading {str(path)!r} needs PyYAML. Install that, or use a .json file.") from error
-    try:
-        options = parse(path.read_bytes())
-    except Exception as error:  # each parser has errors of its own
-        raise ShardingError(f"{str(path)!r} cannot be read: {error}") from error
-    if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
-        raise ShardingError(f'{str(path)!r} must map option names to values, as in {{"param_dtype": "bf16"}}.')
-    return options
 
 
 def _install(options: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ import click
 import torch
 
 from anyshard.cli.factory import find_function, names_a_function
-from anyshard.cli.run import _read_options
+from anyshard.cli.options_file import read_options_file
 from anyshard.dropin.openmmlab.extras import split_options
 from anyshard.errors import ShardingError, did_you_mean
 
@@ -40,7 +40,7 @@ def sharding_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def read_options(config: Path | None, **flags: Any) -> dict[str, Any]:
     given = {name: value for name, value in flags.items() if value not in (None, ())}
-    return split_options({**(_read_options(config) if config else {}), **given})[1]
+    return split_options({**(read_options_file(config) if config else {}), **given})[1]
 
 
 def find_optimizer(spec: str) -> Callable[..., Any]:

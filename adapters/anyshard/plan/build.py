@@ -53,9 +53,22 @@ def cast_buffer_dtype(module: nn.Module, buffer: torch.Tensor, config: ShardConf
     return config.buffer_dtype if is_cast and config.buffer_dtype else buffer.dtype
 
 
+def _check_layers(root: nn.Module) -> None:
+    for name, module in root.named_modules():
+        where = repr(name) if name else "This model"
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
+            raise ShardingError(
+                f"{where} has max_norm, with which each rank would rewrite the rows of its own batch. Drop it, and "
+                "renormalise the looked-up vectors."
+            )
+        if isinstance(module, torch.jit.ScriptModule) and next(module.parameters(), None) is not None:
+            raise ShardingError(f"{where} is TorchScript, which holds its own weights. Wrap the eager module.")
+
+
 def make_plan(
     root: nn.Module, config: ShardConfig, backend: str, world_size: int, shard_size: int, notes: Sequence[str] = ()
 ) -> Plan:
+    _check_layers(root)
     roots = _find_roots(root, config)
     units = choose_units(root, config) | roots
     found = _find_parameters(root, units)

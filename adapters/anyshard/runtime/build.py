@@ -16,7 +16,8 @@ from anyshard.backends.rehearsal import rehearse
 from anyshard.backends.whole import WholeHolder
 from anyshard.config import ShardConfig, dtype_name
 from anyshard.errors import ShardingError
-from anyshard.plan.build import is_castable, keeps_precision, make_plan
+from anyshard.plan.build import cast_buffer_dtype, is_castable, make_plan
+from anyshard.plan.cost import reduce_dtype_of
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.rollcall import RollCall
 from anyshard.runtime.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
@@ -76,20 +77,12 @@ def _check_module(root: nn.Module) -> None:
     if not isinstance(root, nn.Module):
         raise ShardingError(f"ShardedModel wraps an nn.Module, and got {root!r}. Pass the model itself.")
     for name, module in root.named_modules():
-        where = repr(name) if name else "This model"
         wrapper = next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in _OTHER_WRAPPERS), None)
         if wrapper or any(map(find_weight, module.parameters(recurse=False))):
             raise ShardingError(
-                f"{where} is already wrapped by {wrapper or 'ShardedModel'}, and a model can be wrapped only once. "
-                "Wrap the outermost plain module, and choose its parts with units."
+                f"{repr(name) if name else 'This model'} is already wrapped by {wrapper or 'ShardedModel'}, and a "
+                "model can be wrapped only once. Wrap the outermost plain module, and choose its parts with units."
             )
-        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
-            raise ShardingError(
-                f"{where} has max_norm, with which each rank would rewrite the rows of its own batch. Drop it, and "
-                "renormalise the looked-up vectors."
-            )
-        if isinstance(module, torch.jit.ScriptModule) and next(module.parameters(), None) is not None:
-            raise ShardingError(f"{where} is TorchScript, which holds its own weights. Wrap the eager module.")
     for name, parameter in root.named_parameters():
         if parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None):
             raise refuse_hook(name)
@@ -112,7 +105,7 @@ def shard(prepared: Prepared) -> Engine:
     with outside_autograd():
         for unit in plan.units:
             for layout in unit.buckets:
-                reduce_dtype = _reduce_dtype(layout, prepared.config)
+                reduce_dtype = reduce_dtype_of(layout, prepared.config)
                 holder = _hold(prepared, layout, reduce_dtype, originals)
                 label = f"unit {unit.name!r}" if unit.name else "the root unit"
                 engine.buckets.append(Bucket(engine, label, layout, holder, reduce_dtype, originals))
@@ -135,11 +128,6 @@ def shard(prepared: Prepared) -> Engine:
     engine.take_stock()
     _warn_of_low_precision(plan)
     return engine
-
-
-def _reduce_dtype(layout: BucketPlan, config: ShardConfig) -> torch.dtype:
-    is_wider = layout.compute_dtype == torch.float64 and config.reduce_dtype == torch.float32
-    return layout.compute_dtype if is_wider or not is_castable(layout.dtype) else config.reduce_dtype
 
 
 def _hold(
@@ -188,10 +176,10 @@ def broadcast_buffers(root: nn.Module, topology: Topology) -> None:
 
 
 def cast_buffers(engine: Engine) -> None:
-    dtype, cast = engine.config.buffer_dtype, {}
+    cast = {}
     for prefix, module in engine.root.named_modules(remove_duplicate=False):
         for name, buffer in module._buffers.items():
-            if dtype is not None and buffer is not None and is_castable(buffer.dtype) and not keeps_precision(module):
+            if buffer is not None and (dtype := cast_buffer_dtype(module, buffer, engine.config)) != buffer.dtype:
                 engine.buffer_dtypes[f"{prefix}.{name}".lstrip(".")] = buffer.dtype
                 cast[buffer] = buffer.to(dtype)
     _swap_buffers(engine.root, cast)

@@ -36,8 +36,10 @@ def communication_context(module: Any) -> Any:
     return private(private(module, "_get_fsdp_state")(), "_comm_ctx")
 
 
-def backward_hooks(module: Any) -> Callable[[], None]:
-    """Runs what backward would run once the root's parameters have their gradients."""
+def backward_hooks(module: Any) -> Callable[[], None] | None:
+    """Runs what backward would run once the root's parameters have their gradients. New releases need a real one."""
+    if TORCH >= (2, 15):
+        return None
     return private(private(module, "_get_fsdp_state")(), "_root_post_backward_final_callback")  # type: ignore[no-any-return]
 
 
