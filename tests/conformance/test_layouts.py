@@ -100,9 +100,8 @@ def test_prefetch_bounds_what_backward_holds(sharding_backend, prefetch, units_a
 
 
 @on_ranks(2)
-def test_the_forward_prefetch_that_gpus_use(sharding_backend):
+def test_forward_fetches_the_next_unit_from_the_second_step_on(sharding_backend):
     model, plain = pair(backend=sharding_backend)
-    model._engine.traffic.lanes.overlap = True
     sizes, seen = [4 * bucket.length for bucket in model.plan.buckets()], []
     model.blocks[1].up.register_forward_hook(lambda *_: seen.append(gathered_bytes(model)))
     train_both(model, plain, steps=range(3))

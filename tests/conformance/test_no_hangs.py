@@ -112,7 +112,7 @@ def test_a_rank_that_leaves_the_usual_path_alone_names_the_unit(sharding_backend
     impatient(model)
     with pytest.raises(ShardingError, match=r"gather unit 'blocks\.[12]'.*find_unused_parameters=True"):
         try:
-            model(vectors(), rank() == 0)
+            model(vectors(), rank() == 0).backward()
         finally:
             if rank() == 0:
                 group = model._engine.topology.everyone.group

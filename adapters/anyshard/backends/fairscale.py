@@ -40,7 +40,7 @@ class _CastingReducer:
 
 
 class _FairscaleHolder(WrapperHolder):
-    frees_lazily = True
+    frees_lazily = gathers_in_place = True
 
     def __init__(self, flat: torch.Tensor, spec: HolderSpec, streams: SharedStreams) -> None:
         super().__init__(spec, cpu.for_fairscale)

@@ -21,7 +21,7 @@ _OURS = (
 
 
 class _Fsdp1Holder(WrapperHolder):
-    frees_lazily = True
+    frees_lazily = gathers_in_place = True
 
     def __init__(self, flat: torch.Tensor, spec: HolderSpec, streams: SharedStreams) -> None:
         super().__init__(spec, cpu.for_fsdp1)

@@ -34,7 +34,7 @@ class _Fsdp2Holder(WrapperHolder):
         self.shard = private(self._sharded, "_local_tensor").data
         self._backward_hooks = fsdp2.backward_hooks(self.wrapper)
         if spec.topology.device.type == "cpu":
-            fsdp2.gather_in_place(self.wrapper, self._whole)
+            self.gathers_in_place = fsdp2.gather_in_place(self.wrapper, self._whole)
 
     def gather(self) -> torch.Tensor:
         with self.device_support:

@@ -49,6 +49,8 @@ class Holder(abc.ABC):
     shard: torch.Tensor
     #: Whether freed memory returns only once the device has caught up, so that gathers need a limit.
     frees_lazily: ClassVar[bool] = False
+    #: Whether `gather` leaves the collective's output unread, so that on the CPU it may return before that is full.
+    gathers_in_place = False
 
     @abc.abstractmethod
     def gather(self) -> torch.Tensor:

@@ -69,7 +69,7 @@ class Backward:
         """For code that reads a weight during backward, outside any forward."""
         self.start()
         self._traffic.gather(bucket, in_backward=True)
-        self._traffic.lanes.wait_for(bucket)
+        self._traffic.wait_for(bucket)
         if not bucket.users:
             bucket.users.add(self)
 
@@ -133,7 +133,7 @@ class Backward:
             self._end(other)
         self._gather(call)
         for bucket in call.buckets:
-            self._traffic.lanes.wait_for(bucket)
+            self._traffic.wait_for(bucket)
             for weight in bucket.weights:
                 weight.mirror()
             if torch.is_grad_enabled():

@@ -39,6 +39,7 @@ class Bucket:
         self.users: set[object] = set()
         #: Those of them that may edit its weights through `.data`.
         self.editors: set[object] = set()
+        #: What to wait for while a gather is under way.
         self.ready: Any = None
         #: Whole gradients that wait for a reduction, and the weights that they came from.
         self.pending: torch.Tensor | None = None

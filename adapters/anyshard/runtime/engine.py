@@ -122,7 +122,7 @@ class Engine:
 
     def _use(self, call: Call, bucket: Bucket) -> None:
         self.traffic.gather(bucket, in_backward=call.is_recomputed)
-        self.traffic.lanes.wait_for(bucket)
+        self.traffic.wait_for(bucket)
         bucket.users.add(call)
         call.buckets[bucket] = None
         if call.entry.scope.touches_data or not call.entry.is_forward or call.entry.is_step:
@@ -133,7 +133,7 @@ class Engine:
                 weight.whole.__class__ = nn.Parameter
 
     def _prefetch_after(self, scope: Scope, call: Call) -> None:
-        if self.traffic.lanes.overlap and not call.is_recomputed:
+        if not call.is_recomputed:
             if self._last_scope is not None:
                 self._last_scope.follower = scope
             self._last_scope, follower, scope.follower = scope, scope.follower, None

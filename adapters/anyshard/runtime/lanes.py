@@ -1,4 +1,4 @@
-"""Where gathers and reductions run: beside the computation on a GPU, in line on the CPU."""
+"""Where gathers and reductions run: on side streams of a GPU. On the CPU only gathers run beside the computation."""
 
 from __future__ import annotations
 
@@ -11,20 +11,24 @@ import torch
 
 from anyshard.plan.layout import BucketPlan
 from anyshard.runtime.bucket import Bucket
+from anyshard.versions import gloo
 from anyshard.versions.autograd import storage_of
 
 _FREES_IN_FLIGHT = 2
 
 
 class Lanes:
-    overlap = False
     _spare: torch.Tensor | None = None
 
     def gather(self, bucket: Bucket) -> None:
-        bucket.gather()
+        if bucket.holder.gathers_in_place:
+            bucket.ready = gloo.start_gathers(bucket.gather)
+        else:
+            bucket.gather()
 
     def wait_for(self, bucket: Bucket) -> None:
-        """Call before computing with a gathered bucket."""
+        """Wait for the gather that left `bucket.ready`."""
+        gloo.finish(bucket.ready)
 
     def free(self, bucket: Bucket) -> None:
         bucket.free()
@@ -49,8 +53,6 @@ class Lanes:
 class CudaLanes(Lanes):
     """Each side stream first waits for the computation, so it never reuses memory that a kernel still reads."""
 
-    overlap = True
-
     def __init__(self, device: torch.device, limits_gathers: bool) -> None:
         self._device, self._limits_gathers = device, limits_gathers
         self._gathers, self._reductions = torch.cuda.Stream(device, -1), torch.cuda.Stream(device, -1)
@@ -69,12 +71,9 @@ class CudaLanes(Lanes):
         bucket.ready = self._gathers.record_event()
 
     def wait_for(self, bucket: Bucket) -> None:
-        if bucket.ready is not None:
-            self._computation().wait_event(bucket.ready)
-            bucket.ready = None
+        self._computation().wait_event(bucket.ready)
 
     def free(self, bucket: Bucket) -> None:
-        self.wait_for(bucket)
         bucket.free()
         if self._limits_gathers and bucket.holder.frees_lazily:
             self._frees.append(self._computation().record_event())

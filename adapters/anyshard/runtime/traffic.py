@@ -50,8 +50,18 @@ class Traffic:
         if bucket.plan.shard_size == 1 or self.lockstep.take_turn(self._wish(bucket, in_backward, reduces=False), self):
             self._gather(bucket)
 
+    def wait_for(self, bucket: Bucket) -> None:
+        """Call before computing with a gathered bucket, and before freeing it."""
+        if bucket.ready is not None:
+            try:
+                with self._communicating("gather", bucket):
+                    self.lanes.wait_for(bucket)
+            finally:
+                bucket.ready = None
+
     def free_if_idle(self, bucket: Bucket) -> None:
         if bucket.is_gathered and not bucket.users:
+            self.wait_for(bucket)
             with outside_autograd():
                 self.lanes.free(bucket)
 
@@ -61,7 +71,7 @@ class Traffic:
             self._reduce(bucket, is_mine=True)
         if bucket.users:
             self.gather(bucket, in_backward=True)
-            self.lanes.wait_for(bucket)
+            self.wait_for(bucket)
         self.free_if_idle(bucket)
 
     def _gather(self, bucket: Bucket) -> None:
@@ -86,7 +96,7 @@ class Traffic:
             self.lanes.wait_for_reductions()
 
     def _keep_edits(self, bucket: Bucket) -> None:
-        self.lanes.wait_for(bucket)
+        self.wait_for(bucket)
         if bucket.users:  # a call that is still running
             bucket.keep_edits()
 
@@ -112,7 +122,7 @@ class Traffic:
             self._reduce(bucket, is_mine)
             self.lanes.wait_for_reductions()
             self._gather(bucket)
-        self.lanes.wait_for(bucket)
+        self.wait_for(bucket)
         if not stays:
             self.free_if_idle(bucket)
 

@@ -9,7 +9,7 @@ import torch
 
 from anyshard.versions import gloo
 from anyshard.versions.autograd import storage_of
-from anyshard.versions.release import TORCH, private
+from anyshard.versions.release import NEWEST_KNOWN, TORCH, private
 
 PACKAGE = "torch.distributed.fsdp._fully_shard" if TORCH >= (2, 6) else "torch.distributed._composable.fsdp"
 
@@ -54,7 +54,10 @@ class _GatherInPlace:
     __call__ = staticmethod(gloo.all_gather)
 
 
-def gather_in_place(module: Any, whole: torch.Tensor) -> None:
+def gather_in_place(module: Any, whole: torch.Tensor) -> bool:
     """With one flat parameter, the all-gather can fill it directly. The CPU then skips FSDP2's copy onto itself."""
-    if hasattr(module, "set_custom_all_gather"):
+    # Only where that copy is known to be skipped: a real one could overwrite what arrives meanwhile.
+    is_possible = hasattr(module, "set_custom_all_gather") and TORCH <= NEWEST_KNOWN
+    if is_possible:
         module.set_custom_all_gather(_GatherInPlace(whole))
+    return is_possible

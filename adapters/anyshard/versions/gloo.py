@@ -7,12 +7,17 @@ sum when asked to average. These behave the same on every release, and copy less
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
+
+# Keeps our messages apart from the user's own sends on the same group.
+_TAG = 0x5A4D
+_postponed: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("postponed", default=None)
 
 
 class _Finished:
@@ -20,18 +25,31 @@ class _Finished:
         return True
 
 
-def _exchange(outgoing: Any, incoming: Any, group: Any) -> None:
+def _start_exchange(outgoing: Any, incoming: Any, group: Any) -> list[Any]:
     """Send row `peer` of `outgoing` to each peer, and fill row `peer` of `incoming` from it."""
     rank, size = group.rank(), group.size()
     peers = [(rank + step) % size for step in range(1, size)]
-    work = [group.recv([incoming[peer].view(torch.uint8)], peer, _TAG) for peer in peers]
-    work += [group.send([outgoing[peer].view(torch.uint8)], peer, _TAG) for peer in peers]
-    for transfer in work:
+    transfers = [group.recv([incoming[peer].view(torch.uint8)], peer, _TAG) for peer in peers]
+    return transfers + [group.send([outgoing[peer].view(torch.uint8)], peer, _TAG) for peer in peers]
+
+
+def finish(transfers: list[Any]) -> None:
+    for transfer in transfers:
         transfer.wait()
 
 
-# Keeps our messages apart from the user's own sends on the same group.
-_TAG = 0x5A4D
+def start_gathers(action: Callable[[], None]) -> list[Any]:
+    """Run `action`, in which all-gathers return with only this rank's row in place. `finish` brings the others."""
+    transfers: list[Any] = []
+    token = _postponed.set(transfers)
+    try:
+        action()
+    except BaseException:
+        finish(transfers)
+        raise
+    finally:
+        _postponed.reset(token)
+    return transfers
 
 
 def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool = False) -> Any:
@@ -39,10 +57,16 @@ def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: A
 
 
 def all_gather_list(tensor_list: Any, tensor: torch.Tensor, group: Any, async_op: bool = False) -> Any:
-    rows, mine = [row.data.view(-1) for row in tensor_list], tensor.data.view(-1)
-    if rows[group.rank()].data_ptr() != mine.data_ptr():
-        rows[group.rank()].copy_(mine)
-    _exchange([mine] * group.size(), rows, group)
+    rows = [row.data.view(-1) for row in tensor_list]
+    mine = rows[group.rank()]
+    if mine.data_ptr() != tensor.data_ptr():
+        mine.copy_(tensor.data.view(-1))
+    # Sent from the output, since a backend frees a cast shard at once.
+    transfers, postponed = _start_exchange([mine] * group.size(), rows, group), _postponed.get()
+    if postponed is None:
+        finish(transfers)
+    else:
+        postponed += transfers
     return _Finished() if async_op else None
 
 
@@ -58,7 +82,7 @@ def reduce_scatter_list(
     rank, size, total = group.rank(), group.size(), output.data.view(-1)
     peers = [peer for peer in range(size) if peer != rank]
     received = {peer: total if peer == peers[0] else torch.empty_like(total) for peer in peers}
-    _exchange(rows, received, group)
+    finish(_start_exchange(rows, received, group))
     total.add_(rows[rank])
     for peer in peers[1:]:
         total.add_(received[peer])
