@@ -5,13 +5,17 @@ TORCH ?= torch==2.13.0
 export OMP_NUM_THREADS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test lint benchmark
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest $(ARGS)
+
+benchmark: $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --editable '.[benchmark]'
+	$(VENV)/bin/python -m benchmarks.speed $(ARGS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
