@@ -11,7 +11,7 @@ from torch import nn
 
 from anyshard import ShardedModel
 from assistant.commands import anyshard_command
-from parity import count_calls, gathered_bytes
+from parity import TORCH, count_calls, gathered_bytes
 from ranks import device, run_on_ranks
 
 WIDTH = 48
@@ -160,6 +160,13 @@ def test_memory_finds_the_fewest_ranks():
 def test_optimizer_state_is_that_of_the_named_one(optimizer, copies):
     held = plan("Stack", "--world-size", 2, "--optimizer", optimizer, "--json").report["bytes_per_rank"]
     assert held["optimizer"] == copies * held["gradients"]
+
+
+@pytest.mark.skipif(TORCH < (2, 5), reason="torch has Adafactor from 2.5 on")
+def test_an_optimizer_that_needs_whole_tensors_is_refused():
+    result = plan("odd", "--world-size", 2, "--optimizer", "Adafactor")
+    assert result.status == 2
+    assert "Adafactor needs whole tensors" in result.err
 
 
 def test_offloaded_bytes_are_not_in_the_total(tmp_path):

@@ -112,12 +112,11 @@ def build():
 """
 
 
-@pytest.mark.skipif(TORCH != (2, 13), reason="the transformers extra is installed only with the pinned torch")
 def test_transformers_folders_go_both_ways(tmp_path):
-    from anyshard.cli.factory import build_model
+    from anyshard.cli.factory import find_function
 
     (tmp_path / "gpt.py").write_text(GPT)
-    model = build_model(f"{tmp_path / 'gpt.py'}:build")
+    model = find_function(f"{tmp_path / 'gpt.py'}:build")()
     model.save_pretrained(tmp_path / "saved", max_shard_size=2000)
     torch.save(model.state_dict(), tmp_path / "plain.pt")
     cli("convert", tmp_path / "saved" / "config.json", tmp_path / "copied", "--to", "hf")

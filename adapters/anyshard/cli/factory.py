@@ -39,13 +39,11 @@ def find_function(spec: str) -> Callable[..., Any]:
     return function
 
 
-def build_model(spec: str, weights: bool = True) -> nn.Module:
-    """Without `weights`, parameters go to the meta device as they are made, unless the factory reads them."""
-    factory = find_function(spec)
-    model = None
-    if not weights:
-        with contextlib.suppress(Exception), contextlib.redirect_stdout(sys.stderr), parameters_on_meta():
-            model = factory()
+def build_model(spec: str) -> nn.Module:
+    """Parameters go to the meta device as they are made, unless the factory reads them."""
+    factory, model = find_function(spec), None
+    with contextlib.suppress(Exception), contextlib.redirect_stdout(sys.stderr), parameters_on_meta():
+        model = factory()
     if model is None:
         with as_users_code(f"Calling {spec!r} with no arguments"):
             model = factory()

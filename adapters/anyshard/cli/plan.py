@@ -24,6 +24,7 @@ from anyshard.errors import ShardingError
 from anyshard.plan import cost
 from anyshard.plan.build import cast_buffer_dtype, make_plan
 from anyshard.plan.layout import BucketPlan, Plan, item_size
+from anyshard.training.optimizers import refuse_by_name
 
 _NOT_COUNTED = "Activations are not counted, nor are the allocator's and the backend's scratch buffers."
 
@@ -54,7 +55,8 @@ def command(
         raise ShardingError("strategy='hybrid' shards within a host, and a plan has no hosts. Pass --shard-size.")
     if (world_size or group) % group:
         raise ShardingError(f"shard_size={group} does not divide {world_size} ranks. Use a multiple of it.")
-    state_size = functools.cache(functools.partial(_state_size, optimizer, find_optimizer(optimizer)))
+    make_optimizer = find_optimizer(optimizer)
+    state_size = functools.cache(functools.partial(_state_size, optimizer, make_optimizer))
     module = model_without_weights(model)
     buffers = _buffer_bytes(module, config)
 
@@ -70,6 +72,7 @@ def command(
     # More copies of a hybrid group free no memory.
     fewest = cost.fewest_ranks(fits) if config.shard_size is None else group if fits(group) else None
     plan = plan_for(world_size or fewest or config.shard_size or cost.MAX_RANKS)
+    refuse_by_name(make_optimizer, [b.slots[0].name for b in plan.buckets() if b.trainable and b.shard_size > 1])
     report = _report(module, plan, config, cost.memory_of(plan, config, buffers, state_size))
     report["optimizer"] = optimizer
     report["backends"] = {

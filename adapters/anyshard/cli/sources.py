@@ -45,7 +45,7 @@ def as_path(context: click.Context, parameter: click.Parameter, text: str) -> Pa
 
 
 def make_hints(model: str | None, units: tuple[str, ...], groups: str | None, **more: Any) -> Hints:
-    factory = None if model is None else build_model(model, weights=False)
+    factory = None if model is None else build_model(model)
     if groups is None or groups.strip().lower() == MODEL_ORDER:
         return Hints(factory, units or None, None if groups is None else MODEL_ORDER, **more)
     return Hints(factory, units or None, _read_groups(Path(groups).expanduser()), **more)

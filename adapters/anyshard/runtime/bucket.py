@@ -68,6 +68,11 @@ class Bucket:
         self._edits.restart(is_watching=bool(self.editors))
         self.is_gathered = True
 
+    def expect_edit(self) -> None:
+        """What was fetched ahead of its use must be fetched again."""
+        if not self.users:
+            self.epoch = -1
+
     def free(self) -> None:
         if self.is_gathered:
             self.holder.free()
@@ -104,7 +109,7 @@ class Bucket:
                 parts.append((gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1))
             if gap:
                 parts.append(zero.expand(gap))
-        return torch.cat(parts, out=buffer) if len(parts) > 1 else parts[0].contiguous()
+        return torch.cat(parts, out=buffer) if len(parts) > 1 else parts[0].detach().contiguous()
 
     def set_aside(self) -> None:
         """Add the new gradients to those that wait, in the reduce dtype."""

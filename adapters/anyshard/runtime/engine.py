@@ -42,6 +42,7 @@ class Engine:
         self._order = itertools.count()
         self._last_in_graph: Call | None = None
         self._last_scope: Scope | None = None
+        self._is_routine = False
         self._modules: list[nn.Module] = []
         self._members = 0
         self._may_have_edits = False
@@ -80,7 +81,8 @@ class Engine:
         self._last_in_graph = self._last_scope = None
         is_training = self.root.training or not any(bucket.is_trainable for bucket in self.buckets)
         key = (self.traffic.number, records, self.root.training)
-        lockstep.open(call, entry.label, key, entry.is_routine and (records or is_training))
+        self._is_routine = entry.is_routine and (records or is_training)
+        lockstep.open(call, entry.label, key, self._is_routine)
         if records:
             lockstep.note_forward()
         try:
@@ -100,7 +102,7 @@ class Engine:
         entry, scope = call.entry, call.entry.scope
         results = Results(self.backward, call, args, kwargs)
         if self._last_in_graph is None and call.parent is not None and not call.is_recomputed:
-            results.link_inputs()
+            results.link_inputs(self.topology.device)
         self._calls.append(call)
         try:
             if entry.is_forward and not entry.is_step:
@@ -121,6 +123,8 @@ class Engine:
             self._leave(call)
 
     def _use(self, call: Call, bucket: Bucket) -> None:
+        if bucket.is_gathered and any(map(Weight.is_edited, bucket.weights)):
+            bucket.expect_edit()
         self.traffic.gather(bucket, in_backward=call.is_recomputed)
         self.traffic.wait_for(bucket)
         bucket.users.add(call)
@@ -135,11 +139,12 @@ class Engine:
     def _prefetch_after(self, scope: Scope, call: Call) -> None:
         if not call.is_recomputed:
             if self._last_scope is not None:
-                self._last_scope.follower = scope
-            self._last_scope, follower, scope.follower = scope, scope.follower, None
+                self._last_scope.followers[self._is_routine] = scope
+            self._last_scope, follower = scope, scope.followers.pop(self._is_routine, None)
             if follower is not None and not (call.parent and call.parent.entry.is_step):
                 for bucket in follower.buckets:
-                    self.traffic.gather(bucket)
+                    if not bucket.users:  # a running call would go on reading it while it arrives
+                        self.traffic.gather(bucket)
 
     def _leave(self, call: Call) -> None:
         call.is_running, call.inner_nodes = False, []

@@ -174,13 +174,18 @@ class Weight:
         if piece.requires_grad != whole.requires_grad:
             self.trainable = piece.requires_grad = whole.requires_grad = not self.trainable
 
+    def is_edited(self) -> bool:
+        """Since the last gather."""
+        return bool(self.piece._version != self._piece_version)
+
     def pass_on_version(self) -> None:
         """If the piece was edited, let autograd refuse a backward that saved the old values, as it does unsharded."""
-        if self.piece._version != self._piece_version:
+        if self.is_edited():
             self._piece_version = self.piece._version
             self.whole.detach().as_strided((0,), (1,)).zero_()
 
     def lend(self, alias: torch.Tensor) -> torch.Tensor:
+        self.bucket.expect_edit()
         self.bucket.engine.expect_piece_edits()
         if self.range is self._home:
             self._lent = [*(each for each in self._lent if each() is not None), weakref.ref(alias)]
@@ -194,6 +199,7 @@ class Weight:
                 f"{self.name!r} was replaced by a {data.dtype} tensor of shape {tuple(data.shape)} on {data.device} "
                 "after wrapping. Convert the module before wrapping it, or use the param_dtype and device options."
             )
+        self.bucket.expect_edit()
         self.bucket.engine.expect_piece_edits()
         data = _DATA.__get__(data).contiguous() if not self._comes_home(data) else home
         if data.data_ptr() == home.data_ptr():

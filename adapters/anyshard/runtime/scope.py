@@ -35,8 +35,8 @@ class Scope:
         self.inner_entries: list[tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = []
         #: Whether a backward has entered it other than through a result that we saw. None before the first one.
         self.leaks: bool | None = None
-        #: The scope that ran after this one last time.
-        self.follower: Scope | None = None
+        #: The scope that ran after this one last time, by whether the call was routine. In others, ranks may differ.
+        self.followers: dict[bool, Scope] = {}
 
     def open(self) -> list[Any]:
         """Swap in plain dicts of whole weights, which are fast and which torch.compile can trace."""

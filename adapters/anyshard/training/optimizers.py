@@ -41,7 +41,7 @@ def build_optimizer(engine: Engine, cls: Any, groups: Iterable[Any] | None, opti
             **fastest_flags(cls, [piece for piece in pieces if piece.is_floating_point() or piece.is_complex()]),
             **options,
         }
-    _refuse_by_name(cls, _split_names(members))
+    refuse_by_name(cls, _split_names(members))
     optimizer = cls(members, **options)
     check_optimizer(optimizer)
     return optimizer
@@ -76,7 +76,7 @@ def _refusal(cls: type, name: str) -> ShardingError:
     )
 
 
-def _refuse_by_name(cls: Any, split: list[str]) -> None:
+def refuse_by_name(cls: Any, split: list[str]) -> None:
     if split and any(_NEED_WHOLE_TENSORS.search(base.__name__.lower()) for base in getattr(cls, "__mro__", ())):
         raise _refusal(cls, split[0])
 
@@ -87,7 +87,7 @@ def check_optimizer(optimizer: Any) -> None:
 
 
 def _check_elementwise(optimizer: Any) -> None:
-    _refuse_by_name(type(optimizer), _split_names(optimizer.param_groups))
+    refuse_by_name(type(optimizer), _split_names(optimizer.param_groups))
     tried = set()
     for group in optimizer.param_groups:
         settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}

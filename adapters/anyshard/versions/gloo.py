@@ -18,6 +18,8 @@ import torch.distributed as dist
 # Keeps our messages apart from the user's own sends on the same group.
 _TAG = 0x5A4D
 _postponed: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("postponed", default=None)
+# A transfer that is collected before its end blocks the connection, so these outlive a model that is dropped.
+_under_way: dict[int, list[Any]] = {}
 
 
 class _Finished:
@@ -34,6 +36,7 @@ def _start_exchange(outgoing: Any, incoming: Any, group: Any) -> list[Any]:
 
 
 def finish(transfers: list[Any]) -> None:
+    _under_way.pop(id(transfers), None)
     for transfer in transfers:
         transfer.wait()
 
@@ -41,6 +44,7 @@ def finish(transfers: list[Any]) -> None:
 def start_gathers(action: Callable[[], None]) -> list[Any]:
     """Run `action`, in which all-gathers return with only this rank's row in place. `finish` brings the others."""
     transfers: list[Any] = []
+    _under_way[id(transfers)] = transfers
     token = _postponed.set(transfers)
     try:
         action()
