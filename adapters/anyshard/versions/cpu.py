@@ -146,15 +146,20 @@ def for_fsdp1(offload: bool) -> CpuSupport:
     return CpuSupport(swaps + _tensor_methods(record_stream=TORCH < (2, 1), pin_memory=offload))
 
 
-def _pass_gradient(gradients: list[torch.Tensor], buffer: torch.Tensor, world_size: int) -> None:
-    """FSDP2 packs a unit's gradients into a buffer. Ours come as one, packed already."""
-    (gradient,) = gradients
-    buffer.data = gradient.to(buffer.dtype)
+def _pass_gradient(pack: Any, gradients: list[torch.Tensor], buffer: torch.Tensor, world_size: int) -> None:
+    """FSDP2 packs a unit's gradients into a buffer. A flat one is packed already."""
+    if len(gradients) == 1 and gradients[0].shape == buffer.shape:
+        buffer.data = gradients[0].to(buffer.dtype)
+    else:
+        pack(gradients, buffer, world_size)
 
 
 @functools.cache
 def for_fsdp2(package: str, offload: bool) -> CpuSupport:
-    stand_ins: dict[str, Any] = {"dist": _DIST, "foreach_reduce_scatter_copy_in": _pass_gradient}
+    stand_ins: dict[str, Any] = {"dist": _DIST}
     if TORCH < (2, 8):  # torch.cpu's streams are incomplete, and some calls still name torch.cuda
         stand_ins.update(torch=_TORCH, _get_device_handle=lambda device_type: _IDLE_DEVICE)
-    return CpuSupport(_rebind((package,), **stand_ins) + _tensor_methods(record_stream=False, pin_memory=offload))
+    swaps = _rebind((package,), **stand_ins)
+    for module, name, _ in _rebind((package,), foreach_reduce_scatter_copy_in=None):
+        swaps.append((module, name, functools.partial(_pass_gradient, getattr(module, name))))
+    return CpuSupport(swaps + _tensor_methods(record_stream=False, pin_memory=offload))
