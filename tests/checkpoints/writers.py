@@ -18,7 +18,7 @@ from torch.distributed.fsdp import ShardingStrategy, StateDictType
 from anyshard.checkpoint.foreign.sections import unwrapped
 from anyshard.versions import cpu
 from parity import TORCH
-from ranks import rank, world
+from ranks import rank, run_on_ranks, world
 
 SHAPES = [(1,), (5,), (5,), (3, 5), (5, 3), (5, 3), (7, 2), (2, 3, 3), (13,)]
 
@@ -75,7 +75,13 @@ def train(model, groups=None):
     return optimizer
 
 
+@functools.cache
 def truth(seed):
+    """In a process of its own: after a backward, a CUDA build of torch cannot run another in a fork."""
+    return run_on_ranks(1, _truth, seed)[0]
+
+
+def _truth(seed):
     model = build(seed)
     state = train(model).state
     tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}

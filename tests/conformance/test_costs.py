@@ -1,12 +1,14 @@
 """What a usual step must not spend. Times belong to the benchmarks; these count."""
 
+import os
 import sys
 
 import pytest
 import torch
 
-from parity import count_calls, pair, sgd, token_loss
-from ranks import on_ranks, rank
+from anyshard.versions.threads import threads_named
+from parity import TORCH, count_calls, pair, sgd, token_loss
+from ranks import device, on_ranks, rank
 
 READS_FROM_THE_DEVICE = {"item", "tolist", "cpu", "numpy"}
 WAITS_FOR_THE_DEVICE = {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"}
@@ -63,3 +65,14 @@ def test_every_block_is_reduced_before_the_embedding_gets_its_gradient(sharding_
     model.embed.register_forward_hook(note_reductions)
     token_loss(model, 0, rank()).backward()
     assert seen == [f"unit 'blocks.{index}'" for index in (2, 1, 0)]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or TORCH < (2, 13), reason="it needs a gloo that names its threads")
+@on_ranks(2)
+def test_only_gloos_socket_threads_give_way():
+    for thread in threads_named(""):
+        os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
+    pair()
+    giving_way = [thread for thread in threads_named("") if os.sched_getscheduler(thread) == os.SCHED_BATCH]
+    assert bool(giving_way) == (device().type == "cpu")
+    assert set(giving_way) <= set(threads_named("gloo_tcp_loop"))

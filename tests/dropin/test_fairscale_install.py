@@ -125,16 +125,14 @@ def test_the_rest_of_fairscale_and_our_backend_keep_the_real_classes():
 
 @on_ranks(1)
 def test_install_works_without_fairscale():
-    folder = sys.modules["fairscale"].__path__[0].removesuffix("fairscale")
-
     class HidesFairscale:
-        """Wraps the finder of site-packages."""
+        """Wraps the finder of one folder."""
 
         def __init__(self, finder):
             self.find_spec = lambda name, target=None: None if name == "fairscale" else finder.find_spec(name, target)
 
     for entry, finder in list(sys.path_importer_cache.items()):
-        if finder is not None and f"{entry}/" == folder:
+        if finder is not None:
             sys.path_importer_cache[entry] = HidesFairscale(finder)
     for name in [name for name in sys.modules if name.partition(".")[0] == "fairscale"]:
         del sys.modules[name]

@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from anyshard.errors import ShardingError
 from anyshard.verification.parcel import Parcel
+from anyshard.versions.threads import threads_named
 
 #: Runs on each rank, with that rank's device. What it yields on rank 0 is passed on.
 Job = Callable[[torch.device], Iterable[Any]]
@@ -46,9 +47,7 @@ def choose_device(wanted: str | None, ranks: int) -> str:
 
 def run_on_ranks(job: Job, listen: Callable[[Any], None], count: int, device_type: str, timeout: float) -> None:
     """`timeout` is the seconds that may pass without a message."""
-    # A fork knows the caller's lambdas and imports, but can use neither its CUDA nor its process group.
-    forks = sys.platform == "linux" and not torch.cuda.device_count() and not dist.is_initialized()
-    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    context: Any = multiprocessing.get_context("fork" if _can_fork() else "spawn")
     with tempfile.TemporaryDirectory(prefix="anyshard-") as folder, contextlib.ExitStack() as cleanup:
         processes = {}
         for rank in range(count):
@@ -60,6 +59,13 @@ def run_on_ranks(job: Job, listen: Callable[[Any], None], count: int, device_typ
             cleanup.callback(_end, process)
             processes[ours] = process
         _follow(processes, listen, timeout)
+
+
+def _can_fork() -> bool:
+    """A fork knows the caller's lambdas and imports, but cannot use its CUDA, process group or autograd threads."""
+    if sys.platform != "linux" or torch.cuda.device_count() or dist.is_initialized():
+        return False
+    return not threads_named("pt_autograd")
 
 
 def _end(process: Any) -> None:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
-from pathlib import Path
 from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
+
+from anyshard.versions.threads import threads_named
 
 # Keeps our messages apart from the user's own sends on the same group.
 _TAG = 0x5A4D
@@ -102,8 +103,7 @@ def stop_spinning() -> None:
 
     Such a thread spins on a connection's lock. If it has just displaced the lock's holder, a whole time slice is lost.
     """
-    for name in Path("/proc/self/task").glob("*/comm"):
-        thread = int(name.parent.name)
+    for thread in threads_named("gloo_tcp_loop"):
         with contextlib.suppress(OSError):  # it has ended, or a sandbox forbids this
-            if name.read_bytes() == b"gloo_tcp_loop\n" and os.sched_getscheduler(thread) == os.SCHED_OTHER:
+            if os.sched_getscheduler(thread) == os.SCHED_OTHER:
                 os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
