@@ -16,6 +16,9 @@ for name in ("anyshard.model", "fairscale.nn", "torch.distributed.fsdp"):
     importlib.import_module(name)
 if "fsdp2" in BACKENDS:
     importlib.import_module("torch.distributed._composable.fsdp")
+    if not torch.cuda.device_count():
+        # Fake tensors leave a CUDA build with a pretended GPU. Autograd counts devices once, so let it count none.
+        torch.ones((), requires_grad=True).backward()
     with torch._subclasses.FakeTensorMode():
         torch.empty(1).detach()
 torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
