@@ -202,6 +202,7 @@ def test_checkpoint_wrapper_recomputes_inside_and_outside_a_wrap(order):
     assert runs == ([False] * 3 + [True] * 3) * 2
 
 
+@on_ranks(1)
 def test_checkpoint_wrapper_keeps_keywords_dropout_statistics_and_copies():
     class Layer(nn.Sequential):
         def forward(self, x, *, gain):
