@@ -167,10 +167,17 @@ def fsdp1_sharded(seed, folder, original, hybrid=False):
     save_as_verl(folder, *fsdp1_state(seed, StateDictType.SHARDED_STATE_DICT, original, hybrid))
 
 
+def all_reduce_that_can_average(tensor, op, group):
+    dist.all_reduce(tensor, group=group)
+    tensor.div_(group.size() if op == dist.ReduceOp.AVG else 1)
+
+
 def fsdp2(seed, folder, hybrid=False, distributed=False, flatten=False):
     from torch.distributed._composable.fsdp import fully_shard
 
     mesh = mesh_of(hybrid)
+    if hybrid and TORCH < (2, 8):  # gloo cannot, and only hand-written hybrid sharding asks it to
+        cpu._DIST.all_reduce = all_reduce_that_can_average
     with cpu.for_fsdp2(fully_shard.__module__.rpartition(".")[0], False):
         model = wrapped(build(seed), lambda unit: fully_shard(unit, mesh=mesh))
         optimizer = train(model, shuffled_groups(seed))
