@@ -38,9 +38,9 @@ LAYOUTS = {
     "fsdp1 sharded flat": (partial(writers.fsdp1_sharded, original=False), (2, 1), "model units"),
     "fsdp1 sharded": (partial(writers.fsdp1_sharded, original=True), (2, 1), "groups"),
     "fsdp2": (writers.fsdp2, (2, 4), "groups"),
-    "fsdp2 hybrid": (partial(writers.fsdp2, hybrid=True), (2, 4), "groups"),
+    "fsdp2 hybrid": (partial(writers.fsdp2, hybrid=True), (2, 6), "groups"),
     "fsdp2 dcp": (partial(writers.fsdp2, distributed=True), (2, 4), ""),
-    "fsdp2 dcp hybrid": (partial(writers.fsdp2, distributed=True, hybrid=True), (2, 4), ""),
+    "fsdp2 dcp hybrid": (partial(writers.fsdp2, distributed=True, hybrid=True), (2, 6), ""),
     "fsdp2 dcp, flattened optimizer": (partial(writers.fsdp2, distributed=True, flatten=True), (2, 4), ""),
 }
 
