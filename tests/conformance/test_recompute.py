@@ -91,7 +91,7 @@ def test_each_checkpointed_block_compiles_as_one_graph(sharding_backend):
 
     def compiler(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return torch._dynamo.backends.registry.lookup_backend("aot_eager")(graph, inputs)
 
     options = {"backend": compiler, "fullgraph": True}
     model, plain = pair(
