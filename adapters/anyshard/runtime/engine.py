@@ -217,8 +217,7 @@ class Engine:
 
     def gradient_of(self, weight: Weight, reader: FrameType) -> torch.Tensor | None:
         self.backward.complete_gradients()
-        if self._calls:  # the reader may be a step's optimizer
-            self.expect_piece_edits()
+        self.expect_piece_edits()  # the reader may be an optimizer
         gradient = read_grad(weight.piece)
         return gradient if self.present_gradient is None else self.present_gradient(weight, gradient, reader)
 

@@ -1,7 +1,7 @@
 """Lets the backends, which were written for CUDA, run on the CPU.
 
 No sharding logic is replaced. While a backend runs for a CPU model, its modules see stand-ins for
-streams and for two collectives. Nothing stays in place between calls, and a CUDA model never gets here.
+streams, two collectives and a needless copy. Nothing stays in place between calls, and a CUDA model never gets here.
 """
 
 from __future__ import annotations
