@@ -17,6 +17,11 @@ def is_shared(ranks: int) -> bool:
     return 0 < torch.cuda.device_count() < ranks
 
 
+def is_simulated() -> bool:
+    """Only a simulator can give a GPU to a build of torch that has no code for one."""
+    return torch.cuda.is_available() and torch.version.cuda is None and torch.version.hip is None
+
+
 def gpu_of(rank: int) -> torch.device:
     """In turn, which is also where torch's barrier looks for a rank."""
     if not torch.cuda.device_count():

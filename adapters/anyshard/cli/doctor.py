@@ -15,7 +15,7 @@ from anyshard.backends.protocol import Backend
 from anyshard.backends.registry import BUILT_IN, find
 from anyshard.cli.output import json_option, print_json, print_table, printable
 from anyshard.cli.trial import RANKS, try_backend
-from anyshard.verification.ranks import choose_device
+from anyshard.verification.ranks import choose_device, placement_notes
 from anyshard.versions.traps import find_traps, version_of
 
 _PACKAGES = ("torch", "fairscale", "numpy", "safetensors", "transformers", "mmcv", "mmcv-full", "mmengine")
@@ -25,7 +25,7 @@ _PACKAGES = ("torch", "fairscale", "numpy", "safetensors", "transformers", "mmcv
 @click.option(
     "--device",
     type=click.Choice(["cpu", "cuda"], case_sensitive=False),
-    help="Where to try the backends. By default CUDA, if there are two GPUs.",
+    help="Where to try the backends. By default CUDA, if there are two GPUs. With cuda, one is enough.",
 )
 @json_option
 def command(device: str | None, as_json: bool) -> None:
@@ -48,6 +48,7 @@ def _install(requirement: str) -> str | None:
 def _examine(device: str | None) -> dict[str, Any]:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     device = choose_device(device, RANKS)
+    notes = placement_notes(device, RANKS)
     backends = {name: _try(backend, device) for name, backend in BUILT_IN.items()}
     traps = [
         {"problem": trap.problem, "repair": _install(trap.requirement), "is_finding": trap.is_finding}
@@ -59,7 +60,7 @@ def _examine(device: str | None) -> dict[str, Any]:
             "python": platform.python_version(),
             **{name: version for name in _PACKAGES if (version := version_of(name))},
         },
-        "devices": {"gpus": gpus, "cuda": torch.version.cuda, "tried": device},
+        "devices": {"gpus": gpus, "cuda": torch.version.cuda, "tried": device, "notes": notes},
         "backends": backends,
         "auto": find("auto").name,
         "features": {feature: _declared(feature, backends) for feature in FEATURES},
@@ -97,6 +98,8 @@ def _show(report: dict[str, Any]) -> None:
     click.echo(f"\nBackends, by a step on {RANKS} {devices['tried'].upper()} ranks (auto picks {report['auto']}):")
     for name, result in report["backends"].items():
         _say(name, ": ".join(filter(None, (result["status"], result["reason"]))), result["repair"])
+    for note in devices["notes"]:
+        _say("note", note, None)
     working = [name for name, result in report["backends"].items() if result["status"] == "works"]
     if working:
         click.echo("\nFeatures, as the working backends declare them:")

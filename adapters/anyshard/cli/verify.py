@@ -27,7 +27,7 @@ _KINDS = ("loss", "gradient", "weight")
 @click.option("--world-size", default=WORLD_SIZE, metavar="N", help=f"The number of ranks, by default {WORLD_SIZE}.")
 @click.option("--steps", default=STEPS, metavar="N", help=f"The steps before the save, by default {STEPS}.")
 @sharding_flags
-@click.option("--device", metavar="cpu|cuda", help="By default CUDA, if there is a GPU for each rank.")
+@click.option("--device", metavar="cpu|cuda", help="By default CUDA, if each rank has a GPU. With cuda, one is enough.")
 @click.option("--timeout", type=float, metavar="SECONDS", help=f"The longest a step may take, by default {TIMEOUT:g}.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the losses into this image.")
 @json_option

@@ -15,7 +15,7 @@ from anyshard.backends import features, registry
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.verification.baseline import Baseline
-from anyshard.verification.ranks import RankError, choose_device, run_on_ranks
+from anyshard.verification.ranks import RankError, choose_device, placement_notes, run_on_ranks
 from anyshard.verification.runs import Run, train_all
 from anyshard.verification.setup import Setup
 
@@ -121,5 +121,5 @@ class _Log:
             "unsharded_losses": self.baseline.losses,
             "runs": [run.to_dict() for run in runs],
             "skipped": skipped,
-            "notes": self.baseline.notes,
+            "notes": [*placement_notes(device, world_size), *self.baseline.notes],
         }

@@ -20,6 +20,7 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
+from anyshard import shared_gpu
 from anyshard.errors import ShardingError
 from anyshard.verification.parcel import Parcel
 from anyshard.versions.threads import threads_named
@@ -36,13 +37,24 @@ class RankError(ShardingError):
 
 
 def choose_device(wanted: str | None, ranks: int) -> str:
-    gpus = torch.cuda.device_count()
-    can_use_gpus = gpus >= ranks and dist.is_nccl_available()
-    if wanted == "cuda" and not can_use_gpus:
+    """Ranks share a GPU only on request, since it must then hold all of their models."""
+    gpus = torch.cuda.device_count() if dist.is_nccl_available() else 0
+    if wanted == "cuda" and not gpus:
+        lacking = "NCCL" if torch.cuda.device_count() else "GPU"
         raise ShardingError(
-            f"{ranks} CUDA rank(s) need NCCL and a GPU each, and torch sees {gpus}. Use --device cpu, or device='cpu'."
+            f"CUDA ranks need a GPU and NCCL, and torch sees no {lacking}. Use --device cpu, or device='cpu'."
         )
-    return wanted or ("cuda" if can_use_gpus else "cpu")
+    return wanted or ("cuda" if gpus >= ranks else "cpu")
+
+
+def placement_notes(device_type: str, ranks: int) -> list[str]:
+    """What a report must say about where the ranks ran."""
+    notes = []
+    if device_type == "cuda" and shared_gpu.is_simulated():
+        notes.append("The ranks ran on a simulated GPU, not on a real one.")
+    if device_type == "cuda" and shared_gpu.is_shared(ranks):
+        notes.append(f"The {ranks} ranks shared {torch.cuda.device_count()} GPU(s). That checks results, not speed.")
+    return notes
 
 
 def run_on_ranks(job: Job, listen: Callable[[Any], None], count: int, device_type: str, timeout: float) -> None:
@@ -176,8 +188,7 @@ def _join_group(rank: int, count: int, device_type: str, folder: str) -> torch.d
     torch.set_num_threads(1)  # a fork has none of its parent's threads
     torch.set_grad_enabled(True)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    if device_type == "cuda":
-        torch.cuda.set_device(rank)
+    device = shared_gpu.take_gpu(rank, count) if device_type == "cuda" else torch.device("cpu")
     store = dist.FileStore(os.path.join(folder, "store"), count)  # type: ignore[attr-defined]
     dist.init_process_group("nccl" if device_type == "cuda" else "gloo", store=store, rank=rank, world_size=count)
-    return torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
+    return device
