@@ -1,3 +1,4 @@
+import argparse
 import importlib
 import os
 
@@ -6,10 +7,20 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # asking about CUDA must not spoil it for forked ranks
 
 import pytest
-import torch
+
+import simulator
+
+# The simulated GPU must be there before torch is imported, which is before pytest has read its options.
+_early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+_early.add_argument("--simulated-gpus", type=int)
+if _gpus := _early.parse_known_args()[0].simulated_gpus:
+    simulator.activate(_gpus)
+
+import torch  # noqa: E402
 
 pytest.register_assert_rewrite("parity")
 from parity import BACKENDS, SHARDING_BACKENDS  # noqa: E402
+from ranks import on_gpu  # noqa: E402
 
 # Imported before any fork, or every rank of every test would spend seconds on them.
 for name in ("anyshard.model", "fairscale.nn", "torch.distributed.fsdp"):
@@ -21,15 +32,40 @@ if "fsdp2" in BACKENDS:
         torch.ones((), requires_grad=True).backward()
     with torch._subclasses.FakeTensorMode():
         torch.empty(1).detach()
-torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
+torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()  # unlike Adam's, this step leaves CUDA alone
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", choices=("cpu", "cuda"), default="cpu", help="where the ranks train")
+    parser.addoption("--device", choices=("cpu", "cuda"), help="where the ranks train; cpu unless GPUs are simulated")
+    parser.addoption("--simulated-gpus", type=int, metavar="N", help="simulate N GPUs, and fail on any fault they see")
 
 
 def pytest_configure(config):
-    os.environ["ANYSHARD_TEST_DEVICE"] = config.getoption("--device")
+    if config.getoption("--simulated-gpus") and not simulator.is_active():
+        raise pytest.UsageError("--simulated-gpus works only on the command line.")
+    os.environ["ANYSHARD_TEST_DEVICE"] = config.getoption("--device") or ("cuda" if simulator.is_active() else "cpu")
+    config.addinivalue_line("markers", "simulated: needs the simulated GPU, and is deselected without it")
+    config.addinivalue_line("markers", "gpu: needs a GPU, real or simulated, and is deselected without one")
+
+
+def pytest_report_header():
+    return f"simulated GPUs: {torch.cuda.device_count()}" if simulator.is_active() else None
+
+
+def pytest_collection_modifyitems(config, items):
+    available = {"gpu": on_gpu(), "simulated": on_gpu() and simulator.is_active()}
+    lacking = {marker for marker, is_available in available.items() if not is_available}
+    unfit = {item for item in items if any(map(item.get_closest_marker, lacking))}
+    config.hook.pytest_deselected(items=list(unfit))
+    items[:] = [item for item in items if item not in unfit]
+
+
+@pytest.fixture(autouse=True)
+def _leaves_cuda_alone():
+    was_initialized = torch.cuda.is_initialized()
+    yield
+    if on_gpu() and torch.cuda.is_initialized() and not was_initialized:
+        pytest.fail("This test used CUDA in pytest's own process, so no later rank can. Use run_on_ranks.")
 
 
 @pytest.fixture(params=BACKENDS)

@@ -15,14 +15,20 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import simulator
+from anyshard import shared_gpu
+
 TIMEOUT = float(os.environ.get("ANYSHARD_TEST_TIMEOUT", 120))
 _FORK = multiprocessing.get_context("fork")
 
 
+def on_gpu():
+    return os.environ.get("ANYSHARD_TEST_DEVICE") == "cuda"
+
+
 def device():
-    """This rank's device, as `--device` chose it."""
-    on_gpu = os.environ.get("ANYSHARD_TEST_DEVICE") == "cuda"
-    return torch.device("cuda", dist.get_rank() if dist.is_initialized() else 0) if on_gpu else torch.device("cpu")
+    """This rank's device, as `--device` chose it. Ranks share GPUs if there are too few."""
+    return shared_gpu.gpu_of(dist.get_rank() if dist.is_initialized() else 0) if on_gpu() else torch.device("cpu")
 
 
 def rank():
@@ -47,11 +53,10 @@ def _join(index, count, ports):
             ports.put(store.port)
     else:
         store = dist.TCPStore("127.0.0.1", ports.get(), count, False, timeout)
-    on_gpu = os.environ.get("ANYSHARD_TEST_DEVICE") == "cuda"
-    if on_gpu:
-        torch.cuda.set_device(index)
+    if on_gpu():
+        shared_gpu.take_gpu(index, count)
         torch.backends.cudnn.allow_tf32 = False
-    dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=index, world_size=count, timeout=timeout)
+    dist.init_process_group("nccl" if on_gpu() else "gloo", store=store, rank=index, world_size=count, timeout=timeout)
 
 
 def _run_rank(function, index, count, ports, pipe):
@@ -59,7 +64,9 @@ def _run_rank(function, index, count, ports, pipe):
         if hasattr(os, "SCHED_BATCH"):  # with few cores, gloo's thread would spin on a lock whose holder it preempted
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         _join(index, count, ports)
-        report = (True, pickle.dumps(function()))
+        result = pickle.dumps(function())
+        faults = simulator.faults()
+        report = (False, "\n".join(["the simulated GPU saw faults:", *faults[:5]])) if faults else (True, result)
     except BaseException:
         report = (False, traceback.format_exc())
     sys.stdout.flush()
@@ -69,8 +76,6 @@ def _run_rank(function, index, count, ports, pipe):
 
 def run_on_ranks(count, function, *args, timeout=TIMEOUT, **kwargs):
     """Each rank's result. If one rank fails, dies or hangs, so does the test."""
-    if os.environ.get("ANYSHARD_TEST_DEVICE") == "cuda" and torch.cuda.device_count() < count:
-        pytest.skip(f"NCCL needs a GPU for each of {count} ranks")
     gc.freeze()
     ports, processes, waiting, results = _FORK.SimpleQueue(), [], {}, {}
     try:

@@ -1,0 +1,48 @@
+"""Puts the simulated GPU in place around `import torch`, in this process and in those that it starts."""
+
+import importlib.machinery
+import os
+import sys
+
+GPUS = "ANYSHARD_SIMULATED_GPUS"
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+
+def environment(gpus):
+    others = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", _STARTUP)]
+    return {GPUS: str(gpus), "PYTHONPATH": os.pathsep.join([_STARTUP, *others])}
+
+
+def is_active():
+    return _TorchFinder in sys.meta_path
+
+
+def activate(gpus):
+    if "torch" in sys.modules:
+        raise RuntimeError("torch looks for CUDA only once, so activate the simulated GPU before importing torch.")
+    os.environ.update(environment(gpus))
+    if not is_active():
+        sys.meta_path.insert(0, _TorchFinder)
+
+
+class _TorchFinder:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == "torch" else None
+        if spec is not None:
+            spec.loader = _TorchLoader(name, spec.origin)
+        return spec
+
+
+class _TorchLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module):
+        from . import native
+
+        native.shim.set_device_count(int(os.environ[GPUS]))
+        super().exec_module(module)
+        from . import cuda, nccl, reporting
+
+        reporting.fail_at_exit()
+        native.start()
+        cuda.install()
+        nccl.install()

@@ -1,0 +1,104 @@
+"""The parts of torch.cuda, and of tensors and storages, that a CPU build lacks."""
+
+import types
+import warnings
+
+import torch
+
+from . import context, streams
+from .native import ledger, shim
+
+NAME = "simulated GPU"
+_MEMORY = 80 * 2**30
+_resize_storage, _new_storage = torch.UntypedStorage.resize_, torch.UntypedStorage.__new__
+_aten = torch.library.Library("aten", "IMPL")
+
+
+def _allocated(device=None):
+    with ledger() as books:
+        return books.allocated
+
+
+def _peak(device=None):
+    with ledger() as books:
+        return books.peak
+
+
+def _reset_peak(device=None):
+    with ledger() as books:
+        books.peak = books.allocated
+
+
+def _properties(device=None):
+    context.initialize()
+    return types.SimpleNamespace(name=NAME, major=9, minor=0, total_memory=_MEMORY, multi_processor_count=1)
+
+
+def _is_capturing():
+    context.initialize()  # as the real one does, which is how a step of Adam on the CPU spoils later forks
+    return False
+
+
+def _resize(storage, size):
+    if storage.device.type != "cuda":
+        return _resize_storage(storage, size)
+    shim.resize_storage(storage._cdata, size)
+    return storage
+
+
+def _new(cls, *args, **kwargs):
+    device = kwargs.get("device")
+    if device is None or torch.device(device).type != "cuda":
+        return _new_storage(cls, *args, **kwargs)
+    return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def _fused_lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
+    """One of the few operators with no CPU kernel."""
+    gates = input_gates + hidden_gates
+    enter, forget, update, leave = (gates if input_bias is None else gates + input_bias + hidden_bias).chunk(4, 1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * update.tanh()
+    return leave.sigmoid() * cell.tanh(), cell, cell
+
+
+def install():
+    vars(torch.cuda).update(
+        is_available=lambda: True,
+        device_count=lambda: context.COUNT,
+        _lazy_init=context.initialize,
+        is_initialized=context.is_initialized,
+        _is_in_bad_fork=context.is_in_bad_fork,
+        current_device=context.index_of,
+        set_device=context.set_device,
+        _exchange_device=context.exchange_device,
+        _maybe_exchange_device=context.exchange_device,
+        Stream=streams.Stream,
+        Event=streams.Event,
+        current_stream=streams.current_stream,
+        default_stream=streams.default_stream,
+        set_stream=streams.set_stream,
+        stream=streams.on_stream,
+        synchronize=streams.synchronize,
+        is_current_stream_capturing=_is_capturing,
+        is_bf16_supported=lambda including_emulation=True: True,
+        get_device_properties=_properties,
+        memory_allocated=_allocated,
+        memory_reserved=_allocated,
+        max_memory_allocated=_peak,
+        max_memory_reserved=_peak,
+        reset_peak_memory_stats=_reset_peak,
+        empty_cache=lambda: None,
+        # Its kernels draw from the CPU's generator.
+        manual_seed=lambda seed: None,
+        manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+    )
+    if hasattr(torch, "accelerator"):  # its streams would misread our events
+        vars(torch.accelerator).update(current_stream=streams.current_stream, synchronize=streams.synchronize)
+    torch.Tensor.record_stream = streams.record_stream
+    torch.UntypedStorage.resize_ = _resize
+    torch.UntypedStorage.__new__ = staticmethod(_new)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        _aten.impl("_thnn_fused_lstm_cell", _fused_lstm_cell, "AutogradCUDA")

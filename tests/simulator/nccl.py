@@ -1,0 +1,84 @@
+"""The simulated NCCL as torch.distributed sees it: its groups, and the work that a call returns."""
+
+import datetime
+import functools
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from . import collectives, communicator, streams
+
+_METHODS = (
+    *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "gather", "scatter", "send", "recv"),
+    *("allgather", "_allgather_base", "all_gather_single", "alltoall", "alltoall_base", "all_to_all_single"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
+)
+_TIMEOUT = datetime.timedelta(minutes=10)
+_operators = torch.library.Library("c10d", "IMPL")
+
+
+class ProcessGroupNCCL(dist.ProcessGroupGloo):
+    """Gloo moves the bytes. torch registers this for CUDA alone, and so refuses host tensors by itself."""
+
+    class Options:
+        def __init__(self, is_high_priority_stream=False):
+            self._timeout = _TIMEOUT
+
+    def __init__(self, store, rank, size, options):
+        super().__init__(store, rank, size, timeout=options._timeout)
+
+
+class Work(dist.Work):
+    """A call on NCCL's own stream. It keeps its tensors until a stream has been made to wait for it."""
+
+    def __init__(self, call, finished):
+        super().__init__()
+        self._call, self._finished = call, finished
+
+    def wait(self, timeout=None):
+        if self._call.transfer is not None:
+            self._call.transfer.wait()
+        self._call.end.wait(streams.current_stream(self._call.stream.device))
+        self._call.tensors = self._call.transfer = None
+        return True
+
+    def is_completed(self):
+        return self._call.end.query()
+
+    def get_future(self):
+        self.wait()  # a CPU build has no future that knows streams, so this wait comes early
+        return self._finished.get_future()
+
+    def result(self):
+        return self._finished.result()
+
+
+def _noting_options(method):
+    """The operators cannot open a boxed ReduceOp or return a Python object, so both pass around them."""
+
+    @functools.wraps(method)
+    def run(*args, **kwargs):
+        arguments = (*args, *kwargs.values())
+        ops = (getattr(value, "reduceOp", value) for value in arguments if not isinstance(value, torch.Tensor))
+        op = next((op for op in ops if isinstance(op, (dist.ReduceOp, dist.ReduceOp.RedOpType))), dist.ReduceOp.SUM)
+        with communicator.calling(getattr(op, "op", op).name, getattr(arguments[-1], "asyncOp", True)) as call:
+            finished = method(*args, **kwargs)
+        return finished if call.end is None else Work(call, finished)
+
+    return run
+
+
+def install():
+    for module in (dist, c10d):
+        vars(module).update(is_nccl_available=lambda: True, ProcessGroupNCCL=ProcessGroupNCCL)
+    c10d.default_pg_nccl_timeout = dist.constants.default_pg_nccl_timeout = _TIMEOUT
+    torch.cuda.nccl.version = lambda: (2, 28, 9)
+    dist.Logger.set_runtime_stats_and_log = lambda self: None  # DDP has no CUDA timer in a CPU build
+    for name in filter(functools.partial(hasattr, dist.ProcessGroup), _METHODS):
+        setattr(dist.ProcessGroup, name, _noting_options(getattr(dist.ProcessGroup, name)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        for operator in collectives.OPERATORS:
+            _operators.impl(operator.__name__, operator, "CUDA")
