@@ -1,4 +1,4 @@
-"""The matrix's command line. It needs only uv, and git."""
+"""The command line of the matrix, which needs only uv and git, and of the check on one GPU."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import signal
 import sys
 from pathlib import Path
 
-from compat import page, runner, toxini
+from compat import page, records, runner, toxini
 from compat.environments import InstallError, find_ready
+from compat.gpu import check, kit, section
+from compat.gpu.summary import ResultError, summarise
 from compat.matrix import STEPS
 
 
@@ -25,7 +27,45 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--keep-since", metavar="COMMIT", help="keep passes from this commit or a later one")
     run.add_argument("--core", action="store_true", help="run only the core suite")
     run.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    gpu = commands.add_parser("gpu-check", help="run the core suite and a benchmark on this Python's GPU")
+    gpu.add_argument("--output", type=Path, default=check.OUTPUT, metavar="FOLDER", help="for the result and the log")
+    gpu.add_argument("--seconds", type=_positive, default=check.SECONDS, help="the deadline, by default %(default)s")
+    gpu.add_argument("--workers", type=_positive, help="test files at a time; by default what cores and memory allow")
+    commands.add_parser("gpu-kit", help="pack what gpu-check needs on a machine with no network")
+    take = commands.add_parser("take", help="record a result of gpu-check, and update docs/compatibility.md")
+    take.add_argument("result", type=Path, metavar="FILE")
     return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _check_gpu(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
+    output = given.output.resolve()
+    try:
+        result = check.run(output, given.seconds, given.workers)
+        record = summarise(result)
+    except (ModuleNotFoundError, OSError) as error:
+        parser.error(str(error))
+    except ResultError as error:
+        parser.error(f"{error}\n{(output / check.LOG).read_text(errors='replace').strip()}")
+    print(f"\n{section.describe([record])}\n\nThe log is {output / check.LOG}.")
+    print(f"To record the result: python -m compat take {result}")
+    return 0 if record["status"] == records.PASSED else 1
+
+
+def _take(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
+    try:
+        record = summarise(given.result)
+    except ResultError as error:
+        parser.error(str(error))
+    print(section.describe([record]))
+    records.write_check(record)
+    page.write()
+    return 0
 
 
 def _run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
@@ -51,9 +91,11 @@ def _run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
 def main() -> int:
     parser = _parser()
     given = parser.parse_args()
-    if given.command == "run":
-        return _run(parser, given)
-    if given.command == "steps":
+    if command := {"run": _run, "gpu-check": _check_gpu, "take": _take}.get(given.command):
+        return command(parser, given)
+    if given.command == "gpu-kit":
+        print(f"Packed {kit.pack() / 2**20:.0f} MiB in {kit.FOLDER}.")
+    elif given.command == "steps":
         print(json.dumps(STEPS))
     else:
         toxini.write()

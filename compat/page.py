@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from string import Template
 
 from compat import records
+from compat.gpu import section
+from compat.markdown import table
 from compat.matrix import RELEASES, RESUME
 from compat.records import NOT_INSTALLED, ROOT, Record
 
 PATH = ROOT / "docs" / "compatibility.md"
 _TEMPLATE = ROOT / "compat" / "page.md.in"
 _UNTESTED = "untested"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
 def outcome(record: Record) -> str:
@@ -31,7 +29,7 @@ def _releases(results: Mapping[str, Record]) -> str:
         facts = [record.get(key, "") for key in ("torch", "python", "device", "suite")]
         return [name, *facts, outcome(record), record.get("commit", "")[:8]]
 
-    text = _table(("torch", "Build", "Python", "Device", "Suite", "Result", "Commit"), map(row, RELEASES))
+    text = table(("torch", "Build", "Python", "Device", "Suite", "Result", "Commit"), map(row, RELEASES))
     missing = [name for name in RELEASES if results.get(name, {}).get("status") == NOT_INSTALLED]
     failures = [f"- torch {name}: `{test}`" for name in RELEASES for test in results.get(name, {}).get("failures", [])]
     if missing:
@@ -54,7 +52,7 @@ def _crossings(record: Record | None) -> str:
         )
         for each in record["crossings"]
     )
-    return _table(("Saved on", "Resumed on", "Device", "Difference", "With a fresh optimizer", "Commit"), rows)
+    return table(("Saved on", "Resumed on", "Device", "Difference", "With a fresh optimizer", "Commit"), rows)
 
 
 def _cell(record: Record, backend: str, feature: str, reasons: list[str]) -> str:
@@ -82,19 +80,20 @@ def _backend(results: Mapping[str, Record], backend: str, features: Sequence[str
     header = [names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}" for _, names in runs]
     rows = zip(["Ran on", *(f"`{feature}`" for feature in features)], *(cells for cells, _ in runs))
     notes = "\n".join(f"{number}. {reason}." for number, reason in enumerate(reasons, 1))
-    return f"### {backend}\n\n{_table(['torch', *header], rows)}\n\n{notes}".strip()
+    return f"### {backend}\n\n{table(['torch', *header], rows)}\n\n{notes}".strip()
 
 
-def render(results: Mapping[str, Record]) -> str:
+def render(results: Mapping[str, Record], checks: Sequence[Record] = ()) -> str:
     declared = [record.get("declared", {}) for record in results.values()]
     backends = dict.fromkeys(backend for each in declared for backend in each)
     features = list(dict.fromkeys(feature for each in declared for cells in each.values() for feature in cells))
     return Template(_TEMPLATE.read_text(encoding="utf-8")).substitute(
         releases=_releases(results),
+        checks=section.render(checks),
         crossings=_crossings(results.get(RESUME)),
         features="\n\n".join(_backend(results, backend, features) for backend in backends),
     )
 
 
 def write() -> None:
-    records.replace_text(PATH, render(records.read_all()))
+    records.replace_text(PATH, render(records.read_all(), records.read_checks()))

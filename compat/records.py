@@ -1,9 +1,10 @@
-"""The recorded results: a JSON file per step."""
+"""The recorded results: a JSON file per step of the matrix, and per GPU and release that was checked."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from compat.matrix import STEPS
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "compat" / "results"
-PASSED, FAILED, NOT_INSTALLED = "passed", "failed", "cannot be installed"
+PASSED, FAILED, NOT_INSTALLED, CUT_OFF = "passed", "failed", "cannot be installed", "cut off"
 
 Record = dict[str, Any]
 
@@ -45,6 +46,17 @@ def read_all() -> dict[str, Record]:
 
 def write(step: str, record: Record) -> None:
     replace_text(FOLDER / f"{step}.json", json.dumps(record, indent=1) + "\n")
+
+
+def read_checks() -> list[Record]:
+    return [json.loads(path.read_text(encoding="utf-8")) for path in sorted(FOLDER.glob("check-*.json"))]
+
+
+def write_check(record: Record) -> None:
+    """It replaces the one for the same GPU and release."""
+    device = "simulated" if record["simulated"] else record["gpu"]
+    words = re.findall(r"[a-z0-9]+", f"{device} {' '.join(record['torch'].split('.')[:2])}".lower())
+    write("-".join(["check", *words]), record)
 
 
 def replace_text(path: Path, text: str) -> None:

@@ -81,7 +81,7 @@ def run(steps: Sequence[str], commit: str, options: Options) -> bool:
     return passed
 
 
-def _core_files(source: Path) -> list[str]:
+def core_files(source: Path) -> list[str]:
     """Collecting the other files would import packages that take longer than the tests."""
     files = (path for path in sorted(source.glob("tests/**/test_*.py")) if "mark.core" in path.read_text("utf-8"))
     return [name for path in files if (name := path.relative_to(source).as_posix()) != _ABOUT_THE_RECORDS]
@@ -89,7 +89,7 @@ def _core_files(source: Path) -> list[str]:
 
 def _test(space: Workspace, release: Release, options: Options) -> Record:
     suite, report = options.suite_of(release), space.folder / "report.xml"
-    chosen = ["-m", "core", *_core_files(space.source)] if suite == "core" else [f"--ignore={_ABOUT_THE_RECORDS}"]
+    chosen = ["-m", "core", *core_files(space.source)] if suite == "core" else [f"--ignore={_ABOUT_THE_RECORDS}"]
     with environment(space, release, options.ready) as python:
         passed = space.run(
             *(python, "-m", "pytest", "-q", "--durations=15", f"--device={options.device}", *chosen),

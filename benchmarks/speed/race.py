@@ -8,15 +8,17 @@ import random
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.speed.cases import CASES
+from benchmarks.speed.cases import CASES, Encoder
 from benchmarks.speed.contenders import BASELINE, CONTENDERS
 from benchmarks.speed.crew import Crew
 
 _WARM_UP_STEPS = 2
-_LOSS_TOLERANCE = 1e-3
+LOSS_TOLERANCE = 1e-3
 
 #: The lower quartile, the median and the upper quartile.
 Quartiles = Sequence[float]
+#: Figures in the order of their taking, by contender.
+Series = dict[str, list[float]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Timing:
 
     @property
     def agrees(self) -> bool:
-        return self.loss_error is None or self.loss_error < _LOSS_TOLERANCE
+        return self.loss_error is None or self.loss_error < LOSS_TOLERANCE
 
 
 def time_case(case: str, names: Sequence[str], settings: Settings) -> dict[str, Timing]:
@@ -51,9 +53,10 @@ def time_case(case: str, names: Sequence[str], settings: Settings) -> dict[str, 
     return {name: timings[name] for name in names}
 
 
-def _run_heat(case: str, names: list[str], settings: Settings) -> dict[str, Timing]:
-    seconds: dict[str, list[float]] = {name: [] for name in names}
-    losses: dict[str, list[float]] = {name: [] for name in names}
+def take_turns(case: str | Encoder, names: Sequence[str], settings: Settings) -> tuple[Series, Series]:
+    """The seconds of a step in each round, and all losses."""
+    seconds: Series = {name: [] for name in names}
+    losses: Series = {name: [] for name in names}
     order = random.Random(0)
     with contextlib.ExitStack() as stack:
         crews = {}
@@ -66,18 +69,28 @@ def _run_heat(case: str, names: list[str], settings: Settings) -> dict[str, Timi
                 by_rank = crews[name].ask("steps", settings.steps)
                 seconds[name].append(max(sum(took for took, _ in steps) for steps in by_rank) / settings.steps)
                 losses[name] += [loss for steps in by_rank for _, loss in steps]
+    return seconds, losses
 
-    def ratios(name: str, other: str) -> Quartiles:
-        return _quartiles([mine / theirs for mine, theirs in zip(seconds[name], seconds[other])])
+
+def ratios(series: Series, name: str, other: str) -> Quartiles:
+    return _quartiles([mine / theirs for mine, theirs in zip(series[name], series[other])])
+
+
+def loss_error(losses: Series, name: str, other: str) -> float:
+    errors = [abs(mine / theirs - 1) for mine, theirs in zip(losses[name], losses[other])]
+    return max(error if error >= 0 else float("inf") for error in errors)
+
+
+def _run_heat(case: str, names: list[str], settings: Settings) -> dict[str, Timing]:
+    seconds, losses = take_turns(case, names, settings)
 
     def timing(name: str) -> Timing:
         contender = CONTENDERS[name]
-        errors = [abs(mine / theirs - 1) for mine, theirs in zip(losses[name], losses[BASELINE])]
         return Timing(
             _quartiles(seconds[name]),
-            ratios(name, BASELINE),
-            ratios(name, contender.rival) if contender.rival in names else None,
-            max(error if error >= 0 else float("inf") for error in errors) if contender.communicates else None,
+            ratios(seconds, name, BASELINE),
+            ratios(seconds, name, contender.rival) if contender.rival in names else None,
+            loss_error(losses, name, BASELINE) if contender.communicates else None,
         )
 
     return {name: timing(name) for name in names}

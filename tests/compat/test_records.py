@@ -14,7 +14,8 @@ RECORDS = records.read_all()
 
 
 def test_the_page_is_current():
-    assert page.PATH.read_text(encoding="utf-8") == page.render(RECORDS), "run `python -m compat generate`"
+    current = page.render(RECORDS, records.read_checks())
+    assert page.PATH.read_text(encoding="utf-8") == current, "run `python -m compat generate`"
 
 
 def test_tox_ini_is_current():
