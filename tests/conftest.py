@@ -20,7 +20,7 @@ import torch  # noqa: E402
 
 pytest.register_assert_rewrite("parity")
 from parity import BACKENDS, SHARDING_BACKENDS  # noqa: E402
-from ranks import on_gpu  # noqa: E402
+from ranks import on_gpu, run_in_fork  # noqa: E402
 
 # Imported before any fork, or every rank of every test would spend seconds on them.
 for name in ("anyshard.model", "fairscale.nn", "torch.distributed.fsdp"):
@@ -60,12 +60,17 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in unfit]
 
 
+def pytest_pyfunc_call(pyfuncitem):
+    """Once a process has used CUDA its forks cannot, and even backward() or Adam on the CPU counts as a use."""
+    if not on_gpu() or hasattr(pyfuncitem.obj, "is_on_ranks"):
+        return None
+    run_in_fork(pyfuncitem.obj, **{name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames})
+    return True
+
+
 @pytest.fixture(autouse=True)
-def _leaves_cuda_alone():
-    was_initialized = torch.cuda.is_initialized()
-    yield
-    if on_gpu() and torch.cuda.is_initialized() and not was_initialized:
-        pytest.fail("This test used CUDA in pytest's own process, so no later rank can. Use run_on_ranks.")
+def _fixtures_leave_cuda_alone():
+    assert not (on_gpu() and torch.cuda.is_initialized()), "a fixture or an import used CUDA, so no rank can"
 
 
 @pytest.fixture(params=BACKENDS)

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import gc
+import io
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -41,8 +42,23 @@ def world():
 
 def from_all(value):
     values = [None] * world()
-    dist.all_gather_object(values, value)
-    return values
+    dist.all_gather_object(values, _packed(value))
+    return [_unpacked(packed, device()) for packed in values]
+
+
+def _packed(value):
+    if not on_gpu():
+        return pickle.dumps(value)
+    torch.save(value, file := io.BytesIO(), pickle_protocol=pickle.DEFAULT_PROTOCOL)
+    return file.getvalue()
+
+
+def _unpacked(packed, where):
+    """Tensors that were on any GPU arrive at `where`, so that no process touches a GPU that is not its own."""
+    if not on_gpu():
+        return pickle.loads(packed)
+    places = {f"cuda:{index}": str(where) for index in range(torch.cuda.device_count())}
+    return torch.load(io.BytesIO(packed), map_location=places, weights_only=False)
 
 
 def _join(index, count, ports):
@@ -64,7 +80,7 @@ def _run_rank(function, index, count, ports, pipe):
         if hasattr(os, "SCHED_BATCH"):  # with few cores, gloo's thread would spin on a lock whose holder it preempted
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         _join(index, count, ports)
-        result = pickle.dumps(function())
+        result = _packed(function())
         faults = simulator.faults()
         report = (False, "\n".join(["the simulated GPU saw faults:", *faults[:5]])) if faults else (True, result)
     except BaseException:
@@ -75,7 +91,7 @@ def _run_rank(function, index, count, ports, pipe):
 
 
 def run_on_ranks(count, function, *args, timeout=TIMEOUT, **kwargs):
-    """Each rank's result. If one rank fails, dies or hangs, so does the test."""
+    """Each rank's result, with its tensors on the host. If one rank fails, dies or hangs, so does the test."""
     gc.freeze()
     ports, processes, waiting, results = _FORK.SimpleQueue(), [], {}, {}
     try:
@@ -99,12 +115,40 @@ def run_on_ranks(count, function, *args, timeout=TIMEOUT, **kwargs):
                 passed, payload = False, f"died with status {processes[index].exitcode}"
             if not passed:
                 pytest.fail(f"rank {index} of {count}: {payload}", pytrace=False)
-            results[index] = pickle.loads(payload)
+            results[index] = _unpacked(payload, "cpu")
     finally:
         for process in processes:
             process.kill()
             process.join()
     return [results[index] for index in range(count)]
+
+
+def _run_alone(function, pipe):
+    try:
+        function()
+        faults = simulator.faults()
+        pipe.send(("fail", "\n".join(faults)) if faults else None)
+    except (pytest.skip.Exception, pytest.xfail.Exception) as outcome:
+        pipe.send(("skip" if isinstance(outcome, pytest.skip.Exception) else "xfail", outcome.msg))
+    except BaseException:
+        pipe.send(("fail", traceback.format_exc()))
+
+
+def run_in_fork(function, /, **kwargs):
+    """Runs a test in a process of its own, which may start ranks, and gives this one the same outcome."""
+    ours, theirs = _FORK.Pipe(duplex=False)
+    process = _FORK.Process(target=_run_alone, args=(functools.partial(function, **kwargs), theirs))
+    process.start()
+    theirs.close()
+    try:
+        outcome = ours.recv()
+    except EOFError:
+        outcome = ("fail", "the test's process died")
+    finally:
+        process.kill()
+        process.join()
+    if outcome:
+        getattr(pytest, outcome[0])(outcome[1])
 
 
 def on_ranks(count=None):
@@ -115,6 +159,7 @@ def on_ranks(count=None):
         def launch(**arguments):
             run_on_ranks(count or arguments["ranks"], functools.partial(test, **arguments))
 
+        launch.is_on_ranks = True
         return launch
 
     return decorate

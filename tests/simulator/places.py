@@ -5,7 +5,7 @@ import os
 import sys
 
 _HERE = os.path.dirname(__file__)
-_RELAYS = ("distributed_c10d.py", "c10d_logger.py", "_ops.py", "contextlib.py")
+_RELAYS = ("distributed_c10d.py", "c10d_logger.py", "_ops.py", "contextlib.py", "typing_extensions.py")
 _DEPTH = 3
 
 
