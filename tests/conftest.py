@@ -43,7 +43,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--simulated-gpus") and not simulator.is_active():
         raise pytest.UsageError("--simulated-gpus works only on the command line.")
-    os.environ["ANYSHARD_TEST_DEVICE"] = config.getoption("--device") or ("cuda" if simulator.is_active() else "cpu")
+    config.option.device = config.option.device or ("cuda" if simulator.is_active() else "cpu")
+    os.environ["ANYSHARD_TEST_DEVICE"] = config.option.device
+    config.addinivalue_line(
+        "markers", "unforked: uses CUDA only on ranks, so it may cache and record in pytest's process"
+    )
     config.addinivalue_line("markers", "simulated: needs the simulated GPU, and is deselected without it")
     config.addinivalue_line("markers", "gpu: needs a GPU, real or simulated, and is deselected without one")
 
@@ -62,7 +66,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_pyfunc_call(pyfuncitem):
     """Once a process has used CUDA its forks cannot, and even backward() or Adam on the CPU counts as a use."""
-    if not on_gpu() or hasattr(pyfuncitem.obj, "is_on_ranks"):
+    if not on_gpu() or pyfuncitem.get_closest_marker("unforked"):
         return None
     run_in_fork(pyfuncitem.obj, **{name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames})
     return True

@@ -159,7 +159,6 @@ def on_ranks(count=None):
         def launch(**arguments):
             run_on_ranks(count or arguments["ranks"], functools.partial(test, **arguments))
 
-        launch.is_on_ranks = True
-        return launch
+        return pytest.mark.unforked(launch)
 
     return decorate

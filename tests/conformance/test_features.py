@@ -36,7 +36,7 @@ from parity import (
 )
 from ranks import TIMEOUT, device, rank, run_on_ranks, world
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.unforked]
 
 BF16_TOLERANCE = 2e-2
 

@@ -3,6 +3,7 @@
 import torch
 
 from . import streams
+from .boxing import finished_work
 from .communicator import Communicator, on_host
 
 OPERATORS = []
@@ -42,16 +43,10 @@ def _require_one_type(inputs, outputs):
         raise TypeError("output tensor must have the same type as input tensor")
 
 
-def _done(result):
-    future = torch.futures.Future()
-    future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
-
-
 @_operator
 def allreduce_(tensors, group, *rest):
     _fill(tensors, _reduced(Communicator(group), "all_reduce", tensors, tensors))
-    return tensors, _done(tensors)
+    return tensors, finished_work(tensors)
 
 
 @_operator
@@ -66,7 +61,7 @@ def reduce_(tensors, group, op, root, *rest):
     total = _reduced(team, "reduce", tensors, outputs, f"to {root}")
     if outputs:
         _fill(outputs, total)
-    return _done(tensors)
+    return finished_work(tensors)
 
 
 @_operator
@@ -74,14 +69,14 @@ def broadcast_(tensors, group, root, *rest):
     team = Communicator(group)
     inputs, outputs = (tensors, []) if team.rank == root else ([], tensors)
     _fill(tensors, _exchange(team, "broadcast", inputs, outputs, f"from {root}")[root])
-    return tensors, _done(tensors)
+    return tensors, finished_work(tensors)
 
 
 @_operator
 def allgather_(outputs, inputs, group, *rest):
     _require_one_type(inputs, outputs[0])
     _fill(outputs[0], _exchange(Communicator(group), "all_gather", inputs, outputs[0]))
-    return outputs, _done(outputs[0])
+    return outputs, finished_work(outputs[0])
 
 
 @_operator
@@ -93,7 +88,7 @@ def _allgather_base_(output, input, group, *rest):
 def allgather_into_tensor_coalesced_(outputs, inputs, group, *rest):
     for output, input in zip(outputs, inputs):
         _allgather_base_(output, input, group)
-    return _done(outputs)
+    return finished_work(outputs)
 
 
 @_operator
@@ -102,7 +97,7 @@ def reduce_scatter_(outputs, inputs, group, *rest):
     team = Communicator(group)
     total = _reduced(team, "reduce_scatter", inputs[0], outputs)
     _fill(outputs, total.view(team.size, outputs[0].numel())[team.rank])
-    return outputs, _done(outputs)
+    return outputs, finished_work(outputs)
 
 
 @_operator
@@ -117,7 +112,7 @@ def gather_(outputs, inputs, group, root, *rest):
     rows = _exchange(team, "gather", inputs, mine, f"to {root}")
     if mine:
         _fill(mine, rows)
-    return _done(mine)
+    return finished_work(mine)
 
 
 @_operator
@@ -126,7 +121,7 @@ def scatter_(outputs, inputs, group, root, *rest):
     mine = inputs[0] if team.rank == root else []
     rows = _exchange(team, "scatter", mine, outputs, f"from {root}", _joined(mine or outputs * team.size))
     _fill(outputs, rows[root].view(team.size, outputs[0].numel())[team.rank])
-    return outputs, _done(outputs)
+    return outputs, finished_work(outputs)
 
 
 @_operator
@@ -135,7 +130,7 @@ def alltoall_base_(output, input, group, output_sizes, input_sizes, *rest):
     team.launch("all_to_all", [input], [output])
     team.agree(f"all_to_all of {input.dtype}")
     team.gloo.alltoall_base(on_host(output), on_host(input), output_sizes, input_sizes).wait()
-    return _done([output])
+    return finished_work([output])
 
 
 @_operator
@@ -143,7 +138,7 @@ def send(tensors, group, peer, tag):
     team = Communicator(group)
     team.launch("send", tensors, [])
     team.call.transfer = team.gloo.send([on_host(tensor).clone() for tensor in tensors], peer, 0)  # NCCL has no tags
-    return _done(tensors)
+    return finished_work(tensors)
 
 
 @_operator
@@ -151,11 +146,11 @@ def recv_(tensors, group, peer, tag):
     team = Communicator(group)
     team.launch("recv", [], tensors)
     team.call.transfer = team.gloo.recv([on_host(tensor) for tensor in tensors], peer, 0)
-    return _done(tensors)
+    return finished_work(tensors)
 
 
 @_operator
 def barrier(tensor, group, *rest):
     _exchange(Communicator(group), "barrier", [torch.zeros(1, device="cuda")], [])
     streams.current_stream().synchronize()
-    return _done([])
+    return finished_work([])

@@ -10,10 +10,10 @@ import weakref
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from . import streams
+from .boxing import unboxed
 from .native import ledger, shim
 
 _TEXT_BYTES = 256
@@ -40,9 +40,13 @@ class Call:
 
 @contextlib.contextmanager
 def calling(op, is_async):
-    _thread.call = Call(op, is_async)
+    call = _thread.call = Call(op, is_async)
     try:
-        yield _thread.call
+        yield call
+    except BaseException:
+        if call.end is not None:  # a refused call is not in flight
+            call.end.wait()
+        raise
     finally:
         _thread.call = None
 
@@ -70,7 +74,7 @@ def _span(tensor, writes):
 
 class Communicator:
     def __init__(self, boxed_group):
-        self._group = dist.ProcessGroup.unbox(boxed_group)
+        self._group = unboxed(boxed_group)
         self._is_nccl = "nccl" in c10d._world.pg_backend_config.get(self._group, "nccl")
         self.gloo = self._group._get_backend(torch.device("cuda"))
         self.rank, self.size = self._group.rank(), self._group.size()

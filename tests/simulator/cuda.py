@@ -53,6 +53,14 @@ def _new(cls, *args, **kwargs):
     return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
 
 
+def _pin(tensor, device=None):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+
+
+def _is_pinned(tensor, device=None):
+    return shim.is_pinned_address(tensor.untyped_storage().data_ptr())
+
+
 def _fused_lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
     """One of the few operators with no CPU kernel."""
     gates = input_gates + hidden_gates
@@ -71,7 +79,7 @@ def install():
         current_device=context.index_of,
         set_device=context.set_device,
         _exchange_device=context.exchange_device,
-        _maybe_exchange_device=context.exchange_device,
+        _maybe_exchange_device=lambda index: context.exchange_device(index),  # dynamo wants two functions
         Stream=streams.Stream,
         Event=streams.Event,
         current_stream=streams.current_stream,
@@ -94,11 +102,15 @@ def install():
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
     )
-    if hasattr(torch, "accelerator"):  # its streams would misread our events
-        vars(torch.accelerator).update(current_stream=streams.current_stream, synchronize=streams.synchronize)
+    if hasattr(torch, "accelerator"):  # its streams would misread our events; dynamo wants functions of its own
+        torch.accelerator.current_stream = lambda device=None: streams.current_stream(device)
+        torch.accelerator.synchronize = lambda device=None: streams.synchronize(device)
     torch.Tensor.record_stream = streams.record_stream
     torch.UntypedStorage.resize_ = _resize
     torch.UntypedStorage.__new__ = staticmethod(_new)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is overridden
         _aten.impl("_thnn_fused_lstm_cell", _fused_lstm_cell, "AutogradCUDA")
+        if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_pin_memory", "CompositeExplicitAutograd"):
+            _aten.impl("_pin_memory", _pin, "CUDA")  # old releases leave pinning to the device
+            _aten.impl("is_pinned", _is_pinned, "CUDA")

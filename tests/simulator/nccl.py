@@ -29,6 +29,9 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
     def __init__(self, store, rank, size, options):
         super().__init__(store, rank, size, timeout=options._timeout)
 
+    def _shutdown(self):
+        """Old releases call this on NCCL's groups only. Gloo closes its sockets when it is dropped."""
+
 
 class Work(dist.Work):
     """A call on NCCL's own stream. It keeps its tensors until a stream has been made to wait for it."""
@@ -73,6 +76,7 @@ def _noting_options(method):
 def install():
     for module in (dist, c10d):
         vars(module).update(is_nccl_available=lambda: True, ProcessGroupNCCL=ProcessGroupNCCL)
+    c10d.ProcessGroupCudaP2P = ProcessGroupNCCL  # torch 2.4 looks for this kind of NCCL group too
     c10d.default_pg_nccl_timeout = dist.constants.default_pg_nccl_timeout = _TIMEOUT
     torch.cuda.nccl.version = lambda: (2, 28, 9)
     dist.Logger.set_runtime_stats_and_log = lambda self: None  # DDP has no CUDA timer in a CPU build

@@ -1,6 +1,7 @@
 // Occupies the CUDA device type, which a CPU build of torch leaves vacant. native.py calls these functions.
 #include <torch/library.h>
 
+#include "boxing.h"
 #include "device.h"
 #include "host.h"
 
@@ -40,6 +41,8 @@ int64_t pop_freed() {
   freed_blocks.pop_back();
   return address;
 }
+
+bool is_pinned_address(const void* address) { return simulator::is_pinned(address); }
 
 int get_device() { return this_device; }
 void set_device(int device) { this_device = device; }
