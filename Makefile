@@ -6,13 +6,17 @@ CLIENTS ?= build/clients
 export OMP_NUM_THREADS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-simulated lint benchmark
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest $(ARGS)
+
+SIMULATED ?= tests/gpu tests/conformance tests/checkpoints tests/dropin
+test-simulated: $(VENV)/installed
+	$(VENV)/bin/python -m tests.simulator --gpus 4 -m pytest $(SIMULATED) $(ARGS)
 
 .PHONY: gpu-check gpu-check-simulated gpu-kit test-clients-simulated
 

@@ -73,6 +73,7 @@ def written(tmp_path_factory):
     return folders
 
 
+@pytest.mark.unforked
 @pytest.mark.parametrize(("seed", "layout"), [(seed, name) for seed in SEEDS for name in layouts_of(seed)])
 def test_the_result_is_exact_and_fewer_hints_never_make_it_wrong(written, seed, layout):
     folder, model, expected = written[seed] / layout, writers.build(seed), writers.truth(seed)

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import ShardingStrategy, StateDictType
 from anyshard.checkpoint.foreign.sections import unwrapped
 from anyshard.versions import cpu
 from parity import TORCH
-from ranks import rank, run_on_ranks, world
+from ranks import device, on_gpu, rank, run_on_ranks, world
 
 SHAPES = [(1,), (5,), (5,), (3, 5), (5, 3), (5, 3), (7, 2), (2, 3, 3), (13,)]
 
@@ -40,7 +40,7 @@ class Node(nn.Module):
     def forward(self, x):
         for child in self.children():
             x = child(x)
-        return x + sum((getattr(self, name) * slope).sum() for name, slope in self.slopes.items())
+        return x + sum((getattr(self, name) * slope.to(x)).sum() for name, slope in self.slopes.items())
 
 
 def build(seed):
@@ -70,7 +70,7 @@ def train(model, groups=None):
     parameters = {unwrapped(name): parameter for name, parameter in model.named_parameters()}
     listed = [{"params": [parameters[name] for name in group]} for group in groups] if groups else model.parameters()
     optimizer = torch.optim.Adam(listed, lr=0, betas=(0.5, 0.5))
-    model(torch.zeros(1, requires_grad=True)).sum().backward()
+    model(torch.zeros(1, requires_grad=True, device=device())).sum().backward()
     optimizer.step()
     return optimizer
 
@@ -82,7 +82,7 @@ def truth(seed):
 
 
 def _truth(seed):
-    model = build(seed)
+    model = build(seed).to(device())
     state = train(model).state
     tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
     for name, parameter in model.named_parameters():
@@ -90,7 +90,13 @@ def _truth(seed):
     return tensors
 
 
-Fairscale = functools.partial(FullyShardedDataParallel, compute_device=torch.device("cpu"))
+def fairscale(module, **options):
+    return FullyShardedDataParallel(module, compute_device=device(), **options)
+
+
+def on_cpu(adaptation, *arguments):
+    """A GPU needs no help to run a backend."""
+    return contextlib.nullcontext() if on_gpu() else adaptation(*arguments)
 
 
 def wrapped(module, wrap):
@@ -107,14 +113,14 @@ def mesh_of(hybrid):
     from torch.distributed.device_mesh import init_device_mesh
 
     shape, names = ((world() // 2, 2), ("replicate", "shard")) if hybrid else ((world(),), ("shard",))
-    return init_device_mesh("cpu", shape, mesh_dim_names=names)
+    return init_device_mesh(device().type, shape, mesh_dim_names=names)
 
 
 def fairscale_shards(seed, folder, flatten=True, metadata="shard_metadata", off_gpu=False, hybrid=False):
     group = pair_of_neighbours() if hybrid else None
     options = {"process_group": group, "process_group_reduce_scatter": group} if hybrid else {}
-    with cpu.for_fairscale(False):
-        model = wrapped(build(seed), lambda unit: Fairscale(unit, flatten_parameters=flatten, **options))
+    with on_cpu(cpu.for_fairscale, False):
+        model = wrapped(build(seed).to(device()), lambda unit: fairscale(unit, flatten_parameters=flatten, **options))
         optimizer = train(model, None if flatten else shuffled_groups(seed))
         weights = model.local_state_dict()
     weights = {name: tensor.clone() for name, tensor in weights.items()} if off_gpu else weights
@@ -132,8 +138,8 @@ def copying_to_cpu():
 
 
 def fairscale_consolidated(seed, folder, metadata=False):
-    with cpu.for_fairscale(False), copying_to_cpu():
-        model = wrapped(build(seed), Fairscale)
+    with on_cpu(cpu.for_fairscale, False), on_cpu(copying_to_cpu):
+        model = wrapped(build(seed).to(device()), fairscale)
         optimizer = train(model)
         saved = {"model": model.state_dict(), "last_optimizer_state": model.gather_full_optim_state_dict(optimizer)}
     saved.update({"fsdp_metadata": model.local_metadata_dict()} if metadata else {})
@@ -143,11 +149,11 @@ def fairscale_consolidated(seed, folder, metadata=False):
 
 def fsdp1_state(seed, kind, original, hybrid=False):
     options = {"use_orig_params": True} if original else {}
-    options.update({"device_id": torch.device("cpu")} if TORCH >= (2, 1) else {})
+    options.update({"device_id": device()} if TORCH >= (2, 1) else {})
     if hybrid:
         options.update(device_mesh=mesh_of(hybrid), sharding_strategy=ShardingStrategy.HYBRID_SHARD)
-    with cpu.for_fsdp1(False):
-        model = wrapped(build(seed), lambda unit: Fsdp1(unit, **options))
+    with on_cpu(cpu.for_fsdp1, False):
+        model = wrapped(build(seed).to(device()), lambda unit: Fsdp1(unit, **options))
         optimizer = train(model, shuffled_groups(seed) if original else None)
         with Fsdp1.state_dict_type(model, kind):
             return model.state_dict(), optimizer.state_dict()
@@ -178,8 +184,8 @@ def fsdp2(seed, folder, hybrid=False, distributed=False, flatten=False):
     mesh = mesh_of(hybrid)
     if hybrid and TORCH < (2, 8):  # gloo cannot, and only hand-written hybrid sharding asks it to
         cpu._DIST.all_reduce = all_reduce_that_can_average
-    with cpu.for_fsdp2(fully_shard.__module__.rpartition(".")[0], False):
-        model = wrapped(build(seed), lambda unit: fully_shard(unit, mesh=mesh))
+    with on_cpu(cpu.for_fsdp2, fully_shard.__module__.rpartition(".")[0], False):
+        model = wrapped(build(seed).to(device()), lambda unit: fully_shard(unit, mesh=mesh))
         optimizer = train(model, shuffled_groups(seed))
     if not distributed:
         save_as_verl(folder, model.state_dict(), optimizer.state_dict())

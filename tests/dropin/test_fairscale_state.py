@@ -134,6 +134,8 @@ def test_files_that_fairseq_saves_through_us_resume_at_another_rank_count(kind, 
         optimizer = sgd(model)
         model.load(tmp_path, optimizer=optimizer)
         assert_same_weights(model, plain)
-        train_both(model, plain.to(device()), steps=[2], optimizers=(optimizer, twin))
+        plain.to(device())
+        twin.load_state_dict(twin.state_dict())  # which moves its state to the weights
+        train_both(model, plain, steps=[2], optimizers=(optimizer, twin))
 
     run_on_ranks(2, resume, *run_on_ranks(3, save)[0])

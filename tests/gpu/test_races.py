@@ -1,6 +1,7 @@
 """Training on streams. A host wait orders all that came before it and so hides races: these loops make none."""
 
 import contextlib
+import gc
 import itertools
 import os
 
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import simulator
-from parity import BACKENDS, SHARDING_BACKENDS, VOCABULARY, Block, assert_same_weights, generator_for, pair, sgd
+from parity import BACKENDS, SHARDING_BACKENDS, VOCABULARY, WIDTH, Block, assert_same_weights, generator_for, pair, sgd
 from ranks import device, on_ranks, rank, run_on_ranks, world
 
 pytestmark = pytest.mark.simulated
@@ -170,3 +171,20 @@ def test_a_fault_fails_the_job_though_its_values_are_right():
 
     with pytest.raises(pytest.fail.Exception, match="saw faults:\nrace"):
         run_on_ranks(1, job)
+
+
+@pytest.mark.parametrize("call", ["one unit", "no backward"])
+@on_ranks(2)
+def test_a_dropped_model_leaves_no_gather_in_flight(backend, call):
+    model, _ = unlimited_pair(backend, **BF16)
+    train(model, sgd(model), FIRST_STEPS)
+    if call == "one unit":
+        model.blocks[0](torch.ones(WIDTH, device=device()))  # which prefetches the next
+    else:
+        loss(model, 0, rank())
+    held = torch.cuda.memory_allocated()
+    del model
+    gc.collect()
+    assert torch.cuda.memory_allocated() < held
+    torch.ones(1, device=device())
+    assert not simulator.faults()

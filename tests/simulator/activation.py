@@ -28,9 +28,9 @@ def activate(gpus):
 class _TorchFinder:
     @staticmethod
     def find_spec(name, path=None, target=None):
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == "torch" else None
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in _LOADERS else None
         if spec is not None:
-            spec.loader = _TorchLoader(name, spec.origin)
+            spec.loader = _LOADERS[name](name, spec.origin)
         return spec
 
 
@@ -46,3 +46,20 @@ class _TorchLoader(importlib.machinery.SourceFileLoader):
         native.start()
         cuda.install()
         nccl.install()
+
+
+class _TraceRulesLoader(importlib.machinery.SourceFileLoader):
+    """torch.compile must not trace our Python, which stands for a driver's C."""
+
+    def exec_module(self, module):
+        super().exec_module(module)
+        if hasattr(module, "SKIP_DIRS"):
+            module.SKIP_DIRS.append(os.path.dirname(__file__) + os.sep)
+            module._recompile_re()
+
+
+_LOADERS = {
+    "torch": _TorchLoader,
+    "torch._dynamo.trace_rules": _TraceRulesLoader,
+    "torch._dynamo.skipfiles": _TraceRulesLoader,  # its name up to torch 2.2
+}
