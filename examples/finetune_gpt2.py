@@ -17,7 +17,7 @@ import transformers
 
 import anyshard
 
-BATCH, LENGTH = 6, 64
+BATCH, LENGTH, STEPS_PER_REPORT = 6, 64, 5
 SETTINGS = {"lr": 1e-4, "weight_decay": 0.1}
 
 
@@ -49,6 +49,18 @@ def groups(model):
     ]
 
 
+def train_step(model, optimizer, batch):
+    """The mean loss and the gradient norm. They stay on the device, so that the host can run ahead of it."""
+    loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+    loss.backward()
+    norm = model.clip_grad_norm_(1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    mean = loss.detach() / dist.get_world_size()
+    dist.all_reduce(mean)
+    return mean, norm
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a local folder")
@@ -72,19 +84,13 @@ def main():
 
     shares = [None] * ranks
     dist.all_gather_object(shares, sum(piece.numel() for piece in model.parameters()) / total)
-    for step in range(len(log), args.steps):
-        batch = global_batch(rows, step)[rank::ranks].to(device)
-        loss = model(input_ids=batch, labels=batch, use_cache=False).loss
-        loss.backward()
-        norm = model.clip_grad_norm_(1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-        mean = loss.detach() / ranks
-        dist.all_reduce(mean)
-        log.append({"backend": model.backend, "shares": shares, "loss": mean.item(), "norm": norm.item()})
-        if rank == 0:
-            print(f"  step {step + 1}: loss {mean:.4f}", flush=True)
+    for first in range(len(log), args.steps, STEPS_PER_REPORT):
+        steps = range(first, min(first + STEPS_PER_REPORT, args.steps))
+        batches = [global_batch(rows, step)[rank::ranks].to(device) for step in steps]
+        for loss, norm in [train_step(model, optimizer, batch) for batch in batches]:
+            log.append({"backend": model.backend, "shares": shares, "loss": loss.item(), "norm": norm.item()})
+            if rank == 0:
+                print(f"  step {len(log)}: loss {loss:.4f}", flush=True)
 
     model.save(checkpoint, optimizer=optimizer, extra={"log": log})
     if rank == 0:
