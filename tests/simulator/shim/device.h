@@ -83,6 +83,7 @@ struct CUDAHooks : CUDAHooksInterface {
   void init() const {}
   void initCUDA() const {}
   bool hasCUDA() const { return true; }
+  std::string showConfig() const { return "  - a simulated GPU\n"; }
   bool isBuilt() const { return true; }
   bool isAvailable() const { return true; }
   bool hasPrimaryContext(Index) const { return true; }
