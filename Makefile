@@ -31,7 +31,7 @@ gpu-check-simulated: $(VENV)/installed
 	$(VENV)/bin/python -m tests.simulator --gpus 1 -m compat gpu-check $(ARGS)
 
 test-clients-simulated: $(CLIENTS)/installed
-	$(CLIENTS)/bin/python -m tests.simulator -m pytest --device cuda tests/clients/mmcv tests/clients/mmengine $(ARGS)
+	$(CLIENTS)/bin/python -m tests.simulator -m pytest tests/clients/mmcv tests/clients/mmengine $(ARGS)
 
 benchmark: $(VENV)/installed
 	$(VENV)/bin/python -m pip install --quiet --editable '.[benchmark]'

@@ -34,20 +34,34 @@ def installed(backend, **options):
         dropin.uninstall()
 
 
+def moved(value):
+    if isinstance(value, dict):
+        return {key: moved(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(moved, value))
+    return value.to(device()) if torch.is_tensor(value) else value
+
+
 class StockDDP(MMDistributedDataParallel):
-    """What the stock class needs to unpack batches on the CPU, and to run its forward on torch 2."""
+    """What the stock class needs on torch 2, where its forward fails, and so does its scatter to a GPU."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.output_device = device().index  # where the logger puts what it reduces
+
+    def unpack(self, *args, **kwargs):
+        (args,), (kwargs,) = self.scatter(args, kwargs, [-1])
+        return moved(args), moved(kwargs)
 
     def forward(self, *args, **kwargs):
-        (args,), (kwargs,) = self.scatter(args, kwargs, [-1])
+        args, kwargs = self.unpack(*args, **kwargs)
         return self.module(*args, **kwargs)
 
     def train_step(self, data, *args, **kwargs):
-        ((data,),), _ = self.scatter((data,), {}, [-1])
-        return super().train_step(data, *args, **kwargs)
+        return super().train_step(*self.unpack(data)[0], *args, **kwargs)
 
     def val_step(self, data, *args, **kwargs):
-        ((data,),), _ = self.scatter((data,), {}, [-1])
-        return self.module.val_step(data, *args, **kwargs)
+        return self.module.val_step(*self.unpack(data)[0], *args, **kwargs)
 
 
 def wrap(backend, model, **keywords):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from mmcls.datasets import build_dataset
 from mmcls.models import build_classifier
-from mmcv_jobs import StockDDP, assert_same_checkpoints, installed, read, saved_in
+from mmcv_jobs import assert_same_checkpoints, installed, read, saved_in, wrap
 
 from parity import BACKENDS
 from ranks import device, run_on_ranks
@@ -85,8 +85,8 @@ def train(name, images, folder, backends):
         config = config_for(name, images, folder, epochs)
         config.merge_from_dict({"seed": 0, "gpu_ids": [0, 1], "device": device().type})
         with installed(backend):
-            if backend is None:  # stock mmcls replicates on accelerators only
-                mmcls.apis.train.wrap_distributed_model = lambda model, _, **keywords: StockDDP(model, **keywords)
+            if backend is None:  # stock mmcls replicates on accelerators only, and cannot scatter to them
+                mmcls.apis.train.wrap_distributed_model = lambda model, _, **keywords: wrap(None, model, **keywords)
             mmcls.apis.set_random_seed(0)
             model = build_classifier(config.model)
             model.init_weights()

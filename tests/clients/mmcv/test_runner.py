@@ -20,7 +20,7 @@ from mmcv_jobs import (
 
 from anyshard import ShardedModel, ShardingError
 from parity import SHARDING_BACKENDS, assert_close, vectors
-from ranks import on_ranks, rank, world
+from ranks import on_gpu, on_ranks, rank, world
 
 NEWEST = SHARDING_BACKENDS[-1]
 
@@ -95,6 +95,10 @@ def test_fp16_hook_scales_the_loss_and_all_ranks_skip_an_overflow(backend, tmp_p
             hook.loss_scaler.unscale_ = spoil
 
     class SkipsFirstStep(mmcv.runner.OptimizerHook):
+        def before_run(self, runner):
+            if on_gpu():
+                mmcv.runner.wrap_fp16_model(runner.model)
+
         def after_train_iter(self, runner):
             runner.outputs["loss"].backward() if runner.iter == 0 else super().after_train_iter(runner)
 

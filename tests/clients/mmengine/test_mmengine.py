@@ -116,14 +116,18 @@ def saved_in(folder):
     return sorted(path.name for path in folder.iterdir() if ".pth" in path.name)
 
 
-def assert_same_checkpoints(folder, name):
-    ours, stock = (torch.load(folder / each / name, weights_only=False) for each in ("ours", "stock"))
+def read(path):
+    return torch.load(path, map_location="cpu", weights_only=False)
+
+
+def assert_same_checkpoints(folder, name, tolerance=1e-5):
+    ours, stock = (read(folder / each / name) for each in ("ours", "stock"))
     assert ours.keys() == stock.keys() and ours["meta"].keys() == stock["meta"].keys()
     for key in ours.keys() & {"state_dict", "ema_state_dict"}:
         assert list(ours[key]) == list(stock[key])
-        assert_close(ours[key], stock[key])
+        assert_close(ours[key], stock[key], tolerance)
     if "optimizer" in stock:
-        assert_close(ours["optimizer"]["state"], stock["optimizer"]["state"])
+        assert_close(ours["optimizer"]["state"], stock["optimizer"]["state"], tolerance)
         assert ours["optimizer"]["param_groups"] == stock["optimizer"]["param_groups"]
         assert ours["param_schedulers"] == stock["param_schedulers"]
 
@@ -177,6 +181,43 @@ def test_a_run_moves_between_stock_mmengine_rank_counts_and_formats(tmp_path):
     assert_same_checkpoints(tmp_path, "epoch_4.pth")
 
 
+#: With a dynamic scale, the first steps overflow.
+AMP = {
+    "dynamic": {"loss_scale": {"init_scale": 2.0**18, "growth_interval": 2}},
+    "unclipped": {"loss_scale": {"init_scale": 2.0**18, "growth_interval": 2}, "clip_grad": None},
+    "static": {"loss_scale": 512.0},
+    "bf16": {"dtype": "bfloat16"},
+}
+
+
+def train_with_amp(setting, folder, backends):
+    """The dtypes that the head computed in, the scaler's state and the validation's result."""
+    dtypes = set()
+    for leg, backend in enumerate(backends, 1):
+        wrapper = {"type": "AmpOptimWrapper", "optimizer": {"type": "SGD", "lr": 0.01, "momentum": 0.5}}
+        wrapper |= {"clip_grad": {"max_norm": 0.3}, "accumulative_counts": 2, **AMP[setting]}
+        with installed(backend):
+            runner = build_runner(backend, folder, 3 * leg, optim_wrapper=wrapper, val_cfg={"fp16": True}, resume=True)
+            runner.model.module.head.register_forward_hook(
+                lambda head, args, output: dtypes.add((head.training, output.dtype))
+            )
+            train(runner)
+    return dtypes, runner.optim_wrapper.loss_scaler.state_dict(), history(runner, "val/mean/loss")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", AMP)
+@on_ranks(2)
+def test_the_amp_wrapper_trains_and_resumes_as_in_stock_mmengine(setting, backend, tmp_path):
+    stock = train_with_amp(setting, tmp_path / "stock", [None, None])
+    ours = train_with_amp(setting, tmp_path / "ours", [backend, BACKENDS[BACKENDS.index(backend) - 1]])
+    dtypes, scaler, losses = ours
+    assert dtypes == stock[0] and (True, torch.bfloat16 if setting == "bf16" else torch.float16) in dtypes
+    assert scaler == stock[1] and scaler["scale"] < 2**18
+    assert_close(losses, stock[2], 2e-3)
+    assert_same_checkpoints(tmp_path, "epoch_6.pth", 2e-3)
+
+
 class Snapshots(Hook):
     def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
         if is_main_process() and runner.iter == 1:
@@ -201,10 +242,8 @@ def test_the_wrapper_in_a_config_needs_no_install(tmp_path):
             runner = train(build_runner(name == "ours", tmp_path / name, 1, cfg, custom_hooks=[Snapshots()]))
     assert type(runner.model) is MMShardedModel and is_model_wrapper(runner.model)
     assert_same_checkpoints(tmp_path, "early.pth")
-    assert_close(torch.load(tmp_path / "ours/final.pt"), torch.load(tmp_path / "stock/final.pt"))
-    totals = (
-        torch.load(tmp_path / name / "epoch_1.pth", weights_only=False)["meta"]["total"] for name in ("ours", "stock")
-    )
+    assert_close(read(tmp_path / "ours/final.pt"), read(tmp_path / "stock/final.pt"))
+    totals = (read(tmp_path / name / "epoch_1.pth")["meta"]["total"] for name in ("ours", "stock"))
     assert_close(*totals)
 
 
@@ -240,7 +279,7 @@ def test_a_model_with_a_step_and_optimizers_of_its_own(tmp_path):
                 NEWEST, tmp_path, epochs, cfg, model=model, optim_wrapper=wrappers, resume=True, **unused
             )
             train(runner)
-    plain = seeded(Adversaries)
+    plain = seeded(Adversaries).to(device())
     wrappers, batches = optimizers(plain), [None] * world()
     dist.all_gather_object(batches, [batch["x"] for batch in runner.train_dataloader])
     for parts in list(zip(*batches)) * 2:
