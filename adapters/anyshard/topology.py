@@ -20,6 +20,7 @@ from anyshard.errors import ShardingError
 from anyshard.rollcall import RollCall
 from anyshard.versions import groups
 
+_OF_THE_GROUPS_TIMEOUT = 0.9
 _SPLITS: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, Any]]] = weakref.WeakKeyDictionary()
 
 
@@ -126,6 +127,13 @@ def find_team(config: ShardConfig) -> Team:
     return Team.of(groups.group_of_mesh(mesh))
 
 
+def roll_call_of(team: Team, config: ShardConfig) -> RollCall:
+    """By default it gives up before the group's collectives do, since NCCL then ends the job without saying why."""
+    patience = _OF_THE_GROUPS_TIMEOUT * groups.timeout_of(team.group).total_seconds()
+    is_default = config.timeout == ShardConfig.timeout
+    return RollCall(team.ranks, team.rank, min(config.timeout, patience) if is_default else config.timeout)
+
+
 def find_device(config: ShardConfig, team: Team, module: torch.nn.Module) -> torch.device:
     wanted = config.device or next((p.device for p in module.parameters() if p.is_cuda), None)
     if wanted is None and config.mesh is not None:
@@ -168,6 +176,9 @@ def arrange(team: Team, shard_size: int, device: torch.device, roll_call: RollCa
     splits = _SPLITS.setdefault(team.group, {})
     if shard_size not in splits:
         rows = [team.ranks[start : start + shard_size] for start in range(0, team.size, shard_size)]
-        splits[shard_size] = (groups.split(team.group, rows), groups.split(team.group, list(zip(*rows))))
+        splits[shard_size] = (
+            groups.split(team.group, rows, device),
+            groups.split(team.group, list(zip(*rows)), device),
+        )
     shard, replicas = splits[shard_size]
     return Topology(device, team, Team.of(shard), Team.of(replicas), roll_call)

@@ -6,6 +6,7 @@ import contextlib
 from typing import Any, Callable
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from anyshard.backends.protocol import Holder, HolderSpec
@@ -44,8 +45,16 @@ def run_backward(wrapper: nn.Module, gradients: list[torch.Tensor], target: torc
 def average(gradient: torch.Tensor, team: Team, spec: HolderSpec) -> torch.Tensor:
     if team.size == 1:
         return gradient
-    # Divided first, so that an fp16 sum cannot overflow.
-    return team.all_reduce(gradient.to(spec.topology.device, spec.reduce_dtype).div_(team.size))
+    gradient = gradient.to(spec.topology.device, non_blocking=True).to(spec.reduce_dtype)
+    # Either way it is divided first, so that an fp16 sum cannot overflow.
+    if gradient.is_cuda and "nccl" in str(dist.get_backend(team.group)):
+        return team.all_reduce(gradient, dist.ReduceOp.AVG)
+    return team.all_reduce(gradient.div_(team.size))
+
+
+def beside(shard: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """In the shard's dtype and on its device, with no wait of the host."""
+    return gradient.to(shard.dtype).to(shard.device, non_blocking=True)
 
 
 class SharedStreams:
@@ -67,24 +76,44 @@ class WrapperHolder(Holder):
 
     def __init__(self, spec: HolderSpec, cpu_support: Callable[[bool], Any]) -> None:
         self.spec = spec
-        on_cpu = spec.topology.device.type == "cpu"
-        self.device_support = cpu_support(spec.offload) if on_cpu else contextlib.nullcontext()
+        self._on_gpu = spec.topology.device.type == "cuda"
+        self.device_support = contextlib.nullcontext() if self._on_gpu else cpu_support(spec.offload)
+        self._replicas = spec.topology.replicas
+        self._gather_stream: Any = None
 
     def _first_forward(self) -> torch.Tensor:
         """It makes the wrapper's streams and buffers, and may move the shard. Later steps call only what it calls."""
         with self.device_support, torch.no_grad():
             return self.wrapper(lambda flat: flat.data)  # type: ignore[no-any-return]
 
+    def gather(self) -> torch.Tensor:
+        self._gather_stream = torch.cuda.current_stream() if self._on_gpu else None
+        with self.device_support:
+            return self._all_gather()
+
     def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         with self.device_support:
             gradient = self._reduce_scatter(gradients)
-        return average(gradient, self.spec.topology.replicas, self.spec).to(self.shard)
+        return beside(self.shard, average(gradient, self._replicas, self.spec))
+
+    def _all_gather(self) -> torch.Tensor:
+        raise NotImplementedError
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         raise NotImplementedError
 
-    def _take_gradient(self, parameter: torch.Tensor) -> torch.Tensor:
-        gradient, parameter.grad = parameter.grad, None
-        assert gradient is not None
-        # An offloaded gradient arrives in one buffer that the next reduction overwrites.
-        return gradient.clone() if hasattr(parameter, "_cpu_grad") and parameter._cpu_grad is not None else gradient
+    def _on_gather_stream(self) -> contextlib.AbstractContextManager[Any]:
+        """For a hook that frees the weights. Freed on another stream, they would stay taken until the GPU is there."""
+        return torch.cuda.stream(self._gather_stream) if self._on_gpu else contextlib.nullcontext()
+
+
+def give_gradient(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+    """`parameter.grad = gradient`, in any dtype."""
+    parameter.grad = parameter.data
+    parameter.grad.data = gradient
+
+
+def take_gradient(parameter: torch.Tensor) -> torch.Tensor:
+    gradient, parameter.grad = parameter.grad, None
+    assert gradient is not None
+    return gradient

@@ -33,6 +33,8 @@ _reduce_in_other_dtype.__annotations__.clear()
 
 
 class _DdpHolder(WholeHolder):
+    takes_wide_gradients = False
+
     @functools.cached_property
     def _wrapper(self) -> DistributedDataParallel:
         """Made on first use, so that frozen weights get no gradient bucket."""

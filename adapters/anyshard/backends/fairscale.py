@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
-from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder
+from anyshard.backends.carrier import Carrier, WrapperHolder, give_gradient
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
-from anyshard.versions import cpu
+from anyshard.versions import cpu, groups, packing
 from anyshard.versions.autograd import storage_of
 from anyshard.versions.release import private
 
@@ -33,17 +33,16 @@ class _CastingReducer:
         self._reducer, self._dtype = reducer, dtype
         self.flush, self.teardown = reducer.flush, reducer.teardown
 
-    def reduce_scatter_async(self, chunks: list[torch.Tensor], group: Any, callback_fn: Callable[..., None]) -> None:
-        dtype = chunks[0].dtype
-        cast = [chunk.to(self._dtype) for chunk in chunks]
-        self._reducer.reduce_scatter_async(cast, group=group, callback_fn=lambda mean: callback_fn(mean.to(dtype)))
+    def reduce_scatter_async(self, chunks: list[torch.Tensor], **arguments: Any) -> None:
+        self._reducer.reduce_scatter_async([chunk.to(self._dtype) for chunk in chunks], **arguments)
 
 
 class _FairscaleHolder(WrapperHolder):
-    frees_lazily = gathers_in_place = True
+    gathers_in_place = takes_wide_gradients = True
 
-    def __init__(self, flat: torch.Tensor, spec: HolderSpec, streams: SharedStreams) -> None:
+    def __init__(self, flat: torch.Tensor, spec: HolderSpec) -> None:
         super().__init__(spec, cpu.for_fairscale)
+        self.frees_lazily = groups.nccl_records_streams()
         team, stored = spec.topology.shard, flat.dtype
         carrier = Carrier(flat.float())
         self._flat = carrier.flat
@@ -55,8 +54,9 @@ class _FairscaleHolder(WrapperHolder):
                 compute_device=spec.topology.device,
                 flatten_parameters=False,
                 move_params_to_cpu=spec.offload,
-                # Buckets join the gradients of several wrappers, and each of ours reduces alone.
-                **{"bucket_cap_mb": 0, **spec.options},
+                # Buckets join the gradients of several wrappers, and each of ours reduces alone. Gradients leave the
+                # GPU only after the replicas have averaged them.
+                **{"bucket_cap_mb": 0, "move_grads_to_cpu": False, **spec.options},
             )
             # Its constructor takes only fp32 weights, but what follows works with any.
             if stored != torch.float32:
@@ -65,20 +65,21 @@ class _FairscaleHolder(WrapperHolder):
                 self._flat.data = self._flat.data.cpu()
             wrapper.compute_dtype = spec.compute_dtype
             private(wrapper, "_lazy_init")()
-        streams.join(wrapper)
         if spec.compute_dtype != stored:
             wrapper.mixed_precision, wrapper.fp32_reduce_scatter = True, spec.reduce_dtype == stored
             self._flat._fp16_shard = torch.zeros_like(self._flat, device=flat.device, dtype=spec.compute_dtype)  # type: ignore[attr-defined]
             storage_of(self._flat._fp16_shard).resize_(0)  # type: ignore[attr-defined]
-        if spec.reduce_dtype != (stored if wrapper.fp32_reduce_scatter else spec.compute_dtype):
-            wrapper._reducer = _CastingReducer(private(wrapper, "_reducer"), spec.reduce_dtype)
+        self._reducer = wrapper._reducer = _CastingReducer(private(wrapper, "_reducer"), spec.reduce_dtype)
         self.shard = private(self._flat, "_fp32_shard")
         self._in_backward = private(_MODULE, "TrainingState.BACKWARD_PRE")
 
-    def gather(self) -> torch.Tensor:
-        with self.device_support:
-            self.wrapper._wait_for_previous_optim_step()
-            self.wrapper._rebuild_full_params()
+    def _use_current_stream(self) -> None:
+        if self._on_gpu:
+            self.wrapper._streams = dict.fromkeys(self.wrapper._streams, torch.cuda.current_stream())
+
+    def _all_gather(self) -> torch.Tensor:
+        self._use_current_stream()
+        self.wrapper._rebuild_full_params()
         return self._flat.data
 
     def free(self) -> None:
@@ -87,19 +88,20 @@ class _FairscaleHolder(WrapperHolder):
         self._flat.data = self.shard
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        self._flat.grad, self.wrapper.training_state = gradients.pop(), self._in_backward
-        self.wrapper._post_backward_hook(self._flat)
-        self.wrapper._wait_for_post_backward()
-        return self._take_gradient(self._flat)
+        give_gradient(self._flat, gradients.pop())
+        self._use_current_stream()
+        self.wrapper.training_state = self._in_backward
+        with self._on_gather_stream(), packing.for_fairscale():
+            self.wrapper._post_backward_hook(self._flat)
+        self._reducer.flush()
+        self._reducer.teardown()
+        return vars(self._flat).pop("_saved_grad_shard")  # type: ignore[no-any-return]
 
 
 class Fairscale(Backend):
     name = "fairscale"
     requirement = "fairscale>=0.4.13"
     support = dict.fromkeys(("full", "param_dtype", "offload", "process_group"), NATIVE)
-
-    def __init__(self) -> None:
-        self._streams = SharedStreams()
 
     @classmethod
     def why_missing(cls) -> str | None:
@@ -112,4 +114,4 @@ class Fairscale(Backend):
         self._check_keywords(options, _wrapper_class(), _OURS)
 
     def hold(self, flat: torch.Tensor, spec: HolderSpec) -> Holder:
-        return _FairscaleHolder(flat, spec, self._streams)
+        return _FairscaleHolder(flat, spec)

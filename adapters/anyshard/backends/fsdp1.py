@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder, run_backward
+from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder, give_gradient, run_backward, take_gradient
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
-from anyshard.versions import cpu, fsdp1
+from anyshard.versions import cpu, fsdp1, groups
 from anyshard.versions.release import private
 
 _PACKAGE = "torch.distributed.fsdp"
@@ -21,7 +21,7 @@ _OURS = (
 
 
 class _Fsdp1Holder(WrapperHolder):
-    frees_lazily = gathers_in_place = True
+    gathers_in_place = True
 
     def __init__(self, flat: torch.Tensor, spec: HolderSpec, streams: SharedStreams) -> None:
         super().__init__(spec, cpu.for_fsdp1)
@@ -46,13 +46,14 @@ class _Fsdp1Holder(WrapperHolder):
         self.free()
         streams.join(self.wrapper)
         self.shard = self._handle.flat_param.data
-        self._backward_hooks = fsdp1.backward_hooks(self.wrapper)
+        self._post_backward = fsdp1.post_backward_hook(self.wrapper)
+        self.takes_wide_gradients = self._post_backward is not None
+        self.frees_lazily = self._post_backward is None or groups.nccl_records_streams()
 
-    def gather(self) -> torch.Tensor:
-        with self.device_support:
-            self._handle.pre_unshard()
-            self._handle.unshard()
-            self._handle.post_unshard()
+    def _all_gather(self) -> torch.Tensor:
+        self._handle.pre_unshard()
+        self._handle.unshard()
+        self._handle.post_unshard()
         return self._handle.flat_param.data  # type: ignore[no-any-return]
 
     def free(self) -> None:
@@ -62,13 +63,16 @@ class _Fsdp1Holder(WrapperHolder):
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         flat = self._handle.flat_param
-        if self._backward_hooks is None:
+        if self._post_backward is None:
             # The carrier sees a view of the flat parameter, whose backward would copy the gradient.
             run_backward(self.wrapper, gradients, flat)
-        else:
-            flat.grad = gradients.pop()
-            self._backward_hooks()
-        return self._take_gradient(flat)
+            # An offloaded gradient arrives in one buffer that the next reduction overwrites.
+            return take_gradient(flat).clone() if self.spec.offload else take_gradient(flat)
+        give_gradient(flat, gradients.pop())
+        if self._on_gpu:
+            self.wrapper._post_backward_stream = torch.cuda.current_stream()
+        with self._on_gather_stream():
+            return self._post_backward()
 
 
 class Fsdp1(Backend):

@@ -8,9 +8,18 @@ from typing import Any
 
 import torch
 
-from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder, run_backward
+from anyshard.backends.carrier import (
+    Carrier,
+    SharedStreams,
+    WrapperHolder,
+    average,
+    give_gradient,
+    run_backward,
+    take_gradient,
+)
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
-from anyshard.versions import cpu, fsdp2
+from anyshard.topology import Team
+from anyshard.versions import cpu, fsdp2, packing
 from anyshard.versions.release import private
 
 _OURS = ("module", "mesh", "reshard_after_forward", "shard_placement_fn", "mp_policy", "ignored_params", "dp_mesh_dims")
@@ -33,12 +42,17 @@ class _Fsdp2Holder(WrapperHolder):
         self._sharded = self.wrapper.flat
         self.shard = private(self._sharded, "_local_tensor").data
         self._backward_hooks = fsdp2.backward_hooks(self.wrapper)
-        if spec.topology.device.type == "cpu":
+        self.takes_wide_gradients = self._backward_hooks is not None
+        if not self._on_gpu:
             self.gathers_in_place = fsdp2.gather_in_place(self.wrapper, self._whole)
+        elif spec.offload:
+            fsdp2.skip_wait_for_offload(self.wrapper)
+            if self._replicas.size > 1 and hasattr(self.wrapper, "set_all_reduce_hook"):  # before it leaves the GPU
+                self.wrapper.set_all_reduce_hook(functools.partial(average, team=self._replicas, spec=spec))
+                self._replicas = Team.of(None)
 
-    def gather(self) -> torch.Tensor:
-        with self.device_support:
-            self.wrapper.unshard()
+    def _all_gather(self) -> torch.Tensor:
+        self.wrapper.unshard()
         return self._whole
 
     def free(self) -> None:
@@ -46,12 +60,13 @@ class _Fsdp2Holder(WrapperHolder):
             self.wrapper.reshard()
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        if self._backward_hooks is None:
-            run_backward(self.wrapper, gradients)
-        else:
-            self._unsharded.grad = gradients.pop()
-            self._backward_hooks()
-        return self._take_gradient(self._sharded)._local_tensor  # type: ignore[attr-defined, no-any-return]
+        with packing.for_fsdp2(fsdp2.PACKAGE):
+            if self._backward_hooks is None:
+                run_backward(self.wrapper, gradients)
+            else:
+                give_gradient(self._unsharded, gradients.pop())
+                self._backward_hooks()
+        return take_gradient(self._sharded)._local_tensor  # type: ignore[attr-defined, no-any-return]
 
 
 class Fsdp2(Backend):

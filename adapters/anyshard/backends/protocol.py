@@ -48,9 +48,11 @@ class Holder(abc.ABC):
     #: This rank's range, in the stored dtype. Edits show in the next gather.
     shard: torch.Tensor
     #: Whether freed memory returns only once the device has caught up, so that gathers need a limit.
-    frees_lazily: ClassVar[bool] = False
+    frees_lazily = False
     #: Whether `gather` leaves the collective's output unread, so that on the CPU it may return before that is full.
     gathers_in_place = False
+    #: Whether `reduce` also takes its gradient in the reduce dtype, where that is wider than the compute dtype.
+    takes_wide_gradients = False
 
     @abc.abstractmethod
     def gather(self) -> torch.Tensor:
@@ -65,7 +67,8 @@ class Holder(abc.ABC):
         """Pop the whole gradient from `gradients`; return this rank's range of its mean over all ranks.
 
         The tensor is gathered before the call and free after it. The caller owns the result, which is no view
-        of the whole gradient if the tensor is sharded.
+        of the whole gradient if the tensor is sharded. On a GPU it need be complete only for the current stream, even
+        where it lies on the CPU.
         """
 
 

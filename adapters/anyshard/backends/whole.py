@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from anyshard.backends.carrier import average
+from anyshard.backends.carrier import average, beside
 from anyshard.backends.protocol import Holder, HolderSpec
 from anyshard.versions.autograd import storage_of
 
 
 class WholeHolder(Holder):
+    takes_wide_gradients = True
+
     def __init__(self, flat: torch.Tensor, spec: HolderSpec) -> None:
         self.spec = spec
         offloads = spec.offload and flat.is_cuda
@@ -23,7 +25,7 @@ class WholeHolder(Holder):
         if self._copy is None:
             return self.shard
         storage_of(self._copy).resize_(self._copy.numel() * self._copy.element_size())
-        return self._copy.copy_(self.shard)
+        return self._copy.copy_(self.shard.to(self._copy.device, non_blocking=True))
 
     def free(self) -> None:
         if self._copy is not None:
@@ -31,4 +33,4 @@ class WholeHolder(Holder):
 
     def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         self.free()
-        return average(gradients.pop(), self.spec.topology.everyone, self.spec).to(self.shard)
+        return beside(self.shard, average(gradients.pop(), self.spec.topology.everyone, self.spec))

@@ -8,7 +8,6 @@ from torch import nn
 
 from anyshard import topology
 from anyshard.config import ShardConfig
-from anyshard.rollcall import RollCall
 from anyshard.training.scaler import GradScaler
 
 
@@ -32,6 +31,6 @@ class ShardedGradScaler(GradScaler):
         if self._enabled and self._topology is None:
             team = topology.find_team(self._config)
             device = topology.find_device(self._config, team, nn.Module())
-            roll_call = RollCall(team.ranks, team.rank, self._config.timeout)
+            roll_call = topology.roll_call_of(team, self._config)
             self._topology = topology.arrange(team, team.size, device, roll_call)
         super().unscale_(optimizer)

@@ -9,7 +9,7 @@ import torch
 
 from anyshard.config import ShardConfig
 from anyshard.plan.build import is_castable
-from anyshard.plan.layout import BucketPlan, Plan, UnitPlan, item_size
+from anyshard.plan.layout import BucketPlan, Plan, item_size
 
 MAX_RANKS = 1 << 16
 
@@ -53,10 +53,10 @@ def memory_of(plan: Plan, config: ShardConfig, buffers: int, state_size: Callabl
         is_copied = bucket.shard_size > 1 or bucket.compute_dtype != bucket.dtype or config.offload
         return _whole_bytes(bucket) * is_copied
 
-    kept, passing = 0, {}
+    kept, passing, stays = 0, {}, kept_units(plan, config)
     for unit in plan.units:
-        kept += sum(gathered(bucket) for bucket in unit.buckets if _stays_gathered(unit, bucket, config))
-        passing[unit.name] = sum(gathered(b) for b in unit.buckets if not _stays_gathered(unit, b, config))
+        kept += sum(gathered(bucket) for bucket in unit.buckets if bucket.trainable and unit.name in stays)
+        passing[unit.name] = sum(gathered(b) for b in unit.buckets if not (b.trainable and unit.name in stays))
     unreduced = {unit.name: sum(_whole_bytes(b) for b in unit.buckets if b.trainable) for unit in plan.units}
     nests = [_with_outer_names(unit.name) for unit in plan.units]
     # While one unit runs, the next is fetched.
@@ -73,11 +73,12 @@ def memory_of(plan: Plan, config: ShardConfig, buffers: int, state_size: Callabl
 
 def traffic_of(plan: Plan, config: ShardConfig) -> Traffic:
     has_backward = any(bucket.trainable for bucket in plan.buckets())
+    stays = kept_units(plan, config)
     all_gather = reduce_scatter = all_reduce = 0
     for unit in plan.units:
         for bucket in unit.buckets:
             others_elements = bucket.length - bucket.range_length
-            gathers = 2 if has_backward and not _stays_gathered(unit, bucket, config) else 1
+            gathers = 2 if has_backward and not (bucket.trainable and unit.name in stays) else 1
             all_gather += gathers * others_elements * item_size(bucket.compute_dtype)
             if bucket.trainable:
                 size, replicas = item_size(reduce_dtype_of(bucket, config)), plan.world_size // bucket.shard_size
@@ -103,9 +104,12 @@ def _whole_bytes(bucket: BucketPlan) -> int:
     return bucket.length * item_size(bucket.compute_dtype)
 
 
-def _stays_gathered(unit: UnitPlan, bucket: BucketPlan, config: ShardConfig) -> bool:
-    """From its forward to its backward."""
-    return bucket.trainable and (not config.reshard_root if unit.is_root else config.strategy == "grad_op")
+def kept_units(plan: Plan, config: ShardConfig) -> set[str]:
+    """Those whose trained weights stay gathered from forward to backward."""
+    kept = {u.name for u in plan.units if (not config.reshard_root if u.is_root else config.strategy == "grad_op")}
+    if not config.reshard_root and not any(unit.buckets for unit in plan.units if unit.is_root):
+        kept.add(plan.units[-1].name)  # backward starts there, with no head whose computation could hide its gather
+    return kept
 
 
 def _with_outer_names(name: str) -> set[str]:

@@ -1,6 +1,7 @@
 """Follows a backward pass: gathers each call's weights when the pass reaches it, and reduces when it has left.
 
-Autograd runs later operations first. So when it reaches a call, it is done with every call that started later.
+Autograd, kept on one thread, runs later operations first. So when it reaches a call, it is done with every call that
+started later.
 """
 
 from __future__ import annotations
@@ -106,7 +107,12 @@ class Backward:
 
     def complete_gradients(self) -> None:
         """Reduce what `no_sync` has left, so that whoever reads a gradient gets all of it."""
-        if (self._has_pending or self._finisher is not None) and not is_backward_running():
+        if not self._has_pending and self._finisher is None:
+            return
+        if is_backward_running():  # a hook reads what has been reduced so far
+            self._traffic.lanes.wait_for_reductions()
+            self._traffic.lanes.wait_for_uploads()
+        else:
             self.recover()
             if self._has_pending:
                 self._traffic.lockstep.open(self, "Reading gradients after no_sync()", (), is_routine=False)
@@ -194,6 +200,7 @@ class Backward:
         self._has_pending = self._has_pending and not syncs
         self._traffic.lockstep.close(sequence, self._traffic)
         self._traffic.lanes.wait_for_reductions()
+        self._traffic.lanes.wait_for_uploads()
 
     def _warn_of_zeros(self) -> None:
         unused = self._traffic.zeroed - self._traffic.reached

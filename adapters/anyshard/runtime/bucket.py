@@ -12,6 +12,7 @@ from anyshard.backends.protocol import Holder
 from anyshard.plan.layout import BucketPlan
 from anyshard.runtime.edits import Edits
 from anyshard.runtime.pieces import Weight, read_grad, write_grad
+from anyshard.versions import optim
 
 if TYPE_CHECKING:
     from anyshard.runtime.engine import Engine
@@ -30,6 +31,9 @@ class Bucket:
         self.engine, self.label, self.plan, self.holder, self.reduce_dtype = engine, label, plan, holder, reduce_dtype
         self.index, self.device = len(engine.buckets), engine.topology.device
         self.shard = holder.shard.view(plan.dtype)
+        #: Casting while the gradients are flattened saves the backend a copy.
+        wide = torch.promote_types(plan.compute_dtype, reduce_dtype)
+        self.gradient_dtype = wide if holder.takes_wide_gradients else plan.compute_dtype
         rank = engine.topology.shard.rank
         self.weights = [Weight(self, slot, originals[slot.name], rank) for slot in plan.slots]
         self.is_gathered = False
@@ -109,7 +113,9 @@ class Bucket:
                 parts.append((gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1))
             if gap:
                 parts.append(zero.expand(gap))
-        return torch.cat(parts, out=buffer) if len(parts) > 1 else parts[0].detach().contiguous()
+        if len(parts) == 1 and (buffer is None or not buffer.is_cuda):  # on a GPU it must lie in the buffer's pool
+            return parts[0].detach().contiguous()  # type: ignore[no-any-return]
+        return torch.cat(parts) if buffer is None else optim.concatenate(parts, buffer)
 
     def set_aside(self) -> None:
         """Add the new gradients to those that wait, in the reduce dtype."""
@@ -122,16 +128,17 @@ class Bucket:
         self.pending.narrow(0, weight.slot.offset, weight.slot.numel).add_(gradient.reshape(-1).to(self.device))
         self.used.add(weight)
 
-    def take_gradients(self, buffer: torch.Tensor | None) -> tuple[list[torch.Tensor], set[Weight]]:
-        """All local gradients as one flat tensor, in a list for `Holder.reduce` to pop."""
+    def take_gradients(self, buffer: torch.Tensor | None, is_mine: bool) -> tuple[list[torch.Tensor], set[Weight]]:
+        """All local gradients as one flat tensor, in a list for `Holder.reduce` to pop. Zeros, for others' sake."""
+        if not is_mine:
+            empty = torch.empty(self.plan.length, dtype=self.gradient_dtype, device=self.device)
+            return [(empty if buffer is None else buffer).zero_()], set()
         flat = self._flatten_gradients(buffer)
         if self.pending is not None:
-            flat, self.pending = self.pending.add_(flat).to(flat.dtype), None
+            total, self.pending = self.pending.add_(flat), None
+            flat = total.to(self.gradient_dtype) if buffer is None or not buffer.is_cuda else buffer.copy_(total)
         used, self.used = self.used, set()
         return [flat], used
-
-    def no_gradients(self) -> tuple[list[torch.Tensor], set[Weight]]:
-        return [torch.zeros(self.plan.length, dtype=self.plan.compute_dtype, device=self.device)], set()
 
     def deliver(self, reduced: torch.Tensor, receivers: Sequence[Weight]) -> None:
         for weight in receivers:

@@ -19,7 +19,6 @@ from anyshard.errors import ShardingError
 from anyshard.plan.build import cast_buffer_dtype, is_castable, make_plan
 from anyshard.plan.cost import reduce_dtype_of
 from anyshard.plan.layout import BucketPlan, Plan
-from anyshard.rollcall import RollCall
 from anyshard.runtime.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
 from anyshard.runtime.blanks import mark_blank
 from anyshard.runtime.bucket import Bucket
@@ -27,9 +26,10 @@ from anyshard.runtime.engine import Engine
 from anyshard.runtime.pieces import find_weight, refuse_hook
 from anyshard.runtime.tables import Table
 from anyshard.runtime.traffic import outside_autograd
-from anyshard.topology import Topology, arrange, find_device, find_shard_size, find_team
+from anyshard.topology import Topology, arrange, find_device, find_shard_size, find_team, roll_call_of
 from anyshard.versions import gloo
 from anyshard.versions.autograd import storage_of
+from anyshard.versions.one_thread import keep_backward_on_one_thread
 
 _OTHER_WRAPPERS = ("FullyShardedDataParallel", "FSDPModule", "DistributedDataParallel", "DataParallel", "ShardedModel")
 
@@ -49,7 +49,7 @@ def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
     # These come first, so that a mistake in any other is raised on every rank.
     where = ShardConfig(**{name: options[name] for name in LOCAL_OPTIONS if name in options})
     team = find_team(where)
-    roll_call = RollCall(team.ranks, team.rank, where.timeout)
+    roll_call = roll_call_of(team, where)
     with roll_call.together(CALL):
         config = ShardConfig(**options)
     require_same(roll_call, describe_options(config))
@@ -100,6 +100,7 @@ def _try_backend(prepared: Prepared) -> None:
 
 def shard(prepared: Prepared) -> Engine:
     root, plan = prepared.root, prepared.plan
+    keep_backward_on_one_thread(prepared.topology.device)
     engine = Engine(root, prepared.config, plan, prepared.topology)
     originals, postponed = dict(root.named_parameters()), []
     with outside_autograd():

@@ -11,6 +11,7 @@ from torch import nn
 
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
+from anyshard.plan.cost import kept_units
 from anyshard.plan.layout import Plan
 from anyshard.runtime import nested
 from anyshard.runtime.backward import Backward
@@ -38,6 +39,7 @@ class Engine:
         self.viewer: Viewer | None = None
         #: Decides what a reader of `piece.grad` gets, given the gradient and the reader's frame.
         self.present_gradient: Callable[[Weight, torch.Tensor | None, FrameType], torch.Tensor | None] | None = None
+        self._kept_units = kept_units(plan, config)
         self._calls: list[Call] = []
         self._order = itertools.count()
         self._last_in_graph: Call | None = None
@@ -102,7 +104,7 @@ class Engine:
         entry, scope = call.entry, call.entry.scope
         results = Results(self.backward, call, args, kwargs)
         if self._last_in_graph is None and call.parent is not None and not call.is_recomputed:
-            results.link_inputs(self.topology.device)
+            results.link_inputs()
         self._calls.append(call)
         try:
             if entry.is_forward and not entry.is_step:
@@ -150,8 +152,7 @@ class Engine:
         call.is_running, call.inner_nodes = False, []
         if torch.is_grad_enabled() and not call.is_in_graph and call.entry.scope.leaks is None:
             call.entry.scope.leaks = False
-        config, is_root = self.config, call.entry.scope.is_root
-        stays = call.is_in_graph and (not config.reshard_root if is_root else config.strategy == "grad_op")
+        stays = call.is_in_graph and call.entry.scope.name in self._kept_units
         if call.is_in_graph and not call.is_recomputed:
             call.previous, self._last_in_graph = self._last_in_graph, call
             for bucket in call.buckets:
@@ -163,6 +164,8 @@ class Engine:
                 weight.mirror()
             if not call.is_recomputed and not (stays and bucket.is_trainable):
                 self.traffic.free_if_idle(bucket)
+        if not call.is_recomputed and (call.parent is None or call.parent.entry.is_step):
+            self.traffic.lanes.wait_for_uploads()
 
     def look_up(self, weight: Weight) -> torch.Tensor:
         """What `module.weight` is, outside the forward of its own unit."""
@@ -205,6 +208,7 @@ class Engine:
         """A step has got hold of pieces. They need its edits so far, and what it has gathered goes stale."""
         if self._calls and self._calls[-1].entry.is_step:
             self.traffic.epoch += 1
+            self.traffic.lanes.wait_for_uploads()
             if self._may_have_edits:
                 self._may_have_edits = False
                 with outside_autograd():
@@ -232,6 +236,7 @@ class Engine:
         if not is_backward_running():
             self.backward.recover()
         self.traffic.epoch += 1
+        self.traffic.lanes.wait_for_uploads()
         if self._count_members() != self._members:
             self.take_stock()
         for weight in self.weights:

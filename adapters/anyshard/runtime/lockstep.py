@@ -15,10 +15,10 @@ import warnings
 import weakref
 from typing import Any, Protocol
 
-import torch
-import torch.distributed as dist
-
+from anyshard.ballot import Ballot
+from anyshard.errors import ShardingError
 from anyshard.topology import Topology
+from anyshard.versions import groups
 
 #: The wish of a rank that needs nothing more. Lower wishes are served first.
 _DONE = 1 << 62
@@ -33,6 +33,7 @@ _ON_EVERY_RANK = (
 
 class Member(Protocol):
     topology: Topology
+    ballot: Ballot
     number: int
 
     def serve(self, wish: int, is_mine: bool) -> None: ...
@@ -80,13 +81,14 @@ class Lockstep:
     def close(self, owner: object, member: Member) -> None:
         self._owners.discard(owner)
         if not self._owners and (self._has_joined or self._is_routine):
-            self._wait_for(_DONE, member.topology)
+            self._wait_for(_DONE, member)
 
     def take_turn(self, wish: int, member: Member) -> bool:
         """True if all ranks wish the same, and the caller runs it. False if it has been served among others."""
-        return self._wait_for(member.number * _WISHES_PER_MEMBER + wish, member.topology)
+        return self._wait_for(member.number * _WISHES_PER_MEMBER + wish, member)
 
-    def _wait_for(self, wish: int, topology: Topology) -> bool:
+    def _wait_for(self, wish: int, member: Member) -> bool:
+        topology = member.topology
         if topology.everyone.size == 1:
             return True
         if not self._has_joined:
@@ -102,7 +104,7 @@ class Lockstep:
                 f"{self._describe(next(iter(ways)))}. If ranks run different units, pass find_unused_parameters=True.",
             )
         while True:
-            lowest, is_agreed = self._vote(wish, topology)
+            lowest, is_agreed = self._vote(wish, member.ballot)
             if is_agreed:
                 self._remember(wish)
                 return True
@@ -119,10 +121,17 @@ class Lockstep:
         self._has_joined = True
         self._ways = self._paths.setdefault(self._key, {}) if follows_paths else None
 
-    def _vote(self, wish: int, topology: Topology) -> tuple[int, bool]:
-        bounds = torch.tensor([wish, -wish], device=topology.device)
-        lowest, negated_highest = topology.everyone.all_reduce(bounds, dist.ReduceOp.MIN).tolist()
-        return lowest, lowest == -negated_highest
+    def _vote(self, wish: int, ballot: Ballot) -> tuple[int, bool]:
+        try:
+            highest, negated_lowest = ballot.maxima([wish, -wish])
+        except RuntimeError as error:
+            if not groups.means_lost_peer(error):
+                raise
+            raise ShardingError(
+                f"Another rank left {self._call} when this one was about to {self._describe(wish)}: see that rank's "
+                f"output. {_ON_EVERY_RANK} The transport said: {error}"
+            ) from error
+        return -negated_lowest, -negated_lowest == highest
 
     def _remember(self, wish: int) -> None:
         if self._ways is not None and wish not in self._ways:

@@ -187,6 +187,7 @@ class Weight:
     def lend(self, alias: torch.Tensor) -> torch.Tensor:
         self.bucket.expect_edit()
         self.bucket.engine.expect_piece_edits()
+        self.bucket.engine.traffic.lanes.wait_for_uploads()
         if self.range is self._home:
             self._lent = [*(each for each in self._lent if each() is not None), weakref.ref(alias)]
         return alias
@@ -201,6 +202,7 @@ class Weight:
             )
         self.bucket.expect_edit()
         self.bucket.engine.expect_piece_edits()
+        self.bucket.engine.traffic.lanes.wait_for_uploads()
         data = _DATA.__get__(data).contiguous() if not self._comes_home(data) else home
         if data.data_ptr() == home.data_ptr():
             self.range = self._home

@@ -29,11 +29,9 @@ class Results:
         self._seen = {node for tensor in inputs for node in _nodes_of(tensor)}
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def link_inputs(self, device: torch.device) -> None:
-        # Autograd keeps its order only within one device.
-        if all(tensor.device == device for tensor in nested.tensors_in(self._arguments) if tensor.requires_grad):
-            for node in self._seen:
-                self._backward.link_input(self._call, node)
+    def link_inputs(self) -> None:
+        for node in self._seen:
+            self._backward.link_input(self._call, node)
 
     def finish(self, result: Any) -> Any:
         call = self._call

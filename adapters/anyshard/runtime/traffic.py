@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 
+from anyshard.ballot import ballot_of
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.runtime.bucket import Bucket
@@ -15,6 +15,7 @@ from anyshard.runtime.lanes import CudaLanes, Lanes
 from anyshard.runtime.lockstep import lockstep_of
 from anyshard.runtime.pieces import Weight
 from anyshard.topology import Topology
+from anyshard.versions import groups
 
 
 def outside_autograd() -> contextlib.AbstractContextManager[None]:
@@ -35,6 +36,7 @@ class Traffic:
         self._buckets, self.topology, self._finds_unused = buckets, topology, config.find_unused_parameters
         on_gpu = topology.device.type == "cuda"
         self.lanes = CudaLanes(topology.device, config.limit_all_gathers) if on_gpu else Lanes()
+        self.ballot = ballot_of(topology.everyone.group, topology.device, topology.roll_call)
         self.lockstep = lockstep_of(topology)
         self.number = self.lockstep.enrol(self, always_votes=config.find_unused_parameters)
         #: Counts the moments at which shards may have changed.
@@ -85,15 +87,10 @@ class Traffic:
     def _reduce(self, bucket: Bucket, is_mine: bool) -> None:
         with self._communicating("reduce", bucket):
             self._keep_edits(bucket)
-            buffer = self.lanes.gradient_buffer(bucket.plan) if bucket.plan.shard_size > 1 else None
-            gradients, used = bucket.take_gradients(buffer) if is_mine else bucket.no_gradients()
+            gradients, used = bucket.take_gradients(self.lanes.gradient_buffer(bucket), is_mine)
             receivers = self._receivers(bucket, used)
-            with self.lanes.reducing(gradients):
-                bucket.is_gathered = False
-                bucket.deliver(bucket.holder.reduce(gradients), receivers)
-        # The backend has freed the buffer on the stream of the reduction, where the next gather must not overtake.
-        if bucket.users:
-            self.lanes.wait_for_reductions()
+            bucket.is_gathered = False
+            self.lanes.reduce(bucket, gradients, receivers)
 
     def _keep_edits(self, bucket: Bucket) -> None:
         self.wait_for(bucket)
@@ -102,9 +99,8 @@ class Traffic:
 
     def _receivers(self, bucket: Bucket, used: set[Weight]) -> list[Weight]:
         if self._finds_unused:
-            flags = torch.tensor([weight in used for weight in bucket.weights], dtype=torch.int32, device=bucket.device)
-            flags = self.topology.everyone.all_reduce(flags, dist.ReduceOp.MAX)
-            return [weight for weight, is_used in zip(bucket.weights, flags.tolist()) if is_used]
+            flags = self.ballot.maxima([weight in used for weight in bucket.weights])
+            return [weight for weight, is_used in zip(bucket.weights, flags) if is_used]
         if self.topology.everyone.size == 1:
             return [weight for weight in bucket.weights if weight in used]
         receivers = [weight for weight in bucket.weights if weight.piece.requires_grad or weight in used]
@@ -120,7 +116,6 @@ class Traffic:
         self._gather(bucket)
         if reduces:
             self._reduce(bucket, is_mine)
-            self.lanes.wait_for_reductions()
             self._gather(bucket)
         self.wait_for(bucket)
         if not stays:
@@ -144,7 +139,7 @@ class Traffic:
             with outside_autograd():
                 yield
         except RuntimeError as error:
-            if "gloo" not in str(error) and "NCCL" not in str(error):  # such as running out of memory
+            if not groups.means_lost_peer(error):
                 raise
             raise ShardingError(
                 f"Another rank did not {action} {bucket.label} with this one: see that rank's output. If ranks run "

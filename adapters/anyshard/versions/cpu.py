@@ -1,14 +1,13 @@
 """Lets the backends, which were written for CUDA, run on the CPU.
 
 No sharding logic is replaced. While a backend runs for a CPU model, its modules see stand-ins for
-streams, two collectives and a needless copy. Nothing stays in place between calls, and a CUDA model never gets here.
+streams and two collectives. Nothing stays in place between calls, and a CUDA model never gets here.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import sys
 import types
 from typing import Any
@@ -18,8 +17,7 @@ import torch.distributed as dist
 
 from anyshard.versions import gloo
 from anyshard.versions.release import TORCH
-
-_ABSENT = object()
+from anyshard.versions.swaps import Overlay, Swaps, rebind
 
 
 class _Idle:
@@ -56,58 +54,14 @@ _IDLE_DEVICE = types.SimpleNamespace(
 )
 
 
-class _Overlay:
-    def __init__(self, module: types.ModuleType, **replaced: Any) -> None:
-        vars(self).update(replaced, _module=module)
-
-    def __getattr__(self, name: str) -> Any:
-        value = vars(self)[name] = getattr(self._module, name)
-        return value
-
-
-_DIST = _Overlay(
+_DIST = Overlay(
     dist,
     all_gather=gloo.all_gather_list,
     reduce_scatter=gloo.reduce_scatter_list,
     **dict.fromkeys(("_all_gather_base", "all_gather_into_tensor", "all_gather_single"), gloo.all_gather),
     **dict.fromkeys(("_reduce_scatter_base", "reduce_scatter_tensor", "reduce_scatter_single"), gloo.reduce_scatter),
 )
-_TORCH = _Overlay(torch, cuda=_IDLE_DEVICE, cpu=_IDLE_DEVICE)
-
-
-class CpuSupport:
-    """A context manager that swaps the stand-ins in and out. It can be nested."""
-
-    def __init__(self, swaps: list[tuple[Any, str, Any]]) -> None:
-        # It runs around every collective, and a module's globals are quicker to set through their dict.
-        self._globals = [(vars(owner), name, value) for owner, name, value in swaps if not isinstance(owner, type)]
-        self._methods = [swap for swap in swaps if isinstance(swap[0], type)]
-        self._saved: list[tuple[list[Any], list[Any]]] = []
-
-    def __enter__(self) -> None:
-        methods = [vars(owner).get(name, _ABSENT) for owner, name, _ in self._methods]
-        self._saved.append(([names[name] for names, name, _ in self._globals], methods))
-        for names, name, stand_in in self._globals:
-            names[name] = stand_in
-        for owner, name, stand_in in self._methods:
-            setattr(owner, name, stand_in)
-
-    def __exit__(self, *error: object) -> None:
-        values, methods = self._saved.pop()
-        for (names, name, _), original in zip(self._globals, values):
-            names[name] = original
-        for (owner, name, _), original in zip(self._methods, methods):
-            if original is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
-
-
-def _rebind(packages: tuple[str, ...], **stand_ins: Any) -> list[tuple[Any, str, Any]]:
-    for package in packages:
-        importlib.import_module(package)
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(packages)]
-    return [(module, name, value) for module in modules for name, value in stand_ins.items() if name in vars(module)]
+_TORCH = Overlay(torch, cuda=_IDLE_DEVICE, cpu=_IDLE_DEVICE)
 
 
 def _tensor_methods(*, record_stream: bool, pin_memory: bool) -> list[tuple[Any, str, Any]]:
@@ -123,43 +77,33 @@ def _tensor_methods(*, record_stream: bool, pin_memory: bool) -> list[tuple[Any,
 
 
 @functools.cache
-def for_fairscale(offload: bool) -> CpuSupport:
+def for_fairscale(offload: bool) -> Swaps:
     packages = ("fairscale.nn.data_parallel.fully_sharded_data_parallel", "fairscale.internal.reduce_scatter_bucketer")
     # With this off it hands over a gradient's chunks as they are, and does not join them in a copy.
-    swaps = _rebind(packages, torch=_TORCH, dist=_DIST, enable_nccl_base_collectives=False)
-    return CpuSupport(swaps + _tensor_methods(record_stream=True, pin_memory=offload))
+    swaps = rebind(packages, torch=_TORCH, dist=_DIST, enable_nccl_base_collectives=False)
+    return Swaps(swaps + _tensor_methods(record_stream=True, pin_memory=offload))
 
 
 @functools.cache
-def for_fsdp1(offload: bool) -> CpuSupport:
+def for_fsdp1(offload: bool) -> Swaps:
     packages = ("torch.distributed.fsdp", "torch.distributed.algorithms._comm_hooks.default_hooks")
-    swaps = [swap for swap in _rebind(packages, torch=_TORCH, dist=_DIST) if "._fully_shard" not in swap[0].__name__]
+    swaps = [swap for swap in rebind(packages, torch=_TORCH, dist=_DIST) if "._fully_shard" not in swap[0].__name__]
     if TORCH < (2, 1):  # knows no compute device but CUDA
         cpu = torch.device("cpu")
-        swaps += _rebind(
+        swaps += rebind(
             packages,
             _get_compute_device=lambda *args, **kwargs: cpu,
             _to_kwargs=lambda args, kwargs, *rest: ((args,), (kwargs,)),
         )
         wrapper = sys.modules[packages[0]].FullyShardedDataParallel
         swaps.append((wrapper, "_get_compute_device", lambda *args, **kwargs: cpu))
-    return CpuSupport(swaps + _tensor_methods(record_stream=TORCH < (2, 1), pin_memory=offload))
-
-
-def _pass_gradient(pack: Any, gradients: list[torch.Tensor], buffer: torch.Tensor, world_size: int) -> None:
-    """FSDP2 packs a unit's gradients into a buffer. A flat one is packed already."""
-    if len(gradients) == 1 and gradients[0].shape == buffer.shape:
-        buffer.data = gradients[0].to(buffer.dtype)
-    else:
-        pack(gradients, buffer, world_size)
+    return Swaps(swaps + _tensor_methods(record_stream=TORCH < (2, 1), pin_memory=offload))
 
 
 @functools.cache
-def for_fsdp2(package: str, offload: bool) -> CpuSupport:
+def for_fsdp2(package: str, offload: bool) -> Swaps:
     stand_ins: dict[str, Any] = {"dist": _DIST}
     if TORCH < (2, 8):  # torch.cpu's streams are incomplete, and some calls still name torch.cuda
         stand_ins.update(torch=_TORCH, _get_device_handle=lambda device_type: _IDLE_DEVICE)
-    swaps = _rebind((package,), **stand_ins)
-    for module, name, _ in _rebind((package,), foreach_reduce_scatter_copy_in=None):
-        swaps.append((module, name, functools.partial(_pass_gradient, getattr(module, name))))
-    return CpuSupport(swaps + _tensor_methods(record_stream=False, pin_memory=offload))
+    swaps = rebind((package,), **stand_ins)
+    return Swaps(swaps + _tensor_methods(record_stream=False, pin_memory=offload))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+import torch
+
 from anyshard.versions.release import TORCH, private
 
 
@@ -16,18 +18,29 @@ def handle_of(wrapper: Any) -> Any:
     return handle
 
 
-def backward_hooks(wrapper: Any) -> Callable[[], None] | None:
-    """Runs what backward would run once the flat parameter has its gradient. Old releases need a real backward."""
+def post_backward_hook(wrapper: Any) -> Callable[[], torch.Tensor] | None:
+    """Reduces the flat parameter's gradient, and returns this rank's shard of it. Old releases need a real backward.
+
+    The end of FSDP1's backward is left out, and so is its copy to the host, for which that end would wait.
+    """
     if TORCH < (2, 1):
         return None
     runtime, handle = "torch.distributed.fsdp._runtime_utils", handle_of(wrapper)
-    reduce, finish = private(runtime, "_post_backward_hook"), private(runtime, "_post_backward_final_callback")
+    reduce, offloads = private(runtime, "_post_backward_hook"), private(handle, "_offload_params")
     states = private(runtime, "TrainingState.FORWARD_BACKWARD"), private(runtime, "HandleTrainingState.BACKWARD_PRE")
+    idle = wrapper.training_state, handle._training_state
+    private(wrapper, "_post_backward_stream")
+    vars(handle.flat_param).pop("_cpu_grad", None)
 
-    def run() -> None:
-        wrapper.training_state, handle._training_state = states
-        reduce(wrapper, handle, handle.flat_param)
-        finish(wrapper, wrapper)
+    def run() -> torch.Tensor:
+        (wrapper.training_state, handle._training_state), handle._offload_params = states, False
+        try:
+            reduce(wrapper, handle, handle.flat_param)
+        finally:
+            (wrapper.training_state, handle._training_state), handle._offload_params = idle, offloads
+        gradient = handle.flat_param._saved_grad_shard
+        del handle.flat_param._saved_grad_shard
+        return gradient  # type: ignore[no-any-return]
 
     return run
 

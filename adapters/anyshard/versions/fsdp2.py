@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import Any, Callable
 
@@ -41,6 +42,18 @@ def backward_hooks(module: Any) -> Callable[[], None] | None:
     if TORCH >= (2, 15):
         return None
     return private(private(module, "_get_fsdp_state")(), "_root_post_backward_final_callback")  # type: ignore[no-any-return]
+
+
+def skip_wait_for_offload(module: Any) -> None:
+    """At the end of each backward the host would wait for the gradient's copy. We wait once, for all units."""
+    group = private(private(module, "_get_fsdp_state")(), "_fsdp_param_groups", "_fsdp_param_group")
+    for parameter in private(group[0] if isinstance(group, list) else group, "fsdp_params"):
+        parameter.__class__ = _without_offload_event(type(parameter))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _without_offload_event(cls: type) -> type:
+    return type(cls.__name__, (cls,), {"grad_offload_event": property(lambda _: None, lambda _, event: None)})
 
 
 class _GatherInPlace:

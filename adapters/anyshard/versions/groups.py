@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import datetime
 import importlib.util
 import inspect
+import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +15,11 @@ import torch.distributed as dist
 
 from anyshard.errors import ShardingError
 from anyshard.versions.release import TORCH, private
+
+# gloo's connections, then ncclRemoteError, and what torch says of a collective that its watchdog has ended.
+_LOST_PEER = re.compile(
+    r"gloo.transport|pair closure|ncclRemoteError|remote process exited|communicator was aborted|before timing out"
+)
 
 
 def default_store() -> Any:
@@ -29,9 +37,42 @@ def group_of_mesh(mesh: Any) -> Any:
     return group[0] if isinstance(group, list) else group
 
 
-def split(group: Any, parts: Sequence[Sequence[int]]) -> Any:
+def timeout_of(group: Any, device: torch.device | None = None) -> datetime.timedelta:
+    """How long the group's collectives wait: on `device`, or else on the least patient one."""
+    backends = [group]
+    if TORCH >= (2, 0):
+        kinds = getattr(group, "_device_types", None) or [torch.device("cpu"), torch.device("cuda")]
+        backends = [_backend_of(group, kind) for kind in kinds if device is None or kind.type == device.type]
+    found = [getattr(getattr(backend, "options", None), "_timeout", None) for backend in backends]
+    return min(filter(None, found), default=dist.default_pg_timeout)  # type: ignore[attr-defined, no-any-return]
+
+
+def _backend_of(group: Any, device: torch.device) -> Any:
+    try:
+        return group._get_backend(device)
+    except RuntimeError:
+        return None
+
+
+def on_host(name: str, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    """A gloo group that only its own ranks need to make. torch does not list it."""
+    return dist.ProcessGroupGloo(dist.PrefixStore(name, default_store()), rank, size, timeout)  # type: ignore[attr-defined]
+
+
+def means_lost_peer(error: RuntimeError) -> bool:
+    """Whether a collective failed because another rank left or never came, and not for a reason of this rank's own."""
+    return bool(_LOST_PEER.search(str(error)))
+
+
+def nccl_records_streams() -> bool:
+    """Whether a collective keeps its tensors' memory from reuse until the GPU has run it, however soon it is freed."""
+    avoids = os.environ.get("TORCH_NCCL_AVOID_RECORD_STREAMS") == "1" and TORCH >= (2, 2)
+    return TORCH < (2, 8) and not avoids
+
+
+def split(group: Any, parts: Sequence[Sequence[int]], device: torch.device) -> Any:
     """Make a group of each part's ranks, and return the one that this rank is in."""
-    options: dict[str, Any] = {"backend": dist.get_backend(group)}
+    options: dict[str, Any] = {"backend": dist.get_backend(group), "timeout": timeout_of(group, device)}
     if group.size() < dist.get_world_size():
         if "use_local_synchronization" not in inspect.signature(dist.new_group).parameters:
             raise ShardingError(

@@ -51,6 +51,14 @@ def _norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
     return torch.linalg.vector_norm(tensor, order, dtype=dtype)  # type: ignore[no-any-return]
 
 
+def concatenate(parts: Sequence[torch.Tensor], out: torch.Tensor) -> torch.Tensor:
+    """`torch.cat` into `out`. Across dtypes that would launch a GPU kernel for each part."""
+    if out.is_cuda and out.dtype != parts[0].dtype and TORCH >= (2, 4):
+        torch._foreach_copy_(out.split([len(part) for part in parts]), list(parts))  # type: ignore[no-untyped-call]
+        return out
+    return torch.cat(list(parts), out=out)
+
+
 def scale_(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
     """Multiply in place by a 0-dim tensor, without reading it back from the device."""
     if tensors and TORCH >= (2, 1):

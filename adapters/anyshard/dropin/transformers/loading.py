@@ -23,7 +23,6 @@ from anyshard.dropin.hollow import hollow
 from anyshard.dropin.transformers.stored import by_model_name, open_weights
 from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.model import ShardedModel
-from anyshard.rollcall import RollCall
 from anyshard.runtime.pieces import find_weight
 
 _CALL = "from_pretrained()"
@@ -49,7 +48,7 @@ def from_pretrained(
     """
     config = ShardConfig(**{key: options.pop(key) for key in _SHARD_OPTIONS if key in options})
     team = topology.find_team(config)
-    roll_call = RollCall(team.ranks, team.rank, config.timeout)
+    roll_call = topology.roll_call_of(team, config)
     with roll_call.together(_CALL):
         if config.init is not None:
             raise ShardingError("from_pretrained() fills the model itself. Drop init.")
