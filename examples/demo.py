@@ -18,7 +18,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from anyshard import shared_gpu
+from anyshard.ranks import shared_gpu
 
 EXAMPLES = Path(__file__).resolve().parent
 LEGS = [("fairscale", 2), ("fsdp1", 3), ("fsdp2", 2)]

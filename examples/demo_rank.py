@@ -5,7 +5,7 @@ import sys
 
 import finetune_gpt2
 
-from anyshard import shared_gpu
+from anyshard.ranks import shared_gpu
 
 if __name__ == "__main__":
     device = shared_gpu.take_gpu(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))

@@ -129,8 +129,8 @@ def train_both(model, plain, loss=token_loss, steps=range(2), optimizers=None, t
 def gathered_bytes(model):
     """The memory that whole weights take right now, read from their storages."""
     storages = (
-        weight.whole.storage() if TORCH < (2, 0) else weight.whole.untyped_storage()
-        for weight in model._engine.weights
+        weight.unsharded.storage() if TORCH < (2, 0) else weight.unsharded.untyped_storage()
+        for weight in model._sharded.params
         if weight.is_split
     )
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
@@ -139,7 +139,7 @@ def gathered_bytes(model):
 def count_calls(model, method):
     """A list that grows by the bucket's label whenever the real backend is asked to `method`."""
     calls = []
-    for bucket in model._engine.buckets:
+    for bucket in model._runtime.handles:
 
         def counted(*args, real=getattr(bucket.holder, method), label=bucket.label):  # noqa: B008
             calls.append(label)

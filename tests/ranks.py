@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import simulator
-from anyshard import shared_gpu
+from anyshard.ranks import shared_gpu
 
 TIMEOUT = float(os.environ.get("ANYSHARD_TEST_TIMEOUT", 120))
 _FORK = multiprocessing.get_context("fork")

@@ -9,7 +9,7 @@ anyshard.init("cpu", timeout=200)
 for backend in SHARDING_BACKENDS:
     model, plain = pair(backend=backend, strategy="hybrid")
     host = dist.get_rank() // 2
-    assert model._engine.topology.shard.ranks == (2 * host, 2 * host + 1)
+    assert model._sharded.topology.shard.ranks == (2 * host, 2 * host + 1)
     train_both(model, plain)
     if dist.get_rank() == 0:
         print(f"{backend}: shards within each host, and matches the unsharded model")

@@ -31,7 +31,7 @@ _SWITCHES = ("find_unused_parameters", "offload", "limit_all_gathers", "reshard_
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
 class ShardConfig:
-    """Every option of `ShardedModel`. The reference in the docs says what each one means."""
+    """Every option of `ShardedModel`. That class's help says what each one means."""
 
     backend: str = "auto"
     units: Any = None

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Callable, NoReturn, TypeVar
 
@@ -19,15 +19,17 @@ from anyshard.checkpoint.statedict import StateDicts
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.plan.layout import Plan
-from anyshard.runtime import build
-from anyshard.runtime.engine import Engine
-from anyshard.runtime.entries import Entries
-from anyshard.runtime.viewer import Viewer
+from anyshard.runtime.forward import Runtime
+from anyshard.runtime.install import Installed
+from anyshard.state import build
+from anyshard.state.sharded import ShardedState
 from anyshard.training import clipping, ema, optimizers, recompute
 from anyshard.training.readers import Readers
 from anyshard.training.scaler import GradScaler
 
 _Optimizer = TypeVar("_Optimizer")
+_OPTIONS = vars(ShardConfig())
+_UNSET: Any = ...  # then `config` decides, or the default
 
 # Shared with the module, so that code that walks a parent container finds everything at its plain path.
 _SHARED = (
@@ -37,95 +39,163 @@ _SHARED = (
 
 
 class ShardedModel(nn.Module):
-    """Shards `module` in place, and behaves like it. The options are those of `ShardConfig`.
+    """Shards `module` in place, and behaves like it. Build it on every rank.
 
     Any other method of the module runs with the weights gathered, and any other attribute passes through.
+
+    Args:
+        module: The plain model. Rank 0's weights and buffers are broadcast.
+        config: A `ShardConfig`, or a dict of the options below. Keywords override it.
+        backend: "auto" (FSDP2 from torch 2.6, FSDP1 before), "fairscale", "fsdp1", "fsdp2", "ddp", or a plug-in.
+        units: The submodules that are gathered and freed together: classes, class names, globs of module names, a
+            function or an FSDP1 policy. By default the repeated blocks.
+        min_params: The fewest elements that a unit may have. Alone, it chooses units by size.
+        strategy: "full"; "grad_op" keeps weights from forward to backward; "hybrid" shards within groups; "none".
+        shard_size: For "hybrid", the ranks that share one copy. By default those of a host.
+        param_dtype: The dtype to compute in, such as "bf16". Weights are stored as they are.
+        reduce_dtype: The dtype in which gradients are averaged, by default fp32.
+        buffer_dtype: The dtype to cast float buffers to.
+        cast_inputs: Where float inputs are cast to `param_dtype`: "root", "units", "all" or "none".
+        frozen: Whether to "shard" or "replicate" the parameters that do not train.
+        exclude: Names or globs of parameters or modules that stay whole on each rank.
+        roots: Children that are gathered and reduced alone, as steps that call backward themselves need.
+        methods: Methods of children that you call from outside the model, such as "backbone.features".
+        find_unused_parameters: Let ranks run different units, and give no gradient to what no rank used.
+        activation_checkpointing: None, "full", or "selective", which keeps matrix products and attention.
+        compile: True or a dict of `torch.compile` options. Each unit is compiled alone.
+        init: Fills a module from the meta device: a checkpoint's path, a function for each submodule, or a method.
+        offload: Keep weights, gradients and optimizer state on the CPU.
+        prefetch: When backward gathers the next unit: "pre" (before this one's gradients), "post" or None.
+        limit_all_gathers: Where a GPU gets freed memory back late, wait rather than gather far ahead. On by default.
+        reshard_root: Free the root's weights between forward and backward too.
+        device: This rank's device. It is inferred.
+        process_group: The ranks that train this model, by default all.
+        mesh: The same as one axis of a device mesh, such as `mesh["dp"]`.
+        timeout: The seconds that our own calls wait for a missing rank, by default 540.
+        backend_options: Keywords for the backend's own wrapper.
     """
 
-    _engine: Engine
-    _entries: Entries
+    _sharded: ShardedState
+    _runtime: Runtime
+    _installed: Installed
     _state_dicts: StateDicts
 
     def __init__(
-        self, module: nn.Module, config: ShardConfig | Mapping[str, Any] | None = None, **options: Any
+        self,
+        module: nn.Module,
+        config: ShardConfig | Mapping[str, Any] | None = None,
+        *,
+        backend: str = _UNSET,
+        units: Any = _UNSET,
+        min_params: int | None = _UNSET,
+        strategy: str = _UNSET,
+        shard_size: int | None = _UNSET,
+        param_dtype: torch.dtype | str | None = _UNSET,
+        reduce_dtype: torch.dtype | str | None = _UNSET,
+        buffer_dtype: torch.dtype | str | None = _UNSET,
+        cast_inputs: str = _UNSET,
+        frozen: str = _UNSET,
+        exclude: Collection[str] | None = _UNSET,
+        roots: Collection[str] | None = _UNSET,
+        methods: Collection[str] | None = _UNSET,
+        find_unused_parameters: bool = _UNSET,
+        activation_checkpointing: str | None = _UNSET,
+        compile: bool | Mapping[str, Any] = _UNSET,
+        init: str | os.PathLike[str] | Callable[[nn.Module], object] | None = _UNSET,
+        offload: bool = _UNSET,
+        prefetch: str | None = _UNSET,
+        limit_all_gathers: bool = _UNSET,
+        reshard_root: bool = _UNSET,
+        device: torch.device | str | int | None = _UNSET,
+        process_group: Any = _UNSET,
+        mesh: Any = _UNSET,
+        timeout: float = _UNSET,
+        backend_options: Mapping[str, Any] | None = _UNSET,
+        **options: Any,  # so that a misspelled one is refused on every rank, with the close matches
     ) -> None:
+        options.update({name: value for name, value in locals().items() if name in _OPTIONS and value is not _UNSET})
         super().__init__()
         if not isinstance(config, (ShardConfig, Mapping, type(None))):
             raise ShardingError(f"config={config!r} is not a ShardConfig. Pass options by name, as in backend='fsdp2'.")
         given = vars(config) if isinstance(config, ShardConfig) else config or {}
         prepared = build.prepare(module, {**given, **options})
         fill = filling.plan_filling(prepared)
-        engine = build.shard(prepared)
-        engine.present_gradient = Readers().present
-        state_dicts = StateDicts(engine)
-        fill(engine)
-        build.cast_buffers(engine)
-        entries = Entries(engine, functools.partial(recompute.transform, engine.config))
+        sharded = build.shard(prepared)
+        sharded.present_gradient = Readers(sharded).present
+        state_dicts = StateDicts(sharded)
+        fill(sharded)
+        build.cast_buffers(sharded)
+        runtime = Runtime(sharded)
+        installed = Installed(runtime, functools.partial(recompute.transform, sharded.config))
         vars(self).update({name: vars(module)[name] for name in _SHARED})
-        vars(self).update(_engine=engine, _entries=entries, _state_dicts=state_dicts)
+        vars(self).update(_sharded=sharded, _runtime=runtime, _installed=installed, _state_dicts=state_dicts)
         del vars(self)["training"]  # the module's flag serves
 
     @property
     def module(self) -> nn.Module:
         """The wrapped module. Between calls its parameters are this rank's pieces."""
-        return self._engine.root
+        return self._sharded.root
 
     @property
     def backend(self) -> str:
-        return self._engine.plan.backend
+        return self._sharded.plan.backend
 
     @property
     def plan(self) -> Plan:
         """The units, and what each rank holds of them. It prints as a table."""
-        return self._engine.plan
+        return self._sharded.plan
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._entries.call_root(*args, **kwargs)
+        return self._installed.call_root(*args, **kwargs)
 
     def optimizer(
         self, cls: Callable[..., _Optimizer], groups: Iterable[Any] | None = None, **options: Any
     ) -> _Optimizer:
         """The fastest correct optimizer of that class. `groups` is what torch takes, and may name parameters."""
-        return optimizers.build_optimizer(self._engine, cls, groups, options)  # type: ignore[no-any-return]
+        return optimizers.build_optimizer(self._sharded, cls, groups, options)  # type: ignore[no-any-return]
 
     def adopt(self, optimizer: _Optimizer) -> _Optimizer:
         """Rebind an optimizer that was built before wrapping, with its groups and state."""
-        return optimizers.adopt(self._engine, optimizer)  # type: ignore[no-any-return]
+        return optimizers.adopt(self._sharded, optimizer)  # type: ignore[no-any-return]
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float | str = 2.0) -> torch.Tensor:
         """Clip by the norm over all ranks, and return that norm."""
-        return clipping.clip_grad_norm(self._engine, float(max_norm), float(norm_type))
+        return clipping.clip_grad_norm(self._sharded, float(max_norm), float(norm_type))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """A backward in this block adds to whole local gradients. The next one outside reduces them."""
-        backward = self._engine.backward
+        backward = self._runtime.backward
         syncs, backward.syncs = backward.syncs, False
         try:
             yield
         finally:
             backward.syncs = syncs
 
+    @property
+    def _is_syncing(self) -> bool:
+        return self._runtime.backward.syncs
+
     def grad_scaler(self, **options: Any) -> GradScaler:
         """An fp16 loss scaler on which all ranks agree. It takes the options of torch's."""
-        return GradScaler(self._engine.topology, **options)
+        return GradScaler(self._sharded.topology, **options)
 
     def update_ema(self, source: nn.Module, decay: float) -> None:
         """`self = decay * self + (1 - decay) * source`, for parameters and float buffers. Other buffers are copied."""
-        self._engine.refuse_while_gathered("update_ema()")
-        ema.update_ema(self._engine, source, decay)
+        self._sharded.refuse_while_summoned("update_ema()")
+        ema.update_ema(self._sharded, source, decay)
 
     @contextlib.contextmanager
     def gathered(self, writeback: bool = False) -> Iterator[None]:
         """Every rank sees whole weights, and can run the model alone. `writeback` keeps rank 0's edits."""
-        with Viewer(self._engine, "gathered()", writeback) as viewer:
-            viewer.open_all()
+        with self._sharded.summon("gathered()", writeback) as summoned:
+            summoned.open_all()
             yield
 
     def reshard(self) -> None:
         """Free every gathered weight. A backward that needs them gathers again."""
-        self._engine.backward.unpin()
-        self._engine.free_idle()
+        self._runtime.backward.unpin()
+        self._runtime.reshard_idle()
 
     def state_dict(self, *args: Any, rank0_only: bool = False, **kwargs: Any) -> Any:
         """The plain model's state dict, on the CPU. Call it on all ranks; with `rank0_only` the others get {}."""
@@ -148,18 +218,18 @@ class ShardedModel(nn.Module):
 
         With `blocking=False` it returns a future once the state is copied. `trained_only` leaves out frozen weights.
         """
-        if self._engine.viewer is not None and self._engine.viewer.writes_back:
-            self._engine.refuse_while_gathered("save()")
-        return saving.save(self._engine, Path(path).expanduser(), optimizer, extra, blocking, trained_only)
+        if self._sharded.summoned is not None and self._sharded.summoned.writes_back:
+            self._sharded.refuse_while_summoned("save()")
+        return saving.save(self._sharded, Path(path).expanduser(), optimizer, extra, blocking, trained_only)
 
     def load(self, path: str | os.PathLike[str], optimizer: Any = None) -> Any:
         """Load a checkpoint from any backend, rank count or torch version, and return its `extra`."""
-        self._engine.refuse_while_gathered("load()")
-        return loading.load(self._engine, Path(path).expanduser(), optimizer)
+        self._sharded.refuse_while_summoned("load()")
+        return loading.load(self._sharded, Path(path).expanduser(), optimizer)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> ShardedModel:
         """As on the plain model: `fn` sees whole weights, and rank 0's edits are kept."""
-        with Viewer(self._engine, "apply()", writes_back=True):
+        with self._sharded.summon("apply()", writes_back=True):
             self.module.apply(fn)
         return self
 
@@ -172,8 +242,8 @@ class ShardedModel(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> ShardedModel:
         """`to`, `cuda`, `half` and the like: fine where they ask for what is so already."""
-        device = self._engine.topology.device
-        for dtype in {bucket.plan.dtype for bucket in self._engine.buckets}:
+        device = self._sharded.topology.device
+        for dtype in {bucket.dtype for bucket in self.plan.buckets()}:
             result = fn(torch.empty(0, dtype=dtype, device=device))
             if (result.dtype, result.device) != (dtype, device):
                 raise ShardingError(
@@ -189,16 +259,16 @@ class ShardedModel(nn.Module):
         return f"{type(self.module).__name__} on {self.backend}"
 
     def __getattr__(self, name: str) -> Any:
-        if "_engine" not in vars(self) or name.startswith("__"):
+        if "_sharded" not in vars(self) or name.startswith("__"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         value = getattr(self.module, name)
         if name == "save_pretrained":  # run on every rank, it would write the same files at once
-            return functools.partial(pretrained.save_pretrained, self._engine)
+            return functools.partial(pretrained.save_pretrained, self._sharded)
         is_method = inspect.ismethod(value) and isinstance(value.__self__, nn.Module)
-        return self._entries.method(name, value) if is_method else value
+        return self._installed.method(name, value) if is_method else value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_engine" not in vars(self) or name in vars(self) or hasattr(type(self), name):
+        if "_sharded" not in vars(self) or name in vars(self) or hasattr(type(self), name):
             object.__setattr__(self, name, value)
         else:
             setattr(self.module, name, value)

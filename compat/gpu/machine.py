@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from anyshard import shared_gpu
+from anyshard.ranks import shared_gpu
 from compat.gpu import journal
 
 

@@ -9,7 +9,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from anyshard import shared_gpu
+from anyshard.ranks import shared_gpu
 from benchmarks.speed import race
 from benchmarks.speed.cases import CASES, WARM_UP, Encoder
 from compat.gpu import journal

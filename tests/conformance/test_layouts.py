@@ -111,5 +111,5 @@ def test_forward_fetches_the_next_unit_from_the_second_step_on(sharding_backend)
 @on_ranks(2)
 def test_backend_options_reach_the_backend():
     model, plain = pair(backend="fairscale", backend_options={"verbose": True, "bucket_cap_mb": 1})
-    assert model._engine.buckets[0].holder.wrapper.bucket_cap_mb == 1
+    assert model._runtime.handles[0].holder.wrapper.bucket_cap_mb == 1
     train_both(model, plain)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from anyshard import ShardedModel, ShardingError
-from anyshard.runtime import viewer
+from anyshard.state import summon
 from parity import (
     Block,
     Net,
@@ -56,7 +56,7 @@ def fill(module):
 @pytest.mark.parametrize("init", [fill, "init_weights"])
 @on_ranks(3)
 def test_a_function_or_a_method_fills_it(sharding_backend, init):
-    viewer._MIN_OPEN_BYTES = 100  # so that weights are dropped along the way, as in a large model
+    summon._MIN_OPEN_BYTES = 100  # so that weights are dropped along the way, as in a large model
     module, plain = to_meta(Rotary()), Rotary().to(device())
     torch.manual_seed(rank())
     model = ShardedModel(module, backend=sharding_backend, init=init)
@@ -77,7 +77,7 @@ def test_an_initialiser_may_hold_on_to_weights_and_views():
             kept[0].data.mul_(2), kept[1].zero_()
             kept[2].data = torch.arange(5.0, device=device())
 
-    viewer._MIN_OPEN_BYTES = 10
+    summon._MIN_OPEN_BYTES = 10
     model, plain = pair()
     assert_same_weights(model.apply(late), plain.apply(late), tolerance=0)
 

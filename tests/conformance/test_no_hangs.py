@@ -15,13 +15,13 @@ from ranks import on_gpu, on_ranks, rank, run_on_ranks
 
 def impatient(model):
     """Only now, since a busy machine can take longer than this to start the ranks."""
-    model._engine.topology.roll_call.timeout = 0.2
+    model._sharded.topology.roll_call.timeout = 0.2
     return model
 
 
 @contextlib.contextmanager
 def only_rank_0_comes(model, message):
-    roll_call = model._engine.topology.roll_call
+    roll_call = model._sharded.topology.roll_call
     patience, roll_call.timeout = roll_call.timeout, 0.1
     with pytest.raises(ShardingError, match=message) if rank() == 0 else contextlib.nullcontext():
         yield
@@ -120,7 +120,7 @@ def test_a_rank_that_leaves_the_usual_path_alone_names_the_unit(sharding_backend
                 model(vectors(), rank() == 0).backward()
             finally:
                 if rank() == 0:
-                    group = model._engine.topology.everyone.group
+                    group = model._sharded.topology.everyone.group
                     with contextlib.suppress(RuntimeError):  # drops the connection, as this rank's exit would
                         group.recv([torch.zeros(1)], 1, 7).wait(datetime.timedelta(milliseconds=1))
 

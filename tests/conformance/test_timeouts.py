@@ -15,13 +15,13 @@ from ranks import TIMEOUT, device, on_ranks
 @on_ranks(2)
 def test_a_call_on_one_rank_ends_before_the_groups_timeout():
     group = dist.new_group(timeout=datetime.timedelta(seconds=30))
-    assert ShardedModel(Net(), process_group=group)._engine.topology.roll_call.timeout == 27
-    assert ShardedModel(Net(), process_group=group, timeout=100)._engine.topology.roll_call.timeout == 100
+    assert ShardedModel(Net(), process_group=group)._sharded.topology.roll_call.timeout == 27
+    assert ShardedModel(Net(), process_group=group, timeout=100)._sharded.topology.roll_call.timeout == 100
 
 
 @on_ranks(4)
 def test_hybrid_groups_wait_as_long_as_the_group_that_they_split():
-    topology = ShardedModel(Net(), strategy="hybrid", shard_size=2)._engine.topology
+    topology = ShardedModel(Net(), strategy="hybrid", shard_size=2)._sharded.topology
     for team in (topology.shard, topology.replicas):
         assert groups.timeout_of(team.group, device()).total_seconds() == TIMEOUT
 
@@ -45,7 +45,7 @@ def test_only_a_lost_peer_is_blamed(message):
         raise RuntimeError(message)
 
     model, _ = pair()
-    model._engine.buckets[0].holder.gather = fail
+    model._runtime.handles[0].holder.gather = fail
     with pytest.raises(RuntimeError) as caught:
         model(tokens())
     assert isinstance(caught.value, ShardingError) == (message in LOST_PEERS)

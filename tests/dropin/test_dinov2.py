@@ -54,9 +54,9 @@ def test_the_small_helpers():
     assert dinov2.rankstr() == f"rank_{rank()}"
     assert split(torch.ones(3, device=device())).dtype == torch.bfloat16
     dinov2.free_if_fsdp(plain)
-    assert split._engine.buckets[0].is_gathered
+    assert split._runtime.handles[0].is_unsharded
     dinov2.free_if_fsdp(split)
-    assert not split._engine.buckets[0].is_gathered
+    assert not split._runtime.handles[0].is_unsharded
     with pytest.raises(ShardingError, match="mixed_precision"):
         dinov2.get_fsdp_wrapper({"sharding_strategy": "FULL_SHARD"})
 

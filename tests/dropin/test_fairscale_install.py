@@ -110,7 +110,7 @@ def test_the_rest_of_fairscale_and_our_backend_keep_the_real_classes():
     assert isinstance(model.module, FlattenParamsWrapper)
     train_both(model, seeded(Net).to(device()))
     assert model.blocks[1].up.weight.shape == (5, 7)
-    assert type(ShardedModel(Block(), backend="fairscale")._engine.buckets[0].holder.wrapper) is real
+    assert type(ShardedModel(Block(), backend="fairscale")._runtime.handles[0].holder.wrapper) is real
     initialize_model_parallel(2)
     assert get_model_parallel_world_size() == 2
     layer = nn.Linear(1, 1).to(device())

@@ -143,7 +143,7 @@ def test_the_limit_holds_in_backward_where_memory_returns_late(backend):
         model = ShardedModel(
             nn.Sequential(*(Unit() for _ in range(depth))), backend=backend, units=[Unit], limit_all_gathers=limits
         )
-        for bucket in model._engine.buckets:
+        for bucket in model._runtime.handles:
 
             def withholding(gradients, reduce=bucket.holder.reduce):
                 gradients[0].record_stream(torch.cuda.default_stream())

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from anyshard.backends.carrier import Carrier, average, run_backward
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec, Level, Support
 from anyshard.backends.whole import WholeHolder
+from anyshard.backends.wrapping import FlatModule, average, run_backward
 from anyshard.versions.groups import needs_wider_reduction
 
 _OURS = (
@@ -41,10 +41,10 @@ class _DdpHolder(WholeHolder):
         spec = self.spec
         wide = needs_wider_reduction(self.shard.dtype, self.shard.device)
         # Its constructor broadcasts, which would bump the version of weights that autograd has saved.
-        carrier = Carrier(self.shard.float() if wide else self.shard.data)
+        module = FlatModule(self.shard.float() if wide else self.shard.data)
         with torch.enable_grad():
-            wrapper = DistributedDataParallel(carrier, process_group=spec.topology.everyone.group, **spec.options)
-        if spec.reduce_dtype != carrier.flat.dtype:
+            wrapper = DistributedDataParallel(module, process_group=spec.topology.everyone.group, **spec.options)
+        if spec.reduce_dtype != module.flat.dtype:
             wrapper.register_comm_hook(spec, _reduce_in_other_dtype)
         return wrapper
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from anyshard.backends.carrier import Carrier, WrapperHolder, give_gradient
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
+from anyshard.backends.wrapping import FlatModule, WrapperHolder, give_gradient
 from anyshard.versions import cpu, groups, packing
 from anyshard.versions.autograd import storage_of
 from anyshard.versions.release import private
@@ -44,11 +44,11 @@ class _FairscaleHolder(WrapperHolder):
         super().__init__(spec, cpu.for_fairscale)
         self.frees_lazily = groups.nccl_records_streams()
         team, stored = spec.topology.shard, flat.dtype
-        carrier = Carrier(flat.float())
-        self._flat = carrier.flat
+        module = FlatModule(flat.float())
+        self._flat = module.flat
         with self.device_support:
             wrapper = self.wrapper = _wrapper_class()(
-                carrier,
+                module,
                 process_group=team.group,
                 process_group_reduce_scatter=team.group,
                 compute_device=spec.topology.device,

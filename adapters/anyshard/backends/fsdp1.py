@@ -7,8 +7,15 @@ from typing import Any
 
 import torch
 
-from anyshard.backends.carrier import Carrier, SharedStreams, WrapperHolder, give_gradient, run_backward, take_gradient
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
+from anyshard.backends.wrapping import (
+    FlatModule,
+    SharedStreams,
+    WrapperHolder,
+    give_gradient,
+    run_backward,
+    take_gradient,
+)
 from anyshard.versions import cpu, fsdp1, groups
 from anyshard.versions.release import private
 
@@ -31,7 +38,7 @@ class _Fsdp1Holder(WrapperHolder):
             precision = private(_PACKAGE, "MixedPrecision")(param_dtype=cast_to, reduce_dtype=spec.reduce_dtype)
         with self.device_support:
             self.wrapper = private(_PACKAGE, "FullyShardedDataParallel")(
-                Carrier(flat),
+                FlatModule(flat),
                 process_group=spec.topology.shard.group,
                 device_id=spec.topology.device,
                 mixed_precision=precision,
@@ -64,7 +71,7 @@ class _Fsdp1Holder(WrapperHolder):
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         flat = self._handle.flat_param
         if self._post_backward is None:
-            # The carrier sees a view of the flat parameter, whose backward would copy the gradient.
+            # The flat module sees a view of the flat parameter, whose backward would copy the gradient.
             run_backward(self.wrapper, gradients, flat)
             # An offloaded gradient arrives in one buffer that the next reduction overwrites.
             return take_gradient(flat).clone() if self.spec.offload else take_gradient(flat)

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from anyshard.backends.carrier import (
-    Carrier,
+from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
+from anyshard.backends.wrapping import (
+    FlatModule,
     SharedStreams,
     WrapperHolder,
     average,
@@ -17,8 +18,7 @@ from anyshard.backends.carrier import (
     run_backward,
     take_gradient,
 )
-from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
-from anyshard.topology import Team
+from anyshard.ranks.topology import Team
 from anyshard.versions import cpu, fsdp2, packing
 from anyshard.versions.release import private
 
@@ -32,7 +32,7 @@ class _Fsdp2Holder(WrapperHolder):
         if spec.offload:
             options.setdefault("offload_policy", api.CPUOffloadPolicy())
         precision = api.MixedPrecisionPolicy(spec.compute_dtype, spec.reduce_dtype, cast_forward_inputs=False)
-        self.wrapper = Carrier(flat)
+        self.wrapper = FlatModule(flat)
         with self.device_support:
             api.fully_shard(self.wrapper, mesh=mesh, reshard_after_forward=False, mp_policy=precision, **options)
         self._whole = self._first_forward()

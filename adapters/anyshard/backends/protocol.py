@@ -12,7 +12,7 @@ from typing import Any, Callable, ClassVar
 import torch
 
 from anyshard.errors import ShardingError, did_you_mean
-from anyshard.topology import Topology
+from anyshard.ranks.topology import Topology
 
 
 class Level(enum.Enum):

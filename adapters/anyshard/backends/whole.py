@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from anyshard.backends.carrier import average, beside
 from anyshard.backends.protocol import Holder, HolderSpec
+from anyshard.backends.wrapping import average, beside
 from anyshard.versions.autograd import storage_of
 
 

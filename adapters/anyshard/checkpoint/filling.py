@@ -12,20 +12,17 @@ from anyshard.checkpoint.contents import Contents
 from anyshard.checkpoint.detect import Hints, open_checkpoint
 from anyshard.checkpoint.loading import check_fit, load_module_state, stored_for
 from anyshard.errors import ShardingError, did_you_mean, some_of
-from anyshard.runtime.agreement import CALL
-from anyshard.runtime.blanks import is_blank
-from anyshard.runtime.build import Prepared, broadcast_buffers
-from anyshard.runtime.engine import Engine
-from anyshard.runtime.viewer import Viewer
+from anyshard.ranks.agreement import CALL
+from anyshard.state import Prepared, ShardedState, broadcast_buffers, is_blank
 
 
-def plan_filling(prepared: Prepared) -> Callable[[Engine], None]:
+def plan_filling(prepared: Prepared) -> Callable[[ShardedState], None]:
     """Checks what it can while the model is still untouched, and returns the work to do after sharding."""
     init, root = prepared.config.init, prepared.root
     with prepared.topology.roll_call.together(CALL):
         if init is None:
             _refuse_unfilled(list(prepared.blank), "Pass init: a checkpoint's path, a function or a method's name.")
-            return lambda engine: None
+            return lambda sharded: None
         if callable(init):
             return functools.partial(_run_initialiser, prepared, functools.partial(root.apply, init))  # type: ignore[arg-type]
         if callable(getattr(root, init, None)):
@@ -61,25 +58,25 @@ def _open(prepared: Prepared, path: Path) -> Contents:
 
 
 @torch.no_grad()
-def _read(contents: Contents, engine: Engine) -> None:
-    with engine.topology.roll_call.together(CALL):
-        for weight in engine.weights:
-            if (stored := stored_for(contents, weight)) is not None:
-                weight.range.copy_(stored.read(weight.start, weight.stop))
-        for name, buffer in engine.root.named_buffers():
+def _read(contents: Contents, sharded: ShardedState) -> None:
+    with sharded.topology.roll_call.together(CALL):
+        for param in sharded.params:
+            if (stored := stored_for(contents, param)) is not None:
+                param.shard.copy_(stored.read(param.start, param.stop))
+        for name, buffer in sharded.root.named_buffers():
             if name in contents.tensors:
                 buffer.copy_(contents.tensors[name].whole())
-        load_module_state(engine, contents)
+        load_module_state(sharded, contents)
 
 
-def _run_initialiser(prepared: Prepared, initialise: Callable[[], Any], engine: Engine) -> None:
+def _run_initialiser(prepared: Prepared, initialise: Callable[[], Any], sharded: ShardedState) -> None:
     """Real tensors keep their values, as a pretrained backbone under a new head must."""
-    root, topology, blank = engine.root, engine.topology, prepared.blank
-    protected = {weight for weight in engine.weights if blank and weight.name not in blank}
+    root, topology, blank = sharded.root, sharded.topology, prepared.blank
+    protected = {param for param in sharded.params if blank and param.name not in blank}
     kept = {name: buffer.clone() for name, buffer in root.named_buffers() if blank and name not in blank}
     with (
         topology.roll_call.together(CALL),
-        Viewer(engine, "init", writes_back=True, protected=protected),
+        sharded.summon("init", writes_back=True, protected=protected),
         torch.no_grad(),
     ):
         initialise()
@@ -87,7 +84,7 @@ def _run_initialiser(prepared: Prepared, initialise: Callable[[], Any], engine: 
         for name, buffer in module._buffers.items():
             if buffer is not None and not buffer.is_meta:
                 module._buffers[name] = kept.get(f"{prefix}.{name}".lstrip("."), buffer).to(topology.device)
-    tensors = {weight.name: weight.range for weight in engine.weights} | dict(root.named_buffers())
+    tensors = {param.name: param.shard for param in sharded.params} | dict(root.named_buffers())
     mine = [name for name in blank if name in tensors and is_blank(tensors[name])]
     unfilled = {name for names in topology.roll_call.exchange(CALL, mine) for name in names}
     _refuse_unfilled([name for name in blank if name in unfilled], "Make init set every element of them.")

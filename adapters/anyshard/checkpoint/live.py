@@ -9,27 +9,27 @@ import torch
 from torch import nn
 
 from anyshard.errors import ShardingError
-from anyshard.runtime.engine import Engine
+from anyshard.state import STAMP, ShardedParam, ShardedState, gather_states
 
 
-def _prefixed(engine: Engine) -> list[tuple[str, nn.Module]]:
-    return [(f"{name}." if name else "", module) for name, module in engine.root.named_modules(remove_duplicate=False)]
+def _prefixed(sharded: ShardedState) -> list[tuple[str, nn.Module]]:
+    return [(f"{name}." if name else "", module) for name, module in sharded.root.named_modules(remove_duplicate=False)]
 
 
-def buffers_of(engine: Engine) -> dict[str, torch.Tensor]:
+def buffers_of(sharded: ShardedState) -> dict[str, torch.Tensor]:
     """The persistent buffers, under every name that they have."""
     return {
         prefix + name: buffer
-        for prefix, module in _prefixed(engine)
+        for prefix, module in _prefixed(sharded)
         for name, buffer in module._buffers.items()
         if buffer is not None and name not in module._non_persistent_buffers_set
     }
 
 
-def stateful_modules(engine: Engine) -> dict[str, nn.Module]:
+def stateful_modules(sharded: ShardedState) -> dict[str, nn.Module]:
     return {
         f"{prefix}_extra_state": module
-        for prefix, module in _prefixed(engine)
+        for prefix, module in _prefixed(sharded)
         if type(module).get_extra_state is not nn.Module.get_extra_state
     }
 
@@ -44,13 +44,33 @@ def by_key(optimizer: Any) -> dict[str, Any]:
     return optimizers
 
 
-def group_names(engine: Engine, optimizer: Any) -> list[list[str]]:
-    names = {weight.piece: weight.name for weight in engine.weights}
+def groups_of(sharded: ShardedState, optimizer: Any) -> list[list[ShardedParam]]:
+    params = {param.local: param for param in sharded.params}
     for index, group in enumerate(optimizer.param_groups):
         for parameter in group["params"]:
-            if parameter not in names:
+            if parameter not in params:
                 raise ShardingError(
                     f"Group {index} of the optimizer has a parameter of shape {tuple(parameter.shape)} that is not "
                     "this model's. Put all that it trains in one module and wrap that, or use one optimizer per model."
                 )
-    return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+    return [[params[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def group_names(sharded: ShardedState, optimizer: Any) -> list[list[str]]:
+    return [[param.name for param in members] for members in groups_of(sharded, optimizer)]
+
+
+def named_state_dict(sharded: ShardedState, optimizer: Any, call: str) -> dict[str, Any] | None:
+    """`optimizer.state_dict()` of the plain model with names for indices, on the first rank's CPU. Others get None."""
+    team = sharded.topology.everyone
+    with sharded.topology.roll_call.together(call):
+        by_key(optimizer)
+        members = groups_of(sharded, optimizer)
+        saved = optimizer.state_dict()  # all that an optimizer's wrapper, such as fairseq's, offers
+    groups = list(zip(saved["param_groups"], members))
+    local = {p: saved["state"].get(i, {}) for group, params in groups for i, p in zip(group["params"], params)}
+    states = {param.name: state for param, state in gather_states(team, local).items()}
+    named = [{**group, "params": [param.name for param in params]} for group, params in groups]
+    for group in named:
+        group.pop(STAMP, None)  # it says whose shards the state is for, and this is whole
+    return {**saved, "state": states, "param_groups": named} if team.rank == 0 else None

@@ -12,13 +12,11 @@ import torch
 from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor, in_memory
 from anyshard.checkpoint.detect import Hints, open_checkpoint
 from anyshard.checkpoint.equality import same_value
-from anyshard.checkpoint.live import buffers_of, by_key, group_names, stateful_modules
+from anyshard.checkpoint.live import buffers_of, by_key, group_names, groups_of, stateful_modules
 from anyshard.checkpoint.saving import BACKGROUND
 from anyshard.config import class_path
 from anyshard.errors import ShardingError, did_you_mean, some_of
-from anyshard.runtime.engine import Engine
-from anyshard.runtime.pieces import Weight, weight_of
-from anyshard.runtime.skeleton import skeleton_of
+from anyshard.state import ShardedParam, ShardedState, local_state_dict, skeleton_of
 
 _CALL = "load()"
 # How an optimizer runs here, as opposed to what it computes.
@@ -27,48 +25,50 @@ _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "d
 _TELLING_SETTINGS = ("betas", "momentum", "alpha", "rho", "lr_decay")
 
 
-def load(engine: Engine, path: Path, optimizer: Any) -> Any:
-    roll_call = engine.topology.roll_call
+def load(sharded: ShardedState, path: Path, optimizer: Any) -> Any:
+    roll_call = sharded.topology.roll_call
     with roll_call.together(_CALL):
         BACKGROUND.wait()
-        engine.settle()
+        sharded.settle()
     with roll_call.together(_CALL):
         optimizers = by_key(optimizer)
-        groups = {key: group_names(engine, each) for key, each in optimizers.items()}
-        units = [unit.name for unit in engine.plan.units if unit.name]
-        hints = Hints(lambda: skeleton_of(engine.root), units, groups, weights_only=not optimizers)
+        groups = {key: group_names(sharded, each) for key, each in optimizers.items()}
+        units = [unit.name for unit in sharded.plan.units if unit.name]
+        hints = Hints(lambda: skeleton_of(sharded.root), units, groups, weights_only=not optimizers)
         contents = open_checkpoint(path, hints)
         for note in contents.notes if roll_call.rank == 0 else ():
             warnings.warn(f"anyshard: {note}", stacklevel=3)
         extra = in_memory(contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0])
-        buffers = buffers_of(engine)
-        shapes = {weight.slot.names: weight.shape for weight in engine.weights}
+        buffers = buffers_of(sharded)
+        shapes = {param.slot.names: param.shape for param in sharded.params}
         check_fit(contents, shapes | {(name,): buffer.shape for name, buffer in buffers.items()}, path)
-        ranges = {w: stored.read(w.start, w.stop) for w in engine.weights if (stored := stored_for(contents, w))}
+        ranges = {w: stored.read(w.start, w.stop) for w in sharded.params if (stored := stored_for(contents, w))}
         whole = {name: contents.tensors[name].whole() for name in buffers}
-        for weight, data in ranges.items():
-            _check_still_tied(contents, weight, data)
-        states = {key: _stage_optimizer(engine, each, _record(contents, key, path)) for key, each in optimizers.items()}
+        for param, data in ranges.items():
+            _check_still_tied(contents, param, data)
+        states = {
+            key: _stage_optimizer(sharded, each, _record(contents, key, path)) for key, each in optimizers.items()
+        }
     with roll_call.together(_CALL), torch.no_grad():
-        for weight, data in ranges.items():
-            weight.piece.view(-1).copy_(data)
+        for param, data in ranges.items():
+            param.local.view(-1).copy_(data)
         for name, data in whole.items():
             buffers[name].copy_(data)
-        load_module_state(engine, contents)
+        load_module_state(sharded, contents)
         for key, each in optimizers.items():
             each.load_state_dict(states.pop(key))
     return extra
 
 
-def load_module_state(engine: Engine, contents: Contents) -> None:
-    for key, module in stateful_modules(engine).items():
+def load_module_state(sharded: ShardedState, contents: Contents) -> None:
+    for key, module in stateful_modules(sharded).items():
         if key in contents.module_state:
             module.set_extra_state(contents.module_state[key])
 
 
-def stored_for(contents: Contents, weight: Weight) -> StoredTensor | None:
+def stored_for(contents: Contents, param: ShardedParam) -> StoredTensor | None:
     """A tied weight may be stored under any one of its names."""
-    return next((contents.tensors[name] for name in weight.slot.names if name in contents.tensors), None)
+    return next((contents.tensors[name] for name in param.slot.names if name in contents.tensors), None)
 
 
 def check_fit(contents: Contents, shapes: Mapping[tuple[str, ...], Collection[int]], path: Path) -> None:
@@ -92,13 +92,13 @@ def check_fit(contents: Contents, shapes: Mapping[tuple[str, ...], Collection[in
         )
 
 
-def _check_still_tied(contents: Contents, weight: Weight, data: torch.Tensor) -> None:
-    first = stored_for(contents, weight)
-    for name in weight.slot.names:
+def _check_still_tied(contents: Contents, param: ShardedParam, data: torch.Tensor) -> None:
+    first = stored_for(contents, param)
+    for name in param.slot.names:
         stored = contents.tensors.get(name, first)
-        if stored is not None and stored is not first and not same_value(stored.read(weight.start, weight.stop), data):
+        if stored is not None and stored is not first and not same_value(stored.read(param.start, param.stop), data):
             raise ShardingError(
-                f"The model ties {some_of(weight.slot.names)}, but the checkpoint has different values for them. "
+                f"The model ties {some_of(param.slot.names)}, but the checkpoint has different values for them. "
                 "Build the model without that tie."
             )
 
@@ -113,32 +113,27 @@ def _record(contents: Contents, key: str, path: Path) -> OptimizerRecord:
     raise ShardingError(f"load() was given {asked}, but {str(path)!r} was saved with {saved}. Pass the same here.")
 
 
-def _stage_optimizer(engine: Engine, optimizer: Any, record: OptimizerRecord) -> dict[str, Any]:
-    """What `optimizer.load_state_dict` takes, for this rank's pieces."""
+def _stage_optimizer(sharded: ShardedState, optimizer: Any, record: OptimizerRecord) -> dict[str, Any]:
+    """What `optimizer.load_state_dict` takes, for this rank's shards."""
     ours, theirs = class_path(type(optimizer)), record.class_path or ""
     if ours != theirs and ours.startswith("torch.optim.") and theirs.startswith("torch.optim."):
         raise ShardingError(f"The checkpoint has the state of {theirs}, not of {ours}. Use that, or pass no optimizer.")
-    first_name = {name: weight.name for weight in engine.weights for name in weight.slot.names}
+    first_name = {name: param.name for param in sharded.params for name in param.slot.names}
     saved_state = {first_name.get(name, name): state for name, state in record.state.items()}
     unmatched = [({first_name.get(name, name) for name in group["params"]}, group) for group in record.groups]
-    state, groups, count = {}, [], 0
-    for index, group in enumerate(optimizer.param_groups):
-        weights = [weight_of(parameter) for parameter in group["params"]]
-        saved = _take_group(unmatched, {weight.name for weight in weights}, index)
+    groups = []
+    for index, (group, params) in enumerate(zip(optimizer.param_groups, groups_of(sharded, optimizer))):
+        saved = _take_group(unmatched, {param.name for param in params}, index)
         if odd := [key for key in _TELLING_SETTINGS if (key in saved) != (key in group) and not theirs]:
             raise ShardingError(
                 f"Only one of the saved optimizer and {ours} has {odd[0]!r}, so they are of different kinds. Use the "
                 "kind that was saved, or pass no optimizer."
             )
         settings = {key: value for key, value in saved.items() if key not in _LOCAL_SETTINGS}
-        groups.append({**group, **settings, "params": list(range(count, count + len(weights)))})
-        for position, weight in enumerate(weights, count):
-            if weight.name in saved_state and weight.range.numel():
-                state[position] = {key: _cut(weight, key, value) for key, value in saved_state[weight.name].items()}
-        count += len(weights)
+        groups.append(({**group, **settings}, params))
     if left := sorted(name for names, _ in unmatched for name in names):
         raise ShardingError(f"The saved optimizer also trained {some_of(left)}. Build the same groups as when saving.")
-    return {"state": state, "param_groups": groups}
+    return local_state_dict(groups, lambda param: saved_state.get(param.name), "Pass no optimizer.")
 
 
 def _take_group(unmatched: list[tuple[set[str], dict[str, Any]]], names: set[str], index: int) -> dict[str, Any]:
@@ -150,15 +145,3 @@ def _take_group(unmatched: list[tuple[set[str], dict[str, Any]]], names: set[str
         f"Group {index} of the optimizer matches no saved group: the closest differs in {some_of(sorted(closest))}. "
         "Build the same groups as when saving, or pass no optimizer."
     )
-
-
-def _cut(weight: Weight, key: str, value: Any) -> Any:
-    if not isinstance(value, StoredTensor):
-        # Some formats share one step count between parameters.
-        return value.clone() if isinstance(value, torch.Tensor) else value
-    if value.shape != tuple(weight.shape):
-        raise ShardingError(
-            f"The optimizer state {key!r} of {weight.name!r} has shape {value.shape}, not one value per element, so "
-            "it cannot be sharded. Pass no optimizer."
-        )
-    return value.read(weight.start, weight.stop).view(weight.piece.shape)

@@ -8,31 +8,28 @@ from typing import Any
 from torch import nn
 
 from anyshard.errors import ShardingError
-from anyshard.runtime.engine import Engine
-from anyshard.runtime.pieces import Weight
-from anyshard.runtime.skeleton import skeleton_of
-from anyshard.runtime.viewer import collect
+from anyshard.state import ShardedParam, ShardedState, skeleton_of
 
 _CALL = "save_pretrained()"
 
 
-def save_pretrained(engine: Engine, *args: Any, **kwargs: Any) -> None:
+def save_pretrained(sharded: ShardedState, *args: Any, **kwargs: Any) -> None:
     """The first rank runs the model's own method on a plain copy. When this returns, the folder is complete."""
-    topology = engine.topology
+    topology = sharded.topology
     topology.roll_call.meet(_CALL)
-    engine.settle()
-    twin: Any = skeleton_of(engine.root)
+    sharded.settle()
+    twin: Any = skeleton_of(sharded.root)
     wholes = {}
-    for weight in _saved_weights(engine):
-        whole = collect(topology, weight, weight.range)
+    for param in _saved_weights(sharded):
+        whole = param.gather()
         if topology.everyone.rank == 0:
-            wholes[twin.get_parameter(weight.name)] = nn.Parameter(whole.cpu(), weight.piece.requires_grad)
+            wholes[twin.get_parameter(param.name)] = nn.Parameter(whole.cpu(), param.local.requires_grad)
     for prefix, module in twin.named_modules():
         module._parameters.update(
             {name: wholes[blank] for name, blank in module._parameters.items() if blank in wholes}
         )
         for name, buffer in module._buffers.items():
-            if dtype := engine.buffer_dtypes.get(f"{prefix}.{name}".lstrip(".")):
+            if dtype := sharded.buffer_dtypes.get(f"{prefix}.{name}".lstrip(".")):
                 module._buffers[name] = buffer.to(dtype)
     with topology.roll_call.together(_CALL):
         if topology.everyone.ranks[0] != 0 and hasattr(twin, "should_save_on_this_rank"):
@@ -48,19 +45,19 @@ def _refuse_file(save_directory: Any, *args: Any, **kwargs: Any) -> None:
         raise ShardingError(f"{os.fspath(save_directory)!r} is a file. Pass a folder to save_pretrained().")
 
 
-def _saved_weights(engine: Engine) -> list[Weight]:
+def _saved_weights(sharded: ShardedState) -> list[ShardedParam]:
     """peft saves the adapters, and at most the biases and embeddings of the frozen model, so its matrices can stay."""
-    root: Any = engine.root
+    root: Any = sharded.root
     adapters = getattr(root, "peft_config", None)
     if not isinstance(adapters, dict) or not hasattr(root, "get_base_model"):
-        return engine.weights
+        return sharded.params
     layers = [getattr(root, name, lambda: None)() for name in ("get_input_embeddings", "get_output_embeddings")]
     embeddings = {parameter for layer in layers if layer is not None for parameter in layer.parameters()}
     return [
-        weight
-        for weight in engine.weights
-        if weight.piece.requires_grad
-        or weight.piece in embeddings
-        or len(weight.shape) < 2
-        or not adapters.keys().isdisjoint(weight.name.split("."))
+        param
+        for param in sharded.params
+        if param.local.requires_grad
+        or param.local in embeddings
+        or len(param.shape) < 2
+        or not adapters.keys().isdisjoint(param.name.split("."))
     ]

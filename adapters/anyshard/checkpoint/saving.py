@@ -12,12 +12,11 @@ from typing import Any
 import torch
 
 from anyshard.checkpoint import values, writer
-from anyshard.checkpoint.live import buffers_of, by_key, group_names, stateful_modules
+from anyshard.checkpoint.live import buffers_of, by_key, group_names, groups_of, stateful_modules
 from anyshard.checkpoint.tensorfile import memory_of, plain
 from anyshard.config import class_path
-from anyshard.rollcall import RollCall
-from anyshard.runtime.engine import Engine
-from anyshard.runtime.pieces import Weight, weight_of
+from anyshard.ranks.rollcall import RollCall
+from anyshard.state import ShardedState, split_entries
 
 _CALL = "save()"
 
@@ -44,19 +43,19 @@ BACKGROUND = Background()
 
 
 def save(
-    engine: Engine, folder: Path, optimizer: Any, extra: Any, blocking: bool, trained_only: bool
+    sharded: ShardedState, folder: Path, optimizer: Any, extra: Any, blocking: bool, trained_only: bool
 ) -> concurrent.futures.Future[None] | None:
-    roll_call = engine.topology.roll_call
+    roll_call = sharded.topology.roll_call
     with roll_call.together(_CALL):
         BACKGROUND.wait()
-        engine.settle()
+        sharded.settle()
         digest = _digest(extra)
     save_ids, digests = zip(*roll_call.exchange(_CALL, (writer.new_save_id(), digest)))
     with roll_call.together(_CALL):
         share = writer.Share(save_ids[0], roll_call.rank, copies=not blocking)
-        _add_model(share, engine, trained_only)
+        _add_model(share, sharded, trained_only)
         for key, each in by_key(optimizer).items():
-            share.index["optimizers"][key] = _optimizer_entry(share, engine, each, key)
+            share.index["optimizers"][key] = _optimizer_entry(share, sharded, each, key)
         if roll_call.rank == 0 or len(set(digests)) > 1:
             share.index["extras"] = [share.encode(extra, "extra")]
     if not blocking:
@@ -84,48 +83,44 @@ def _digest(extra: Any) -> str:
     return hashlib.sha256(json.dumps(values.encode(extra, "extra", describe)).encode()).hexdigest()
 
 
-def _writes(engine: Engine, weight: Weight) -> bool:
-    return engine.topology.everyone.rank < weight.bucket.plan.shard_size
-
-
-def _add_model(share: writer.Share, engine: Engine, trained_only: bool) -> None:
+def _add_model(share: writer.Share, sharded: ShardedState, trained_only: bool) -> None:
     names: dict[str, str] = {}
     omitted: list[str] = []
-    for weight in engine.weights:
-        if trained_only and not weight.piece.requires_grad:
-            omitted += weight.slot.names
+    for param in sharded.params:
+        if trained_only and not param.local.requires_grad:
+            omitted += param.slot.names
             continue
-        names.update(dict.fromkeys(weight.slot.names, weight.name))
-        if _writes(engine, weight):
-            share.index["tensors"][weight.name] = share.add_range(weight.name, weight.shape, weight.start, weight.range)
-    if engine.topology.everyone.rank == 0:
+        names.update(dict.fromkeys(param.slot.names, param.name))
+        if param.is_first_copy:
+            share.index["tensors"][param.name] = share.add_range(param.name, param.shape, param.start, param.shard)
+    if sharded.topology.everyone.rank == 0:
         first_names: dict[int, str] = {}
-        for name, buffer in buffers_of(engine).items():
+        for name, buffer in buffers_of(sharded).items():
             names[name] = first_names.setdefault(id(buffer), name)
             if names[name] == name:
-                data = buffer.to(engine.buffer_dtypes.get(name, buffer.dtype))
+                data = buffer.to(sharded.buffer_dtypes.get(name, buffer.dtype))
                 share.index["tensors"][name] = share.add_range(name, buffer.shape, 0, data)
-        state = {key: module.get_extra_state() for key, module in stateful_modules(engine).items()}
+        state = {key: module.get_extra_state() for key, module in stateful_modules(sharded).items()}
         share.index.update(names=names, omitted=omitted, module_state=share.encode(state, "module_state"))
 
 
-def _optimizer_entry(share: writer.Share, engine: Engine, optimizer: Any, key: str) -> dict[str, Any]:
+def _optimizer_entry(share: writer.Share, sharded: ShardedState, optimizer: Any, key: str) -> dict[str, Any]:
     where = f"optimizer[{key!r}]" if key else "optimizer"
     groups = [
-        {**group, "params": names} for group, names in zip(optimizer.param_groups, group_names(engine, optimizer))
+        {**group, "params": names} for group, names in zip(optimizer.param_groups, group_names(sharded, optimizer))
     ]
     states = {}
-    for group in optimizer.param_groups:
-        for weight in map(weight_of, group["params"]):
-            state: Mapping[str, Any] = optimizer.state.get(weight.piece, {})
-            if state and weight.range.numel() and _writes(engine, weight):
-                ranged = {name: value for name, value in state.items() if weight.is_per_element(name, value)}
-                states[weight.name] = {
+    for members in groups_of(sharded, optimizer):
+        for param in members:
+            state: Mapping[str, Any] = optimizer.state.get(param.local, {})
+            if state and param.shard.numel() and param.is_first_copy:
+                ranged = split_entries(param, state)
+                states[param.name] = {
                     "values": share.encode({name: state[name] for name in state if name not in ranged}, where),
                     "tensors": {
-                        name: share.add_range(f"{where}/{weight.name}/{name}", weight.shape, weight.start, value)
+                        name: share.add_range(f"{where}/{param.name}/{name}", param.shape, param.start, value)
                         for name, value in ranged.items()
                     },
                 }
-    encoded = share.encode(groups, f"{where}.param_groups") if engine.topology.everyone.rank == 0 else None
+    encoded = share.encode(groups, f"{where}.param_groups") if sharded.topology.everyone.rank == 0 else None
     return {"class": class_path(type(optimizer)), "groups": encoded, "state": states}

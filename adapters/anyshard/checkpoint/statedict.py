@@ -12,13 +12,11 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
+from anyshard import guesses
 from anyshard.checkpoint.tensorfile import dtype_named
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
-from anyshard.runtime.engine import Engine
-from anyshard.runtime.pieces import Weight, find_weight
-from anyshard.runtime.tables import Table
-from anyshard.runtime.viewer import collect
+from anyshard.state import ShardedParam, ShardedState, find_param
 
 _LOAD = "load_state_dict()"
 
@@ -36,70 +34,70 @@ def _hook(method: Callable[..., None], *first: Any) -> Callable[..., None]:
 
 
 class StateDicts:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, sharded: ShardedState) -> None:
+        self._sharded = sharded
         self._keeps_weights = True
         self._destination: weakref.ref[Any] | None = None
-        self._tied: weakref.WeakValueDictionary[Weight, torch.Tensor] = weakref.WeakValueDictionary()
-        for name, module in engine.root.named_modules():
-            weights = module._parameters.weights if isinstance(module._parameters, Table) else {}
-            if module._load_state_dict_pre_hooks or not type(module)._load_from_state_dict.__module__.startswith(
-                "torch."
+        self._tied: weakref.WeakValueDictionary[ShardedParam, torch.Tensor] = weakref.WeakValueDictionary()
+        for name, module in sharded.root.named_modules():
+            params = {key: param for key, each in dict.items(module._parameters) if (param := find_param(each))}
+            if module._load_state_dict_pre_hooks or not guesses.is_defined_in(
+                type(module)._load_from_state_dict, "torch"
             ):
                 vars(module)["_load_from_state_dict"] = self._showing_shapes(module._load_from_state_dict)
-            if weights or (module._buffers and engine.config.buffer_dtype):
+            if params or (module._buffers and sharded.config.buffer_dtype):
                 # The user's hooks must see whole tensors: ours go first when saving, and last when loading.
-                handle = module._register_state_dict_hook(_hook(self._make_whole, name, weights))
+                handle = module._register_state_dict_hook(_hook(self._make_whole, name, params))
                 module._state_dict_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
-                module._register_load_state_dict_pre_hook(_hook(self._cut, weights))
+                module._register_load_state_dict_pre_hook(_hook(self._cut, params))
 
     def _showing_shapes(self, load: Callable[..., None]) -> Callable[..., None]:
         """A module's own loading code may resize or drop what does not have the shape of its weight."""
 
         def run(*args: Any, **kwargs: Any) -> None:
-            shows, self._engine.shows_shapes = self._engine.shows_shapes, True
+            shows, self._sharded.shows_shapes = self._sharded.shows_shapes, True
             try:
                 load(*args, **kwargs)
             finally:
-                self._engine.shows_shapes = shows
+                self._sharded.shows_shapes = shows
 
         return run
 
-    def _make_whole(self, path: str, weights: Mapping[str, Weight | None], *hook_arguments: Any) -> None:
+    def _make_whole(self, path: str, params: Mapping[str, ShardedParam], *hook_arguments: Any) -> None:
         module, destination, prefix, _ = hook_arguments
         for name in module._buffers:
-            dtype = self._engine.buffer_dtypes.get(f"{path}.{name}".lstrip("."))
+            dtype = self._sharded.buffer_dtypes.get(f"{path}.{name}".lstrip("."))
             if dtype is not None and prefix + name in destination:
                 destination[prefix + name] = destination[prefix + name].to(dtype)
-        for name, weight in weights.items():
-            if weight is not None and prefix + name in destination:
+        for name, param in params.items():
+            if prefix + name in destination:
                 self._join(destination)
-                whole = self._tied.get(weight)
+                whole = self._tied.get(param)
                 if whole is None:
-                    whole = self._whole(weight).requires_grad_(destination[prefix + name].requires_grad)
-                destination[prefix + name] = self._tied[weight] = whole
+                    whole = self._whole(param).requires_grad_(destination[prefix + name].requires_grad)
+                destination[prefix + name] = self._tied[param] = whole
 
     def _join(self, destination: Any) -> None:
         """Once per state dict."""
         if self._destination is None or self._destination() is not destination:
-            self._engine.settle()
-            if self._engine.topology.shard.size > 1 and not self._is_all_open():
-                self._engine.topology.roll_call.meet("state_dict()")
+            self._sharded.settle()
+            if self._sharded.topology.shard.size > 1 and not self._is_all_open():
+                self._sharded.topology.roll_call.meet("state_dict()")
             self._destination = None if type(destination) is dict else weakref.ref(destination)
             self._tied.clear()
 
     def _is_all_open(self) -> bool:
-        return self._engine.viewer is not None and self._engine.viewer.is_all_open
+        return self._sharded.summoned is not None and self._sharded.summoned.is_all_open
 
-    def _whole(self, weight: Weight) -> torch.Tensor:
-        viewer = self._engine.viewer
-        whole = viewer.look_up(weight).detach() if viewer else collect(self._engine.topology, weight, weight.range)
+    def _whole(self, param: ShardedParam) -> torch.Tensor:
+        summoned = self._sharded.summoned
+        whole = summoned.look_up(param).detach() if summoned else param.gather()
         return whole.cpu() if self._keeps_weights else torch.empty_like(whole, device="meta")
 
     def state_dict(self, rank0_only: bool, *args: Any, **kwargs: Any) -> Any:
-        self._keeps_weights = not rank0_only or self._engine.topology.everyone.rank == 0
+        self._keeps_weights = not rank0_only or self._sharded.topology.everyone.rank == 0
         try:
-            state = self._engine.root.state_dict(*args, **kwargs)
+            state = self._sharded.root.state_dict(*args, **kwargs)
             if args or kwargs.get("destination") is not None:
                 return state
             for key, value in state.items():
@@ -109,38 +107,38 @@ class StateDicts:
         finally:
             self._keeps_weights = True
 
-    def _cut(self, weights: Mapping[str, Weight | None], state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        errors, viewer = rest[-1], self._engine.viewer
-        self._engine.traffic.epoch += 1
-        for name, weight in weights.items():
+    def _cut(self, params: Mapping[str, ShardedParam], state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        errors, summoned = rest[-1], self._sharded.summoned
+        self._sharded.version += 1
+        for name, param in params.items():
             value = state.get(prefix + name)
-            if weight is None or not isinstance(value, (torch.Tensor, _Cut)):
+            if not isinstance(value, (torch.Tensor, _Cut)):
                 continue
             if isinstance(value, torch.Tensor) and value.is_meta:  # the module's own code chose to keep its weight
-                if find_weight(value) is not weight:
+                if find_param(value) is not param:
                     errors.append(f"{prefix + name} is on the meta device, and has no values.")
-                value = _Cut(weight.range)
-            elif isinstance(value, torch.Tensor) and value.shape != weight.shape:
+                value = _Cut(param.shard)
+            elif isinstance(value, torch.Tensor) and value.shape != param.shape:
                 errors.append(
                     f"size mismatch for {prefix + name}: the state dict has shape {tuple(value.shape)}, and the model "
-                    f"has {tuple(weight.shape)}."
+                    f"has {tuple(param.shape)}."
                 )
-                value = _Cut(weight.range)
+                value = _Cut(param.shard)
             elif isinstance(value, torch.Tensor):
-                if viewer is not None:
-                    viewer.assign(weight, value)
-                value = _Cut(value.detach().reshape(-1)[weight.start : weight.stop])
-            state[prefix + name] = weight.shaped(value.elements)
+                if summoned is not None:
+                    summoned.assign(param, value)
+                value = _Cut(param.cut(value.detach()))
+            state[prefix + name] = param.shaped(value.elements)
 
     def load_state_dict(self, state: Mapping[str, Any] | None, strict: bool) -> Any:
-        engine, roll_call = self._engine, self._engine.topology.roll_call
-        engine.settle()
+        sharded, roll_call = self._sharded, self._sharded.topology.roll_call
+        sharded.settle()
         has_state = roll_call.exchange(_LOAD, bool(state))
         if has_state[0] and not all(has_state):
             state = self._from_first(state)
         with self._undone_on_failure(), roll_call.together(_LOAD):
             try:
-                return nn.Module.load_state_dict(engine.root, state or {}, strict)
+                return nn.Module.load_state_dict(sharded.root, state or {}, strict)
             except RuntimeError as error:
                 raise ShardingError(
                     f"{error}\nPass the whole state dict of this model on every rank, or on rank 0 alone."
@@ -148,7 +146,7 @@ class StateDicts:
 
     @contextlib.contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
-        tensors = [*(weight.range for weight in self._engine.weights), *self._engine.root.buffers()]
+        tensors = [*(param.shard for param in self._sharded.params), *self._sharded.root.buffers()]
         copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
         try:
             yield
@@ -159,18 +157,18 @@ class StateDicts:
 
     def _from_first(self, state: Any) -> dict[str, Any]:
         """What `state_dict(rank0_only=True)` gave: each rank keeps only its ranges of the first rank's tensors."""
-        topology, layout = self._engine.topology, None
+        topology, layout = self._sharded.topology, None
         with topology.roll_call.together(_LOAD):
             if topology.everyone.rank == 0:
                 if other := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
                     raise ShardingError(f"The state dict's {other[0]!r} is no tensor. Pass the dict on every rank.")
                 layout = [(key, list(value.shape), dtype_name(value.dtype)) for key, value in state.items()]
-        weights = {name: weight for weight in self._engine.weights for name in weight.slot.names}
+        params = {name: param for param in self._sharded.params for name in param.slot.names}
         received: dict[str, Any] = {}
         for key, shape, dtype in topology.roll_call.from_first(_LOAD, layout):
             whole = torch.empty(shape, dtype=dtype_named(dtype), device="cpu") if layout is None else state[key].clone()
             topology.everyone.broadcast(whole, 0, topology.device)
-            weight = weights.get(key)
-            fits = weight is not None and weight.shape == whole.shape
-            received[key] = _Cut(whole.reshape(-1)[weight.start : weight.stop].clone()) if weight and fits else whole
+            param = params.get(key)
+            fits = param is not None and param.shape == whole.shape
+            received[key] = _Cut(param.cut(whole).clone()) if param and fits else whole
         return received

@@ -9,12 +9,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from anyshard.checkpoint.live import by_key, group_names
+from anyshard.checkpoint.live import by_key, groups_of, named_state_dict
 from anyshard.config import ShardConfig
-from anyshard.dropin.optimizer_state import cut_state, gather_state
 from anyshard.errors import ShardingError, some_of
 from anyshard.model import ShardedModel
-from anyshard.runtime.engine import Engine
+from anyshard.state import ShardedState, local_state_dict, sharded_state_of
 
 __all__ = [
     "FullyShardedDataParallelWrapper",
@@ -41,7 +40,9 @@ def get_fsdp_model_optimizer_state_dict_on_rank0(
     model: ShardedModel, optimizer: Any
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Both states, whole and by name, on rank 0's CPU. Call it on all ranks; the others get empty dicts."""
-    optimizer_state = gather_state(model._engine, optimizer, "get_fsdp_model_optimizer_state_dict_on_rank0()")
+    optimizer_state = named_state_dict(
+        sharded_state_of(model), optimizer, "get_fsdp_model_optimizer_state_dict_on_rank0()"
+    )
     return model.state_dict(rank0_only=True), optimizer_state or {}
 
 
@@ -49,23 +50,16 @@ def load_fsdp_model_optimizer_state_dict(
     model: ShardedModel, optimizer: Any, model_state: Mapping[str, Any], optimizer_state: Mapping[str, Any]
 ) -> None:
     """Loads what the function above gave. Call it on all ranks; only rank 0 needs the states."""
-    engine = model._engine
-    saved_groups = _from_first(engine, (optimizer_state or {}).get("param_groups", []))
-    with engine.topology.roll_call.together(_LOAD):
+    sharded = sharded_state_of(model)
+    saved_groups = _from_first(sharded, (optimizer_state or {}).get("param_groups", []))
+    with sharded.topology.roll_call.together(_LOAD):
         by_key(optimizer)
-        names = group_names(engine, optimizer)
-        settings = [_saved_group(saved_groups, members) for members in names]
-    weights = {weight.name: weight for weight in engine.weights}
-    state, groups, count = {}, [], 0
-    for members, saved in zip(names, settings):
-        groups.append({**saved, "params": list(range(count, count + len(members)))})
-        for index, name in enumerate(members, count):
-            whole = _from_first(engine, (optimizer_state or {}).get("state", {}).get(name))
-            if whole and weights[name].range.numel():
-                state[index] = cut_state(weights[name], whole)
-        count += len(members)
+        members = groups_of(sharded, optimizer)
+        groups = [(_saved_group(saved_groups, [param.name for param in params]), params) for params in members]
+    states = (optimizer_state or {}).get("state", {})
+    local = local_state_dict(groups, lambda param: _from_first(sharded, states.get(param.name)))
     model.load_state_dict(model_state)
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    optimizer.load_state_dict(local)
 
 
 def _saved_group(saved_groups: list[dict[str, Any]], members: list[str]) -> dict[str, Any]:
@@ -78,8 +72,8 @@ def _saved_group(saved_groups: list[dict[str, Any]], members: list[str]) -> dict
     )
 
 
-def _from_first(engine: Engine, value: Any) -> Any:
-    team, box = engine.topology.everyone, [value]
+def _from_first(sharded: ShardedState, value: Any) -> Any:
+    team, box = sharded.topology.everyone, [value]
     if team.size > 1:
         dist.broadcast_object_list(box, team.ranks[0], group=team.group)
     return box[0]

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from anyshard import topology
 from anyshard.config import ShardConfig
+from anyshard.ranks import topology
 from anyshard.training.scaler import GradScaler
 
 

@@ -60,6 +60,11 @@ class BucketPlan:
         first = (rank % self.shard_size) * self.range_length - slot.offset
         return min(max(first, 0), slot.numel), min(max(first + self.range_length, 0), slot.numel)
 
+    def spans(self, slot: Slot) -> list[tuple[int, int, int]]:
+        """Each rank of the shard group that holds some of the parameter, with its span."""
+        first, last = (end // self.range_length for end in (slot.offset, slot.offset + slot.numel - 1))
+        return [(rank, *self.span(slot, rank)) for rank in range(first, last + 1)]
+
 
 @dataclasses.dataclass(frozen=True)
 class UnitPlan:

@@ -1,1 +1,1 @@
-"""Runs the plain module on sharded weights: when to gather, free and reduce."""
+"""Decides when to gather, free and reduce. The backend then does it."""

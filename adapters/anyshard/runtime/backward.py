@@ -9,48 +9,53 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, Callable
 
 import torch
 
 from anyshard.errors import ShardingError, some_of
-from anyshard.runtime.bucket import Bucket
 from anyshard.runtime.calls import Call
-from anyshard.runtime.pieces import Weight, write_grad
-from anyshard.runtime.traffic import outside_autograd
-from anyshard.versions.autograd import after_backward, backward_fills_every_leaf, before_node, is_backward_running
+from anyshard.runtime.collectives import Collectives
+from anyshard.runtime.handle import Handle
+from anyshard.state.local import write_grad
+from anyshard.state.param import ShardedParam
+from anyshard.versions.autograd import (
+    after_backward,
+    backward_fills_every_leaf,
+    before_node,
+    is_backward_running,
+    outside_autograd,
+)
 
-if TYPE_CHECKING:
-    from anyshard.runtime.engine import Engine
-
-# Uses buckets on behalf of the graph that `create_graph=True` builds, which has none of our hooks.
+# Uses handles on behalf of the graph that `create_graph=True` builds, which has none of our hooks.
 _SECOND_ORDER = object()
 
 
 class Backward:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._traffic = engine, engine.traffic
+    def __init__(self, collectives: Collectives, prefetch: str | None, on_start: Callable[[], None]) -> None:
+        self._collectives, self._handles, self._prefetch = collectives, collectives.handles, prefetch
+        self._on_start = on_start
         self.syncs = True
         self.passes = 0
-        #: The first call since the last pass whose graph has each bucket.
-        self.awaited: dict[Bucket, int] = {}
+        #: The first call since the last pass whose graph has each handle.
+        self.awaited: dict[Handle, int] = {}
         self._active: list[Call] = []
-        self._pinned: set[Bucket] = set()
+        self._pinned: set[Handle] = set()
         self._pins_are_spent = False
         self._finisher: weakref.ref[Any] | None = None
         self._is_full = True
         self._has_pending = False
         self._has_warned = False
 
-    def watch(self, weight: Weight) -> None:
+    def watch(self, param: ShardedParam) -> None:
         hooks = {
-            weight.whole: self._on_whole_gradient,
-            weight.piece: functools.partial(self._on_piece_gradient, weight),
+            param.unsharded: self._on_unsharded_gradient,
+            param.local: functools.partial(self._on_local_gradient, param),
         }
         for tensor, hook in hooks.items():
             if tensor.is_floating_point() or tensor.is_complex():
                 torch.Tensor.register_hook(tensor.requires_grad_(), hook)  # type: ignore[no-untyped-call]
-                tensor.requires_grad_(weight.trainable)
+                tensor.requires_grad_(param.trainable)
 
     def link(self, call: Call, node: Any, is_inner: bool = False) -> None:
         call.is_in_graph = True
@@ -64,15 +69,15 @@ class Backward:
         if call in self._active:
             for other in [other for other in reversed(self._active) if other.order >= call.order]:
                 self._end(other)
-            self._traffic.lanes.release_buffer()
+            self._collectives.streams.release_buffer()
 
-    def borrow(self, bucket: Bucket) -> None:
+    def borrow(self, handle: Handle) -> None:
         """For code that reads a weight during backward, outside any forward."""
         self.start()
-        self._traffic.gather(bucket, in_backward=True)
-        self._traffic.wait_for(bucket)
-        if not bucket.users:
-            bucket.users.add(self)
+        self._collectives.unshard(handle, in_backward=True)
+        self._collectives.wait_for(handle)
+        if not handle.users:
+            handle.users.add(self)
 
     def start(self) -> None:
         if self._finisher is not None and self._finisher() is not None:
@@ -82,27 +87,27 @@ class Backward:
         self._finisher = weakref.ref(finisher)  # it dies with a pass that fails
         after_backward(finisher)
         self._is_full = backward_fills_every_leaf()
-        self._traffic.lockstep.open_backward(finisher, (self.syncs, self._is_full, self._has_pending))
+        self._collectives.order.open_backward(finisher, (self.syncs, self._is_full, self._has_pending))
         if self._is_full:
-            self._engine.note_inner_backward()
+            self._on_start()
 
     def recover(self) -> None:
         """Forget a pass that an exception cut short, such as running out of memory."""
         if self._finisher is not None:
-            self._traffic.lockstep.abandon(self._finisher() or self)
+            self._collectives.order.abandon(self._finisher() or self)
             self._finisher = None
-            self._traffic.lanes.wait_for_reductions()
-            for bucket in self._engine.buckets:
-                bucket.users -= {self, *self._active}
-                for weight in bucket.weights:
-                    write_grad(weight.whole, None)
+            self._collectives.streams.wait_for_reductions()
+            for handle in self._handles:
+                handle.users -= {self, *self._active}
+                for param in handle.params:
+                    write_grad(param.unsharded, None)
             self._active.clear()
 
     def unpin(self, spent_only: bool = False) -> None:
         if self._pinned and (self._pins_are_spent or not spent_only):
-            for bucket in self._pinned:
-                bucket.users.discard(_SECOND_ORDER)
-                self._traffic.free_if_idle(bucket)
+            for handle in self._pinned:
+                handle.users.discard(_SECOND_ORDER)
+                self._collectives.reshard_if_idle(handle)
             self._pinned.clear()
 
     def complete_gradients(self) -> None:
@@ -110,12 +115,12 @@ class Backward:
         if not self._has_pending and self._finisher is None:
             return
         if is_backward_running():  # a hook reads what has been reduced so far
-            self._traffic.lanes.wait_for_reductions()
-            self._traffic.lanes.wait_for_uploads()
+            self._collectives.streams.wait_for_reductions()
+            self._collectives.streams.wait_for_uploads()
         else:
             self.recover()
             if self._has_pending:
-                self._traffic.lockstep.open(self, "Reading gradients after no_sync()", (), is_routine=False)
+                self._collectives.order.open(self, "Reading gradients after no_sync()", (), is_routine=False)
                 with outside_autograd():
                     self._flush(self, syncs=True)
 
@@ -123,62 +128,61 @@ class Backward:
         self.start()
         if call in self._active:
             return
-        call.entry.scope.leaks = is_inner or bool(call.entry.scope.leaks)
+        call.method.unit.leaks = is_inner or bool(call.method.unit.leaks)
         if call.parent is not None and not call.parent.is_running:
             self._begin(call.parent)
         elif call.parent is None and not call.is_recomputed:
-            call.entry.is_routine = True
-        prefetch = self._engine.config.prefetch
+            call.method.is_routine = True
         left = [] if call.is_recomputed else [other for other in self._active if other.order > call.order]
         self._active.append(call)
-        for bucket in call.buckets:
-            bucket.users.add(call)
-        if prefetch == "post":
-            self._gather(call)
+        for handle in call.handles:
+            handle.users.add(call)
+        if self._prefetch == "post":
+            self._unshard(call)
         for other in reversed(left):
             self._end(other)
-        self._gather(call)
-        for bucket in call.buckets:
-            self._traffic.wait_for(bucket)
-            for weight in bucket.weights:
-                weight.mirror()
+        self._unshard(call)
+        for handle in call.handles:
+            self._collectives.wait_for(handle)
+            for param in handle.params:
+                param.mirror()
             if torch.is_grad_enabled():
-                self._pinned.add(bucket)
-                bucket.users.add(_SECOND_ORDER)
+                self._pinned.add(handle)
+                handle.users.add(_SECOND_ORDER)
                 self._pins_are_spent = False
         if call.is_recomputed:
             after_backward(functools.partial(self._end, call))
-        elif prefetch == "pre" and call.previous is not None:
-            self._gather(call.previous)
+        elif self._prefetch == "pre" and call.previous is not None:
+            self._unshard(call.previous)
 
-    def _gather(self, call: Call) -> None:
-        for bucket in call.buckets:
-            self._traffic.gather(bucket, in_backward=True)
+    def _unshard(self, call: Call) -> None:
+        for handle in call.handles:
+            self._collectives.unshard(handle, in_backward=True)
 
     def _end(self, call: Call) -> None:
         if call not in self._active:
             return
         self._active.remove(call)
-        for bucket in call.buckets:
-            bucket.users.discard(call)
-            if not bucket.users:
+        for handle in call.handles:
+            handle.users.discard(call)
+            if not handle.users:
                 # An earlier call will bring the missing gradients, and one reduction can serve both.
-                expects_more = self.awaited.get(bucket, call.order) < call.order and not call.is_recomputed
-                if bucket.has_gradients() and (not expects_more or bucket.has_every_gradient()):
-                    self._collect(bucket, self.syncs)
-                self._traffic.free_if_idle(bucket)
+                expects_more = self.awaited.get(handle, call.order) < call.order and not call.is_recomputed
+                if handle.has_gradients() and (not expects_more or handle.has_every_gradient()):
+                    self._collect(handle, self.syncs)
+                self._collectives.reshard_if_idle(handle)
 
-    def _collect(self, bucket: Bucket, syncs: bool) -> None:
+    def _collect(self, handle: Handle, syncs: bool) -> None:
         if syncs:
-            self._traffic.reduce(bucket)
+            self._collectives.reduce(handle)
         else:
             with outside_autograd():
-                bucket.set_aside()
+                handle.set_aside()
             self._has_pending = True
 
     def _finish(self) -> None:
-        for bucket in self._engine.buckets:
-            bucket.users -= {self, *self._active}
+        for handle in self._handles:
+            handle.users -= {self, *self._active}
         self._active.clear()
         finisher, self._finisher = self._finisher and self._finisher(), None
         if self._is_full:
@@ -190,44 +194,48 @@ class Backward:
 
     def _flush(self, sequence: object, syncs: bool) -> None:
         try:
-            for bucket in reversed(self._engine.buckets):
-                if bucket.has_gradients() or (syncs and bucket.pending is not None):
-                    self._collect(bucket, syncs)
-                self._traffic.free_if_idle(bucket)
+            for handle in reversed(self._handles):
+                if handle.has_gradients() or (syncs and handle.pending is not None):
+                    self._collect(handle, syncs)
+                self._collectives.reshard_if_idle(handle)
         except BaseException:
-            self._traffic.lockstep.abandon(sequence)
+            self._collectives.order.abandon(sequence)
             raise
         self._has_pending = self._has_pending and not syncs
-        self._traffic.lockstep.close(sequence, self._traffic)
-        self._traffic.lanes.wait_for_reductions()
-        self._traffic.lanes.wait_for_uploads()
+        self._collectives.order.close(sequence, self._collectives)
+        self._collectives.streams.wait_for_reductions()
+        self._collectives.streams.wait_for_uploads()
 
     def _warn_of_zeros(self) -> None:
-        unused = self._traffic.zeroed - self._traffic.reached
-        self._traffic.zeroed, self._traffic.reached = set(), set()
+        unused = self._collectives.zeroed - self._collectives.reached
+        self._collectives.zeroed, self._collectives.reached = set(), set()
         if unused and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"anyshard: this rank did not use {some_of(sorted(weight.name for weight in unused))}. A weight "
+                f"anyshard: this rank did not use {some_of(sorted(param.name for param in unused))}. A weight "
                 "that no rank uses may get a zero gradient in place of none, so weight decay and momentum move it. "
                 "Freeze it, or pass find_unused_parameters=True.",
                 stacklevel=2,
             )
 
-    def _on_whole_gradient(self, gradient: torch.Tensor) -> None:
+    def _on_unsharded_gradient(self, gradient: torch.Tensor) -> None:
         self.start()
 
-    def _on_piece_gradient(self, weight: Weight, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    def _on_local_gradient(self, param: ShardedParam, gradient: torch.Tensor | None) -> torch.Tensor | None:
         """A loss used the parameter outside any call, as CLIP does with its temperature."""
         if gradient is None or not backward_fills_every_leaf():
             return None
-        if weight.is_split:
+        if param.is_split:
             raise ShardingError(
-                f"The loss used {weight.name!r} outside the model's methods, where it is only this rank's piece. Use "
+                f"The loss used {param.name!r} outside the model's methods, where it is only this rank's piece. Use "
                 "it in a method of the model (name a child's method in the methods option), or list it in exclude."
             )
+        return self.add_gradient(param, gradient)
+
+    def add_gradient(self, param: ShardedParam, gradient: torch.Tensor) -> torch.Tensor:
+        """A hook for a whole gradient that came by no unit. It is reduced at the end of the pass."""
         self.start()
         with outside_autograd():
-            weight.bucket.add_pending(weight, gradient)
+            self._collectives.handle_of[param].add_pending(param, gradient)
         self._has_pending = True
         return torch.zeros_like(gradient)

@@ -7,22 +7,22 @@ from typing import Any, Callable
 
 from torch import nn
 
-from anyshard.runtime.bucket import Bucket
-from anyshard.runtime.scope import Scope
+from anyshard.runtime.handle import Handle
+from anyshard.runtime.unit import Unit
 
 
 @dataclasses.dataclass(eq=False)
-class Entry:
+class Method:
     """A way into the model."""
 
     label: str
     module: nn.Module
     function: Callable[..., Any]
-    scope: Scope
+    unit: Unit
     #: A forward gathers its whole unit at once. Other methods gather what they touch.
     is_forward: bool
     casts_inputs: bool = False
-    #: It runs backward and optimizers itself, so `parameters()` must give it the pieces.
+    #: It runs backward and optimizers itself, so `parameters()` must give it the local parameters.
     is_step: bool = False
     #: It is known to be part of training steps.
     is_routine: bool = False
@@ -34,13 +34,13 @@ class Entry:
 class Call:
     """The graph's hooks keep a call alive, so it must hold no tensor of that graph."""
 
-    entry: Entry
+    method: Method
     parent: Call | None
     order: int
     #: It repeats a forward during backward, for activation checkpointing.
     is_recomputed: bool
-    #: The buckets that it used, in order.
-    buckets: dict[Bucket, None] = dataclasses.field(default_factory=dict)
+    #: The flat parameters that it used, in order.
+    handles: dict[Handle, None] = dataclasses.field(default_factory=dict)
     is_running: bool = True
     is_in_graph: bool = False
     #: The call that ended just before this one, whose backward should come next.
@@ -49,7 +49,7 @@ class Call:
     #: While it runs, the graph nodes of what its inner modules returned.
     inner_nodes: list[Any] = dataclasses.field(default_factory=list)
 
-    def close_scope(self) -> None:
+    def close_unit(self) -> None:
         if self.undo is not None:
-            self.entry.scope.close(self.undo)
+            self.method.unit.close(self.undo)
             self.undo = None

@@ -9,72 +9,72 @@ import torch
 
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
-from anyshard.runtime.pieces import Weight
+from anyshard.state.param import ShardedParam
 
 # Looking for a rounded edit reads from the device, so it stops after this many looks.
 _LOOKS_FOR_ROUNDING = 3
 
 
 class Edits:
-    """One bucket's. `views` are its weights' places in the gathered buffer."""
+    """One flat parameter's. `views` are its weights' places in the gathered buffer."""
 
-    def __init__(self, weights: Sequence[Weight], views: Sequence[torch.Tensor], is_transient: bool) -> None:
-        self._weights, self._views, self._is_transient = weights, views, is_transient
+    def __init__(self, params: Sequence[ShardedParam], views: Sequence[torch.Tensor], is_transient: bool) -> None:
+        self._params, self._views, self._is_transient = params, views, is_transient
         self._versions: list[int] = []
         self._before: list[torch.Tensor] | None = None
         self._looks = 0
 
     def restart(self, is_watching: bool) -> None:
         """From here on, a change is an edit. Edits through `.data` leave no trace, and show only while watching."""
-        self._versions = [weight.whole._version for weight in self._weights]
+        self._versions = [param.unsharded._version for param in self._params]
         self._before = None
         if is_watching:
             self.watch()
 
     def watch(self) -> None:
-        if self._before is None and any(map(self._is_copy, self._weights, self._views)):
-            self._before = [_own_part(weight, view).clone() for weight, view in zip(self._weights, self._views)]
+        if self._before is None and any(map(self._is_copy, self._params, self._views)):
+            self._before = [_own_part(param, view).clone() for param, view in zip(self._params, self._views)]
 
-    def _is_copy(self, weight: Weight, view: torch.Tensor) -> bool:
-        return self._is_transient or weight.range.data_ptr() != view.data_ptr()
+    def _is_copy(self, param: ShardedParam, view: torch.Tensor) -> bool:
+        return self._is_transient or param.shard.data_ptr() != view.data_ptr()
 
     def keep(self, goes_on_watching: bool) -> None:
         has_looked = False
-        for index, (weight, view) in enumerate(zip(self._weights, self._views)):
-            is_marked = _take_back(weight, view) or weight.whole._version != self._versions[index]
-            if self._is_copy(weight, view) and (is_marked or self._before is not None):
-                now = _own_part(weight, view)
-                before = weight.range.to(now) if self._before is None else self._before[index]
+        for index, (param, view) in enumerate(zip(self._params, self._views)):
+            is_marked = _take_back(param, view) or param.unsharded._version != self._versions[index]
+            if self._is_copy(param, view) and (is_marked or self._before is not None):
+                now = _own_part(param, view)
+                before = param.shard.to(now) if self._before is None else self._before[index]
                 # Only what changed: the rest keeps its precision, and what an optimizer has done to it since.
-                changed = (now != before).to(weight.range.device)
-                weight.range.copy_(torch.where(changed, now.to(weight.range), weight.range))
+                changed = (now != before).to(param.shard.device)
+                param.shard.copy_(torch.where(changed, now.to(param.shard), param.shard))
                 has_looked = True
-                if now.dtype != weight.range.dtype and self._looks < _LOOKS_FOR_ROUNDING and changed.any():
+                if now.dtype != param.shard.dtype and self._looks < _LOOKS_FOR_ROUNDING and changed.any():
                     self._looks = _LOOKS_FOR_ROUNDING
-                    _warn_of_rounding(weight, now.dtype)
+                    _warn_of_rounding(param, now.dtype)
         self._looks += has_looked
         self.restart(goes_on_watching)
 
 
-def _own_part(weight: Weight, view: torch.Tensor) -> torch.Tensor:
-    return view.view(-1)[weight.start : weight.stop]
+def _own_part(param: ShardedParam, view: torch.Tensor) -> torch.Tensor:
+    return view.view(-1)[param.start : param.stop]
 
 
-def _take_back(weight: Weight, view: torch.Tensor) -> bool:
+def _take_back(param: ShardedParam, view: torch.Tensor) -> bool:
     """Undo `whole.data = other`, keeping the values."""
-    whole = weight.whole
+    whole = param.unsharded
     if whole.data_ptr() == view.data_ptr():
         return False
     other, whole.data = whole.data, view
     if other.shape != view.shape:
-        raise ShardingError(f"{weight.name!r} changed shape inside a call. Resize it before wrapping.")
+        raise ShardingError(f"{param.name!r} changed shape inside a call. Resize it before wrapping.")
     view.copy_(other)
     return True
 
 
-def _warn_of_rounding(weight: Weight, dtype: torch.dtype) -> None:
+def _warn_of_rounding(param: ShardedParam, dtype: torch.dtype) -> None:
     warnings.warn(
-        f"anyshard: a call edits {weight.name!r} while it is in {dtype_name(dtype)}, so small changes are lost. For a "
+        f"anyshard: a call edits {param.name!r} while it is in {dtype_name(dtype)}, so small changes are lost. For a "
         "moving average use update_ema(), and for other edits `with model.gathered(writeback=True):`.",
         stacklevel=2,
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from anyshard.scan import sources
 from anyshard.scan.catalog import LIBRARIES, Symbol, may_matter, symbol_at
-from anyshard.scan.outline import Alias, Binding, Import, Mention, Outline, Scope
+from anyshard.scan.outline import Alias, Binding, FileOutline, Import, Mention, Scope
 from anyshard.scan.sources import Source
 from anyshard.scan.syntax import Chain
 
@@ -35,7 +35,7 @@ class Codebase:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.sources = list(sources.find(root))
-        self.outlines: dict[Source, Outline] = {}
+        self.outlines: dict[Source, FileOutline] = {}
         self._keys = {source: _key_of(source.path) for source in self.sources}
         self._modules = {key: source for source, key in reversed(self._keys.items())}  # x.py wins over x.pyi
         packages = {key for source, key in self._keys.items() if source.path.stem == "__init__"}
@@ -49,7 +49,7 @@ class Codebase:
         self._called_from: dict[tuple[Source, str], set[str]] = {}
         wanted = {source for source in self.sources if may_matter(source.text) or not root.is_dir()}
         while wanted:
-            self.outlines.update({each: Outline(module) for each in wanted if (module := each.parse())})
+            self.outlines.update({each: FileOutline(module) for each in wanted if (module := each.parse())})
             self._targets.clear()
             self._survey()
             wanted = {each for each in (*self._importers(), *self._helpers()) if self._is_unread(each)}

@@ -82,7 +82,7 @@ class Keywords(NamedTuple):
     is_complete: bool
 
 
-class Outline:
+class FileOutline:
     def __init__(self, module: cst.Module) -> None:
         self.module = module
         self.scope = Scope()
@@ -106,7 +106,7 @@ class Outline:
 
     def _walk(self, node: cst.CSTNode | None, place: Place) -> None:
         if node is not None:
-            _HANDLERS.get(type(node), Outline._descend)(self, node, place)
+            _HANDLERS.get(type(node), FileOutline._descend)(self, node, place)
 
     def _descend(self, node: cst.CSTNode, place: Place) -> None:
         for child in children(node):
@@ -251,25 +251,25 @@ class Outline:
         self._walk(node.annotation, place._replace(is_annotation=True))
 
 
-_HANDLERS: dict[type, Callable[[Outline, Any, Place], object]] = {
-    **dict.fromkeys((cst.Name, cst.Attribute), Outline._mention),
-    **dict.fromkeys((cst.If, cst.IfExp), Outline._if),
-    **dict.fromkeys((cst.FunctionDef, cst.Lambda), Outline._function),
-    **dict.fromkeys((cst.Global, cst.Nonlocal), Outline._global),
-    **dict.fromkeys((cst.Assign, cst.AnnAssign, cst.NamedExpr), Outline._assign),
-    **dict.fromkeys((cst.For, cst.CompFor), Outline._loop),
-    **dict.fromkeys((cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp), Outline._comprehension),
-    cst.IndentedBlock: Outline._block,
-    cst.With: Outline._with,
-    cst.ClassDef: Outline._class,
-    cst.Import: Outline._import,
-    cst.ImportFrom: Outline._import_from,
-    cst.AsName: Outline._as_name,
-    cst.Annotation: Outline._annotation,
-    cst.Arg: Outline._argument,
-    cst.Call: Outline._call,
-    cst.Dict: Outline._dict,
-    cst.SimpleString: Outline._string,
+_HANDLERS: dict[type, Callable[[FileOutline, Any, Place], object]] = {
+    **dict.fromkeys((cst.Name, cst.Attribute), FileOutline._mention),
+    **dict.fromkeys((cst.If, cst.IfExp), FileOutline._if),
+    **dict.fromkeys((cst.FunctionDef, cst.Lambda), FileOutline._function),
+    **dict.fromkeys((cst.Global, cst.Nonlocal), FileOutline._global),
+    **dict.fromkeys((cst.Assign, cst.AnnAssign, cst.NamedExpr), FileOutline._assign),
+    **dict.fromkeys((cst.For, cst.CompFor), FileOutline._loop),
+    **dict.fromkeys((cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp), FileOutline._comprehension),
+    cst.IndentedBlock: FileOutline._block,
+    cst.With: FileOutline._with,
+    cst.ClassDef: FileOutline._class,
+    cst.Import: FileOutline._import,
+    cst.ImportFrom: FileOutline._import_from,
+    cst.AsName: FileOutline._as_name,
+    cst.Annotation: FileOutline._annotation,
+    cst.Arg: FileOutline._argument,
+    cst.Call: FileOutline._call,
+    cst.Dict: FileOutline._dict,
+    cst.SimpleString: FileOutline._string,
 }
 
 

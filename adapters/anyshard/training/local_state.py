@@ -9,14 +9,12 @@ from typing import Any
 import torch
 
 from anyshard.errors import ShardingError
-from anyshard.runtime.pieces import Piece, find_weight, weight_of
-
-STAMP = "anyshard_pieces"
+from anyshard.state import STAMP, find_param
 
 
 def _stamp_of(group: dict[str, Any]) -> int | None:
-    weights = [weight for weight in map(find_weight, group["params"]) if weight is not None and weight.is_split]
-    return zlib.crc32(repr([(weight.start, weight.stop) for weight in weights]).encode()) if weights else None
+    params = [param for param in map(find_param, group["params"]) if param is not None and param.is_split]
+    return zlib.crc32(repr([(param.start, param.stop) for param in params]).encode()) if params else None
 
 
 def _stamp_state_dicts(optimizer: Any) -> None:
@@ -43,13 +41,15 @@ def check_state(optimizer: Any) -> None:
                 "rank that calls it. Use model.save(path, optimizer=optimizer) and model.load."
             )
         group.pop(STAMP, None)
-    for weight in (weight_of(piece) for piece in optimizer.state if isinstance(piece, Piece)):
+    for param in filter(None, map(find_param, list(optimizer.state))):
         shapes = [
-            each.shape for key, each in optimizer.state[weight.piece].items() if key != "step" and torch.is_tensor(each)
+            each.shape
+            for key, each in optimizer.state.get(param.local, {}).items()
+            if key != "step" and torch.is_tensor(each)
         ]
-        if weight.shape != weight.piece.shape and weight.shape in shapes:
+        if param.shape != param.local.shape and param.shape in shapes:
             raise ShardingError(
-                f"This optimizer has whole state for {weight.name!r}, as from before the model was wrapped. "
+                f"This optimizer has whole state for {param.name!r}, as from before the model was wrapped. "
                 "Call model.adopt(optimizer)."
             )
     _stamp_state_dicts(optimizer)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import re
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,19 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard import guesses
 from anyshard.errors import ShardingError, did_you_mean
-from anyshard.runtime.engine import Engine
-from anyshard.runtime.pieces import find_weight
+from anyshard.state import ShardedState, cut_state, find_param
 from anyshard.training.local_state import check_state
 from anyshard.versions.optim import fastest_flags
 
-_NEED_WHOLE_TENSORS = re.compile(
-    r"adafactor|muon|lamb($|[^d])|lar[sc]|lbfgs|shampoo|soap|novograd|^sam$|prodigy|dadapt"
-)
 
-
-def build_optimizer(engine: Engine, cls: Any, groups: Iterable[Any] | None, options: dict[str, Any]) -> Any:
-    by_name = {name: weight.piece for weight in engine.weights for name in weight.slot.names}
+def build_optimizer(sharded: ShardedState, cls: Any, groups: Iterable[Any] | None, options: dict[str, Any]) -> Any:
+    by_name = {name: param.local for param in sharded.params for name in param.slot.names}
 
     def resolve(item: Any) -> Any:
         if isinstance(item, Mapping):
@@ -34,11 +29,11 @@ def build_optimizer(engine: Engine, cls: Any, groups: Iterable[Any] | None, opti
             raise ShardingError(f"groups has {item!r}, which is no parameter.{did_you_mean(item, by_name)}")
         return by_name[item] if isinstance(item, str) else item
 
-    pieces = [weight.piece for weight in engine.weights]
-    members = pieces if groups is None else [resolve(item) for item in groups]
+    parameters = [param.local for param in sharded.params]
+    members = parameters if groups is None else [resolve(item) for item in groups]
     if not {"fused", "foreach", "differentiable"} & options.keys():
         options = {
-            **fastest_flags(cls, [piece for piece in pieces if piece.is_floating_point() or piece.is_complex()]),
+            **fastest_flags(cls, [local for local in parameters if local.is_floating_point() or local.is_complex()]),
             **options,
         }
     refuse_by_name(cls, _split_names(members))
@@ -47,26 +42,26 @@ def build_optimizer(engine: Engine, cls: Any, groups: Iterable[Any] | None, opti
     return optimizer
 
 
-def adopt(engine: Engine, optimizer: Any) -> Any:
-    weights = [(group, [find_weight(parameter) for parameter in group["params"]]) for group in optimizer.param_groups]
-    if not any(weight and weight.bucket.engine is engine for _, members in weights for weight in members):
+def adopt(sharded: ShardedState, optimizer: Any) -> Any:
+    params = [(group, [find_param(parameter) for parameter in group["params"]]) for group in optimizer.param_groups]
+    if not any(param and param.owner is sharded for _, members in params for param in members):
         raise ShardingError(
             "This optimizer holds none of this model's parameters. Build it on the module that you wrap."
         )
-    for group, members in weights:
-        for position, weight in enumerate(members):
-            if weight is not None and weight.bucket.engine is engine:
+    for group, members in params:
+        for position, param in enumerate(members):
+            if param is not None and param.owner is sharded:
                 state = optimizer.state.pop(group["params"][position], None)
-                group["params"][position] = weight.piece
+                group["params"][position] = param.local
                 if state and not any(isinstance(value, torch.Tensor) and value.is_meta for value in state.values()):
-                    optimizer.state[weight.piece] = weight.cut_state(state)
+                    optimizer.state[param.local] = cut_state(param, state)
     check_optimizer(optimizer)
     return optimizer
 
 
 def _split_names(members: Iterable[Any]) -> list[str]:
     flat = (each for item in members for each in (item["params"] if isinstance(item, Mapping) else [item]))
-    return [weight.name for weight in map(find_weight, flat) if weight is not None and weight.is_split]
+    return [param.name for param in map(find_param, flat) if param is not None and param.is_split]
 
 
 def _refusal(cls: type, name: str) -> ShardingError:
@@ -77,7 +72,7 @@ def _refusal(cls: type, name: str) -> ShardingError:
 
 
 def refuse_by_name(cls: Any, split: list[str]) -> None:
-    if split and any(_NEED_WHOLE_TENSORS.search(base.__name__.lower()) for base in getattr(cls, "__mro__", ())):
+    if split and guesses.needs_whole_tensors(cls):
         raise _refusal(cls, split[0])
 
 
@@ -92,7 +87,7 @@ def _check_elementwise(optimizer: Any) -> None:
     for group in optimizer.param_groups:
         settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         kind = repr({key: bool(value) if isinstance(value, float) else value for key, value in settings.items()})
-        is_ours = type(optimizer).__module__.startswith("torch.optim.")
+        is_ours = guesses.is_defined_in(type(optimizer), "torch.optim")
         if (split := _split_names([group])) and kind not in tried and not is_ours:
             tried.add(kind)
             if _trains_pieces_differently(optimizer, settings):
@@ -123,7 +118,7 @@ def _trains_pieces_differently(optimizer: Any, settings: dict[str, Any]) -> bool
 
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         whole, again = train(lambda flat: [flat.view(5, 6)]), train(lambda flat: [flat.view(5, 6)])
-        pieces = train(lambda flat: flat.view(-1, 1).split([7, 23]))
+        parameters = train(lambda flat: flat.view(-1, 1).split([7, 23]))
     if whole is None or again is None or not torch.equal(whole, again):
         return False  # it cannot be tried this way, or it draws noise
-    return pieces is None or not torch.allclose(whole, pieces, rtol=1e-3, atol=1e-6)
+    return parameters is None or not torch.allclose(whole, parameters, rtol=1e-3, atol=1e-6)

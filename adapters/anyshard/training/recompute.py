@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from anyshard import nested
 from anyshard.config import ShardConfig
-from anyshard.runtime import nested
 from anyshard.versions import transforms
 
 Function = Callable[..., Any]
@@ -28,7 +28,7 @@ def transform(config: ShardConfig, unit: nn.Module, forward: Function) -> Functi
     if config.activation_checkpointing is None:
         return plain
     options = transforms.selective_checkpoint_options() if config.activation_checkpointing == "selective" else {}
-    pieces, modules = list(unit.parameters()), list(unit.modules())
+    parameters, modules = list(unit.parameters()), list(unit.modules())
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
@@ -36,7 +36,7 @@ def transform(config: ShardConfig, unit: nn.Module, forward: Function) -> Functi
     traced = compiled(checkpointed)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or not any(piece.requires_grad for piece in pieces):
+        if not torch.is_grad_enabled() or not any(local.requires_grad for local in parameters):
             return plain(*args, **kwargs)
         buffers = [
             (m._buffers, name, value) for m in modules for name, value in m._buffers.items() if value is not None

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from anyshard import nested
 from anyshard.errors import ShardingError
-from anyshard.runtime import nested
-from anyshard.topology import Topology
+from anyshard.ranks.topology import Topology
 from anyshard.versions import optim
 
 

@@ -20,8 +20,8 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-from anyshard import shared_gpu
 from anyshard.errors import ShardingError
+from anyshard.ranks import shared_gpu
 from anyshard.verification.parcel import Parcel
 from anyshard.versions.threads import threads_named
 

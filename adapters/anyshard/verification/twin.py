@@ -10,10 +10,10 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
+from anyshard.nested import cast_floats
 from anyshard.plan.build import cast_buffer_dtype, find_methods, make_plan
 from anyshard.plan.cost import reduce_dtype_of
-from anyshard.runtime.nested import cast_floats
-from anyshard.topology import Team
+from anyshard.ranks.topology import Team
 from anyshard.verification.measures import Tolerance, size_of, widened
 from anyshard.verification.setup import Setup
 

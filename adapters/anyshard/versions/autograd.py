@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
@@ -34,6 +36,19 @@ def is_backward_running() -> bool:
 def backward_fills_every_leaf() -> bool:
     """False under `torch.autograd.grad` and `backward(inputs=...)`."""
     return bool(private(torch.autograd, "_is_checkpoint_valid")())
+
+
+def outside_autograd() -> contextlib.AbstractContextManager[None]:
+    """Buffers that are made under `inference_mode` could never be used for training."""
+    if torch.is_inference_mode_enabled():
+        return _outside_inference()
+    return torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _outside_inference() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def storage_of(tensor: torch.Tensor) -> Any:

@@ -11,8 +11,6 @@ import torch
 
 from anyshard.versions.release import TORCH
 
-GRADIENT_CLIPPER = "torch.nn.utils.clip_grad"
-LOSS_SCALERS = ("torch.amp.grad_scaler", "torch.cuda.amp.grad_scaler")
 _ROW = 4096
 _LONGEST_RUN = 16 * _ROW
 

@@ -17,7 +17,7 @@ from mmcv_jobs import Regressor, assert_same_checkpoints, build_runner, installe
 from anyshard import ShardedModel, ShardingError
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.dropin.mmcv import MMShardedModel
-from anyshard.dropin.openmmlab.holdings import Holdings
+from anyshard.dropin.openmmlab.split_tensors import Holdings
 from parity import SHARDING_BACKENDS, TORCH, assert_close, seeded
 from ranks import on_ranks, rank, run_on_ranks
 

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
-from anyshard.checkpoint.foreign.entries import Entry
-from anyshard.checkpoint.foreign.holders import Holder
+from anyshard.checkpoint.foreign.entries import StoredEntry
+from anyshard.checkpoint.foreign.holders import StoredFlat
 from anyshard.checkpoint.foreign.matching import MisfitError
 
 _MAX_STATES = 20_000
@@ -18,7 +18,9 @@ _State = tuple[tuple[tuple[int, int, int], ...], int]
 _ENTER, _LEAVE = "enter", "leave"
 
 
-def in_given_units(entries: list[Entry], unit_of: Mapping[int, Any], units: list[list[Holder]]) -> dict[Entry, Holder]:
+def in_given_units(
+    entries: list[StoredEntry], unit_of: Mapping[int, Any], units: list[list[StoredFlat]]
+) -> dict[StoredEntry, StoredFlat]:
     numbered = [(number, holder) for number, unit in enumerate(units) for holder in unit]
     pairs = list(zip(entries, numbered))
     fits = all(unit_of[entry.label] in (None, number) and entry.fits(holder) for entry, (number, holder) in pairs)
@@ -36,26 +38,29 @@ def _listed(counts: list[int]) -> str:
 
 
 def in_any_units(
-    entries: list[Entry], unit_of: Mapping[int, Any], holders: Sequence[Holder], wrappable: Container[str] | None
-) -> dict[Entry, Holder] | None:
+    entries: list[StoredEntry],
+    unit_of: Mapping[int, Any],
+    holders: Sequence[StoredFlat],
+    wrappable: Container[str] | None,
+) -> dict[StoredEntry, StoredFlat] | None:
     """Tries every way to wrap those modules, or any. None unless all that fit give the same match."""
     trained = [entry for entry in entries if unit_of[entry.label] is not None]
     units = [list(unit) for _, unit in itertools.groupby(trained, lambda entry: unit_of[entry.label])]
     spare = len(holders) - len(trained)
     # Matches so far share their beginnings: each is a number, which stands for an earlier one and one more pair.
-    numbers: dict[tuple[int, Entry, Holder], int] = {}
+    numbers: dict[tuple[int, StoredEntry, StoredFlat], int] = {}
     reached: dict[_State, set[int]] = {((), 0): {0}}
     depth = seen = 0
     for event, path in _walk(holders):
         following: dict[_State, set[int]] = collections.defaultdict(set)
-        seen += isinstance(event, Holder)
+        seen += isinstance(event, StoredFlat)
         for (opened, begun), matches in reached.items():
             at, unit, placed = opened[-1] if opened else (-1, 0, 0)
             if event == _ENTER:
                 following[opened, begun] |= matches
                 if begun < len(units) and (wrappable is None or path in wrappable):
                     following[(*opened, (depth, begun, 0)), begun + 1] |= matches
-            elif isinstance(event, Holder):
+            elif isinstance(event, StoredFlat):
                 unplaced = sum(len(units[number]) - count for _, number, count in opened)
                 if seen - (sum(map(len, units[:begun])) - unplaced) <= spare:
                     following[opened, begun] |= matches
@@ -81,7 +86,7 @@ def in_any_units(
     return found
 
 
-def _walk(holders: Sequence[Holder]) -> Iterator[tuple[str | Holder, str]]:
+def _walk(holders: Sequence[StoredFlat]) -> Iterator[tuple[str | StoredFlat, str]]:
     """Through the module tree that the names spell, with the path of each module that is entered."""
     here: list[str] = []
     yield _ENTER, ""

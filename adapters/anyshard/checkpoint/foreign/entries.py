@@ -7,7 +7,7 @@ from typing import Any
 
 from anyshard.checkpoint.contents import StoredTensor, in_memory
 from anyshard.checkpoint.equality import same_value
-from anyshard.checkpoint.foreign.holders import Holder
+from anyshard.checkpoint.foreign.holders import StoredFlat
 from anyshard.checkpoint.foreign.rankfiles import RankFiles
 from anyshard.checkpoint.foreign.spread import Spread
 from anyshard.errors import ShardingError
@@ -37,13 +37,13 @@ class _Column:
     def is_pieces(self) -> bool:
         return all(set(value.shape[1:]) <= {1} and not isinstance(value, Spread) for value in self.present)
 
-    def is_whole_of(self, holder: Holder) -> bool:
+    def is_whole_of(self, holder: StoredFlat) -> bool:
         first = self.values[holder.ranks[0]]
         if holder.sizes is not None or first is None or first.shape != holder.shapes[holder.key]:
             return False
         return len(holder.ranks) == 1 or self.is_same
 
-    def is_pieces_of(self, holder: Holder) -> bool:
+    def is_pieces_of(self, holder: StoredFlat) -> bool:
         if not self.is_pieces:
             return False
         if holder.ranks not in self._sizes:
@@ -54,7 +54,7 @@ class _Column:
         return sizes == holder.sizes if holder.sizes is not None else len(sizes) > 1 and sum(sizes) == holder.numel
 
 
-class Entry:
+class StoredEntry:
     def __init__(self, label: Any, states: list[dict[str, Any]], files: RankFiles) -> None:
         self.label, self._files = label, files
         keys = dict.fromkeys(key for state in states for key in state)
@@ -75,7 +75,7 @@ class Entry:
     def looks_flat(self) -> bool:
         return all(len({value.shape for value in each.present}) == 1 and each.is_pieces for each in self._shaped)
 
-    def fits(self, holder: Holder) -> bool:
+    def fits(self, holder: StoredFlat) -> bool:
         return not self._shaped or any(each.is_whole_of(holder) or each.is_pieces_of(holder) for each in self._shaped)
 
     def describe(self) -> str:
@@ -89,7 +89,7 @@ class Entry:
             other = next(rank for rank in ranks if not same_value(column.values[rank], column.present[0]))
             raise self._files.disagree(other, "their optimizers' step counts", ranks[0])
 
-    def state_of(self, holder: Holder) -> dict[str, dict[str, Any]]:
+    def state_of(self, holder: StoredFlat) -> dict[str, dict[str, Any]]:
         """By parameter name."""
         states: dict[str, dict[str, Any]] = {name: {} for name in holder.shapes if self._columns}
         for key, column in self._columns.items():

@@ -8,9 +8,9 @@ from typing import Any
 
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.equality import same_bits
-from anyshard.checkpoint.foreign.holders import Holder, padded_sizes
+from anyshard.checkpoint.foreign.holders import StoredFlat, padded_sizes
 from anyshard.checkpoint.foreign.sections import unwrapped
-from anyshard.checkpoint.foreign.table import Table
+from anyshard.checkpoint.foreign.table import NameTable
 from anyshard.checkpoint.foreign.views import as_shape
 from anyshard.checkpoint.hints import Outline, Shape, dotted
 from anyshard.errors import ShardingError
@@ -25,14 +25,14 @@ def backings(metadata: Any) -> Iterator[tuple[str, dict[str, Shape], int]]:
             yield unwrapped(dotted(unit["fsdp_path"], key)), shapes, entry["padding"]
 
 
-def is_sharded(table: Table, metadata: Any) -> bool:
+def is_sharded(table: NameTable, metadata: Any) -> bool:
     """fairseq saves the metadata beside consolidated weights too."""
     return any(
         key in table.rows and table.rows[key][0].shape != shapes.get(key) for key, shapes, _ in backings(metadata)
     )
 
 
-def read_shards(table: Table, metadata: list[Any], outline: Outline | None) -> None:
+def read_shards(table: NameTable, metadata: list[Any], outline: Outline | None) -> None:
     layouts = [list(backings(each)) for each in metadata]
     for rank, layout in enumerate(layouts):
         if [backing[:2] for backing in layout] != [backing[:2] for backing in layouts[0]]:
@@ -48,7 +48,7 @@ def read_shards(table: Table, metadata: list[Any], outline: Outline | None) -> N
         if table.tie_if_seen(key, row):
             continue
         if row[0].shape == shapes.get(key):  # frozen beside trained ones, or saved by one rank
-            table.add(Holder(key, shapes, table.everyone[:1]), row[:1])
+            table.add(StoredFlat(key, shapes, table.everyone[:1]), row[:1])
             continue
         numel = sum(map(math.prod, shapes.values()))
         if metadata[0].get("unpadded"):  # our drop-in's pieces, in which a replica's is all padding
@@ -56,10 +56,10 @@ def read_shards(table: Table, metadata: list[Any], outline: Outline | None) -> N
             if sum(sizes) != numel:
                 raise table.files.incomplete(key)
             holders = tuple(rank for rank, layout in enumerate(layouts) if not layout[index][2])
-            table.add(Holder(key, shapes, holders, sizes), [row[rank] for rank in holders])
+            table.add(StoredFlat(key, shapes, holders, sizes), [row[rank] for rank in holders])
             continue
         ranks = _count_shards(table, key, row, numel, [layout[index][2] for layout in layouts])
-        holder = Holder(key, shapes, table.everyone[:ranks], padded_sizes(numel, ranks), is_flat=key not in shapes)
+        holder = StoredFlat(key, shapes, table.everyone[:ranks], padded_sizes(numel, ranks), is_flat=key not in shapes)
         table.add(holder, row[:ranks])
     for unit in metadata[0]["param_metadata"]:
         for pair in unit["shared_param_info"]:
@@ -77,7 +77,7 @@ def read_shards(table: Table, metadata: list[Any], outline: Outline | None) -> N
             del table.rows[key]
 
 
-def _count_shards(table: Table, key: str, row: list[StoredTensor], numel: int, paddings: list[int]) -> int:
+def _count_shards(table: NameTable, key: str, row: list[StoredTensor], numel: int, paddings: list[int]) -> int:
     """The files do not say how many ranks there were, nor whether some of them were replicas."""
     size, files = row[0].numel, len(row)
     for rank, piece in enumerate(row):
@@ -93,7 +93,7 @@ def _count_shards(table: Table, key: str, row: list[StoredTensor], numel: int, p
     raise table.files.disagree(files - 1, f"the padding of {key!r} that their ranks should have")
 
 
-def _tie_copy(table: Table, key: str, taken: dict[str, list[StoredTensor]], outline: Outline | None) -> bool:
+def _tie_copy(table: NameTable, key: str, taken: dict[str, list[StoredTensor]], outline: Outline | None) -> bool:
     """The second name of a tie is not in the metadata, and a copy off the GPU loses the shared storage."""
     if outline is not None:
         twins = [name for name in taken if outline.first_name.get(name, name) == outline.first_name.get(key)]

@@ -14,7 +14,7 @@ from anyshard.plan.units import choose_units
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Holder:
+class StoredFlat:
     key: str
     #: The parameters in it, back to back.
     shapes: dict[str, Shape]

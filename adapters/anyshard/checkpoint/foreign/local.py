@@ -8,10 +8,10 @@ import re
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.equality import same_bits
 from anyshard.checkpoint.foreign.assembled import Joined
-from anyshard.checkpoint.foreign.holders import Holder, first_in_unit, members_by_unit, padded_sizes
+from anyshard.checkpoint.foreign.holders import StoredFlat, first_in_unit, members_by_unit, padded_sizes
 from anyshard.checkpoint.foreign.rankfiles import has_rank
 from anyshard.checkpoint.foreign.spread import Spread
-from anyshard.checkpoint.foreign.table import Table
+from anyshard.checkpoint.foreign.table import NameTable
 from anyshard.checkpoint.foreign.views import View
 from anyshard.checkpoint.hints import Hints, Outline
 from anyshard.errors import ShardingError
@@ -27,7 +27,7 @@ def flat_unit(key: str) -> str | None:
     return unit if _FLAT.fullmatch(last) else None
 
 
-def read_flat(table: Table, hints: Hints) -> None:
+def read_flat(table: NameTable, hints: Hints) -> None:
     keys = {unit: key for key in table.rows if (unit := flat_unit(key)) is not None}
     if not keys:
         return
@@ -47,7 +47,7 @@ def read_flat(table: Table, hints: Hints) -> None:
             table.need_model(key, whole, outline, "the names and shapes in its flat parameters")
 
 
-def _read_views(table: Table, flat: Spread, names: list[str], outline: Outline | None) -> bool:
+def _read_views(table: NameTable, flat: Spread, names: list[str], outline: Outline | None) -> bool:
     """With `use_orig_params`, each name has this rank's piece, which needs no knowledge of alignment or padding."""
     storages, found = {view.storage for view in flat.views}, False
     for name in names:
@@ -59,7 +59,7 @@ def _read_views(table: Table, flat: Spread, names: list[str], outline: Outline |
         sizes = tuple(piece.numel for piece in pieces)
         if outline and name in outline.parameters and sum(sizes) == math.prod(outline.shape(name)):
             if not table.tie_if_seen(name, pieces):
-                holder = Holder(name, {name: outline.shape(name)}, flat.ranks, sizes, frozen=flat.frozen)
+                holder = StoredFlat(name, {name: outline.shape(name)}, flat.ranks, sizes, frozen=flat.frozen)
                 table.add(holder, pieces)
         elif (
             len(set(sizes)) > 1
@@ -74,7 +74,7 @@ def _read_views(table: Table, flat: Spread, names: list[str], outline: Outline |
     return found
 
 
-def _unflatten(table: Table, key: str, row: list[StoredTensor], names: list[str], outline: Outline) -> bool:
+def _unflatten(table: NameTable, key: str, row: list[StoredTensor], names: list[str], outline: Outline) -> bool:
     first = first_in_unit(outline, names)
     shapes = {name: outline.shape(name) for name in first.values()}
     numel, flat = sum(map(math.prod, shapes.values())), row[0]
@@ -88,12 +88,12 @@ def _unflatten(table: Table, key: str, row: list[StoredTensor], names: list[str]
             if sum(piece.numel for piece in row) < numel and len(row) > 1:
                 raise ShardingError(f"{table.files.incomplete(key)} If none is missing, the model is another.")
             return False
-    table.add(Holder(key, shapes, ranks, padded_sizes(numel, len(ranks)), True, frozen), pieces)
+    table.add(StoredFlat(key, shapes, ranks, padded_sizes(numel, len(ranks)), True, frozen), pieces)
     table.tensors.update({name: table.tensors[holder] for name, holder in first.items()})
     return True
 
 
-def read_rest(table: Table, hints: Hints) -> None:
+def read_rest(table: NameTable, hints: Hints) -> None:
     """What is left is whole on every rank, unless the files may have padded pieces that nothing marks."""
     is_marked = (
         len(table.everyone) == 1
@@ -110,11 +110,11 @@ def read_rest(table: Table, hints: Hints) -> None:
             continue
         table.tensors[key] = first
         table.holders.append(
-            Holder(key, {key: first.shape}, first.ranks if isinstance(first, Spread) else table.everyone)
+            StoredFlat(key, {key: first.shape}, first.ranks if isinstance(first, Spread) else table.everyone)
         )
 
 
-def _doubt_lone_pieces(table: Table, outline: Outline | None) -> None:
+def _doubt_lone_pieces(table: NameTable, outline: Outline | None) -> None:
     """A save that goes round the wrapper's hooks, as mmcv's does, has one rank's flattened pieces and no mark."""
     flattened = {key: row[0] for key, row in table.rows.items() if len(row[0].shape) == 1}
     has_matrix = any(len(row[0].shape) > 1 for key, row in table.rows.items() if key.endswith("weight"))
@@ -128,7 +128,7 @@ def _doubt_lone_pieces(table: Table, outline: Outline | None) -> None:
             table.need_model(key, table.rows.pop(key)[0], outline, "whether it has only one rank's pieces")
 
 
-def _read_unmarked(table: Table, key: str, row: list[StoredTensor], outline: Outline | None) -> bool:
+def _read_unmarked(table: NameTable, key: str, row: list[StoredTensor], outline: Outline | None) -> bool:
     if key.endswith(_STATISTICS) or (outline and key in outline.buffers):
         return False
     sizes, shape = (
@@ -143,7 +143,7 @@ def _read_unmarked(table: Table, key: str, row: list[StoredTensor], outline: Out
     ):
         if row[0].shape == shape and all(same_bits(row[0], piece) for piece in row):
             return False
-        table.add(Holder(key, {key: shape}, table.everyone, sizes), row)
+        table.add(StoredFlat(key, {key: shape}, table.everyone, sizes), row)
         return True
     other = next((rank for rank, piece in enumerate(row) if not same_bits(row[0], piece)), None)
     if other is None:

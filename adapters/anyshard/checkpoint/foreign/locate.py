@@ -11,7 +11,7 @@ from typing import Any
 from anyshard.checkpoint.foreign.dcp import DCP_FILE, read_dcp
 from anyshard.checkpoint.foreign.pretrained import INDEX_SUFFIX, PART, is_safetensors, read_file, read_parts
 from anyshard.checkpoint.foreign.rankfiles import RankFiles, family_of
-from anyshard.checkpoint.foreign.spread import Piece, join_pieces
+from anyshard.checkpoint.foreign.spread import RankPart, join_pieces
 from anyshard.checkpoint.foreign.views import View
 from anyshard.checkpoint.manifest import MANIFEST, inside, reading
 from anyshard.errors import ShardingError, some_of
@@ -83,7 +83,7 @@ def _is_unsharded(tree: Any) -> bool:
     entries = list(tree.items()) if type(tree) is dict else []
     for _, value in entries:
         entries.extend(value.items() if type(value) is dict else ())
-    if any(type(value) is Piece or "flat_param" in str(key) or key == "param_metadata" for key, value in entries):
+    if any(type(value) is RankPart or "flat_param" in str(key) or key == "param_metadata" for key, value in entries):
         return False
     return any(isinstance(value, View) and len(value.shape) > 1 and "weight" in str(key) for key, value in entries)
 

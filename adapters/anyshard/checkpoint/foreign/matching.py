@@ -6,14 +6,14 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Optional
 
-from anyshard.checkpoint.foreign.entries import Entry
-from anyshard.checkpoint.foreign.holders import Holder
+from anyshard.checkpoint.foreign.entries import StoredEntry
+from anyshard.checkpoint.foreign.holders import StoredFlat
 from anyshard.errors import ShardingError, did_you_mean, some_of
 
 #: A holder for each entry of each group.
-Match = list[list[Holder]]
+Match = list[list[StoredFlat]]
 _MAX_STEPS = 500_000
-_Trail = Optional[tuple["_Trail", int, Holder]]
+_Trail = Optional[tuple["_Trail", int, StoredFlat]]
 
 
 class MisfitError(ShardingError):
@@ -21,7 +21,10 @@ class MisfitError(ShardingError):
 
 
 def by_names(
-    groups: list[list[Entry]], names: list[list[str]], holders: Sequence[Holder], known: Mapping[str, Holder]
+    groups: list[list[StoredEntry]],
+    names: list[list[str]],
+    holders: Sequence[StoredFlat],
+    known: Mapping[str, StoredFlat],
 ) -> Match:
     """`names` is the groups as the user passed them. For flat buffers, it gives only membership."""
     if len(names) != len(groups):
@@ -48,7 +51,7 @@ def by_names(
                     f"{entry.describe()}."
                 )
         match.append(found)
-    seen: set[Holder] = set()
+    seen: set[StoredFlat] = set()
     for holder in (holder for found in match for holder in found):
         if holder in seen:
             raise MisfitError(f"The given groups part names that are tied to, or flattened with, {holder.key!r}.")
@@ -56,11 +59,11 @@ def by_names(
     return match
 
 
-def _may_be(entry: Entry, holder: Holder) -> bool:
+def _may_be(entry: StoredEntry, holder: StoredFlat) -> bool:
     return not (holder.frozen and entry.has_state) and entry.fits(holder)
 
 
-def check_possible(groups: list[list[Entry]], holders: Sequence[Holder]) -> None:
+def check_possible(groups: list[list[StoredEntry]], holders: Sequence[StoredFlat]) -> None:
     for entry in (entry for group in groups for entry in group):
         if entry.has_shape and not any(map(entry.fits, holders)):
             raise MisfitError(
@@ -69,9 +72,9 @@ def check_possible(groups: list[list[Entry]], holders: Sequence[Holder]) -> None
             )
 
 
-def by_sizes(groups: list[list[Entry]], holders: Sequence[Holder]) -> Match | None:
+def by_sizes(groups: list[list[StoredEntry]], holders: Sequence[StoredFlat]) -> Match | None:
     """The match, if the sizes leave no other, in whatever order the user listed the parameters."""
-    found: dict[Entry, Holder] = {}
+    found: dict[StoredEntry, StoredFlat] = {}
     for entry in (entry for group in groups for entry in group if entry.has_shape):
         fitting = [holder for holder in holders if _may_be(entry, holder)]
         if len(fitting) != 1:
@@ -93,7 +96,7 @@ def by_sizes(groups: list[list[Entry]], holders: Sequence[Holder]) -> Match | No
     return [[found[entry] for entry in group] for group in groups]
 
 
-def by_order(groups: list[list[Entry]], holders: Sequence[Holder]) -> Match | None:
+def by_order(groups: list[list[StoredEntry]], holders: Sequence[StoredFlat]) -> Match | None:
     """The match in which each group keeps the order of `holders`, if there is exactly one."""
     lengths, steps = tuple(map(len, groups)), 0
     # By how far each group has come: in how many ways, and one of them.

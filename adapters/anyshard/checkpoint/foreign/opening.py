@@ -8,14 +8,14 @@ from typing import Any
 from anyshard.checkpoint.contents import Contents, StoredTensor, in_memory
 from anyshard.checkpoint.equality import same_value
 from anyshard.checkpoint.foreign import fairscale_shards, local
-from anyshard.checkpoint.foreign.holders import Holder
+from anyshard.checkpoint.foreign.holders import StoredFlat
 from anyshard.checkpoint.foreign.locate import Saved, read_saved
 from anyshard.checkpoint.foreign.optimizers import Namer, SavedOptimizer
 from anyshard.checkpoint.foreign.rankfiles import RankFiles
 from anyshard.checkpoint.foreign.records import is_unreadable_tensor
 from anyshard.checkpoint.foreign.sections import Sections, flattened, split, unwrapped
 from anyshard.checkpoint.foreign.spread import Spread
-from anyshard.checkpoint.foreign.table import Table
+from anyshard.checkpoint.foreign.table import NameTable
 from anyshard.checkpoint.hints import Hints, Outline, dotted, is_within
 from anyshard.checkpoint.manifest import reading
 from anyshard.errors import ShardingError, some_of
@@ -40,7 +40,7 @@ def _contents_of(saved: Saved, by_rank: list[Sections], hints: Hints) -> Content
     rows = {
         key: [state[key] for state in states] for key, value in states[0].items() if isinstance(value, StoredTensor)
     }
-    table = Table(rows, files)
+    table = NameTable(rows, files)
     if first.fairscale_metadata is not None and fairscale_shards.is_sharded(table, first.fairscale_metadata):
         fairscale_shards.read_shards(table, [each.fairscale_metadata for each in by_rank], hints.outline)
     local.read_flat(table, hints)
@@ -138,7 +138,7 @@ def _tidied(extra: dict[Any, Any]) -> Any:
     return None if type(inner) is dict and not inner else inner
 
 
-def _in_order(table: Table, outline: Outline | None) -> dict[str, StoredTensor]:
+def _in_order(table: NameTable, outline: Outline | None) -> dict[str, StoredTensor]:
     """As saved, with a flat parameter's contents in its place."""
     inner = {holder.key: holder.shapes for holder in table.holders}
     names = [name for key in table.keys_saved for name in inner.get(key, [key]) if name in table.tensors]
@@ -147,7 +147,7 @@ def _in_order(table: Table, outline: Outline | None) -> dict[str, StoredTensor]:
     return {name: tensor for name, tensor in tensors.items() if outline is None or name not in outline.transient}
 
 
-def _holders(table: Table, outline: Outline | None) -> tuple[list[Holder], dict[str, Holder]]:
+def _holders(table: NameTable, outline: Outline | None) -> tuple[list[StoredFlat], dict[str, StoredFlat]]:
     """What an optimizer may have had, in the order of the wrapped model's `parameters()`."""
     holders = [holder for holder in table.holders if outline is None or holder.key not in outline.buffers]
     if outline is not None:
@@ -162,7 +162,7 @@ def _holders(table: Table, outline: Outline | None) -> tuple[list[Holder], dict[
     by_tensor = {id(table.tensors[name]): holder for holder in holders for name in holder.shapes}
     known = {name: by_tensor[id(tensor)] for name, tensor in table.tensors.items() if id(tensor) in by_tensor}
     if outline is not None:
-        by_first: dict[str, Holder] = {}
+        by_first: dict[str, StoredFlat] = {}
         for name, first in outline.first_name.items():
             if name in known and not known[name].is_flat:
                 known[name] = by_first.setdefault(first, known[name])
@@ -189,7 +189,7 @@ def _add_optimizers(contents: Contents, optimizers: dict[str, SavedOptimizer], n
         contents.notes.append(f"The optimizers {some_of(left)} are left out, as no groups were given for them.")
 
 
-def _format(saved: Saved, first: Sections, table: Table, state: dict[str, Any]) -> str:
+def _format(saved: Saved, first: Sections, table: NameTable, state: dict[str, Any]) -> str:
     flat = [state[key] for key in table.keys_saved if local.flat_unit(key) is not None]
     if saved.format:
         return saved.format

@@ -12,9 +12,9 @@ import torch
 from anyshard.checkpoint.contents import OptimizerRecord, in_memory
 from anyshard.checkpoint.equality import same_value
 from anyshard.checkpoint.foreign import consolidated, matching
-from anyshard.checkpoint.foreign.entries import WITHOUT, Entry
+from anyshard.checkpoint.foreign.entries import WITHOUT, StoredEntry
 from anyshard.checkpoint.foreign.fairscale_shards import backings
-from anyshard.checkpoint.foreign.holders import Holder, hinted_units, members_by_unit, padded_sizes
+from anyshard.checkpoint.foreign.holders import StoredFlat, hinted_units, members_by_unit, padded_sizes
 from anyshard.checkpoint.foreign.matching import Match, MisfitError
 from anyshard.checkpoint.foreign.rankfiles import RankFiles
 from anyshard.checkpoint.foreign.sections import unwrapped
@@ -37,7 +37,9 @@ class SavedOptimizer:
                 raise files.disagree(rank, "their optimizers' groups")
         # A distributed checkpoint turns every key into a string.
         states = [{str(label): state for label, state in each["state"].items()} for each in by_rank]
-        self.groups = [[Entry(label, [s.get(str(label), {}) for s in states], files) for label in g] for g in labels[0]]
+        self.groups = [
+            [StoredEntry(label, [s.get(str(label), {}) for s in states], files) for label in g] for g in labels[0]
+        ]
         self.entries = [entry for group in self.groups for entry in group]
         self.strays = {label for state in states for label in state} - {str(entry.label) for entry in self.entries}
         for entry in self.entries:
@@ -46,9 +48,9 @@ class SavedOptimizer:
 
 @dataclasses.dataclass
 class Namer:
-    holders: list[Holder]
+    holders: list[StoredFlat]
     #: Under every name that leads to one.
-    known: dict[str, Holder]
+    known: dict[str, StoredFlat]
     #: Whether `holders` is in the model's order.
     is_ordered: bool
     #: What the names in an optimizer may lack.
@@ -88,7 +90,7 @@ class Namer:
             known = dict(self.known)
             for entry, name in zip(saved.entries, (name for group in names for name in group)):
                 if entry.label == name and not entry.has_state:  # frozen, and left out of the weights
-                    known.setdefault(name, Holder(name, {name: ()}, (0,)))
+                    known.setdefault(name, StoredFlat(name, {name: ()}, (0,)))
             try:
                 found.append(matching.by_names(saved.groups, names, self.holders, known))
             except MisfitError as error:
@@ -97,7 +99,7 @@ class Namer:
             raise MisfitError(str(failure).replace("The given groups", "Its groups"))
         return found[0] if len(found) == 1 else None
 
-    def _by_indices(self, groups: list[list[Entry]], given: list[list[str]] | None) -> Match:
+    def _by_indices(self, groups: list[list[StoredEntry]], given: list[list[str]] | None) -> Match:
         try:
             return self._match(groups, given, self.holders, self.known)
         except MisfitError as error:
@@ -108,7 +110,7 @@ class Namer:
             if units is None:
                 raise MisfitError(f"{error} If it is of FSDP1's flat parameters, pass --model and --units.") from None
             ranks = min((holder.ranks for holder in self.holders), key=len)
-            flat = [Holder(unit, shapes, ranks, is_flat=True) for unit, shapes in units.items()]
+            flat = [StoredFlat(unit, shapes, ranks, is_flat=True) for unit, shapes in units.items()]
             flat = [dataclasses.replace(each, sizes=padded_sizes(each.numel, len(ranks))) for each in flat]
             by_first = {self.known.get(name): holder for holder in flat for name in holder.shapes}
             known = {name: by_first[holder] for name, holder in self.known.items() if holder in by_first}
@@ -118,7 +120,11 @@ class Namer:
                 raise MisfitError(f"{error} Nor is it of flat parameters with the given --units.") from None
 
     def _match(
-        self, groups: list[list[Entry]], given: list[list[str]] | None, holders: list[Holder], known: dict[str, Holder]
+        self,
+        groups: list[list[StoredEntry]],
+        given: list[list[str]] | None,
+        holders: list[StoredFlat],
+        known: dict[str, StoredFlat],
     ) -> Match:
         matching.check_possible(groups, holders)
         if given is not None:
@@ -139,7 +145,7 @@ class Namer:
             repair = f"Nor does their order{'' if self.hints.model else ' without --model'}. {repair}."
         raise MisfitError(f"It has indices in place of names, and the sizes do not settle which is which. {repair}")
 
-    def _trained(self, holders: list[Holder]) -> list[Holder]:
+    def _trained(self, holders: list[StoredFlat]) -> list[StoredFlat]:
         parameters = self.hints.outline.parameters if self.hints.outline else {}
         return [
             h for h in holders if any(name not in parameters or parameters[name].requires_grad for name in h.shapes)
@@ -172,7 +178,9 @@ class Namer:
                 each["step"] = torch.tensor(each["step"], dtype=torch.float32, device="cpu")
         return OptimizerRecord([_group(saved.first["param_groups"][0], [holder.key for holder in holders])], state)
 
-    def _match_units(self, entries: list[Entry], unit_of: dict[int, Any], holders: list[Holder]) -> dict[Entry, Holder]:
+    def _match_units(
+        self, entries: list[StoredEntry], unit_of: dict[int, Any], holders: list[StoredFlat]
+    ) -> dict[StoredEntry, StoredFlat]:
         outline, trained = self.hints.outline, self._trained(holders)
         units: Mapping[str, Iterable[str]] | None
         if self.fairscale_metadata:
@@ -194,7 +202,7 @@ class Namer:
         return consolidated.in_given_units(entries, unit_of, [unit for unit in known if unit])
 
 
-def _units_by_glob(patterns: list[str] | None, holders: list[Holder]) -> dict[str, list[str]] | None:
+def _units_by_glob(patterns: list[str] | None, holders: list[StoredFlat]) -> dict[str, list[str]] | None:
     """Without the model, units can only be globs of module names."""
     if patterns is None:
         return None

@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 import torch
 
-from anyshard.checkpoint.foreign.spread import Piece
+from anyshard.checkpoint.foreign.spread import RankPart
 from anyshard.checkpoint.foreign.unpickle import Record, fields_of
 from anyshard.checkpoint.foreign.views import Storage, View, as_shape
 from anyshard.checkpoint.hints import dotted
@@ -163,7 +163,7 @@ _KNOWN: dict[str, Callable[..., Any]] = {
 }
 
 
-def _tensor(record: Record) -> View | Piece | None:
+def _tensor(record: Record) -> View | RankPart | None:
     """None for what is no tensor, or is sparse, quantised, without data or of another subclass."""
     if not record.name.startswith("torch._") or not record.args:
         return None
@@ -191,7 +191,7 @@ def _local(record: Record) -> View:
     return view
 
 
-def _dtensor(args: tuple[Any, ...], state: Any) -> Piece:
+def _dtensor(args: tuple[Any, ...], state: Any) -> RankPart:
     fields = fields_of(state)
     spec, shape = fields["_spec"].fields, size_of(args[2])
     coordinates: dict[int, int] = {}
@@ -205,12 +205,12 @@ def _dtensor(args: tuple[Any, ...], state: Any) -> Piece:
                 )
             coordinates[dimension] = coordinate
     position = as_shape(coordinates.get(dimension, 0) for dimension in range(len(shape)))
-    return Piece(shape, dtype_named(args[1].kind), position, [(None, _local(fields["_local_tensor"]))])
+    return RankPart(shape, dtype_named(args[1].kind), position, [(None, _local(fields["_local_tensor"]))])
 
 
-def _sharded_tensor(args: tuple[Any, ...], state: Any) -> Piece:
+def _sharded_tensor(args: tuple[Any, ...], state: Any) -> RankPart:
     shards, metadata, group = state[:3]
     dtype, _, requires_grad = metadata.fields["tensor_properties"].state[:3]
     boxes = [(size_of(s.fields["metadata"].fields["shard_offsets"]), _local(s.fields["tensor"])) for s in shards]
     rank, ranks = as_shape(group.fields[key] for key in ("local_rank", "local_world_size"))
-    return Piece(size_of(metadata.fields["size"]), dtype_named(dtype.kind), (rank,), boxes, ranks, not requires_grad)
+    return RankPart(size_of(metadata.fields["size"]), dtype_named(dtype.kind), (rank,), boxes, ranks, not requires_grad)

@@ -9,6 +9,7 @@ from typing import Any
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.foreign.records import CLASS, is_unreadable_tensor
 from anyshard.checkpoint.hints import dotted
+from anyshard.guesses import has_word
 
 _WEIGHTS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net", "network", "weights")
 _WRAPPERS = frozenset(("_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_orig_mod"))
@@ -124,6 +125,6 @@ def _usual_key(tree: dict[Any, Any]) -> str | None:
 
 
 def _is_state_dict(key: Any, value: Any) -> bool:
-    if type(key) is not str or "rng" in key.lower() or "random" in key.lower() or not _has_tensors(value):
+    if type(key) is not str or has_word(key, ("rng", "rngs", "random")) or not _has_tensors(value):
         return False
     return all(_is_entry(name, item) for name, item in flattened(value).items())

@@ -19,7 +19,7 @@ from anyshard.checkpoint.hints import Shape
 
 
 @dataclasses.dataclass
-class Piece:
+class RankPart:
     """What one file has of a distributed tensor."""
 
     shape: Shape
@@ -45,13 +45,13 @@ class Spread(StoredTensor):
 
 def join_pieces(trees: list[Any], files: RankFiles) -> None:
     """Put one `Spread` in place of the pieces that the ranks have under the same keys."""
-    found: dict[tuple[Any, ...], dict[int, tuple[Any, Piece]]] = {}
+    found: dict[tuple[Any, ...], dict[int, tuple[Any, RankPart]]] = {}
 
     def visit(parent: Any, path: tuple[Any, ...], rank: int) -> None:
         for key, value in parent.items() if type(parent) is dict else enumerate(parent):
             if type(value) is tuple and _has_piece(value):
                 value = parent[key] = list(value)
-            if type(value) is Piece:
+            if type(value) is RankPart:
                 found.setdefault((*path, key), {})[rank] = parent, value
             elif type(value) in (dict, list):
                 visit(value, (*path, key), rank)
@@ -66,10 +66,10 @@ def join_pieces(trees: list[Any], files: RankFiles) -> None:
 
 def _has_piece(value: Any) -> bool:
     items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
-    return type(value) is Piece or any(map(_has_piece, items))
+    return type(value) is RankPart or any(map(_has_piece, items))
 
 
-def _join(pieces: dict[int, Piece], name: str, files: RankFiles) -> Spread:
+def _join(pieces: dict[int, RankPart], name: str, files: RankFiles) -> Spread:
     first = next(iter(pieces.values()))
     holders: dict[Shape, int] = {}
     for rank, piece in pieces.items():
@@ -89,7 +89,7 @@ def _join(pieces: dict[int, Piece], name: str, files: RankFiles) -> Spread:
     return Spread(whole, ranks, first.frozen, [view for piece in copy for _, view in piece.boxes])
 
 
-def _placed(pieces: list[Piece]) -> list[Box]:
+def _placed(pieces: list[RankPart]) -> list[Box]:
     """A mesh's own shape is pickled differently by each release, so offsets come from the pieces' sizes."""
     boxes: list[Box] = [(offsets, view) for piece in pieces for offsets, view in piece.boxes if offsets is not None]
     loose = [(piece.position, view) for piece in pieces for at, view in piece.boxes if at is None and view.numel]

@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anyshard.checkpoint.contents import StoredTensor
-from anyshard.checkpoint.foreign.holders import Holder
+from anyshard.checkpoint.foreign.holders import StoredFlat
 from anyshard.checkpoint.foreign.rankfiles import RankFiles
 from anyshard.checkpoint.foreign.views import View
 from anyshard.checkpoint.hints import Outline
 
 
-class Table:
+class NameTable:
     def __init__(self, rows: dict[str, list[StoredTensor]], files: RankFiles) -> None:
         #: What no reader has taken yet: for each key, every rank's value.
         self.rows = rows
         self.files, self.everyone = files, tuple(range(len(files.paths)))
         self.keys_saved = dict.fromkeys(rows)
         self.tensors: dict[str, StoredTensor] = {}
-        self.holders: list[Holder] = []
+        self.holders: list[StoredFlat] = []
         #: Keys that need the model, and what it must tell.
         self.unresolved: dict[str, str] = {}
         self._by_place: dict[object, str] = {}
 
-    def add(self, holder: Holder, pieces: Sequence[StoredTensor]) -> None:
+    def add(self, holder: StoredFlat, pieces: Sequence[StoredTensor]) -> None:
         self.holders.append(holder)
         self.tensors.update(holder.cut(pieces))
 

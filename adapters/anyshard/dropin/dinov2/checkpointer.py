@@ -14,7 +14,7 @@ from fvcore.common.checkpoint import Checkpointer  # type: ignore[import-not-fou
 from anyshard.checkpoint.manifest import MANIFEST
 from anyshard.dropin.dinov2 import container
 from anyshard.errors import ShardingError
-from anyshard.rollcall import RollCall
+from anyshard.ranks.rollcall import RollCall
 
 _TAG = "last_checkpoint"
 # DINOv2 tags after a barrier, so the save that any one rank names is complete.

@@ -15,6 +15,7 @@ from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
 from anyshard.plan.units import has_forward
+from anyshard.state import sharded_state_of
 
 _STRATEGIES = {"full": "FULL_SHARD", "grad_op": "SHARD_GRAD_OP", "none": "NO_SHARD", "hybrid": "HYBRID_SHARD"}
 
@@ -26,7 +27,7 @@ class Part(ShardedModel):
     def __init__(self, module: nn.Module, config: ShardConfig, classes: Collection[type]) -> None:
         # One set of classes serves all parts, and a head has none of them.
         found = {type(m) for m in module.modules() if isinstance(m, tuple(classes)) and has_forward(m)}
-        units = {} if config.units or config.min_params else {"units": found}
+        units: dict[str, Any] = {} if config.units or config.min_params else {"units": found}
         # Frozen parameters would get a buffer of their own, and the student's pieces would not match the teacher's.
         floats = {name: parameter for name, parameter in module.named_parameters() if parameter.is_floating_point()}
         frozen = [name for name, parameter in floats.items() if not parameter.requires_grad]
@@ -46,7 +47,7 @@ class Part(ShardedModel):
     @property
     def params(self) -> list[nn.Parameter]:
         """This rank's pieces. Empty ones are left out, since some multi-tensor kernels mishandle them."""
-        return [weight.piece for weight in self._engine.weights if weight.range.numel()]
+        return [param.local for param in sharded_state_of(self).params if param.shard.numel()]
 
 
 def _setting(config: Any, name: str) -> Any:

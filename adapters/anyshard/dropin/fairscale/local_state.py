@@ -13,40 +13,39 @@ from torch.nn.modules.module import _IncompatibleKeys
 from anyshard.checkpoint.foreign.fairscale_shards import backings
 from anyshard.checkpoint.hints import dotted
 from anyshard.checkpoint.live import buffers_of, stateful_modules
-from anyshard.dropin.fairscale.settings import Unit
+from anyshard.dropin.fairscale.settings import Wrap
 from anyshard.errors import ShardingError, some_of
-from anyshard.runtime.engine import Engine
-from anyshard.runtime.pieces import Weight, weight_of
+from anyshard.state import ShardedParam, ShardedState, param_of
 
 _LOAD = "load_local_state_dict()"
 
 
-def state_dict(engine: Engine, prefix: str, device: Any) -> dict[str, Any]:
+def state_dict(sharded: ShardedState, prefix: str, device: Any) -> dict[str, Any]:
     """Laid out like fairscale's with `flatten_parameters=False`, except that the pieces are not padded."""
-    engine.settle()
+    sharded.settle()
     state: dict[str, Any] = {}
-    for weight in engine.weights:
-        state.update(dict.fromkeys(weight.slot.names, weight.range.to(device, copy=True)))
-    for name, buffer in buffers_of(engine).items():
-        state[name] = buffer.to(device, engine.buffer_dtypes.get(name, buffer.dtype), copy=True)
-    state.update({key: module.get_extra_state() for key, module in stateful_modules(engine).items()})
+    for param in sharded.params:
+        state.update(dict.fromkeys(param.slot.names, param.shard.to(device, copy=True)))
+    for name, buffer in buffers_of(sharded).items():
+        state[name] = buffer.to(device, sharded.buffer_dtypes.get(name, buffer.dtype), copy=True)
+    state.update({key: module.get_extra_state() for key, module in stateful_modules(sharded).items()})
     return collections.OrderedDict((prefix + key, value) for key, value in state.items())
 
 
-def metadata(engine: Engine) -> dict[str, Any]:
-    def describe(weight: Weight) -> dict[str, Any]:
+def metadata(sharded: ShardedState) -> dict[str, Any]:
+    def describe(param: ShardedParam) -> dict[str, Any]:
         # What an earlier rank holds too counts as padding, so that fairscale's own tools can join the pieces.
-        is_copy = engine.topology.everyone.rank >= weight.bucket.plan.shard_size
-        sizes = {"shapes": [weight.shape], "numels": [weight.slot.numel]}
-        return {"names": [weight.name], **sizes, "padding": weight.range.numel() if is_copy else 0}
+        is_copy = not param.is_first_copy
+        sizes = {"shapes": [param.shape], "numels": [param.slot.numel]}
+        return {"names": [param.name], **sizes, "padding": param.shard.numel() if is_copy else 0}
 
     unit = {
         "fsdp_path": "",
-        "params": {weight.name: describe(weight) for weight in engine.weights},
+        "params": {param.name: describe(param) for param in sharded.params},
         "no_broadcast_optim_state": False,
-        "shared_param_info": [(weight.name, alias) for weight in engine.weights for alias in weight.slot.names[1:]],
+        "shared_param_info": [(param.name, alias) for param in sharded.params for alias in param.slot.names[1:]],
     }
-    return {"param_metadata": [unit], "unpadded": True, "buffer_names": list(buffers_of(engine))}
+    return {"param_metadata": [unit], "unpadded": True, "buffer_names": list(buffers_of(sharded))}
 
 
 def consolidate(
@@ -86,18 +85,18 @@ def consolidate(
     return whole | {name: first[name] for name in buffers if name in first}
 
 
-def load(engine: Engine, units: Sequence[Unit], state: Mapping[str, Any], strict: bool) -> _IncompatibleKeys:
-    roll_call = engine.topology.roll_call
-    engine.settle()
-    holders = {name: [weight] for weight in engine.weights for name in weight.slot.names}
+def load(sharded: ShardedState, units: Sequence[Wrap], state: Mapping[str, Any], strict: bool) -> _IncompatibleKeys:
+    roll_call = sharded.topology.roll_call
+    sharded.settle()
+    holders = {name: [param] for param in sharded.params for name in param.slot.names}
     for unit in units:
         if parameters := unit.parameters():
-            holders[dotted(unit.name, "flat_param_0")] = [weight_of(parameter) for parameter in parameters]
-    buffers, stateful = buffers_of(engine), stateful_modules(engine)
+            holders[dotted(unit.name, "flat_param_0")] = [param_of(parameter) for parameter in parameters]
+    buffers, stateful = buffers_of(sharded), stateful_modules(sharded)
     sizes = roll_call.exchange(_LOAD, {key: state[key].numel() for key in holders if key in state})
     keys = list(sizes[0])
-    loaded = {weight for key in keys for weight in holders[key]}
-    missing = [weight.name for weight in engine.weights if weight not in loaded]
+    loaded = {param for key in keys for param in holders[key]}
+    missing = [param.name for param in sharded.params if param not in loaded]
     missing += [key for key in (*buffers, *stateful) if key not in state]
     unexpected = [key for key in state if key not in holders and key not in buffers and key not in stateful]
     with roll_call.together(_LOAD):
@@ -110,18 +109,20 @@ def load(engine: Engine, units: Sequence[Unit], state: Mapping[str, Any], strict
         for key in buffers.keys() & state.keys():
             if state[key].shape != buffers[key].shape:
                 raise _misfit(f"Its {key!r} has shape {tuple(state[key].shape)}.")
-    staged = [pair for key in keys for pair in _ranges(engine, holders[key], state[key], [each[key] for each in sizes])]
+    staged = [
+        pair for key in keys for pair in _ranges(sharded, holders[key], state[key], [each[key] for each in sizes])
+    ]
     ranges = dict(staged)
     with roll_call.together(_LOAD):
-        for weight, values in staged:
-            if values is not ranges[weight] and not torch.equal(values, ranges[weight]):
+        for param, values in staged:
+            if values is not ranges[param] and not torch.equal(values, ranges[param]):
                 raise ShardingError(
-                    f"The model ties {some_of(weight.slot.names)}, but fairscale trained them apart in separate wraps. "
+                    f"The model ties {some_of(param.slot.names)}, but fairscale trained them apart in separate wraps. "
                     "Build the model without that tie."
                 )
     with torch.no_grad():
-        for weight, values in ranges.items():
-            weight.piece.view(-1).copy_(values)
+        for param, values in ranges.items():
+            param.local.view(-1).copy_(values)
         for key in buffers.keys() & state.keys():
             buffers[key].copy_(state[key])
     for key in stateful.keys() & state.keys():
@@ -136,33 +137,33 @@ def _misfit(problem: str) -> ShardingError:
     )
 
 
-def _are_our_pieces(weights: Sequence[Weight], sizes: list[int]) -> bool:
-    spans = (weights[0].bucket.plan.span(weights[0].slot, rank) for rank in range(len(sizes)))
-    return len(weights) == 1 and sizes == [stop - start for start, stop in spans]
+def _are_our_shards(params: Sequence[ShardedParam], sizes: list[int]) -> bool:
+    spans = (params[0].layout.span(params[0].slot, rank) for rank in range(len(sizes)))
+    return len(params) == 1 and sizes == [stop - start for start, stop in spans]
 
 
-def _check_sizes(key: str, weights: Sequence[Weight], sizes: list[int]) -> None:
+def _check_sizes(key: str, params: Sequence[ShardedParam], sizes: list[int]) -> None:
     """The ranks' tensors, end to end, are some whole copies, or one copy with fairscale's padding."""
-    total = sum(weight.slot.numel for weight in weights)
+    total = sum(param.slot.numel for param in params)
     is_padded = set(sizes) == {math.ceil(total / len(sizes))}
-    if not (is_padded or sum(sizes) == total or set(sizes) == {total} or _are_our_pieces(weights, sizes)):
+    if not (is_padded or sum(sizes) == total or set(sizes) == {total} or _are_our_shards(params, sizes)):
         raise _misfit(f"The ranks have {sizes} elements of {key!r}, and the model has {total}.")
 
 
 def _ranges(
-    engine: Engine, weights: Sequence[Weight], mine: torch.Tensor, sizes: list[int]
-) -> Iterator[tuple[Weight, torch.Tensor]]:
+    sharded: ShardedState, params: Sequence[ShardedParam], mine: torch.Tensor, sizes: list[int]
+) -> Iterator[tuple[ShardedParam, torch.Tensor]]:
     """Each weight's range for this rank. One tensor of the state dict is whole at a time."""
-    team, first = engine.topology.everyone, weights[0]
-    if first.is_split and _are_our_pieces(weights, sizes):
-        yield first, mine.reshape(-1).to("cpu", first.range.dtype)
+    team, first = sharded.topology.everyone, params[0]
+    if first.is_split and _are_our_shards(params, sizes):
+        yield first, mine.reshape(-1).to("cpu", first.shard.dtype)
         return
-    joined = torch.empty(sum(sizes), dtype=mine.dtype, device=engine.topology.device)
+    joined = torch.empty(sum(sizes), dtype=mine.dtype, device=sharded.topology.device)
     for rank, part in enumerate(joined.split(sizes)):
         if rank == team.rank:
             part.copy_(mine.detach().reshape(-1))
-        team.broadcast(part, rank, engine.topology.device)
+        team.broadcast(part, rank, sharded.topology.device)
     offset = 0
-    for weight in weights:
-        yield weight, joined[offset + weight.start : offset + weight.stop].to("cpu", weight.range.dtype, copy=True)
-        offset += weight.slot.numel
+    for param in params:
+        yield param, joined[offset + param.start : offset + param.stop].to("cpu", param.shard.dtype, copy=True)
+        offset += param.slot.numel

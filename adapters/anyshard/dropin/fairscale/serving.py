@@ -14,6 +14,7 @@ import sys
 import types
 from typing import Any
 
+from anyshard import guesses
 from anyshard.backends import registry
 from anyshard.config import ShardConfig
 from anyshard.dropin.fairscale import settings, wrapper, wrapping
@@ -22,7 +23,7 @@ from anyshard.dropin.fairscale.front import FlatParameter, FlattenParamsWrapper
 from anyshard.dropin.loss_scaling import ShardedGradScaler
 
 _LAST_RELEASE = "0.4.13"
-_GET_THE_REAL_ONES = ("fairscale.", "anyshard.backends.", "anyshard.versions.")
+_GET_THE_REAL_ONES = ("fairscale", "anyshard.backends", "anyshard.versions")
 
 
 class ProcessGroupName(str, enum.Enum):
@@ -90,7 +91,7 @@ _added: list[str] = []
 class _Serving(types.ModuleType):
     def __getattribute__(self, name: str) -> Any:
         served = _SERVED[super().__getattribute__("__name__")]
-        if name in served and not f"{sys._getframe(1).f_globals.get('__name__')}.".startswith(_GET_THE_REAL_ONES):
+        if name in served and not guesses.caller_is_in(*_GET_THE_REAL_ONES):
             return served[name]
         return super().__getattribute__(name)
 

@@ -30,7 +30,7 @@ _PRECISION = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Unit:
+class Wrap:
     """One wrap."""
 
     name: str
@@ -63,7 +63,7 @@ def _members(module: nn.Module) -> Iterator[nn.Module]:
             yield from _members(child)
 
 
-def merge(units: Sequence[Unit]) -> ShardConfig:
+def merge(units: Sequence[Wrap]) -> ShardConfig:
     """`units` starts with the outermost."""
     root = units[0]
     # Batch norms keep their precision under any config, which is what wraps of their own are for.
@@ -96,7 +96,7 @@ def _ranks(config: ShardConfig) -> tuple[int, ...] | None:
     return None if ranks is None or len(ranks) == dist.get_world_size() else ranks
 
 
-def _refuse_difference(unit: Unit, other: Unit, argument: str) -> ShardingError:
+def _refuse_difference(unit: Wrap, other: Wrap, argument: str) -> ShardingError:
     return ShardingError(
         f"{unit.label} and t{other.label[1:]} differ in {argument}, and all wraps of one model share that setting. "
         "Give them the same value, or make them separate models."

@@ -12,13 +12,12 @@ from anyshard.config import ShardConfig
 from anyshard.dropin.hollow import hollow
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
-from anyshard.runtime.pieces import Weight, find_weight, weight_of
-from anyshard.runtime.viewer import collect
+from anyshard.state import ShardedParam, find_param, param_of, sharded_state_of
 
 _ABSENT = object()
 
 #: Hollow parameters, each with the weight whose shards still hold its values.
-Parked = Mapping[nn.Parameter, Weight]
+Parked = Mapping[nn.Parameter, ShardedParam]
 
 
 def _hooks_of(module: nn.Module) -> Iterable[dict[int, Any]]:
@@ -32,7 +31,7 @@ class Sharding:
         before = {module: dict(vars(module)) for module in root.modules()}
         known_hooks = {key for module in before for hooks in _hooks_of(module) for key in hooks}
         self.model = ShardedModel(root, config)
-        self.engine = self.model._engine
+        self.sharded = sharded_state_of(self.model)
         self._replaced = [
             (module, name, attributes.get(name, _ABSENT), value)
             for module, attributes in before.items()
@@ -51,8 +50,8 @@ class Sharding:
 
     def undo(self) -> Parked:
         """Leaves plain modules with hollow parameters. No rank gathers anything."""
-        engine = self.engine
-        engine.settle()
+        sharded = self.sharded
+        sharded.settle()
         self.model.reshard()
         for module, name, original, _ in self._replaced:
             if original is _ABSENT:
@@ -62,27 +61,27 @@ class Sharding:
         for hooks, keys in self._hooks:
             for key in keys:
                 hooks.pop(key, None)
-        for path, dtype in engine.buffer_dtypes.items():
+        for path, dtype in sharded.buffer_dtypes.items():
             owner, _, name = path.rpartition(".")
-            buffers: Any = engine.root.get_submodule(owner)._buffers
+            buffers: Any = sharded.root.get_submodule(owner)._buffers
             buffers[name] = buffers[name].to(dtype)
-        for weight in engine.weights:
-            parameter = weight.piece
+        for param in sharded.params:
+            parameter = param.local
             parameter.__class__ = nn.Parameter
-            del parameter._anyshard_weight
+            del parameter._anyshard_param
             (parameter._backward_hooks or {}).clear()
             parameter.grad = None
-            parameter.data = hollow(weight.shape, weight.range.dtype, engine.topology.device)
-        return {weight.piece: weight for weight in engine.weights}
+            parameter.data = hollow(param.shape, param.shard.dtype, sharded.topology.device)
+        return {param.local: param for param in sharded.params}
 
 
 @torch.no_grad()
 def refill(parked: Parked) -> None:
     """Give each parameter its values back, one at a time: its new range, or all of it if it is not sharded now."""
     for parameter, old in parked.items():
-        whole = collect(old.bucket.engine.topology, old, old.range)
-        if find_weight(parameter) is None:
+        whole = old.gather()
+        if find_param(parameter) is None:
             parameter.data = whole.to(parameter.dtype)
         else:
-            new = weight_of(parameter)
-            new.range.copy_(whole.view(-1)[new.start : new.stop])
+            new = param_of(parameter)
+            new.shard.copy_(new.cut(whole))

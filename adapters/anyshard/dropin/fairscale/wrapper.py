@@ -18,15 +18,14 @@ from typing import Any, Callable, ClassVar, NoReturn
 import torch
 from torch import nn
 
-from anyshard import topology
 from anyshard.config import ShardConfig
 from anyshard.dropin.fairscale import local_state, optimizer_state, settings
 from anyshard.dropin.fairscale.front import FlattenParamsWrapper, Front, without_fronts
 from anyshard.dropin.fairscale.sharding import Sharding, refill
 from anyshard.dropin.hollow import hollow
 from anyshard.errors import ShardingError
-from anyshard.runtime.pieces import Weight, find_weight, weight_of
-from anyshard.runtime.viewer import Viewer
+from anyshard.ranks import topology
+from anyshard.state import ShardedParam, find_param, param_of
 from anyshard.translate.fairscale import DEFAULTS, WRAPPER_ONLY
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -87,17 +86,17 @@ class FullyShardedDataParallel(Front):
         if not FullyShardedDataParallel._only_marks:
             self._shard_if_possible()
 
-    def _units(self) -> list[settings.Unit]:
+    def _units(self) -> list[settings.Wrap]:
         found = ((name, m) for name, m in self.named_modules() if isinstance(m, FullyShardedDataParallel))
-        return [settings.Unit(name, wrapper, wrapper._config, wrapper._options) for name, wrapper in found]
+        return [settings.Wrap(name, wrapper, wrapper._config, wrapper._options) for name, wrapper in found]
 
     def _sharded_elsewhere(self) -> dict[Sharding, str]:
         """Wraps outside this one that hold a parameter tied to one of its own, with that parameter's name."""
         within = {wrapper._sharding for wrapper in get_fsdp_instances(self) if wrapper._is_root}
-        tied = {w.bucket.engine: name for name, p in self._behind.named_parameters() if (w := find_weight(p))}
+        tied = {w.owner: name for name, p in self._behind.named_parameters() if (w := find_param(p))}
         others = [wrapper._sharding for wrapper in _WRAPPERS if wrapper._is_root and wrapper._sharding not in within]
-        by_engine = {other.engine: other for other in others if other is not None}
-        return {by_engine[engine]: name for engine, name in tied.items() if engine in by_engine}
+        by_state = {other.sharded: other for other in others if other is not None}
+        return {by_state[sharded]: name for sharded, name in tied.items() if sharded in by_state}
 
     def _shard_if_possible(self) -> None:
         if others := self._sharded_elsewhere():
@@ -122,9 +121,9 @@ class FullyShardedDataParallel(Front):
         refill(parked)
         for wrapper in wrappers:
             wrapper._sharding, wrapper._is_root = sharding, wrapper is self
-            wrapper.compute_device = sharding.engine.topology.device
-        for weight in sharding.engine.weights:
-            _label(weight, self.world_size)
+            wrapper.compute_device = sharding.sharded.topology.device
+        for param in sharding.sharded.params:
+            _label(param, self.world_size)
         if parked:
             del parked
             gc.collect()  # the inner wraps' shards are in reference cycles
@@ -157,7 +156,7 @@ class FullyShardedDataParallel(Front):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         sharding = self._lazy_init()
         with self._in_state(TrainingState.FORWARD):
-            result = (sharding.model if sharding.engine.root is self._behind else self._behind)(*args, **kwargs)
+            result = (sharding.model if sharding.sharded.root is self._behind else self._behind)(*args, **kwargs)
         if self.clear_autocast_cache:
             torch.clear_autocast_cache()
         return result
@@ -165,7 +164,7 @@ class FullyShardedDataParallel(Front):
     @property
     def params(self) -> list[nn.Parameter]:
         """The parameters that no inner wrap has."""
-        return settings.Unit("", self, self._config, self._options).parameters()
+        return settings.Wrap("", self, self._config, self._options).parameters()
 
     @property
     def params_with_grad(self) -> list[nn.Parameter]:
@@ -180,18 +179,18 @@ class FullyShardedDataParallel(Front):
     @contextlib.contextmanager
     def summon_full_params(self, recurse: bool = True, volatile: bool = False) -> Iterator[None]:
         """Every rank sees whole weights. Rank 0's edits are kept, unless `volatile`."""
-        engine = self._lazy_init().engine
-        pieces = [piece for unit in self._units()[: None if recurse else 1] for piece in unit.parameters()]
-        viewing = Viewer(engine, "summon_full_params()", writes_back=not volatile)
-        with self._in_state(TrainingState.SUMMON_FULL_PARAMS), viewing as viewer:
-            if len(set(pieces)) == len(engine.weights):
-                viewer.open_all()
-            held = [viewer.look_up(weight_of(piece)) for piece in pieces]  # so that one rank can read them alone
+        sharded = self._lazy_init().sharded
+        parameters = [local for unit in self._units()[: None if recurse else 1] for local in unit.parameters()]
+        viewing = sharded.summon("summon_full_params()", writes_back=not volatile)
+        with self._in_state(TrainingState.SUMMON_FULL_PARAMS), viewing as summoned:
+            if len(set(parameters)) == len(sharded.params):
+                summoned.open_all()
+            held = [summoned.look_up(param_of(local)) for local in parameters]  # so that one rank can read them alone
             yield
             held.clear()
 
     def apply(self, fn: Callable[[nn.Module], None]) -> FullyShardedDataParallel:
-        with Viewer(self._sharding.engine, "apply()", True) if self._sharding else contextlib.nullcontext():
+        with self._sharding.sharded.summon("apply()", True) if self._sharding else contextlib.nullcontext():
             self._behind.apply(fn)
             fn(self)
         return self
@@ -200,8 +199,10 @@ class FullyShardedDataParallel(Front):
         """`to`, `cuda`, `half` and the like. A new dtype, or a move to a GPU, shards the model afresh."""
         if self._sharding is None:
             return super()._apply(fn)
-        engine = self._sharding.engine
-        probes = [torch.empty(0, dtype=bucket.plan.dtype, device=bucket.device) for bucket in engine.buckets]
+        sharded = self._sharding.sharded
+        probes = [
+            torch.empty(0, dtype=bucket.dtype, device=sharded.topology.device) for bucket in sharded.plan.buckets()
+        ]
         changes = [(probe, new) for probe in probes if (new := fn(probe)) is not probe]
         changes = [(old, new) for old, new in changes if old.dtype != new.dtype or not self.cpu_offload]
         if changes and self._is_root and all(new.is_cuda or new.device == old.device for old, new in changes):
@@ -234,28 +235,28 @@ class FullyShardedDataParallel(Front):
     def local_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """This rank's pieces. It needs no other rank."""
         destination, prefix, _ = _state_dict_arguments(*args, **kwargs)
-        engine = self._as_root("local_state_dict()").engine
+        sharded = self._as_root("local_state_dict()").sharded
         device = "cpu" if self.cpu_offload else self.state_dict_device
-        return _into(destination, local_state.state_dict(engine, prefix, device))
+        return _into(destination, local_state.state_dict(sharded, prefix, device))
 
     def local_metadata_dict(self) -> dict[str, Any]:
-        return local_state.metadata(self._as_root("local_metadata_dict()").engine)
+        return local_state.metadata(self._as_root("local_metadata_dict()").sharded)
 
     def load_local_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Takes what this class or fairscale's own gave this rank. Call it on all ranks."""
-        return local_state.load(self._as_root("load_local_state_dict()").engine, self._units(), state_dict, strict)
+        return local_state.load(self._as_root("load_local_state_dict()").sharded, self._units(), state_dict, strict)
 
     consolidate_shard_weights = staticmethod(local_state.consolidate)
 
     def gather_full_optim_state_dict(self, optim: Any, **ignored: Any) -> dict[str, Any] | None:
         """The whole state in fairscale's layout on rank 0, and None elsewhere. Call it on all ranks."""
-        engine = self._as_root("gather_full_optim_state_dict()").engine
-        return optimizer_state.gather(engine, self._units(), optim)
+        sharded = self._as_root("gather_full_optim_state_dict()").sharded
+        return optimizer_state.gather(sharded, self._units(), optim)
 
     def get_shard_from_optim_state_dict(self, full_optim_state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """What this rank's `optimizer.load_state_dict` takes."""
-        engine = self._as_root("get_shard_from_optim_state_dict()").engine
-        return optimizer_state.cut(engine, self._units(), full_optim_state_dict)
+        sharded = self._as_root("get_shard_from_optim_state_dict()").sharded
+        return optimizer_state.cut(sharded, self._units(), full_optim_state_dict)
 
     set_gradient_divide_factors = unsupported("set_gradient_divide_factors", "Scale the loss instead.")
     append_shared_param = unsupported("append_shared_param", "Drop it: the outermost wrap finds tied parameters.")
@@ -273,7 +274,7 @@ class FullyShardedDataParallel(Front):
             return functools.partial(self._call_on_whole_model, name) if callable(member) else member
         if name == "save_pretrained" and hasattr(self._plain, name):
             return functools.partial(self._call_on_whole_model, name)
-        if sharding is not None and sharding.engine.root is self._behind and not name.startswith("_"):
+        if sharding is not None and sharding.sharded.root is self._behind and not name.startswith("_"):
             return sharding.model.__getattr__(name)  # so that the module's methods gather
         return super().__getattr__(name)
 
@@ -291,13 +292,13 @@ def get_fsdp_instances(mod: nn.Module, skip_empty: bool = False) -> list[FullySh
     return [m for m in mod.modules() if isinstance(m, FullyShardedDataParallel) and (not skip_empty or m.params)]
 
 
-def _undo(shardings: list[Sharding]) -> dict[nn.Parameter, Weight]:
+def _undo(shardings: list[Sharding]) -> dict[nn.Parameter, ShardedParam]:
     for sharding in shardings:
         sharding.check_undoable()
     for wrapper in _WRAPPERS:
         if wrapper._sharding in shardings:
             wrapper._sharding = wrapper._is_root = None
-    return {parameter: weight for sharding in shardings for parameter, weight in sharding.undo().items()}
+    return {parameter: param for sharding in shardings for parameter, param in sharding.undo().items()}
 
 
 def _convert_hollow(root: nn.Module, convert: Convert) -> None:
@@ -308,15 +309,15 @@ def _convert_hollow(root: nn.Module, convert: Convert) -> None:
         module._buffers.update({name: convert(value) for name, value in module._buffers.items() if value is not None})
 
 
-def _label(weight: Weight, world_size: int) -> None:
+def _label(param: ShardedParam, world_size: int) -> None:
     """Code that computes its own gradient norm sums over the ranks for parameters that have `_is_sharded`."""
-    vars(weight.piece).pop("_is_sharded", None)
-    weight.piece._orig_size = weight.shape
-    if weight.is_split or world_size == 1:
-        weight.piece._is_sharded = weight.is_split
-    elif weight.trainable and weight.bucket.plan.whole_because in ("scalar", "complex"):
+    vars(param.local).pop("_is_sharded", None)
+    param.local._orig_size = param.shape
+    if param.is_split or world_size == 1:
+        param.local._is_sharded = param.is_split
+    elif param.trainable and param.layout.whole_because in ("scalar", "complex"):
         warnings.warn(
-            f"anyshard: the {weight.bucket.plan.whole_because} parameter {weight.name!r} stays whole on every rank, "
+            f"anyshard: the {param.layout.whole_because} parameter {param.name!r} stays whole on every rank, "
             "so code that sums gradient norms over the ranks counts it once per rank. clip_grad_norm_ counts it once.",
             stacklevel=2,
         )

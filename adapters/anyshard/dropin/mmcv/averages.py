@@ -7,45 +7,44 @@ from typing import Any
 
 import torch
 
+from anyshard.dropin.openmmlab.averages import keep_whole_in_state_dict
 from anyshard.dropin.openmmlab.patches import Function
-from anyshard.dropin.openmmlab.shadows import keep_whole_in_state_dict
-from anyshard.runtime.engine import Engine
-from anyshard.runtime.pieces import Weight, find_weight
+from anyshard.state import ShardedParam, ShardedState, find_param
 
 _IS_PIECE = "_anyshard_is_piece"
 
 
-def _by_buffer_name(engine: Engine) -> dict[str, Weight]:
-    return {f"ema_{name.replace('.', '_')}": weight for weight in engine.weights for name in weight.slot.names}
+def _by_buffer_name(sharded: ShardedState) -> dict[str, ShardedParam]:
+    return {f"ema_{name.replace('.', '_')}": param for param in sharded.params for name in param.slot.names}
 
 
-def expect(engine: Engine) -> None:
+def expect(sharded: ShardedState) -> None:
     """Ahead of the hook, since that resumes as soon as it has made its buffers."""
-    buffers = engine.root._buffers
-    weights = {name: weight for name, weight in _by_buffer_name(engine).items() if name not in buffers}
+    buffers = sharded.root._buffers
+    params = {name: param for name, param in _by_buffer_name(sharded).items() if name not in buffers}
 
-    def shadows() -> dict[str, tuple[Weight, Any]]:
-        return {name: (weights[name], buffer) for name, buffer in buffers.items() if name in weights}
+    def averages() -> dict[str, tuple[ShardedParam, Any]]:
+        return {name: (params[name], buffer) for name, buffer in buffers.items() if name in params}
 
-    keep_whole_in_state_dict(engine, engine.root, engine.root, shadows, "")
+    keep_whole_in_state_dict(sharded, sharded.root, sharded.root, averages, "")
 
 
-def fit(hook: Any, engine: Engine) -> None:
+def fit(hook: Any, sharded: ShardedState) -> None:
     """After the hook's `before_run`. Some take their tensors from `state_dict()`, which gave them whole copies."""
     if not all(hasattr(hook, name) for name in ("param_ema_buffer", "model_parameters", "model_buffers")):
         return
-    weights, buffers = _by_buffer_name(engine), engine.root._buffers
+    params, buffers = _by_buffer_name(sharded), sharded.root._buffers
     for name, buffer_name in hook.param_ema_buffer.items():
-        weight, buffer = weights.get(buffer_name), buffers.get(buffer_name)
-        if weight is not None and buffer is not None:
-            if hook.model_parameters[name] is not weight.piece:
-                buffer = weight.cut_state({"average": buffer})["average"]
-            hook.model_parameters[name] = weight.piece
+        param, buffer = params.get(buffer_name), buffers.get(buffer_name)
+        if param is not None and buffer is not None:
+            if hook.model_parameters[name] is not param.local:
+                buffer = param.shaped(param.cut(buffer).to(param.shard.device, copy=True))
+            hook.model_parameters[name] = param.local
             hook.model_buffers[buffer_name] = buffers[buffer_name] = buffer
             vars(buffer)[_IS_PIECE] = True
 
 
 def average_replicas(stock: Function, params: Iterable[torch.Tensor], *args: Any, **kwargs: Any) -> None:
     """In place of `allreduce_params` and `allreduce_grads`. Pieces are skipped, and so are counters, which fail."""
-    kept = [each for each in params if each.is_floating_point() and not (find_weight(each) or _IS_PIECE in vars(each))]
+    kept = [each for each in params if each.is_floating_point() and not (find_param(each) or _IS_PIECE in vars(each))]
     stock(kept, *args, **kwargs)

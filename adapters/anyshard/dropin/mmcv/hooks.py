@@ -9,12 +9,12 @@ from typing import Any, Callable
 import torch
 from mmcv.runner import EvalHook, Fp16OptimizerHook, Hook, hooks
 
+from anyshard import guesses
 from anyshard.dropin.mmcv import averages
-from anyshard.dropin.openmmlab.extras import engines_of
 from anyshard.dropin.openmmlab.guards import Finder, guard
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.errors import ShardingError
-from anyshard.runtime.viewer import Viewer
+from anyshard.state import sharded_states_in
 from anyshard.training.scaler import GradScaler
 
 _ALWAYS = ("_save_checkpoint", "_do_evaluate")
@@ -23,7 +23,7 @@ _STAGES = (*Hook.stages, "before_epoch", "after_epoch", "before_iter", "after_it
 
 def is_known(cls: type) -> bool:
     """What mmcv's own classes do on rank 0 alone is within `_ALWAYS`, or never touches the weights."""
-    return cls.__module__.startswith("mmcv.runner.") and cls is not hooks.DvcliveLoggerHook
+    return guesses.is_defined_in(cls, "mmcv.runner") and cls is not hooks.DvcliveLoggerHook
 
 
 def fit(runner: Any, find: Finder, hook: Any) -> bool:
@@ -39,8 +39,8 @@ def fit(runner: Any, find: Finder, hook: Any) -> bool:
 
     def start(runner: Any) -> None:
         before_run(runner)
-        for engine in engines_of(runner.model):
-            averages.fit(hook, engine)
+        for sharded in sharded_states_in(runner.model):
+            averages.fit(hook, sharded)
 
     hook.before_run = start
     return guard(hook, _STAGES, is_known, find, _ALWAYS)
@@ -57,29 +57,29 @@ def _refuse_exporters(hook: Any) -> None:
 
 def _evaluate(hook: Any, evaluate: Callable[[Any], None], runner: Any) -> None:
     """Ranks with different numbers of batches cannot gather unit by unit, so they gather everything first."""
-    engines = engines_of(runner.model)
-    counts = [] if Standby.acting() else engines[0].topology.roll_call.exchange("Evaluation", len(hook.dataloader))
+    states = sharded_states_in(runner.model)
+    counts = [] if Standby.acting() else states[0].topology.roll_call.exchange("Evaluation", len(hook.dataloader))
     with contextlib.ExitStack() as stack:
-        for engine in engines if len(set(counts)) > 1 else ():
-            stack.enter_context(Viewer(engine, "Evaluation", writes_back=False)).open_all()
+        for sharded in states if len(set(counts)) > 1 else ():
+            stack.enter_context(sharded.summon("Evaluation", writes_back=False)).open_all()
         evaluate(runner)
 
 
 def _fit_fp16(hook: Any, runner: Any) -> None:
-    engine = engines_of(runner.model)[0]
-    if engine.config.param_dtype not in (None, torch.float16, torch.float32):
+    sharded = sharded_states_in(runner.model)[0]
+    if sharded.config.param_dtype not in (None, torch.float16, torch.float32):
         raise ShardingError(
-            f"{type(hook).__name__} computes in fp16, and the model has param_dtype={engine.config.param_dtype}. "
+            f"{type(hook).__name__} computes in fp16, and the model has param_dtype={sharded.config.param_dtype}. "
             "Remove the config's fp16 setting, since bf16 needs no loss scale, or pass param_dtype='fp16'."
         )
     scaler = hook.loss_scaler
     if isinstance(scaler, torch.cuda.amp.GradScaler):
         # Without a GPU torch's scaler turns itself off, and forgets its settings.
         settings = getattr(scaler, "_anyshard_settings", {"init_scale": hook._scale_update_param or 2.0**16})
-        hook.loss_scaler = GradScaler(engine.topology, **settings)
+        hook.loss_scaler = GradScaler(sharded.topology, **settings)
         if scaler.is_enabled():
             hook.loss_scaler.load_state_dict(scaler.state_dict())
-    if engine.topology.device.type == "cpu":
+    if sharded.topology.device.type == "cpu":
         before_run = hook.before_run
 
         def without_autocast(runner: Any) -> None:

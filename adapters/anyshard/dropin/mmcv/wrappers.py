@@ -10,6 +10,7 @@ import torch
 from mmcv.parallel import MODULE_WRAPPERS
 from torch import nn
 
+from anyshard import guesses
 from anyshard.backends import registry
 from anyshard.config import ShardConfig
 from anyshard.dropin.mmcv import averages, runners
@@ -19,6 +20,7 @@ from anyshard.errors import ShardingError, did_you_mean
 from anyshard.model import ShardedModel
 from anyshard.plan.build import KEEPS_PRECISION
 from anyshard.plan.units import has_forward
+from anyshard.state import sharded_state_of
 
 
 class MMShardedModel(Wrapper):
@@ -29,14 +31,14 @@ class MMShardedModel(Wrapper):
 
     def __init__(self, module: nn.Module, config: Any = None, **options: Any) -> None:
         super().__init__(module, config, **options)
-        averages.expect(self._engine)
+        averages.expect(sharded_state_of(self))
         runners.support()
 
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Sequence[Any] | None = None) -> tuple[Any, Any]:
         """The arguments and the keywords for each device, of which there is one. The id -1 is the CPU."""
         if device_ids and len(device_ids) > 1:
             raise ShardingError(f"scatter() was given {len(device_ids)} devices, and a rank has one. Pass one id.")
-        first = device_ids[0] if device_ids else self._engine.topology.device
+        first = device_ids[0] if device_ids else sharded_state_of(self).topology.device
         device = torch.device("cpu" if first == -1 else first)
         return (scatter(tuple(inputs or ()), device),), (scatter(dict(kwargs or {}), device),)
 
@@ -135,7 +137,7 @@ def _translated(given: dict[str, Any], is_hybrid: bool) -> dict[str, Any]:
             "Pass True, or pass False with hybrid_sharding=False."
         )
     if (policy := options.pop("offload_policy", None)) is not None:
-        options["offload"] = "CPUOffloadPolicy" in (cls.__name__ for cls in type(policy).__mro__)
+        options["offload"] = bool(guesses.base_named(policy, ["CPUOffloadPolicy"]))
     for name, repair in _NO_EQUIVALENT.items():
         if options.pop(name, None) is not None:
             raise ShardingError(f"FSDP2Wrapper does not take {name}. {repair}")

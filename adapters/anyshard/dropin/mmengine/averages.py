@@ -8,35 +8,35 @@ from typing import Any, Callable, NoReturn
 import torch
 from torch import nn
 
-from anyshard.dropin.openmmlab.extras import engines_of, extras_of
-from anyshard.dropin.openmmlab.shadows import keep_whole_in_state_dict
+from anyshard.dropin.openmmlab.averages import keep_whole_in_state_dict
+from anyshard.dropin.openmmlab.extras import extras_of
 from anyshard.errors import ShardingError
-from anyshard.runtime.pieces import Weight, find_weight
+from anyshard.state import ShardedParam, find_param, sharded_states_in
 
 
 def start_averaging(hook: Any, before_run: Callable[[Any], None], runner: Any) -> None:
     from mmengine.model import is_model_wrapper
 
     model = runner.model
-    weights: dict[str, Weight] = {}
-    runner.model = _over_pieces(model.module if is_model_wrapper(model) else model, "", weights, {})
+    params: dict[str, ShardedParam] = {}
+    runner.model = _over_shards(model.module if is_model_wrapper(model) else model, "", params, {})
     try:
         before_run(runner)
     finally:
         runner.model = model
     average = hook.ema_model.module
 
-    def shadows() -> dict[str, tuple[Weight, torch.Tensor]]:
-        return {name: (weight, average.get_parameter(name)) for name, weight in weights.items()}
+    def averages() -> dict[str, tuple[ShardedParam, torch.Tensor]]:
+        return {name: (param, average.get_parameter(name)) for name, param in params.items()}
 
-    engine = engines_of(model)[0]
+    sharded = sharded_states_in(model)[0]
     if earlier := vars(hook).get("_anyshard_shadows"):  # each run makes a new average
-        extras_of(engine).shadows.remove(earlier)
-    hook._anyshard_shadows = shadows
-    keep_whole_in_state_dict(engine, hook.ema_model, average, shadows, "module.")
+        extras_of(sharded).averages.remove(earlier)
+    hook._anyshard_averages = averages
+    keep_whole_in_state_dict(sharded, hook.ema_model, average, averages, "module.")
 
 
-def _over_pieces(module: Any, prefix: str, weights: dict[str, Weight], aliases: dict[Any, Any]) -> Any:
+def _over_shards(module: Any, prefix: str, params: dict[str, ShardedParam], aliases: dict[Any, Any]) -> Any:
     """It shares all memory with `module`, and has none of our hooks."""
     view = object.__new__(type(module))
     # Our stand-ins for its methods are functions in the instance. A copy would share them, and so act on the model.
@@ -47,13 +47,13 @@ def _over_pieces(module: Any, prefix: str, weights: dict[str, Weight], aliases: 
     blank = vars(nn.Module())
     vars(view).update(attributes, forward=_refuse_call, _parameters={})
     vars(view).update({name: blank[name] for name in ("_state_dict_hooks", "_load_state_dict_pre_hooks")})
-    for name, piece in dict.items(module._parameters):
-        if weight := find_weight(piece):
-            weights[prefix + name] = weight
-            aliases.setdefault(piece, nn.Parameter(piece.data, piece.requires_grad))
-        view._parameters[name] = aliases.get(piece, piece)
+    for name, local in dict.items(module._parameters):
+        if param := find_param(local):
+            params[prefix + name] = param
+            aliases.setdefault(local, nn.Parameter(local.data, local.requires_grad))
+        view._parameters[name] = aliases.get(local, local)
     vars(view)["_modules"] = {
-        name: child if child is None else _over_pieces(child, f"{prefix}{name}.", weights, aliases)
+        name: child if child is None else _over_shards(child, f"{prefix}{name}.", params, aliases)
         for name, child in module._modules.items()
     }
     return view

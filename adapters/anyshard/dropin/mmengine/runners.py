@@ -9,17 +9,16 @@ from typing import Any
 
 import torch
 
+from anyshard import guesses
 from anyshard.checkpoint.foreign.records import CLASS
 from anyshard.dropin.mmengine.averages import start_averaging
 from anyshard.dropin.openmmlab import optimizers, reading, writing
-from anyshard.dropin.openmmlab.extras import engines_of
 from anyshard.dropin.openmmlab.guards import Finder, fit_runner, guard
 from anyshard.dropin.openmmlab.patches import Function, Patches
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.dropin.openmmlab.unused import as_in_graph
 from anyshard.errors import ShardingError
-from anyshard.runtime.build import broadcast_buffers
-from anyshard.runtime.viewer import Viewer
+from anyshard.state import broadcast_buffers, sharded_states_in
 
 PATCHES = Patches()
 _SHORTFALL = "_anyshard_shortfall"
@@ -83,7 +82,7 @@ def _call_hook(stock: Function, runner: Any, fn_name: str, **kwargs: Any) -> Non
 
 def _is_known(cls: type) -> bool:
     """mmengine's own classes use the weights on rank 0 alone only within `Runner.save_checkpoint`."""
-    return cls.__module__.startswith(("mmengine.hooks.", "mmengine.runner."))
+    return guesses.is_defined_in(cls, "mmengine.hooks", "mmengine.runner")
 
 
 def _fit_hook(find: Finder, hook: Any) -> bool:
@@ -99,14 +98,14 @@ def _fit_hook(find: Finder, hook: Any) -> bool:
 
 def _refuse_settings(runner: Any) -> None:
     for setting, problem in _REFUSED_SETTINGS.items():
-        if runner.cfg.get(setting) not in (None, False) and engines_of(runner.model):
+        if runner.cfg.get(setting) not in (None, False) and sharded_states_in(runner.model):
             raise ShardingError(f"The config's {setting} setting {problem}.")
 
 
 def _count_batches(runner: Any, mode: str) -> None:
-    for engine in engines_of(runner.model)[:1]:
+    for sharded in sharded_states_in(runner.model)[:1]:
         count = len(getattr(runner, f"{mode}_dataloader"))
-        counts = engine.topology.roll_call.exchange(f"The {mode} loop", count)
+        counts = sharded.topology.roll_call.exchange(f"The {mode} loop", count)
         if min(counts) == 0 < max(counts):
             raise ShardingError(
                 f"Rank {counts.index(0)} has no {mode} batch, but must run the model with the others, since it holds "
@@ -130,17 +129,17 @@ def _init_weights(stock: Function, runner: Any) -> None:
     """`BaseModule.init_weights` keeps every parameter until its end, and reads all of them on rank 0 alone."""
     from mmengine.model import is_model_wrapper
 
-    engines, model = engines_of(runner.model), runner.model
+    states, model = sharded_states_in(runner.model), runner.model
     model = model.module if is_model_wrapper(model) else model
-    if not engines:
+    if not states:
         stock(runner)
     # With the init option the weights have their values, and the model may be too large to gather.
-    elif hasattr(model, "init_weights") and all(engine.config.init is None for engine in engines):
+    elif hasattr(model, "init_weights") and all(sharded.config.init is None for sharded in states):
         with contextlib.ExitStack() as stack:
-            for engine in engines:
-                stack.enter_context(Viewer(engine, "init_weights()", writes_back=True)).open_all()
+            for sharded in states:
+                stack.enter_context(sharded.summon("init_weights()", writes_back=True)).open_all()
             model.init_weights()
-        broadcast_buffers(model, engines[0].topology)
+        broadcast_buffers(model, states[0].topology)
 
 
 def _save(stock: Function, runner: Any, *args: Any, **kwargs: Any) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from anyshard.dropin.mmengine import runners
 from anyshard.dropin.openmmlab.wrapper import Wrapper
 from anyshard.model import ShardedModel
+from anyshard.state import sharded_state_of
 
 
 class MMShardedModel(Wrapper):
@@ -23,7 +24,7 @@ class MMShardedModel(Wrapper):
         super().__init__(module, config, **options)
         for inner in module.modules():
             if isinstance(inner, BaseDataPreprocessor):
-                inner._device = self._engine.topology.device
+                inner._device = sharded_state_of(self).topology.device
         runners.support()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -12,9 +12,9 @@ from anyshard.checkpoint import values, writer
 from anyshard.checkpoint.contents import OptimizerRecord
 from anyshard.checkpoint.reader import read_native
 from anyshard.config import class_path
-from anyshard.dropin.openmmlab.extras import pieces_of
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.errors import ShardingError
+from anyshard.state import parameters_of
 
 # mmengine's second state dict. Its tensors are stored beside the model's, under this prefix.
 _AVERAGED = "ema_state_dict"
@@ -50,7 +50,7 @@ def write_folder(standby: Standby, checkpoint: dict[str, Any], folder: Path) -> 
     share.index["extras"] = [values.encode(rest, "checkpoint", store)]
     writer.prepare(folder)
     standby.ask("write", str(folder.absolute()), save_id, layout, share=share)
-    writer.commit(folder, save_id, len(standby.holdings.roll_call.ranks))
+    writer.commit(folder, save_id, len(standby.tensors.roll_call.ranks))
 
 
 def _checked(tensor: torch.Tensor, name: str) -> torch.Tensor:
@@ -64,10 +64,10 @@ def _checked(tensor: torch.Tensor, name: str) -> torch.Tensor:
 
 def _add_optimizer(standby: Standby, share: writer.Share, layout: list[Any], key: str, saved: Any) -> dict[str, Any]:
     """Returns what else its dict has, such as a loss scale."""
-    optimizer, rest = standby.holdings.optimizers[key], dict(saved)
-    name_of = {piece: name for name, piece in pieces_of(standby.model).items()}
-    members = [piece for group in optimizer.param_groups for piece in group["params"]]
-    names = [name_of.get(piece, f"parameter {position}") for position, piece in enumerate(members)]
+    optimizer, rest = standby.tensors.optimizers[key], dict(saved)
+    name_of = {local: name for name, local in parameters_of(standby.model).items()}
+    members = [local for group in optimizer.param_groups for local in group["params"]]
+    names = [name_of.get(local, f"parameter {position}") for position, local in enumerate(members)]
     groups = [{**group, "params": [names[number] for number in group["params"]]} for group in rest.pop("param_groups")]
     states = {}
     for number, state in rest.pop("state").items():

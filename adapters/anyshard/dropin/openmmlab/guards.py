@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
 from collections.abc import Collection, Iterator
 from typing import Any, Callable
 
+from anyshard import guesses
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.errors import ShardingError
 
@@ -16,30 +16,13 @@ Predicate = Callable[[type], bool]
 
 _START = "The start of the run"
 _HOOK_COUNT, _IS_GUARDED = "_anyshard_hook_count", "_anyshard_is_guarded"
-_SAVES = frozenset(("save_checkpoint", "_save_checkpoint", "_save_ckpt"))
-_READS = frozenset(("model", "optimizer", "optim_wrapper", "state_dict"))
-_RANKS = frozenset(("rank", "get_rank", "get_dist_info", "is_main_process"))
-_AVERAGES = frozenset(("allreduce_grads", "_allreduce_coalesced"))
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if inspect.iscode(inner)))
-
-
-def _is_master_only(function: Any) -> bool:
-    while hasattr(function, "__wrapped__"):
-        code = getattr(function, "__code__", None)
-        if code and code.co_name == "wrapper" and _RANKS & set(code.co_names) and "func" in code.co_freevars:
-            return True
-        function = function.__wrapped__
-    return False
 
 
 def _methods(owner: object, is_known: Predicate) -> Iterator[tuple[str, Any, set[str]]]:
     for cls in type(owner).__mro__:
         for name, function in () if is_known(cls) else vars(cls).items():
-            if inspect.isfunction(function) and hasattr(inner := inspect.unwrap(function), "__code__"):
-                yield name, function, _names_in(inner.__code__)
+            if inspect.isfunction(function) and hasattr(inspect.unwrap(function), "__code__"):
+                yield name, function, guesses.names_in(function)
 
 
 def fit_runner(runner: Any, stage: str, find: Finder, is_known: Predicate, fit_hook: Callable[[Any], bool]) -> None:
@@ -50,7 +33,7 @@ def fit_runner(runner: Any, stage: str, find: Finder, is_known: Predicate, fit_h
     marks[_HOOK_COUNT] = len(runner.hooks)
     if (standby := find()) is None:
         return
-    roll_call = standby.holdings.roll_call
+    roll_call = standby.tensors.roll_call
     with roll_call.together(_START):
         if _IS_GUARDED not in marks:
             marks[_IS_GUARDED] = guard(runner, (), is_known, find)
@@ -76,10 +59,10 @@ def guard(owner: Any, stages: Collection[str], is_known: Predicate, find: Finder
         _check(f"{type(owner).__name__}.{name}", function, names)
     mentioned = {name for _, _, names in methods for name in names}
     # Guarding costs a roll call, and most methods that are for rank 0 only never touch the model.
-    own = {name for name, _, _ in methods} if mentioned & (_SAVES | _READS) else set()
+    own = {name for name, _, _ in methods} if guesses.uses_model(mentioned) else set()
     guarded = {name for name in always if hasattr(owner, name)}
-    alone = {name for name in own | guarded if _is_master_only(getattr(type(owner), name))}
-    if mentioned & (_SAVES | _RANKS) or alone & own:
+    alone = {name for name in own | guarded if guesses.is_master_only(getattr(type(owner), name))}
+    if guesses.may_branch_on_rank(mentioned) or alone & own:
         guarded |= own.intersection(stages)
     for name in alone | guarded:
         setattr(owner, name, _guarded(getattr(owner, name), find, name in alone))
@@ -96,15 +79,13 @@ def _guarded(method: Callable[..., Any], find: Finder, is_alone: bool) -> Callab
 
 
 def _check(label: str, function: Any, names: set[str]) -> None:
-    if names & _SAVES and "barrier" in names and names & _RANKS:
+    if guesses.saves_while_others_wait(names):
         raise ShardingError(
             f"{label} saves on rank 0 while the other ranks wait at a barrier, but they hold most of the sharded "
             "model. Call save_checkpoint on every rank: only rank 0 writes, and the others wait for it."
         )
-    for name in names & _AVERAGES:
-        called = inspect.unwrap(function).__globals__.get(name)
-        if not hasattr(called, "__wrapped__"):  # mmcv's own is patched to leave pieces alone
-            raise ShardingError(
-                f"{label} averages gradients with {name}, which would mix the pieces of different ranks. A sharded "
-                "model's gradients are averaged already: remove that call, or use mmcv's OptimizerHook."
-            )
+    if name := guesses.own_gradient_averaging(function):
+        raise ShardingError(
+            f"{label} averages gradients with {name}, which would mix the pieces of different ranks. A sharded "
+            "model's gradients are averaged already: remove that call, or use mmcv's OptimizerHook."
+        )

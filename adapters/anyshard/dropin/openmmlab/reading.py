@@ -18,14 +18,14 @@ import torch
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.foreign.archive import read_archive
 from anyshard.checkpoint.foreign.records import Settler, is_unreadable_tensor
-from anyshard.checkpoint.foreign.spread import Piece
+from anyshard.checkpoint.foreign.spread import RankPart
 from anyshard.checkpoint.foreign.unpickle import Record
-from anyshard.dropin.openmmlab.extras import engines_of
 from anyshard.dropin.openmmlab.folders import read_folder
 from anyshard.dropin.openmmlab.patches import Function, Patches
 from anyshard.dropin.openmmlab.unread import Unread
 from anyshard.dropin.openmmlab.writing import is_folder
 from anyshard.errors import ShardingError
+from anyshard.state import sharded_states_in
 
 _SHARDED_LOADS: list[object] = []
 
@@ -62,17 +62,17 @@ def patch_loaders(patches: Patches, checkpoints: Any, config: type) -> None:
 @contextlib.contextmanager
 def loading_into(model: object) -> Iterator[None]:
     """Tensors that are read in this block go into `model`. If that is sharded, they stay on disk until used."""
-    _SHARDED_LOADS.extend(engines := engines_of(model))
+    _SHARDED_LOADS.extend(states := sharded_states_in(model))
     try:
         yield
     finally:
-        del _SHARDED_LOADS[len(_SHARDED_LOADS) - len(engines) :]
+        del _SHARDED_LOADS[len(_SHARDED_LOADS) - len(states) :]
 
 
 def _load_state_dict(stock: Function, module: Any, *args: Any, **kwargs: Any) -> Any:
     """Stock code reports a mismatch on rank 0 only."""
-    engines = [engine for engine in engines_of(module) if engine.viewer is None]
-    with engines[0].topology.roll_call.together("Loading a checkpoint") if engines else contextlib.nullcontext():
+    states = [sharded for sharded in sharded_states_in(module) if sharded.summoned is None]
+    with states[0].topology.roll_call.together("Loading a checkpoint") if states else contextlib.nullcontext():
         return stock(module, *args, **kwargs)
 
 
@@ -123,7 +123,7 @@ def _load(path: Path, map_location: Any, is_passing: bool = False) -> Any:
 
 
 def _with_tensors(value: Any, fetch: Callable[[StoredTensor], torch.Tensor], path: Path) -> Any:
-    if isinstance(value, Piece):
+    if isinstance(value, RankPart):
         raise ShardingError(
             f"{str(path)!r} has only one rank's pieces of its tensors: a stock runner saved it from a sharded model, "
             "on rank 0 alone. The rest is lost, so use another checkpoint."

@@ -8,20 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import math
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Callable
 
 import torch
 from torch import nn
 
-from anyshard import rollcall
-from anyshard.dropin.openmmlab.extras import engines_of, extras_of
-from anyshard.dropin.openmmlab.holdings import Holdings, Source
+from anyshard.dropin.openmmlab.extras import extras_of
+from anyshard.dropin.openmmlab.split_tensors import Source, SplitTensors
 from anyshard.errors import ShardingError
-from anyshard.runtime.engine import Engine
-from anyshard.runtime.pieces import Weight, read_grad
-from anyshard.runtime.viewer import Viewer
+from anyshard.ranks import rollcall
+from anyshard.state import ShardedParam, ShardedState, Summoned, read_grad, sharded_states_in
 
 _CALL = "save_checkpoint() or a @master_only method"
 _SOLO_ENDS, _BLOCK_ENDS = ["end", "solo"], ["end", "block"]
@@ -34,17 +31,17 @@ class Standby:
     #: The one whose `watch` or `solo` is running.
     current: Standby | None = None
 
-    def __init__(self, model: nn.Module, holdings: Holdings) -> None:
-        self.model, self.holdings = model, holdings
+    def __init__(self, model: nn.Module, tensors: SplitTensors) -> None:
+        self.model, self.tensors = model, tensors
         self.is_solo = self.is_saving = False
-        self._is_first = holdings.roll_call.rank == 0
+        self._is_first = tensors.roll_call.rank == 0
         self._placeholders: dict[tuple[int, torch.Size], tuple[torch.Tensor, Source]] = {}
 
     @classmethod
     def of(cls, model: Any, optimizers: Mapping[str, Any]) -> Standby | None:
         """None if nothing is sharded."""
-        engines = engines_of(model)
-        return (cls.current or cls(model, Holdings(engines, optimizers))) if engines else None
+        states = sharded_states_in(model)
+        return (cls.current or cls(model, SplitTensors(states, optimizers))) if states else None
 
     @classmethod
     def acting(cls) -> Standby | None:
@@ -53,7 +50,7 @@ class Standby:
 
     @property
     def writes_folder(self) -> bool:
-        formats = (extras_of(engine).checkpoint_format for engine in self.holdings.engines)
+        formats = (extras_of(sharded).checkpoint_format for sharded in self.tensors.states)
         return self.is_saving and "sharded" in formats
 
     def watch(self, work: Callable[[], Any]) -> Any:
@@ -63,7 +60,7 @@ class Standby:
         with self._as_current():
             result = work()
             if self._is_first:
-                self.holdings.roll_call.from_first(_CALL, _BLOCK_ENDS)
+                self.tensors.roll_call.from_first(_CALL, _BLOCK_ENDS)
             while not self._is_first and self._serve() != _BLOCK_ENDS:
                 pass
             return result
@@ -79,15 +76,15 @@ class Standby:
                     return self._lead(work)
             if self._serve() == _BLOCK_ENDS:
                 raise ShardingError(
-                    f"Rank {self.holdings.roll_call.rank} wants to save, and rank 0 does not. Only rank 0 writes: "
+                    f"Rank {self.tensors.roll_call.rank} wants to save, and rank 0 does not. Only rank 0 writes: "
                     "decide there, or decide in the same way on every rank."
                 )
             return None
 
     def ask(self, job: str, *args: Any, **local: Any) -> Any:
         """Run one of the jobs of `Holdings` on every rank."""
-        self.holdings.roll_call.from_first(_CALL, [job, *args])
-        return getattr(self.holdings, job)(*args, **local)
+        self.tensors.roll_call.from_first(_CALL, [job, *args])
+        return getattr(self.tensors, job)(*args, **local)
 
     def fetch(self, sources: Sequence[Source], device: str | None = None) -> list[torch.Tensor]:
         """Whole tensors. For a sharded checkpoint nothing is gathered: these only stand for their sources."""
@@ -95,10 +92,10 @@ class Standby:
             return self.ask("gather", sources, device)  # type: ignore[no-any-return]
         placeholders = []
         for source in sources:
-            weight, part = self.holdings.part(source)
+            param, part = self.tensors.part(source)
             element = torch.full((), math.nan if part.is_floating_point() else 0, dtype=part.dtype, device="cpu")
-            placeholders.append(element.expand(weight.shape))
-            self._placeholders[element.data_ptr(), weight.shape] = element, source
+            placeholders.append(element.expand(param.shape))
+            self._placeholders[element.data_ptr(), param.shape] = element, source
         return placeholders
 
     def source_behind(self, value: object) -> Source | None:
@@ -106,12 +103,11 @@ class Standby:
         return found[1] if found else None
 
     def _lead(self, work: Callable[[], Any]) -> Any:
-        roll_call = self.holdings.roll_call
+        roll_call = self.tensors.roll_call
         try:
             result = work()
         except Exception as error:
-            # What a roll call raises, every rank knows already.
-            if all(frame.f_globals is not vars(rollcall) for frame, _ in traceback.walk_tb(error.__traceback__)):
+            if not rollcall.is_known_to_all(error):
                 # Briefly, since the others may be stuck in a collective that this rank has left.
                 with contextlib.suppress(ShardingError):
                     rollcall.RollCall(roll_call.ranks, roll_call.rank, _SECONDS_TO_TELL).meet(_CALL, error)
@@ -121,42 +117,43 @@ class Standby:
 
     def _serve(self) -> Any:
         while True:
-            job, *args = request = self.holdings.roll_call.from_first(_CALL, None)
+            job, *args = request = self.tensors.roll_call.from_first(_CALL, None)
             if job == "end":
                 return request
-            getattr(self.holdings, job)(*args, **({"keeps": False} if job == "gather" else {}))
+            getattr(self.tensors, job)(*args, **({"keeps": False} if job == "gather" else {}))
 
     @contextlib.contextmanager
     def _as_current(self) -> Iterator[None]:
         outer, Standby.current = Standby.current, self
         try:
-            for engine in self.holdings.engines:
-                engine.settle()
+            for sharded in self.tensors.states:
+                sharded.settle()
             yield
         finally:
             Standby.current = outer
 
     @contextlib.contextmanager
     def _viewing(self, is_saving: bool) -> Iterator[None]:
-        viewers, flags = [engine.viewer for engine in self.holdings.engines], (self.is_solo, self.is_saving)
+        earlier, flags = [sharded.summoned for sharded in self.tensors.states], (self.is_solo, self.is_saving)
         self.is_solo, self.is_saving = True, is_saving
-        for engine in self.holdings.engines:
-            engine.viewer = _LoneViewer(engine, self)
+        for sharded in self.tensors.states:
+            sharded.summoned = _SummonedAlone(sharded, self)
         try:
             yield
         finally:
             self.is_solo, self.is_saving = flags
-            for engine, viewer in zip(self.holdings.engines, viewers):
-                engine.viewer = viewer
+            for sharded, summoned in zip(self.tensors.states, earlier):
+                sharded.summoned = summoned
 
 
-class _LoneViewer(Viewer):
+class _SummonedAlone(Summoned):
     """Asks the other ranks for a bucket when one of its weights is touched. These are copies, so edits are dropped."""
 
-    def __init__(self, engine: Engine, standby: Standby) -> None:
-        super().__init__(engine, _CALL, writes_back=False)
+    def __init__(self, sharded: ShardedState, standby: Standby) -> None:
+        super().__init__(sharded.topology, sharded.params, _CALL, writes_back=False)
         self._standby = standby
-        self._fetched: dict[object, dict[Weight, nn.Parameter]] = {}
+        self._neighbours = {param: group for group in sharded.groups for param in group.params}
+        self._fetched: dict[object, dict[ShardedParam, nn.Parameter]] = {}
 
     @property
     def is_all_open(self) -> bool:
@@ -165,23 +162,23 @@ class _LoneViewer(Viewer):
     def open_all(self) -> None:
         pass
 
-    def look_up(self, weight: Weight) -> torch.Tensor:
-        bucket = weight.bucket
-        copies = self._fetched[bucket] = self._fetched.pop(bucket, {}) or self._fetch(bucket.weights)
+    def look_up(self, param: ShardedParam) -> torch.Tensor:
+        bucket = self._neighbours[param]
+        copies = self._fetched[bucket] = self._fetched.pop(bucket, {}) or self._fetch(bucket.params)
         if self._standby.is_saving and len(self._fetched) > _BUCKETS_KEPT_WHILE_SAVING:
             del self._fetched[next(iter(self._fetched))]
-        return copies[weight].to(bucket.plan.compute_dtype) if self._casts else copies[weight]
+        return copies[param].to(param.layout.compute_dtype) if self.casts else copies[param]
 
-    def assign(self, weight: Weight, value: torch.Tensor) -> None:
+    def assign(self, param: ShardedParam, value: torch.Tensor) -> None:
         raise ShardingError(
-            f"Rank 0 alone tried to set {weight.name!r}, of which each rank holds a piece. Load weights on every rank."
+            f"Rank 0 alone tried to set {param.name!r}, of which each rank holds a piece. Load weights on every rank."
         )
 
-    def _fetch(self, weights: Sequence[Weight]) -> dict[Weight, nn.Parameter]:
-        standby, source_of = self._standby, self._standby.holdings.source_of
-        trained = [] if standby.is_saving else [weight for weight in weights if read_grad(weight.piece) is not None]
-        wholes = standby.fetch([*map(source_of, weights), *(source_of(weight, "grad") for weight in trained)])
-        copies = {weight: weight.stand_in(whole) for weight, whole in zip(weights, wholes)}
-        for weight, gradient in zip(trained, wholes[len(weights) :]):
-            copies[weight].grad = gradient
+    def _fetch(self, params: Sequence[ShardedParam]) -> dict[ShardedParam, nn.Parameter]:
+        standby, source_of = self._standby, self._standby.tensors.source_of
+        trained = [] if standby.is_saving else [param for param in params if read_grad(param.local) is not None]
+        wholes = standby.fetch([*map(source_of, params), *(source_of(param, "grad") for param in trained)])
+        copies = {param: param.stand_in(whole) for param, whole in zip(params, wholes)}
+        for param, gradient in zip(trained, wholes[len(params) :]):
+            copies[param].grad = gradient
         return copies

@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from anyshard.dropin.openmmlab.extras import pieces_of
-from anyshard.runtime.pieces import find_weight
+from anyshard.state import find_param, parameters_of
 
 
 def as_in_graph(model: nn.Module) -> Any:
     """A stand-in whose `named_parameters()` gives the gathered weights, which are what a graph holds."""
-    leaves = {name: getattr(find_weight(piece), "whole", piece) for name, piece in pieces_of(model).items()}
+    leaves = {name: getattr(find_param(local), "unsharded", local) for name, local in parameters_of(model).items()}
     return types.SimpleNamespace(named_parameters=leaves.items)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import inspect
-import re
 from collections.abc import Mapping
 from typing import Any, Callable
 
@@ -13,14 +12,16 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from anyshard import guesses
 from anyshard.config import ShardConfig
+from anyshard.dropin.openmmlab.averages import split_tensors
 from anyshard.dropin.openmmlab.extras import extras_of, split_options
 from anyshard.dropin.openmmlab.patches import Patches
-from anyshard.dropin.openmmlab.shadows import split_tensors
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
 from anyshard.plan.units import has_forward
+from anyshard.state import sharded_state_of
 
 _DDP = inspect.signature(DistributedDataParallel).parameters
 _DDP_MEANING = ("module", "broadcast_buffers", "find_unused_parameters", "process_group", "device_ids", "dim")
@@ -29,7 +30,6 @@ _DDP_IGNORED = (
     *("output_device", "bucket_cap_mb", "check_reduction", "gradient_as_bucket_view", "static_graph", "init_sync"),
     "skip_all_reduce_unused_params",
 )
-_AVERAGE = re.compile(r"(^|_)(ema|teacher|momentum)(_|$)")
 
 
 class Wrapper(ShardedModel):
@@ -63,13 +63,13 @@ class Wrapper(ShardedModel):
         if not options.get("roots") and isinstance(module, nn.Module):
             options["roots"] = _averaged_children(module)
         super().__init__(module, **options)
-        extras_of(self._engine).checkpoint_format = checkpoint_format
+        extras_of(sharded_state_of(self)).checkpoint_format = checkpoint_format
         self.broadcast_buffers = broadcast_buffers
 
     @property
     def output_device(self) -> int | None:
         """The GPU's index, or None on the CPU, as on DDP."""
-        device = self._engine.topology.device
+        device = sharded_state_of(self).topology.device
         return device.index if device.type == "cuda" else None
 
     @property
@@ -78,18 +78,18 @@ class Wrapper(ShardedModel):
 
     def _enter(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Like DDP, start from rank 0's buffers after each call that trained."""
-        engine = self._engine
-        if Standby.current is not None and engine.viewer is None:
+        sharded = sharded_state_of(self)
+        if Standby.current is not None and sharded.summoned is None:
             # In a hook that may branch on the rank, the others may be standing by instead.
-            engine.topology.roll_call.meet("the model")
-        if self.broadcast_buffers and engine.viewer is None and engine.topology.everyone.size > 1:
+            sharded.topology.roll_call.meet("the model")
+        if self.broadcast_buffers and sharded.summoned is None and sharded.topology.everyone.size > 1:
             if self._buffers_may_differ:
                 self._broadcast_buffers()
-            self._buffers_may_differ = torch.is_grad_enabled() and engine.backward.syncs
+            self._buffers_may_differ = torch.is_grad_enabled() and self._is_syncing
         return function(*args, **kwargs)
 
     def _broadcast_buffers(self) -> None:
-        topology, split = self._engine.topology, split_tensors(self._engine)
+        topology, split = sharded_state_of(self).topology, split_tensors(sharded_state_of(self))
         by_dtype = collections.defaultdict(list)
         for buffer in self.module.buffers():
             if id(buffer) not in split and buffer.layout == torch.strided:
@@ -107,7 +107,7 @@ def _averaged_children(module: nn.Module) -> list[str]:
     for name, child in module.named_children():
         if has_forward(child) and (shapes := tuple(parameter.shape for parameter in child.parameters())):
             is_frozen = not any(parameter.requires_grad for parameter in child.parameters())
-            alike[shapes].append((name, is_frozen or bool(_AVERAGE.search(name))))
+            alike[shapes].append((name, is_frozen or guesses.is_average(name)))
     twins = (children for children in alike.values() if len(children) > 1 and any(flag for _, flag in children))
     return [name for children in twins for name, _ in children]
 

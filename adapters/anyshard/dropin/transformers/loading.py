@@ -15,7 +15,7 @@ import torch
 import transformers
 from torch import nn
 
-from anyshard import topology
+from anyshard import guesses
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.equality import same_bits
 from anyshard.config import ShardConfig
@@ -23,7 +23,8 @@ from anyshard.dropin.hollow import hollow
 from anyshard.dropin.transformers.stored import by_model_name, open_weights
 from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.model import ShardedModel
-from anyshard.runtime.pieces import find_weight
+from anyshard.ranks import topology
+from anyshard.state import find_param
 
 _CALL = "from_pretrained()"
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "subfolder", "force_download")
@@ -61,8 +62,8 @@ def from_pretrained(
     model = ShardedModel(module, config)
     with roll_call.together(_CALL), torch.no_grad():
         for parameter, source in sources.items():
-            if (weight := find_weight(parameter)) is not None:  # `prepare` may have dropped it
-                weight.range.copy_(source.read(weight.start, weight.stop))
+            if (param := find_param(parameter)) is not None:  # `prepare` may have dropped it
+                param.shard.copy_(source.read(param.start, param.stop))
     return model.train(False)
 
 
@@ -155,7 +156,7 @@ def _initialise(model: Any, name: str, new: list[str]) -> None:
 
 def _report(name: str, model: Any, new: list[str], unused: list[str]) -> None:
     base = {id(parameter) for parameter in model.base_model.parameters()}
-    lost = [key for key in new if id(model.get_parameter(key)) in base and "pooler" not in key]
+    lost = [key for key in new if id(model.get_parameter(key)) in base and not guesses.has_word(key, ["pooler"])]
     for pattern in getattr(model, "_keys_to_ignore_on_load_missing", None) or ():
         lost = [key for key in lost if not re.search(pattern, key)]
     if lost and unused:

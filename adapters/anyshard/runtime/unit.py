@@ -3,40 +3,43 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Callable
 
 import torch
 from torch import nn
 
-from anyshard.runtime.bucket import Bucket
-from anyshard.runtime.inspection import touches_data
-from anyshard.runtime.tables import Table, cache_weights, refuse_change
+from anyshard import guesses
+from anyshard.runtime.handle import Handle
+from anyshard.state.param import ShardedParam, refuse_change
+from anyshard.state.tables import ParameterTable
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
-class Scope:
+class Unit:
     """A unit's modules, less the units within it."""
 
-    def __init__(self, name: str, modules: Sequence[nn.Module], is_root: bool) -> None:
+    def __init__(
+        self, name: str, modules: Sequence[nn.Module], is_root: bool, handle_of: Mapping[ShardedParam, Handle]
+    ) -> None:
         self.name, self.modules, self.is_root = name, modules, is_root
-        tables = {module: table for module in modules if isinstance(table := module._parameters, Table)}
+        tables = {module: table for module in modules if isinstance(table := module._parameters, ParameterTable)}
         self._tables = [
-            (vars(module), table, {name: weight and weight.whole for name, weight in table.weights.items()})
+            (vars(module), table, {name: param and param.unsharded for name, param in table.params.items()})
             for module, table in tables.items()
         ]
-        used = (weight.bucket for table in tables.values() for weight in table.weights.values() if weight)
+        used = (handle_of[param] for table in tables.values() for param in table.params.values() if param)
         #: Its own, and those of outer units that hold weights tied to these.
-        self.buckets: list[Bucket] = sorted(set(used), key=lambda bucket: bucket.index)
-        self.touches_data = any(touches_data(type(module)) for module in modules)  # type: ignore[arg-type]
+        self.handles: list[Handle] = sorted(set(used), key=lambda handle: handle.index)
+        self.touches_data = any(guesses.touches_data(type(module)) for module in modules)  # type: ignore[arg-type]
         self._recurrent = [module for module in modules if isinstance(module, nn.RNNBase)]
         #: For each inner module: its attributes, our `forward`, and the instance's own that this shadows.
-        self.inner_entries: list[tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = []
+        self.inner_methods: list[tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = []
         #: Whether a backward has entered it other than through a result that we saw. None before the first one.
         self.leaks: bool | None = None
-        #: The scope that ran after this one last time, by whether the call was routine. In others, ranks may differ.
-        self.followers: dict[bool, Scope] = {}
+        #: The unit that ran after this one last time, by whether the call was routine. In others, ranks may differ.
+        self.followers: dict[bool, Unit] = {}
 
     def open(self) -> list[Any]:
         """Swap in plain dicts of whole weights, which are fast and which torch.compile can trace."""
@@ -45,9 +48,9 @@ class Scope:
             undo.append((attributes, "_parameters", attributes["_parameters"]))
             attributes["_parameters"] = plain
         if not self._needs_watching():
-            for attributes, entry, shadowed in self.inner_entries:
-                if attributes.get("forward") is entry:
-                    undo.append((attributes, "forward", entry))
+            for attributes, method, shadowed in self.inner_methods:
+                if attributes.get("forward") is method:
+                    undo.append((attributes, "forward", method))
                     del attributes["forward"]
                     if shadowed is not None:
                         attributes["forward"] = shadowed
@@ -56,7 +59,7 @@ class Scope:
         return undo
 
     def _needs_watching(self) -> bool:
-        """A hook or a global list can carry off an inner result. With the entries left in place, we see it too."""
+        """A hook or a global list can carry off an inner result. With our methods left in place, we see it too."""
         has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in self.modules[1:])
         return torch.is_grad_enabled() and (has_hooks or self.leaks is not False)
 
@@ -67,10 +70,10 @@ class Scope:
     def check_tables(self) -> None:
         for _, table, plain in self._tables:
             for name, parameter in plain.items():
-                weight = table.weights.get(name)
-                if parameter is not (weight and weight.whole):
-                    plain[name] = weight and weight.whole
-                    raise refuse_change(weight.name if weight else name)
+                param = table.params.get(name)
+                if parameter is not (param and param.unsharded):
+                    plain[name] = param and param.unsharded
+                    raise refuse_change(param.name if param else name)
 
     def replace_in_attributes(self, replace: Callable[[Any], Any]) -> None:
         """Modules also hand out results by keeping them, as mixtures of experts do with their balance loss."""
@@ -80,3 +83,9 @@ class Scope:
                 value = attributes[name]
                 if not isinstance(value, (int, float, str, types.FunctionType)) and name != "_flat_weights":
                     attributes[name] = replace(value)
+
+
+def cache_weights(module: nn.Module) -> None:
+    """Recurrent layers keep a list of their weights, which old releases renew only in `__setattr__`."""
+    if isinstance(module, nn.RNNBase):
+        module._flat_weights = [getattr(module, name, None) for name in module._flat_weights_names]

@@ -82,8 +82,8 @@ class RollCall:
                     break
         if verdict != _PRESENT:
             if isinstance(failure, ShardingError):
-                raise failure
-            raise ShardingError(verdict.split(":", 1)[1]) from failure
+                raise _known_to_all(failure)
+            raise _known_to_all(ShardingError(verdict.split(":", 1)[1])) from failure
         return slot
 
     def _attend(self, key: str, call: str, failure: BaseException | None, advice: str) -> str:
@@ -150,7 +150,18 @@ def _needing_the_store() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise ShardingError("Lost contact with the other ranks. One of them has exited: see its output.") from error
+        lost = ShardingError("Lost contact with the other ranks. One of them has exited: see its output.")
+        raise _known_to_all(lost) from error
+
+
+def _known_to_all(error: ShardingError) -> ShardingError:
+    vars(error)["_known_to_all"] = True
+    return error
+
+
+def is_known_to_all(error: BaseException) -> bool:
+    """Whether a roll call raised it, so that the other ranks need not be told."""
+    return "_known_to_all" in vars(error)
 
 
 def _describe(call: str, failure: BaseException) -> str:

@@ -15,9 +15,9 @@ import warnings
 import weakref
 from typing import Any, Protocol
 
-from anyshard.ballot import Ballot
 from anyshard.errors import ShardingError
-from anyshard.topology import Topology
+from anyshard.ranks.ballot import Ballot
+from anyshard.ranks.topology import Topology
 from anyshard.versions import groups
 
 #: The wish of a rank that needs nothing more. Lower wishes are served first.
@@ -41,7 +41,7 @@ class Member(Protocol):
     def describe(self, wish: int) -> str: ...
 
 
-class Lockstep:
+class CollectiveOrder:
     def __init__(self) -> None:
         self._members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
@@ -156,8 +156,8 @@ class Lockstep:
             )
 
 
-_BY_GROUP: weakref.WeakKeyDictionary[Any, Lockstep] = weakref.WeakKeyDictionary()
+_BY_GROUP: weakref.WeakKeyDictionary[Any, CollectiveOrder] = weakref.WeakKeyDictionary()
 
 
-def lockstep_of(topology: Topology) -> Lockstep:
-    return _BY_GROUP.setdefault(topology.everyone.group, Lockstep())
+def order_of(topology: Topology) -> CollectiveOrder:
+    return _BY_GROUP.setdefault(topology.everyone.group, CollectiveOrder())

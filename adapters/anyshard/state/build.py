@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard import guesses
 from anyshard.backends import features, registry
 from anyshard.backends.protocol import Backend, Holder, HolderSpec
 from anyshard.backends.rehearsal import rehearse
@@ -19,17 +20,16 @@ from anyshard.errors import ShardingError
 from anyshard.plan.build import cast_buffer_dtype, is_castable, make_plan
 from anyshard.plan.cost import reduce_dtype_of
 from anyshard.plan.layout import BucketPlan, Plan
-from anyshard.runtime.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
-from anyshard.runtime.blanks import mark_blank
-from anyshard.runtime.bucket import Bucket
-from anyshard.runtime.engine import Engine
-from anyshard.runtime.pieces import find_weight, refuse_hook
-from anyshard.runtime.tables import Table
-from anyshard.runtime.traffic import outside_autograd
-from anyshard.topology import Topology, arrange, find_device, find_shard_size, find_team, roll_call_of
+from anyshard.ranks.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
+from anyshard.ranks.topology import Topology, arrange, find_device, find_shard_size, find_team, roll_call_of
+from anyshard.state.blanks import mark_blank
+from anyshard.state.local import refuse_hook
+from anyshard.state.param import ShardedParam, find_param
+from anyshard.state.sharded import FlatGroup, ShardedState
+from anyshard.state.tables import ParameterTable
+from anyshard.tracing import LOG
 from anyshard.versions import gloo
-from anyshard.versions.autograd import storage_of
-from anyshard.versions.one_thread import keep_backward_on_one_thread
+from anyshard.versions.autograd import outside_autograd, storage_of
 
 _OTHER_WRAPPERS = ("FullyShardedDataParallel", "FSDPModule", "DistributedDataParallel", "DataParallel", "ShardedModel")
 
@@ -77,8 +77,8 @@ def _check_module(root: nn.Module) -> None:
     if not isinstance(root, nn.Module):
         raise ShardingError(f"ShardedModel wraps an nn.Module, and got {root!r}. Pass the model itself.")
     for name, module in root.named_modules():
-        wrapper = next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in _OTHER_WRAPPERS), None)
-        if wrapper or any(map(find_weight, module.parameters(recurse=False))):
+        wrapper = guesses.base_named(module, _OTHER_WRAPPERS)
+        if wrapper or any(map(find_param, module.parameters(recurse=False))):
             raise ShardingError(
                 f"{repr(name) if name else 'This model'} is already wrapped by {wrapper or 'ShardedModel'}, and a "
                 "model can be wrapped only once. Wrap the outermost plain module, and choose its parts with units."
@@ -98,42 +98,47 @@ def _try_backend(prepared: Prepared) -> None:
         rehearse(prepared.backend, spec)
 
 
-def shard(prepared: Prepared) -> Engine:
+def shard(prepared: Prepared) -> ShardedState:
     root, plan = prepared.root, prepared.plan
-    keep_backward_on_one_thread(prepared.topology.device)
-    engine = Engine(root, prepared.config, plan, prepared.topology)
+    sharded = ShardedState(root, prepared.config, plan, prepared.topology)
     originals, postponed = dict(root.named_parameters()), []
     with outside_autograd():
         for unit in plan.units:
             for layout in unit.buckets:
-                reduce_dtype = reduce_dtype_of(layout, prepared.config)
-                holder = _hold(prepared, layout, reduce_dtype, originals)
+                holder = _hold(prepared, layout, originals)
+                flat_shard = holder.shard.view(layout.dtype)
+                params = [
+                    ShardedParam(sharded, layout, slot, flat_shard, originals[slot.name]) for slot in layout.slots
+                ]
                 label = f"unit {unit.name!r}" if unit.name else "the root unit"
-                engine.buckets.append(Bucket(engine, label, layout, holder, reduce_dtype, originals))
+                sharded.groups.append(FlatGroup(label, layout, holder, flat_shard, params))
                 if not prepared.config.offload and all(slot.name in prepared.blank for slot in layout.slots):
                     # A backend needs up to three whole units to take one over, so empty shards wait until it is done.
-                    postponed.append((engine.buckets[-1].shard, storage_of(holder.shard).nbytes()))
+                    postponed.append((flat_shard, storage_of(holder.shard).nbytes()))
                     storage_of(holder.shard).resize_(0)
         for part, size in postponed:
             storage_of(part).resize_(size)
             mark_blank(part)
         _place_buffers(prepared)
-    by_name = {weight.name: weight for bucket in engine.buckets for weight in bucket.weights}
-    engine.weights.extend(by_name[name] for name in originals)
+    by_name = {param.name: param for group in sharded.groups for param in group.params}
+    sharded.params.extend(by_name[name] for name in originals)
     for module in root.modules():
         if any(parameter is not None for parameter in module._parameters.values()):
-            weights = {name: find_weight(parameter) for name, parameter in module._parameters.items()}
-            vars(module)["_parameters"] = Table(engine, weights)
-    for weight in engine.weights:
-        engine.backward.watch(weight)
-    engine.take_stock()
+            table = {name: find_param(parameter) for name, parameter in module._parameters.items()}
+            vars(module)["_parameters"] = ParameterTable(sharded, table)
+    sharded.take_stock()
     _warn_of_low_precision(plan)
-    return engine
+    LOG.info(
+        "Sharded %s on %s. Rank %d has:\n%s",
+        type(root).__name__,
+        prepared.topology.device,
+        prepared.topology.everyone.rank,
+        plan,
+    )
+    return sharded
 
 
-def _hold(
-    prepared: Prepared, layout: BucketPlan, reduce_dtype: torch.dtype, originals: Mapping[str, nn.Parameter]
-) -> Holder:
+def _hold(prepared: Prepared, layout: BucketPlan, originals: Mapping[str, nn.Parameter]) -> Holder:
     topology, config, backend = prepared.topology, prepared.config, prepared.backend
     flat = torch.zeros(layout.length, dtype=layout.dtype, device=topology.device)
     for slot in layout.slots:
@@ -144,7 +149,9 @@ def _hold(
             place.view(slot.shape).copy_(originals[slot.name])
     if any(slot.name not in prepared.blank for slot in layout.slots):
         topology.everyone.broadcast(flat, 0, topology.device)
-    spec = HolderSpec(topology, layout.compute_dtype, reduce_dtype, config.offload, config.backend_options)
+    spec = HolderSpec(
+        topology, layout.compute_dtype, reduce_dtype_of(layout, config), config.offload, config.backend_options
+    )
     if layout.shard_size > 1 and not is_castable(layout.dtype):
         as_floats = dataclasses.replace(spec, compute_dtype=torch.float32, reduce_dtype=torch.float32)
         return backend.hold(flat.view(torch.float32), as_floats)
@@ -176,14 +183,14 @@ def broadcast_buffers(root: nn.Module, topology: Topology) -> None:
             topology.everyone.broadcast(buffer, 0, topology.device)
 
 
-def cast_buffers(engine: Engine) -> None:
+def cast_buffers(sharded: ShardedState) -> None:
     cast = {}
-    for prefix, module in engine.root.named_modules(remove_duplicate=False):
+    for prefix, module in sharded.root.named_modules(remove_duplicate=False):
         for name, buffer in module._buffers.items():
-            if buffer is not None and (dtype := cast_buffer_dtype(module, buffer, engine.config)) != buffer.dtype:
-                engine.buffer_dtypes[f"{prefix}.{name}".lstrip(".")] = buffer.dtype
+            if buffer is not None and (dtype := cast_buffer_dtype(module, buffer, sharded.config)) != buffer.dtype:
+                sharded.buffer_dtypes[f"{prefix}.{name}".lstrip(".")] = buffer.dtype
                 cast[buffer] = buffer.to(dtype)
-    _swap_buffers(engine.root, cast)
+    _swap_buffers(sharded.root, cast)
 
 
 def _warn_of_low_precision(plan: Plan) -> None:

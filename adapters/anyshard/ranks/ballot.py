@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anyshard.rollcall import RollCall
+from anyshard.ranks.rollcall import RollCall
+from anyshard.tracing import LOG
 from anyshard.versions import groups
 
 _CALL = "ShardedModel()"
@@ -25,8 +26,8 @@ class Ballot:
         # Weak, or this would keep the group alive past destroy_process_group().
         self._group: Any = weakref.proxy(group)
         self._device = device
-        self._options: Any = dist.AllreduceOptions()  # type: ignore[attr-defined]
-        self._options.reduceOp, self._options.timeout = dist.ReduceOp.MAX, timeout
+        self._options = dist.AllreduceOptions()  # type: ignore[attr-defined]
+        self._options.reduceOp, self._options.timeout = dist.ReduceOp.MAX, timeout  # type: ignore[assignment]
 
     def move_to_host(self, roll_call: RollCall) -> None:
         """A job that runs on NCCL may have no network that gloo finds. It then votes on the GPU."""
@@ -48,6 +49,7 @@ class Ballot:
         """The highest value that any rank has in each position."""
         if self._group.size() == 1:
             return list(values)
+        LOG.debug("vote: %s", values)
         votes = torch.tensor(values, dtype=torch.int64, device=self._device)
         self._group.allreduce([votes], self._options).wait()
         return votes.tolist()

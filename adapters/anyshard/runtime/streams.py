@@ -9,33 +9,33 @@ from typing import Any
 
 import torch
 
-from anyshard.runtime.bucket import Bucket
-from anyshard.runtime.pieces import Weight
+from anyshard.runtime.handle import Handle
+from anyshard.state.param import ShardedParam
 from anyshard.versions import gloo
 
 _FREES_IN_FLIGHT = 2
 
 
-class Lanes:
+class CpuStreams:
     _spare: torch.Tensor | None = None
 
-    def gather(self, bucket: Bucket) -> None:
-        if bucket.holder.gathers_in_place:
-            bucket.ready = gloo.start_gathers(bucket.gather)
+    def unshard(self, handle: Handle) -> None:
+        if handle.holder.gathers_in_place:
+            handle.ready = gloo.start_gathers(handle.unshard)
         else:
-            bucket.gather()
+            handle.unshard()
 
-    def wait_for(self, bucket: Bucket) -> None:
-        """Wait for the gather that left `bucket.ready`."""
-        gloo.finish(bucket.ready)
+    def wait_for(self, handle: Handle) -> None:
+        """Wait for the gather that left `handle.ready`."""
+        gloo.finish(handle.ready)
 
-    def free(self, bucket: Bucket) -> None:
-        bucket.free()
+    def reshard(self, handle: Handle) -> None:
+        handle.reshard()
 
-    def gradient_buffer(self, bucket: Bucket) -> torch.Tensor | None:
+    def gradient_buffer(self, handle: Handle) -> torch.Tensor | None:
         """Memory for a whole gradient that is about to be reduced. Fresh pages would cost more than filling them."""
-        length, dtype = bucket.plan.length, bucket.gradient_dtype
-        if bucket.plan.shard_size == 1:  # the result lies in it
+        length, dtype = handle.layout.length, handle.gradient_dtype
+        if handle.layout.shard_size == 1:  # the result lies in it
             return None
         if self._spare is None or (len(self._spare), self._spare.dtype) != (length, dtype):
             self._spare = torch.empty(length, dtype=dtype, device="cpu")
@@ -44,15 +44,15 @@ class Lanes:
     def release_buffer(self) -> None:
         self._spare = None
 
-    def reduce(self, bucket: Bucket, gradients: list[torch.Tensor], receivers: Sequence[Weight]) -> None:
-        bucket.deliver(bucket.holder.reduce(gradients), receivers)
+    def reduce(self, handle: Handle, gradients: list[torch.Tensor], receivers: Sequence[ShardedParam]) -> None:
+        handle.deliver(handle.holder.reduce(gradients), receivers)
 
     def wait_for_reductions(self) -> None:
-        """Call before anything reads the pieces' gradients."""
+        """Call before anything reads the gradients' shards."""
         self.release_buffer()
 
     def wait_for_uploads(self) -> None:
-        """Call before anything writes to the pieces."""
+        """Call before anything writes to the shards."""
 
 
 def _join(computation: torch.cuda.Stream, side: torch.cuda.Stream) -> None:
@@ -60,7 +60,7 @@ def _join(computation: torch.cuda.Stream, side: torch.cuda.Stream) -> None:
         computation.wait_stream(side)
 
 
-class CudaLanes(Lanes):
+class CudaStreams(CpuStreams):
     """CUDA's allocator has a pool per stream. Each side stream frees only memory of its own pool, and waits for the
     computation before it takes more. So memory is safe to reuse at once, and the host need never wait.
     """
@@ -73,7 +73,9 @@ class CudaLanes(Lanes):
         self._lazy_frees: collections.deque[Any] = collections.deque()
         #: With `offload`: the last copy of a shard to the device, and the gradients on their way to the host.
         self._upload: Any = None
-        self._downloads: collections.deque[tuple[Any, Bucket, torch.Tensor, Sequence[Weight]]] = collections.deque()
+        self._downloads: collections.deque[tuple[Any, Handle, torch.Tensor, Sequence[ShardedParam]]] = (
+            collections.deque()
+        )
 
     def _computation(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self._device)
@@ -82,48 +84,48 @@ class CudaLanes(Lanes):
         stream.wait_stream(self._computation())
         return torch.cuda.stream(stream)
 
-    def gather(self, bucket: Bucket) -> None:
+    def unshard(self, handle: Handle) -> None:
         while len(self._lazy_frees) >= _FREES_IN_FLIGHT:
             self._lazy_frees.popleft().synchronize()
         with self._after_computation(self._gathers):
-            bucket.gather()
-        bucket.ready = self._gathers.record_event()
-        if not bucket.shard.is_cuda:
-            self._upload = bucket.ready
+            handle.unshard()
+        handle.ready = self._gathers.record_event()
+        if not handle.shard.is_cuda:
+            self._upload = handle.ready
 
-    def wait_for(self, bucket: Bucket) -> None:
-        self._computation().wait_event(bucket.ready)
+    def wait_for(self, handle: Handle) -> None:
+        self._computation().wait_event(handle.ready)
 
-    def free(self, bucket: Bucket) -> None:
+    def reshard(self, handle: Handle) -> None:
         with self._after_computation(self._gathers):
-            bucket.free()
-        self._note_free(bucket, self._gathers)
+            handle.reshard()
+        self._note_free(handle, self._gathers)
 
-    def _note_free(self, bucket: Bucket, stream: torch.cuda.Stream) -> None:
-        if self._limits_gathers and bucket.holder.frees_lazily:
+    def _note_free(self, handle: Handle, stream: torch.cuda.Stream) -> None:
+        if self._limits_gathers and handle.holder.frees_lazily:
             self._lazy_frees.append(stream.record_event())
 
-    def gradient_buffer(self, bucket: Bucket) -> torch.Tensor:
+    def gradient_buffer(self, handle: Handle) -> torch.Tensor:
         # The computation fills it, and it may be the memory that the last reduction still reads.
         self._computation().wait_stream(self._reductions)
         with torch.cuda.stream(self._reductions):
-            return torch.empty(bucket.plan.length, dtype=bucket.gradient_dtype, device=self._device)
+            return torch.empty(handle.layout.length, dtype=handle.gradient_dtype, device=self._device)
 
-    def reduce(self, bucket: Bucket, gradients: list[torch.Tensor], receivers: Sequence[Weight]) -> None:
+    def reduce(self, handle: Handle, gradients: list[torch.Tensor], receivers: Sequence[ShardedParam]) -> None:
         self._gathers.wait_stream(self._computation())  # the backend frees the weights there
         with self._after_computation(self._reductions):
-            reduced = bucket.holder.reduce(gradients)
+            reduced = handle.holder.reduce(gradients)
             if reduced.is_cuda:
-                bucket.deliver(reduced, receivers)
+                handle.deliver(reduced, receivers)
             else:
-                self._downloads.append((self._reductions.record_event(), bucket, reduced, receivers))
-        self._note_free(bucket, self._reductions)
+                self._downloads.append((self._reductions.record_event(), handle, reduced, receivers))
+        self._note_free(handle, self._reductions)
         while self._downloads and self._downloads[0][0].query():
             self._deliver_download()
 
     def _deliver_download(self) -> None:
-        _, bucket, reduced, receivers = self._downloads.popleft()
-        bucket.deliver(reduced, receivers)
+        _, handle, reduced, receivers = self._downloads.popleft()
+        handle.deliver(reduced, receivers)
 
     def wait_for_reductions(self) -> None:
         self._computation().wait_stream(self._reductions)

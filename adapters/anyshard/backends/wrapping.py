@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from anyshard.backends.protocol import Holder, HolderSpec
-from anyshard.topology import Team
+from anyshard.ranks.topology import Team
 
 
 class _Supply(torch.autograd.Function):
@@ -27,7 +27,7 @@ class _Supply(torch.autograd.Function):
         return ctx.gradients.pop(), None
 
 
-class Carrier(nn.Module):
+class FlatModule(nn.Module):
     def __init__(self, flat: torch.Tensor) -> None:
         super().__init__()
         self.flat = nn.Parameter(flat)
@@ -70,7 +70,7 @@ class SharedStreams:
 
 
 class WrapperHolder(Holder):
-    """A carrier inside a sharding wrapper that is its own root."""
+    """A flat module inside a sharding wrapper that is its own root."""
 
     wrapper: Any
 

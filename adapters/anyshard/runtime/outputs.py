@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard.runtime import nested
+from anyshard import nested
 from anyshard.runtime.backward import Backward
 from anyshard.runtime.calls import Call
-from anyshard.runtime.pieces import Piece, find_weight
+from anyshard.state.local import LocalParameter
+from anyshard.state.param import find_param
 
 
 def _nodes_of(tensor: torch.Tensor) -> list[Any]:
@@ -20,7 +21,7 @@ def _nodes_of(tensor: torch.Tensor) -> list[Any]:
     return [node for node in nodes if node is not None]
 
 
-class Results:
+class Outputs:
     def __init__(self, backward: Backward, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._backward, self._call = backward, call
         self._records = torch.is_grad_enabled()
@@ -39,24 +40,24 @@ class Results:
         if self._records:
             nested.replace_in_place(self._arguments, self._release_kept, enters_objects=False)
         keep = functools.partial(nested.replace_in_place, change=self._release_kept, enters_objects=False)
-        call.entry.scope.replace_in_attributes(keep)
+        call.method.unit.replace_in_attributes(keep)
         for node in call.inner_nodes:
             self._link_node(node, is_inner=True)
         # Its loss may have left by a way that we cannot see.
-        call.is_in_graph |= self._records and call.entry.is_forward and any(b.is_trainable for b in call.buckets)
+        call.is_in_graph |= self._records and call.method.is_forward and any(b.is_trainable for b in call.handles)
         return result
 
     def _release_kept(self, tensor: torch.Tensor) -> torch.Tensor:
-        weight = find_weight(tensor)
-        return weight.piece if weight is not None and not self._call.entry.is_forward else self._release(tensor)
+        param = find_param(tensor)
+        return param.local if param is not None and not self._call.method.is_forward else self._release(tensor)
 
     def _release(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, Piece):
+        if isinstance(tensor, LocalParameter):
             return tensor
-        weight = find_weight(tensor)
-        if weight is not None and not self._call.entry.is_forward and self._call.parent is None:
-            return weight.piece  # type: ignore[no-any-return]
-        if id(tensor) not in self._copies and (weight is not None or self._points_into_weights(tensor)):
+        param = find_param(tensor)
+        if param is not None and not self._call.method.is_forward and self._call.parent is None:
+            return param.local  # type: ignore[no-any-return]
+        if id(tensor) not in self._copies and (param is not None or self._points_into_weights(tensor)):
             self._copies[id(tensor)] = (tensor, tensor.clone())
         return self._link(self._copies[id(tensor)][1] if id(tensor) in self._copies else tensor)
 
@@ -67,7 +68,7 @@ class Results:
             address = tensor.data_ptr()
         except RuntimeError:  # such as a tensor of vmap, which has no memory of its own
             return False
-        return any(bucket.contains(address) for bucket in self._call.buckets)
+        return any(handle.contains(address) for handle in self._call.handles)
 
     def _link(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.requires_grad:

@@ -12,7 +12,7 @@ from torch import nn
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.plan.layout import Plan
-from anyshard.rollcall import RollCall
+from anyshard.ranks.rollcall import RollCall
 
 CALL = "ShardedModel()"
 LOCAL_OPTIONS = ("device", "process_group", "mesh", "timeout")

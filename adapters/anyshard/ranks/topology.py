@@ -17,7 +17,8 @@ import torch.distributed as dist
 
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
-from anyshard.rollcall import RollCall
+from anyshard.ranks.rollcall import RollCall
+from anyshard.tracing import LOG
 from anyshard.versions import groups
 
 _OF_THE_GROUPS_TIMEOUT = 0.9
@@ -89,12 +90,14 @@ class Team:
         if self.size == 1 or tensor.numel() == 0:
             return
         sent = tensor.detach().to(device).contiguous()
+        LOG.debug("broadcast from rank %d: %d elements", self.ranks[source], sent.numel())
         dist.broadcast(sent.view(-1).view(torch.uint8), self.ranks[source], group=self.group)
         if sent.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(sent)
 
     def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         if self.size > 1:
+            LOG.debug("all-reduce over %d ranks: %d elements", self.size, tensor.numel())
             groups.all_reduce(tensor, op, self.group)
         return tensor
 

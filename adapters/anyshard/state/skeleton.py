@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard.runtime.pieces import find_weight
+from anyshard.state.param import find_param
 
 
 def skeleton_of(root: nn.Module) -> nn.Module:
     """A copy for looking at names, shapes and ties. Its weights are on the meta device, and it is not meant to run."""
     copies: dict[int, Any] = {id(None): None}
 
-    def parameter_of(piece: Any) -> Any:
-        if id(piece) not in copies:
-            blank = torch.empty((find_weight(piece) or piece).shape, dtype=piece.dtype, device="meta")
-            copies[id(piece)] = nn.Parameter(blank, piece.requires_grad)
-        return copies[id(piece)]
+    def parameter_of(local: Any) -> Any:
+        if id(local) not in copies:
+            blank = torch.empty((find_param(local) or local).shape, dtype=local.dtype, device="meta")
+            copies[id(local)] = nn.Parameter(blank, local.requires_grad)
+        return copies[id(local)]
 
     def module_of(module: Any) -> Any:
         if id(module) not in copies:
@@ -27,7 +27,7 @@ def skeleton_of(root: nn.Module) -> nn.Module:
             attributes.update(vars(module), _buffers=dict(module._buffers))
             for hooks in ("_state_dict_hooks", "_load_state_dict_pre_hooks"):
                 attributes[hooks] = collections.OrderedDict()
-            attributes["_parameters"] = {name: parameter_of(piece) for name, piece in dict.items(module._parameters)}
+            attributes["_parameters"] = {name: parameter_of(local) for name, local in dict.items(module._parameters)}
             attributes["_modules"] = {name: module_of(child) for name, child in module._modules.items()}
         return copies[id(module)]
 

@@ -1,0 +1,46 @@
+"""Moving averages of pieces stay pieces in memory, and are whole tensors in a state dict."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyshard.dropin.openmmlab.extras import Averages, extras_of
+from anyshard.dropin.openmmlab.split_tensors import SplitTensors
+from anyshard.dropin.openmmlab.standby import Standby
+from anyshard.state import ShardedState
+
+
+def keep_whole_in_state_dict(
+    sharded: ShardedState, saver: nn.Module, loader: nn.Module, averages: Averages, path: str
+) -> None:
+    """`averages` has the keys of `loader`, which `saver` contains under the prefix `path`."""
+
+    def make_whole(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+        names = [name for name in averages() if prefix + path + name in state]
+        if not names:
+            return
+        standby = Standby.acting()
+        tensors = standby.tensors if standby else SplitTensors([sharded], {})
+        if standby is None:
+            tensors.roll_call.meet("state_dict()")
+        number = tensors.averages_number(averages)
+        wholes = (standby.fetch if standby else tensors.gather)([["average", number, name] for name in names], "cpu")
+        state.update({prefix + path + name: whole for name, whole in zip(names, wholes)})
+
+    def cut(state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name, (param, part) in averages().items():
+            value = state.get(prefix + name)
+            if isinstance(value, torch.Tensor) and value.shape == param.shape and part.shape == param.local.shape:
+                state[prefix + name] = param.shaped(param.cut(value))
+
+    extras_of(sharded).averages.append(averages)
+    saver._register_state_dict_hook(make_whole)
+    loader._register_load_state_dict_pre_hook(cut)
+
+
+def split_tensors(sharded: ShardedState) -> set[int]:
+    """The ids of the averages whose values differ between ranks on purpose."""
+    return {id(part) for averages in extras_of(sharded).averages for _, part in averages().values()}

@@ -1,0 +1,1 @@
+"""Process groups, and the ways in which ranks check on each other."""

@@ -1,0 +1,144 @@
+"""Has the backend gather, free and reduce each flat parameter, in step with the other ranks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from anyshard import tracing
+from anyshard.errors import ShardingError
+from anyshard.ranks.ballot import ballot_of
+from anyshard.runtime.handle import Handle
+from anyshard.runtime.order import order_of
+from anyshard.runtime.streams import CpuStreams, CudaStreams
+from anyshard.state.param import ShardedParam
+from anyshard.state.sharded import ShardedState
+from anyshard.versions import groups
+from anyshard.versions.autograd import outside_autograd
+
+
+class Collectives:
+    def __init__(self, sharded: ShardedState) -> None:
+        topology, config = sharded.topology, sharded.config
+        self._sharded, self.topology, self._finds_unused = sharded, topology, config.find_unused_parameters
+        self.handles = [Handle(sharded, index, group) for index, group in enumerate(sharded.groups)]
+        self.handle_of = {param: handle for handle in self.handles for param in handle.params}
+        on_gpu = topology.device.type == "cuda"
+        self.streams = CudaStreams(topology.device, config.limit_all_gathers) if on_gpu else CpuStreams()
+        self.ballot = ballot_of(topology.everyone.group, topology.device, topology.roll_call)
+        self.order = order_of(topology)
+        self.number = self.order.enrol(self, always_votes=config.find_unused_parameters)
+        #: In this backward pass, the weights that got a zero gradient, and those that got a real one.
+        self.zeroed: set[ShardedParam] = set()
+        self.reached: set[ShardedParam] = set()
+
+    def unshard(self, handle: Handle, in_backward: bool = False) -> None:
+        """Forward needs the newest weights. Backward takes those that it finds."""
+        if handle.is_unsharded and (in_backward or handle.version == self._sharded.version):
+            return
+        if handle.layout.shard_size == 1 or self.order.take_turn(self._wish(handle, in_backward, reduces=False), self):
+            self._unshard(handle)
+
+    def wait_for(self, handle: Handle) -> None:
+        """Call before computing with an unsharded handle, and before freeing it."""
+        if handle.ready is not None:
+            try:
+                with self._communicating("gather", handle):
+                    self.streams.wait_for(handle)
+            finally:
+                handle.ready = None
+
+    def reshard_if_idle(self, handle: Handle) -> None:
+        if handle.is_unsharded and not handle.users:
+            self.wait_for(handle)
+            with outside_autograd():
+                self._reshard(handle)
+
+    def reduce(self, handle: Handle) -> None:
+        self.unshard(handle, in_backward=True)
+        if self.order.take_turn(self._wish(handle, in_backward=True, reduces=True), self):
+            self._reduce(handle, is_mine=True)
+        if handle.users:
+            self.unshard(handle, in_backward=True)
+            self.wait_for(handle)
+        self.reshard_if_idle(handle)
+
+    def _unshard(self, handle: Handle) -> None:
+        with self._communicating("gather", handle):
+            if handle.is_unsharded:
+                self._keep_edits(handle)
+                self._reshard(handle)
+            with self._traced("gather", handle):
+                self.streams.unshard(handle)
+        handle.version = self._sharded.version
+
+    def _reshard(self, handle: Handle) -> None:
+        with tracing.label("free", handle.label):
+            self.streams.reshard(handle)
+
+    def _traced(self, action: str, handle: Handle) -> contextlib.AbstractContextManager[None]:
+        layout = handle.layout
+        tracing.LOG.debug("%s %s: %d elements in %d shards", action, handle.label, layout.length, layout.shard_size)
+        return tracing.label(action, handle.label)
+
+    def _reduce(self, handle: Handle, is_mine: bool) -> None:
+        with self._communicating("reduce", handle), self._traced("reduce", handle):
+            self._keep_edits(handle)
+            gradients, used = handle.take_gradients(self.streams.gradient_buffer(handle), is_mine)
+            receivers = self._receivers(handle, used)
+            handle.is_unsharded = False
+            self.streams.reduce(handle, gradients, receivers)
+
+    def _keep_edits(self, handle: Handle) -> None:
+        self.wait_for(handle)
+        if handle.users:  # a call that is still running
+            handle.keep_edits()
+
+    def _receivers(self, handle: Handle, used: set[ShardedParam]) -> list[ShardedParam]:
+        if self._finds_unused:
+            flags = self.ballot.maxima([param in used for param in handle.params])
+            return [param for param, is_used in zip(handle.params, flags) if is_used]
+        if self.topology.everyone.size == 1:
+            return [param for param in handle.params if param in used]
+        receivers = [param for param in handle.params if param.local.requires_grad or param in used]
+        self.reached |= used
+        if len(receivers) > len(used):
+            self.zeroed.update(receivers)
+        return receivers
+
+    def serve(self, wish: int, is_mine: bool) -> None:
+        """Join in a collective that some ranks need. Backends skip a gather that they have, so all start afresh."""
+        handle, reduces = self._meaning(wish)
+        stays = handle.is_unsharded or is_mine
+        self._unshard(handle)
+        if reduces:
+            self._reduce(handle, is_mine)
+            self._unshard(handle)
+        self.wait_for(handle)
+        if not stays:
+            self.reshard_if_idle(handle)
+
+    # Wishes rise along a step, so that ranks that are behind go first and catch up.
+    def _wish(self, handle: Handle, in_backward: bool, reduces: bool) -> int:
+        return 2 * (2 * len(self.handles) - 1 - handle.index if in_backward else handle.index) + reduces
+
+    def _meaning(self, wish: int) -> tuple[Handle, bool]:
+        position, reduces = divmod(wish, 2)
+        return self.handles[min(position, 2 * len(self.handles) - 1 - position)], bool(reduces)
+
+    def describe(self, wish: int) -> str:
+        handle, reduces = self._meaning(wish)
+        return f"{'reduce' if reduces else 'gather'} {handle.label}"
+
+    @contextlib.contextmanager
+    def _communicating(self, action: str, handle: Handle) -> Iterator[None]:
+        try:
+            with outside_autograd():
+                yield
+        except RuntimeError as error:
+            if not groups.means_lost_peer(error):
+                raise
+            raise ShardingError(
+                f"Another rank did not {action} {handle.label} with this one: see that rank's output. If ranks run "
+                f"different units, pass find_unused_parameters=True. The transport said: {error}"
+            ) from error

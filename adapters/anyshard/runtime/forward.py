@@ -1,0 +1,242 @@
+"""Runs each call into the model with the weights that it needs unsharded."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyshard import nested
+from anyshard.plan.cost import kept_units
+from anyshard.runtime.backward import Backward
+from anyshard.runtime.calls import Call, Method
+from anyshard.runtime.collectives import Collectives
+from anyshard.runtime.handle import Handle
+from anyshard.runtime.outputs import Outputs, note_inner_result
+from anyshard.runtime.unit import Unit, cache_weights
+from anyshard.state.local import retire
+from anyshard.state.param import ShardedParam
+from anyshard.state.sharded import Scheduler, ShardedState
+from anyshard.state.summon import Summoned
+from anyshard.versions.autograd import is_backward_running, outside_autograd
+from anyshard.versions.one_thread import keep_backward_on_one_thread
+
+
+class Runtime(Scheduler):
+    def __init__(self, sharded: ShardedState) -> None:
+        keep_backward_on_one_thread(sharded.topology.device)
+        self.sharded, self.root, self.config = sharded, sharded.root, sharded.config
+        self.collectives = Collectives(sharded)
+        self.handles = self.collectives.handles
+        self.backward = Backward(self.collectives, sharded.config.prefetch, self._note_inner_backward)
+        self._kept_units = kept_units(sharded.plan, sharded.config)
+        self._calls: list[Call] = []
+        self._counter = itertools.count()
+        self._last_in_graph: Call | None = None
+        self._last_unit: Unit | None = None
+        self._is_routine = False
+        self._may_have_edits = False
+        self._passes_seen: dict[str, int] = {}
+        for param in sharded.params:
+            self.backward.watch(param)
+        sharded.scheduler = self
+
+    def run(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if method.casts_inputs and self.config.param_dtype is not None:
+            args, kwargs = nested.cast_floats((args, kwargs), self.config.param_dtype)
+        if self.sharded.summoned is not None:
+            return _run_summoned(self.sharded.summoned, method, args, kwargs)
+        if method.is_initialiser:
+            with self.sharded.summon(method.label, writes_back=True) as summoned:
+                summoned.on_gradient = self.backward.add_gradient  # its name may have misled us
+                return method.function(*args, **kwargs)
+        parent = self._calls[-1] if self._calls else None
+        if parent is not None and method.is_forward and parent.method.is_forward:
+            if method.module is parent.method.module:
+                return method.function(*args, **kwargs)
+            if parent.undo is not None and parent.method.unit is method.unit:
+                return note_inner_result(parent, method.function(*args, **kwargs))
+        is_recomputed = parent.is_recomputed if parent and not parent.method.is_step else is_backward_running()
+        call = Call(method, parent, next(self._counter), is_recomputed)
+        if is_recomputed:
+            self.backward.start()
+            return self._run_call(call, args, kwargs)
+        if parent is None:
+            return self._run_outermost(call, args, kwargs)
+        self._expect_shard_edits()
+        return self._run_call(call, args, kwargs)
+
+    def _run_outermost(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        method, order, records = call.method, self.collectives.order, torch.is_grad_enabled()
+        self.sharded.settle()
+        self.backward.unpin(spent_only=True)
+        self._last_in_graph = self._last_unit = None
+        is_training = self.root.training or not any(handle.is_trainable for handle in self.handles)
+        key = (self.collectives.number, records, self.root.training)
+        self._is_routine = method.is_routine and (records or is_training)
+        order.open(call, method.label, key, self._is_routine)
+        if records:
+            order.note_forward()
+        try:
+            result = self._run_call(call, args, kwargs)
+        except BaseException:
+            order.abandon(call)
+            raise
+        order.close(call, self.collectives)
+        if not method.is_routine:  # it may have kept what `parameters()` gave it
+            for param in (param for handle in call.handles for param in handle.params):
+                retire(param.unsharded)
+        if not call.is_in_graph:
+            self.reshard_idle(keeping_awaited=True)
+        return result
+
+    def _run_call(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        method, unit = call.method, call.method.unit
+        outputs = Outputs(self.backward, call, args, kwargs)
+        if self._last_in_graph is None and call.parent is not None and not call.is_recomputed:
+            outputs.link_inputs()
+        self._calls.append(call)
+        try:
+            if method.is_forward and not method.is_step:
+                for handle in unit.handles:
+                    self._use(call, handle)
+                self._prefetch_after(unit, call)
+                call.undo = unit.open()
+            result = method.function(*args, **kwargs)
+            unit.check_tables()
+            with outside_autograd():
+                for handle in call.handles:
+                    handle.editors.discard(call)
+                    handle.keep_edits()
+            return outputs.finish(result)
+        finally:
+            self._calls.pop()
+            call.close_unit()
+            self._leave(call)
+
+    def _use(self, call: Call, handle: Handle) -> None:
+        if handle.is_unsharded and any(map(ShardedParam.is_edited, handle.params)):
+            handle.expect_edit()
+        self.collectives.unshard(handle, in_backward=call.is_recomputed)
+        self.collectives.wait_for(handle)
+        handle.users.add(call)
+        call.handles[handle] = None
+        if call.method.unit.touches_data or not call.method.is_forward or call.method.is_step:
+            handle.add_editor(call)
+        for param in handle.params:
+            param.mirror()
+            if type(param.unsharded) is not nn.Parameter:
+                param.unsharded.__class__ = nn.Parameter
+
+    def _prefetch_after(self, unit: Unit, call: Call) -> None:
+        if not call.is_recomputed:
+            if self._last_unit is not None:
+                self._last_unit.followers[self._is_routine] = unit
+            self._last_unit, follower = unit, unit.followers.pop(self._is_routine, None)
+            if follower is not None and not (call.parent and call.parent.method.is_step):
+                for handle in follower.handles:
+                    if not handle.users:  # a running call would go on reading it while it arrives
+                        self.collectives.unshard(handle)
+
+    def _leave(self, call: Call) -> None:
+        call.is_running, call.inner_nodes = False, []
+        if torch.is_grad_enabled() and not call.is_in_graph and call.method.unit.leaks is None:
+            call.method.unit.leaks = False
+        stays = call.is_in_graph and call.method.unit.name in self._kept_units
+        if call.is_in_graph and not call.is_recomputed:
+            call.previous, self._last_in_graph = self._last_in_graph, call
+            for handle in call.handles:
+                self.backward.awaited.setdefault(handle, call.order)
+        for handle in call.handles:
+            handle.users.discard(call)
+            handle.editors.discard(call)
+            for param in handle.params:
+                param.mirror()
+            if not call.is_recomputed and not (stays and handle.is_trainable):
+                self.collectives.reshard_if_idle(handle)
+        if not call.is_recomputed and (call.parent is None or call.parent.method.is_step):
+            self.collectives.streams.wait_for_uploads()
+
+    def reshard_idle(self, keeping_awaited: bool = False) -> None:
+        for handle in self.handles:
+            if not (keeping_awaited and handle in self.backward.awaited):
+                self.collectives.reshard_if_idle(handle)
+
+    # What the state asks of its scheduler
+
+    @property
+    def is_busy(self) -> bool:  # type: ignore[override]
+        return bool(self._calls)
+
+    def look_up(self, param: ShardedParam) -> torch.Tensor:
+        """Within the forward of its own unit, a module does not ask."""
+        call, handle = self._calls[-1] if self._calls else None, self.collectives.handle_of[param]
+        if (call is None or call.method.is_step) and is_backward_running():
+            self.backward.borrow(handle)
+        elif call is None:
+            return param.local  # type: ignore[no-any-return]
+        elif handle not in call.handles or (call.method.is_step and handle.version != self.sharded.version):
+            self._use(call, handle)
+        self._may_have_edits = True
+        param.mirror()
+        return param.unsharded
+
+    def lists_unsharded(self) -> bool:
+        if self._calls and not self._calls[-1].method.is_step:
+            return True
+        self._expect_shard_edits()
+        return torch.is_grad_enabled() and is_backward_running()
+
+    def _note_inner_backward(self) -> None:
+        """The running methods call backward themselves, so from here on they are steps."""
+        for call in reversed(self._calls):
+            if not call.is_recomputed:
+                call.method.is_step = call.method.is_routine = True
+                call.close_unit()
+                self._may_have_edits = True
+                self._expect_shard_edits()
+                for handle in call.handles:
+                    handle.add_editor(call)
+
+    def _expect_shard_edits(self) -> None:
+        """A step has got hold of local parameters. They need its edits so far, and what it has gathered goes stale."""
+        if self._calls and self._calls[-1].method.is_step:
+            self.sharded.version += 1
+            self.collectives.streams.wait_for_uploads()
+            if self._may_have_edits:
+                self._may_have_edits = False
+                with outside_autograd():
+                    for handle in (handle for call in self._calls for handle in call.handles):
+                        handle.keep_edits()
+
+    def before_edit(self, param: ShardedParam | None) -> None:
+        if param is not None:
+            self.collectives.handle_of[param].expect_edit()
+            self.collectives.streams.wait_for_uploads()
+        self._expect_shard_edits()
+
+    def finish_gradients(self) -> None:
+        self.backward.complete_gradients()
+
+    def awaits_gradient(self, param: ShardedParam) -> bool:
+        return self.collectives.handle_of[param] in self.backward.awaited
+
+    def has_new_gradients(self, call: str) -> bool:
+        seen, self._passes_seen[call] = self._passes_seen.get(call, self.backward.passes), self.backward.passes
+        return seen != self.backward.passes
+
+    def settle(self) -> None:
+        if not is_backward_running():
+            self.backward.recover()
+        self.collectives.streams.wait_for_uploads()
+
+
+def _run_summoned(summoned: Summoned, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    casts, summoned.casts = summoned.casts, summoned.casts or method.is_forward
+    try:
+        cache_weights(method.module)
+        return method.function(*args, **kwargs)
+    finally:
+        summoned.casts = casts

@@ -1,0 +1,138 @@
+"""One flat parameter while the model runs: whether it is unsharded, who needs it, and its gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anyshard.plan.cost import reduce_dtype_of
+from anyshard.runtime.edits import Edits
+from anyshard.state.local import read_grad, write_grad
+from anyshard.state.param import ShardedParam
+from anyshard.state.sharded import FlatGroup, ShardedState
+from anyshard.versions import optim
+
+
+class Handle:
+    def __init__(self, sharded: ShardedState, index: int, group: FlatGroup) -> None:
+        self.index, self.label, self.device = index, group.label, sharded.topology.device
+        self.layout, self.holder, self.shard, self.params = group.layout, group.holder, group.shard, group.params
+        self.reduce_dtype = reduce_dtype_of(group.layout, sharded.config)
+        #: Casting while the gradients are flattened saves the backend a copy.
+        wide = torch.promote_types(self.layout.compute_dtype, self.reduce_dtype)
+        self.gradient_dtype = wide if self.holder.takes_wide_gradients else self.layout.compute_dtype
+        self.is_unsharded = False
+        #: The state's version at the last gather. In a later one the shard may have changed.
+        self.version = -1
+        #: The calls that need it gathered.
+        self.users: set[object] = set()
+        #: Those of them that may edit its weights through `.data`.
+        self.editors: set[object] = set()
+        #: What to wait for while a gather is under way.
+        self.ready: Any = None
+        #: Whole gradients that wait for a reduction, and the weights that they came from.
+        self.pending: torch.Tensor | None = None
+        self.used: set[ShardedParam] = set()
+        self._flat: torch.Tensor | None = None
+        self._edits = Edits((), (), is_transient=False)
+        ends = [slot.offset for slot in self.layout.slots[1:]] + [self.layout.length]
+        self._gaps = [end - slot.offset - slot.numel for slot, end in zip(self.layout.slots, ends)]
+
+    @property
+    def is_trainable(self) -> bool:
+        return any(param.trainable for param in self.params)
+
+    def unshard(self) -> None:
+        for param in self.params:
+            param.refresh_flat_shard()
+        flat = self.holder.gather().view(self.layout.compute_dtype)
+        if self._flat is None or self._flat.data_ptr() != flat.data_ptr():
+            self._flat = flat
+            views = [flat.narrow(0, slot.offset, slot.numel).view(slot.shape) for slot in self.layout.slots]
+            for param, view in zip(self.params, views):
+                param.unsharded.data = view
+            self._edits = Edits(self.params, views, is_transient=flat.data_ptr() != self.shard.data_ptr())
+        for param in self.params:
+            param.pass_on_version()
+        self._edits.restart(is_watching=bool(self.editors))
+        self.is_unsharded = True
+
+    def expect_edit(self) -> None:
+        """What was fetched ahead of its use must be fetched again."""
+        if not self.users:
+            self.version = -1
+
+    def reshard(self) -> None:
+        if self.is_unsharded:
+            self.holder.free()
+            self.is_unsharded = False
+
+    def contains(self, address: int) -> bool:
+        flat = self._flat
+        return flat is not None and 0 <= address - flat.data_ptr() < flat.numel() * flat.element_size()
+
+    def add_editor(self, call: object) -> None:
+        self.editors.add(call)
+        self._edits.watch()
+
+    def keep_edits(self) -> None:
+        if self.is_unsharded:
+            self._edits.keep(goes_on_watching=bool(self.editors))
+
+    def has_gradients(self) -> bool:
+        return any(read_grad(param.unsharded) is not None for param in self.params)
+
+    def has_every_gradient(self) -> bool:
+        return all(read_grad(param.unsharded) is not None or not param.trainable for param in self.params)
+
+    def _flatten_gradients(self, buffer: torch.Tensor | None = None) -> torch.Tensor:
+        parts = []
+        zero = torch.zeros((), dtype=self.layout.compute_dtype, device=self.device)
+        for param, gap in zip(self.params, self._gaps):
+            gradient = read_grad(param.unsharded)
+            write_grad(param.unsharded, None)
+            if gradient is None:
+                gap += param.slot.numel
+            else:
+                self.used.add(param)
+                parts.append((gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1))
+            if gap:
+                parts.append(zero.expand(gap))
+        if len(parts) == 1 and (buffer is None or not buffer.is_cuda):  # on a GPU it must lie in the buffer's pool
+            return parts[0].detach().contiguous()  # type: ignore[no-any-return]
+        return torch.cat(parts) if buffer is None else optim.concatenate(parts, buffer)
+
+    def set_aside(self) -> None:
+        """Add the new gradients to those that wait, in the reduce dtype."""
+        flat = self._flatten_gradients()
+        self.pending = flat.to(self.reduce_dtype) if self.pending is None else self.pending.add_(flat)
+
+    def add_pending(self, param: ShardedParam, gradient: torch.Tensor) -> None:
+        if self.pending is None:
+            self.pending = torch.zeros(self.layout.length, dtype=self.reduce_dtype, device=self.device)
+        self.pending.narrow(0, param.slot.offset, param.slot.numel).add_(gradient.reshape(-1).to(self.device))
+        self.used.add(param)
+
+    def take_gradients(
+        self, buffer: torch.Tensor | None, is_mine: bool
+    ) -> tuple[list[torch.Tensor], set[ShardedParam]]:
+        """All local gradients as one flat tensor, in a list for `Holder.reduce` to pop. Zeros, for others' sake."""
+        if not is_mine:
+            empty = torch.empty(self.layout.length, dtype=self.gradient_dtype, device=self.device)
+            return [(empty if buffer is None else buffer).zero_()], set()
+        flat = self._flatten_gradients(buffer)
+        if self.pending is not None:
+            total, self.pending = self.pending.add_(flat), None
+            flat = total.to(self.gradient_dtype) if buffer is None or not buffer.is_cuda else buffer.copy_(total)
+        used, self.used = self.used, set()
+        return [flat], used
+
+    def deliver(self, reduced: torch.Tensor, receivers: Sequence[ShardedParam]) -> None:
+        for param in receivers:
+            gradient, earlier = param.part_of(reduced), read_grad(param.local)
+            if earlier is None:
+                write_grad(param.local, gradient.data)
+            else:
+                earlier.add_(gradient)

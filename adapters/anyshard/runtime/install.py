@@ -1,0 +1,108 @@
+"""Stands in front of each forward and method, so that every way into the model unshards its weights."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any, Callable
+
+from torch import nn
+
+from anyshard import guesses
+from anyshard.plan.build import find_methods
+from anyshard.plan.units import has_forward
+from anyshard.runtime.calls import Method
+from anyshard.runtime.forward import Runtime
+from anyshard.runtime.unit import Unit
+from anyshard.versions.transforms import is_compiled, never_compile
+
+Function = Callable[..., Any]
+#: Given a unit and its forward, returns what to run in place of that.
+Transform = Callable[[nn.Module, Function], Function]
+
+
+class Installed:
+    def __init__(self, runtime: Runtime, transform: Transform) -> None:
+        self._runtime = runtime
+        root, config = runtime.root, runtime.config
+        self._names = {module: name for name, module in root.named_modules()}
+        planned = {root.get_submodule(unit.name): unit for unit in runtime.sharded.plan.units}
+        self._units: dict[nn.Module, Unit] = {}
+        self._methods: dict[str, tuple[Any, Function]] = {}
+        units = {
+            module: Unit(
+                unit.name, list(dict.fromkeys(_members(module, planned))), unit.is_root, runtime.collectives.handle_of
+            )
+            for module, unit in planned.items()
+        }
+        inner: dict[nn.Module, tuple[Function, Function | None]] = {}
+        for module, unit in units.items():
+            self._units[module] = unit
+            if config.compile or any(map(is_compiled, unit.modules)):
+                unit.leaks = False  # a compiler would trip over the methods that look for leaks
+            for member in unit.modules[1:]:
+                self._units.setdefault(member, unit)
+                if member not in inner and has_forward(member) and next(member.parameters(), None) is not None:
+                    shadowed = vars(member).get("forward")
+                    inner[member] = (self._install(member, "forward", member.forward, casts=False), shadowed)
+                if member in inner:
+                    unit.inner_methods.append((vars(member), *inner[member]))
+        for module, unit in units.items():
+            casts = config.cast_inputs in ("all", "root" if unit.is_root else "units")
+            if has_forward(module):
+                is_block = module is not root or len(units) == 1
+                self._install(
+                    module, "forward", transform(module, module.forward) if is_block else module.forward, casts
+                )
+        for module, name in find_methods(root, config):
+            if name != "forward" and module is not root:
+                self._install(module, name, getattr(module, name), config.cast_inputs in ("all", "units"))
+        casts = config.cast_inputs in ("all", "root")
+        #: Calls the root with its hooks inside our call, since those may compute with weights.
+        self.call_root = self._front(self._describe(root, "forward", root.__call__, casts))
+
+    def method(self, name: str, bound: Any) -> Function:
+        """A method of the root. It is kept, for what we learn about it."""
+        if name not in self._methods or self._methods[name][0] != bound:
+            self._methods[name] = (
+                bound,
+                self._front(self._describe(self._runtime.root, name, bound, casts=False), bound),
+            )
+        return self._methods[name][1]
+
+    def _describe(self, module: nn.Module, name: str, function: Function, casts: bool) -> Method:
+        config, is_root = self._runtime.config, module is self._runtime.root
+        label = f"{self._names[module]}.{name}()".lstrip(".")
+        method = Method(label, module, function, self._units[module], name == "forward", casts)
+        method.is_routine = method.is_forward or not is_root or name in config.methods or guesses.is_named_step(name)
+        code = getattr(type(module), name, function)
+        method.is_step = is_root and guesses.handles_gradients(code)
+        if is_root and not method.is_forward:
+            method.is_step |= guesses.is_training_step(name) or guesses.handles_optimizers(name, code)
+        sets_weights = guesses.is_initialiser(name) or guesses.updates_average(name)
+        method.is_initialiser = sets_weights and not method.is_routine and not method.is_step
+        return method
+
+    def _install(self, module: nn.Module, name: str, function: Function, casts: bool) -> Function:
+        front = vars(module)[name] = self._front(self._describe(module, name, function, casts), getattr(module, name))
+        return front
+
+    def _front(self, method: Method, looks_like: Function | None = None) -> Function:
+        run = self._runtime.run
+
+        def front(*args: Any, **kwargs: Any) -> Any:
+            return run(method, args, kwargs)
+
+        # No attributes are copied: those of a compiled function would lead torch.compile around us.
+        wrapper: Any = functools.update_wrapper(never_compile(front), looks_like or front, updated=())
+        if hasattr(looks_like, "__wrapped__"):  # old Pythons would follow that to the unbound function
+            wrapper.__signature__ = inspect.signature(looks_like)  # type: ignore[arg-type]
+        return wrapper  # type: ignore[no-any-return]
+
+
+def _members(module: nn.Module, units: Any) -> Iterator[nn.Module]:
+    yield module
+    for child in module.children():
+        if child not in units:
+            yield from _members(child, units)

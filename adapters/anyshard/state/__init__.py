@@ -1,0 +1,33 @@
+"""What a rank holds of a model, and reading or writing it whole. It knows nothing of forward or backward.
+
+Checkpoints, training helpers, verification and drop-ins use only the names here.
+"""
+
+from anyshard.state.blanks import is_blank
+from anyshard.state.build import Prepared, broadcast_buffers
+from anyshard.state.local import read_grad
+from anyshard.state.optimizer import (
+    STAMP,
+    cut_state,
+    gather_states,
+    local_state_dict,
+    outline_states,
+    part_of_state,
+    split_entries,
+)
+from anyshard.state.param import ShardedParam, find_param, param_of
+from anyshard.state.sharded import (
+    ShardedState,
+    parameters_of,
+    sharded_state_of,
+    sharded_states_among,
+    sharded_states_in,
+)
+from anyshard.state.skeleton import skeleton_of
+from anyshard.state.summon import Summoned
+
+__all__ = [
+    "STAMP", "Prepared", "ShardedParam", "ShardedState", "Summoned", "broadcast_buffers", "cut_state", "find_param",
+    "gather_states", "is_blank", "local_state_dict", "outline_states", "param_of", "parameters_of", "part_of_state",
+    "read_grad", "sharded_state_of", "sharded_states_among", "sharded_states_in", "skeleton_of", "split_entries",
+]  # fmt: skip

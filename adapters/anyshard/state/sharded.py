@@ -1,0 +1,169 @@
+"""All that one rank holds of a sharded model."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Callable
+
+import torch
+from torch import nn
+
+from anyshard.backends.protocol import Holder
+from anyshard.config import ShardConfig
+from anyshard.errors import ShardingError
+from anyshard.plan.layout import BucketPlan, Plan
+from anyshard.ranks.topology import Topology
+from anyshard.state.local import read_grad
+from anyshard.state.param import ShardedParam, find_param, refuse_change
+from anyshard.state.summon import Summoned
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FlatGroup:
+    """A unit's parameters that share one flat parameter, which the backend holds."""
+
+    label: str
+    layout: BucketPlan
+    holder: Holder
+    shard: torch.Tensor
+    params: list[ShardedParam]
+
+
+class Scheduler:
+    """What the state must tell, and ask of, whatever computes with the model. This one computes nothing."""
+
+    #: Whether one of the model's methods is running.
+    is_busy = False
+
+    def look_up(self, param: ShardedParam) -> torch.Tensor:
+        """What `module.weight` is right now."""
+        return param.local  # type: ignore[no-any-return]
+
+    def lists_unsharded(self) -> bool:
+        """Whether `parameters()` gives what `look_up` does."""
+        return False
+
+    def before_edit(self, param: ShardedParam | None) -> None:
+        """User code may be about to write to this shard, or to any."""
+
+    def finish_gradients(self) -> None:
+        """Complete the gradients' shards."""
+
+    def awaits_gradient(self, param: ShardedParam) -> bool:
+        return False
+
+    def has_new_gradients(self, call: str) -> bool:
+        """Whether the ranks have reduced gradients since `call` last asked, and so are known to be in step."""
+        return False
+
+    def settle(self) -> None:
+        """End what is left of earlier work, so that the shards can be read and written."""
+
+
+class ShardedState:
+    def __init__(self, root: nn.Module, config: ShardConfig, plan: Plan, topology: Topology) -> None:
+        self.root, self.config, self.plan, self.topology = root, config, plan, topology
+        self.groups: list[FlatGroup] = []
+        #: In the order of `parameters()`.
+        self.params: list[ShardedParam] = []
+        #: The dtypes that buffers had before `buffer_dtype` was applied, by name.
+        self.buffer_dtypes: dict[str, torch.dtype] = {}
+        #: Counts the moments at which shards may have changed.
+        self.version = 0
+        self.scheduler = Scheduler()
+        self.summoned: Summoned | None = None
+        #: While a module runs loading code of its own, which may look at its weights' shapes.
+        self.shows_shapes = False
+        #: Decides what a reader of a local parameter's `.grad` gets, given the gradient and the reader's frame.
+        self.present_gradient: Callable[[ShardedParam, torch.Tensor | None, FrameType], torch.Tensor | None] | None
+        self.present_gradient = None
+        self._modules: list[nn.Module] = []
+        self._members = 0
+
+    def settle(self) -> None:
+        """Take in whatever happened to the model since the last call."""
+        self.scheduler.settle()
+        self.version += 1
+        if self._count_members() != self._members:
+            self.take_stock()
+        for param in self.params:
+            if param.local.data_ptr() != param.shard.data_ptr() and param.stop > param.start:
+                param.assign(param.local)  # moved by `set_`, say
+
+    def _count_members(self) -> int:
+        return sum(len(module._modules) + len(module._parameters) for module in self._modules)
+
+    def take_stock(self) -> None:
+        for prefix, module in self.root.named_modules():
+            if getattr(module._parameters, "sharded", None) is None:
+                for name, parameter in module.named_parameters(prefix, recurse=False):
+                    if find_param(parameter) is None or not self.scheduler.is_busy:
+                        raise refuse_change(name)
+        self._modules = list(self.root.modules())
+        self._members = self._count_members()
+
+    @contextlib.contextmanager
+    def summon(self, call: str, writes_back: bool, protected: Iterable[ShardedParam] = ()) -> Iterator[Summoned]:
+        """In this block the modules show whole weights. With `writes_back`, the first rank's edits are kept."""
+        if self.summoned is not None:
+            self.summoned.writes_back |= writes_back
+            yield self.summoned
+            return
+        self.settle()
+        summoned = self.summoned = Summoned(self.topology, self.params, call, writes_back, set(protected))
+        try:
+            yield summoned
+            self.summoned = None
+            summoned.write_back()
+        finally:
+            self.summoned = None
+            summoned.close()
+            self.version += 1
+
+    def refuse_while_summoned(self, call: str) -> None:
+        if self.summoned is not None:
+            raise ShardingError(f"{call} works on the pieces, not on the copies of gathered(). Leave that block first.")
+
+    def announce(self, call: str) -> None:
+        """Before a collective that training steps make. It is free once per step, and calls the roll otherwise."""
+        if not self.scheduler.has_new_gradients(call):
+            self.topology.roll_call.meet(call)
+
+    def before_edit(self, param: ShardedParam) -> None:
+        self.scheduler.before_edit(param)
+
+    def finish_gradients(self) -> None:
+        self.scheduler.finish_gradients()
+
+    def gradient_for(self, param: ShardedParam, reader: FrameType) -> torch.Tensor | None:
+        self.scheduler.finish_gradients()
+        self.scheduler.before_edit(None)  # the reader may be an optimizer
+        gradient = read_grad(param.local)
+        return gradient if self.present_gradient is None else self.present_gradient(param, gradient, reader)
+
+
+def sharded_state_of(model: nn.Module) -> ShardedState:
+    """That of a `ShardedModel`."""
+    return vars(model)["_sharded"]  # type: ignore[no-any-return]
+
+
+def sharded_states_among(tensors: Iterable[object]) -> list[ShardedState]:
+    return list(dict.fromkeys(param.owner for param in map(find_param, tensors) if param))  # type: ignore[misc]
+
+
+def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    """By name, with nothing gathered. A tied one has its first name."""
+    first: dict[torch.Tensor, str] = {}
+    for prefix, module in model.named_modules():
+        for name, parameter in dict.items(module._parameters):
+            if parameter is not None:
+                first.setdefault(parameter, f"{prefix}.{name}".lstrip("."))
+    return {name: parameter for parameter, name in first.items()}
+
+
+def sharded_states_in(model: object) -> list[ShardedState]:
+    """There are several where a code base wraps each child by itself."""
+    return sharded_states_among(parameters_of(model).values()) if isinstance(model, nn.Module) else []

@@ -1,0 +1,63 @@
+"""What a module finds in its `_parameters`: this rank's parameters at rest, whole weights within a call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from anyshard import guesses
+from anyshard.state.param import ShardedParam, find_param, refuse_change
+from anyshard.state.sharded import ShardedState
+
+
+class ParameterTable(dict):  # type: ignore[type-arg]
+    """As a plain dict it holds what is there at rest."""
+
+    def __init__(self, sharded: ShardedState, params: dict[str, ShardedParam | None]) -> None:
+        super().__init__((name, param and param.local) for name, param in params.items())
+        self.sharded, self.params = sharded, params
+
+    def __getitem__(self, name: str) -> Any:
+        param = self.params[name]
+        if param is None:
+            return None
+        if self.sharded.summoned is not None:
+            return self.sharded.summoned.look_up(param)
+        if self.sharded.shows_shapes:
+            return param.stand_in(torch.empty(param.shape, dtype=param.shard.dtype, device="meta"))
+        return self.sharded.scheduler.look_up(param)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.params else default
+
+    def items(self) -> Any:
+        is_whole = self.sharded.summoned is not None or self.sharded.scheduler.lists_unsharded()
+        if not is_whole or guesses.caller_keeps_records():
+            return super().items()
+        return ((name, self[name]) for name in self)
+
+    def values(self) -> Iterator[Any]:  # type: ignore[override]
+        return (parameter for _, parameter in self.items())
+
+    def __setitem__(self, name: str, parameter: Any) -> None:
+        param = self.params.get(name)
+        if param is None and parameter is None:
+            self.params[name] = None
+            super().__setitem__(name, None)
+        elif param is None or find_param(parameter) is not param:
+            summoned = self.sharded.summoned
+            if param is None or summoned is None or parameter is None or parameter.shape != param.shape:
+                raise refuse_change(param.name if param else name)
+            summoned.assign(param, parameter)
+
+    def __delitem__(self, name: str) -> None:
+        param = self.params[name]
+        if param is not None:
+            raise refuse_change(param.name)
+        del self.params[name]
+        super().__delitem__(name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(super().items()),)
