@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import simulator
 from anyshard import ShardedModel
 from parity import (
     WIDTH,
@@ -111,6 +112,7 @@ def test_scalar_tiny_channels_last_and_mixed_dtypes(backend, tmp_path):
     train_both(resumed, plain, vector_loss, steps=[2], optimizers=optimizers)
 
 
+@pytest.mark.xfail(simulator.is_active(), reason="the simulated GPU has no sparse tensors")
 @on_ranks(2)
 def test_sparse_gradients(sharding_backend):
     def make():

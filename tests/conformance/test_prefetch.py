@@ -1,6 +1,7 @@
 """Fetching the next unit ahead of its use must never show."""
 
 import gc
+import re
 import time
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import simulator
 from parity import Block, Net, assert_close, assert_same_gradients, pair, tokens, train_both, vector_loss, vectors
 from ranks import on_ranks, rank, world
 
@@ -75,8 +77,13 @@ EDITS = {
 @on_ranks(2)
 def test_a_forward_edits_the_next_unit_through_parameters_that_it_kept(sharding_backend, edit):
     model, plain = pair(lambda: Momentum(EDITS[edit]), backend=sharding_backend, units=[Block])
-    for step in range(3):
-        assert_close(vector_loss(model, step, rank()), vector_loss(plain, step, rank()))
+    with simulator.expecting_faults() as faults:
+        for step in range(3):
+            assert_close(vector_loss(model, step, rank()), vector_loss(plain, step, rank()))
+    # On a GPU the edit may overtake the prefetch. The losses show that what was prefetched is thrown away.
+    assert all(re.search(r"write by .* \[the default stream\] may overtake a read by", fault) for fault in faults), (
+        faults
+    )
 
 
 @on_ranks(2)

@@ -179,7 +179,7 @@ def test_a_dropped_model_leaves_no_gather_in_flight(backend, call):
     model, _ = unlimited_pair(backend, **BF16)
     train(model, sgd(model), FIRST_STEPS)
     if call == "one unit":
-        model.blocks[0](torch.ones(WIDTH, device=device()))  # which prefetches the next
+        model.blocks[0](torch.ones(WIDTH, dtype=torch.bfloat16, device=device()))  # which prefetches the next
     else:
         loss(model, 0, rank())
     held = torch.cuda.memory_allocated()

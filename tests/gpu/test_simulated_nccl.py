@@ -9,9 +9,12 @@ import torch.distributed as dist
 
 import simulator
 from anyshard.versions.groups import default_store
+from parity import TORCH
 from ranks import device, on_ranks, rank
 
 pytestmark = pytest.mark.simulated
+
+MIXED = ["cpu:gloo,cuda:nccl"] if TORCH >= (2, 1) else []  # 2.0 has no such name
 
 
 def mine(size=3):
@@ -67,7 +70,7 @@ def test_an_asynchronous_call_runs_beside_the_computation_until_it_is_waited_for
 
 @on_ranks(2)
 def test_it_refuses_host_tensors_and_unequal_calls():
-    with pytest.raises(RuntimeError, match="device type cpu"):
+    with pytest.raises(RuntimeError, match=r"device type cpu|must be CUDA"):
         dist.all_reduce(torch.ones(1))
     with pytest.raises(RuntimeError, match="would hang"):
         dist.all_reduce(mine(1 + rank()))
@@ -75,14 +78,14 @@ def test_it_refuses_host_tensors_and_unequal_calls():
 
 @on_ranks(2)
 def test_gloo_on_the_host_does_not_wait_for_the_device():
-    for backend in ("gloo", "cpu:gloo,cuda:nccl"):
+    for backend in ("gloo", *MIXED):
         group, votes = dist.new_group(backend=backend), torch.ones(1)
         with simulator.recording() as record:
             dist.all_reduce(votes, group=group)
         assert votes.item() == 2 and not record.host_waits and not record.kernels
 
 
-@pytest.mark.parametrize("name", [None, "nccl", "cpu:gloo,cuda:nccl"])
+@pytest.mark.parametrize("name", [None, "nccl", *MIXED])
 @on_ranks(2)
 def test_a_default_group_works_and_tells_its_timeout(name):
     index, store, timeout = rank(), dist.PrefixStore("again", default_store()), datetime.timedelta(seconds=77)

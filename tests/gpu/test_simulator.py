@@ -83,6 +83,12 @@ def test_it_refuses_what_cuda_refuses():
 
 
 @on_ranks(1)
+def test_a_kernel_keeps_an_argument_that_only_it_holds():
+    values = torch.tensor([1 + 2j, 3 + 4j], device=device())
+    assert (values * values.conj()).tolist() == [5, 25]  # torch passes a temporary copy of the conjugate
+
+
+@on_ranks(1)
 def test_backward_runs_on_the_thread_of_the_device():
     threads, loss = [], nn.Linear(4, 1).to(device())(ones()).sum()
     loss.register_hook(lambda gradient: threads.append(threading.get_ident()))

@@ -58,12 +58,18 @@ class Work(dist.Work):
         return self._finished.result()
 
 
+def _is_on_host(value):
+    return any(map(_is_on_host, value)) if isinstance(value, list) else getattr(value, "is_cpu", False)
+
+
 def _noting_options(method):
     """The operators cannot open a boxed ReduceOp or return a Python object, so both pass around them."""
 
     @functools.wraps(method)
     def run(*args, **kwargs):
         arguments = (*args, *kwargs.values())
+        if "cpu:nccl" in c10d._world.pg_backend_config.get(args[0], "") and _is_on_host(list(arguments)):
+            raise RuntimeError("Tensors must be CUDA and dense")  # torch 2.0 leaves this check to NCCL
         ops = (getattr(value, "reduceOp", value) for value in arguments if not isinstance(value, torch.Tensor))
         op = next((op for op in ops if isinstance(op, (dist.ReduceOp, dist.ReduceOp.RedOpType))), dist.ReduceOp.SUM)
         with communicator.calling(getattr(op, "op", op).name, getattr(arguments[-1], "asyncOp", True)) as call:

@@ -84,6 +84,7 @@ struct Launch {
   Numbers report{0};
   int device = -1;
   bool blocks = false;
+  std::vector<Tensor> arguments;  // aliases own no memory, and the caller may have kept no reference
   std::vector<std::pair<Tensor, Tensor>> written;  // each with its alias on the host
 
   Tensor to_host(const Tensor& tensor, const c10::Argument& formal) {
@@ -98,6 +99,7 @@ struct Launch {
     }
     TORCH_CHECK(device < 0 || device == tensor.get_device(), "Expected all tensors to be on the same device in ", name);
     device = tensor.get_device();
+    arguments.push_back(tensor);
     add_span(report, tensor, writes);
     bool may_grow = writes && !tensor.numel() && formal.is_out();  // an alias cannot
     Tensor alias = may_grow ? Tensor(at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type())) : on_host(tensor);
