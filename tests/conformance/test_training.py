@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import simulator
 from anyshard import ShardedModel
 from parity import (
     TORCH,
@@ -149,6 +150,7 @@ def test_the_norm_of_3_and_4_is_5_on_both_ranks(backend):
     assert model.clip_grad_norm_(10).item() == pytest.approx(5)
 
 
+@pytest.mark.xfail(simulator.is_active(), reason="the simulated GPU adds as the CPU's kernel does, in one long run")
 @on_ranks(1)
 def test_the_norm_of_a_large_gradient_is_exact():
     model = ShardedModel(torch.nn.Linear(4_000_003, 1, bias=False))
