@@ -103,7 +103,7 @@ def test_nothing_in_an_old_file_runs_and_our_files_hold_only_data(tmp_path):
         train(runner)
     assert not list(tmp_path.glob("* ran"))
     # The restricted reader of torch 1.13 knows no floats.
-    meta = torch.load(tmp_path / "latest.pth", weights_only=TORCH >= (2, 0))["meta"]
+    meta = torch.load(tmp_path / "latest.pth", "cpu", weights_only=TORCH >= (2, 0))["meta"]
     assert (meta["score"], type(meta["best"]), meta["own"]["state"], meta["config"]) == (
         0.5,
         float,

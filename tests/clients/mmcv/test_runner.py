@@ -138,7 +138,7 @@ def test_averages_resume(hook, checkpoint_format, tmp_path):
             runner = build_runner(backend, folder, epochs)
             runner.register_hook(hook(momentum=0.3, warm_up=2, resume_from=start), priority="HIGH")
             train(runner)
-        return mmcv.runner.checkpoint._load_checkpoint(str(folder / "latest.pth"))
+        return mmcv.runner.checkpoint._load_checkpoint(str(folder / "latest.pth"), "cpu")
 
     stock, ours = both(NEWEST, tmp_path, job, checkpoint_format=checkpoint_format)
     assert "ema_head_weight" in ours["state_dict"]
