@@ -17,6 +17,7 @@ from typing import Any, Callable
 from torch import nn
 
 from anyshard.errors import ShardingError, did_you_mean
+from anyshard.plan.meta import parameters_on_meta
 
 
 def names_a_function(spec: str) -> bool:
@@ -93,29 +94,3 @@ def _import_file(path: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
-
-
-def parameters_on_meta() -> contextlib.AbstractContextManager[None]:
-    """Only parameters: constructors often compute with other tensors, which `torch.device("meta")` breaks."""
-
-    def to_meta(parameter: nn.Parameter) -> nn.Parameter:
-        blank = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-        # Remembered on the original, so that registering it twice still ties.
-        return vars(parameter).setdefault("_anyshard_blank", blank)  # type: ignore[no-any-return]
-
-    return replacing_parameters(to_meta)
-
-
-@contextlib.contextmanager
-def replacing_parameters(replace: Callable[[nn.Parameter], nn.Parameter]) -> Iterator[None]:
-    """Each real parameter that a module registers in this block goes through `replace`."""
-    register = nn.Module.register_parameter
-
-    def register_replaced(module: nn.Module, name: str, param: Any) -> None:
-        register(module, name, replace(param) if type(param) is nn.Parameter and not param.is_meta else param)
-
-    nn.Module.register_parameter = register_replaced  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        nn.Module.register_parameter = register  # type: ignore[method-assign]

@@ -16,10 +16,9 @@ from anyshard.cli.factory import (
     as_users_code,
     find_function,
     names_a_function,
-    parameters_on_meta,
-    replacing_parameters,
 )
 from anyshard.errors import ShardingError
+from anyshard.plan.meta import parameters_on_meta, replacing_parameters
 
 _CONSTRUCTORS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 _LARGE = 1 << 24

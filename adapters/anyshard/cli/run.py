@@ -21,8 +21,8 @@ from anyshard.backends import registry
 from anyshard.cli.options_file import read_options_file
 from anyshard.dropin import fairscale, mmcv, mmengine
 from anyshard.dropin.openmmlab.extras import split_options
-from anyshard.dropin.openmmlab.patches import Patches
 from anyshard.errors import ShardingError
+from anyshard.patching import Patches
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -81,7 +81,7 @@ def _install_in_spawned_processes(options: dict[str, Any]) -> None:
     def with_drop_ins(name: str) -> dict[str, Any]:
         return {**stock(name), "anyshard": _InstallsWhenUnpickled(options)}
 
-    multiprocessing.spawn.get_preparation_data = with_drop_ins
+    Patches().set(multiprocessing.spawn, "get_preparation_data", with_drop_ins)
 
 
 def _launcher_arguments(script: Path, args: tuple[str, ...]) -> list[str]:

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from anyshard.patching import Overlay, Swaps, rebind
 from anyshard.versions import gloo
 from anyshard.versions.release import TORCH
-from anyshard.versions.swaps import Overlay, Swaps, rebind
 
 
 class _Idle:

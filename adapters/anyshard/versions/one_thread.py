@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.autograd import Variable
 
+from anyshard.patching import Patches
 from anyshard.versions.autograd import is_backward_running
 
 _HAS_SWITCH = hasattr(torch.autograd, "set_multithreading_enabled")
@@ -39,4 +40,4 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
 def keep_backward_on_one_thread(device: torch.device) -> None:
     """From now on, in this process: the pass is the user's call, and we hear of it only once it is under way."""
     if device.type == "cuda" or torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
-        Variable._execution_engine = _OneThreadEngine()
+        Patches().set(Variable, "_execution_engine", _OneThreadEngine())

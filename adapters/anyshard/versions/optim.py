@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from anyshard.patching import Patches
 from anyshard.versions.release import TORCH
 
 _ROW = 4096
@@ -17,9 +18,9 @@ _LONGEST_RUN = 16 * _ROW
 
 def allow_foreach(parameter_type: type) -> None:
     """torch's optimizers pick their multi-tensor kernels only for listed types. DTensor enrols the same way."""
-    listed = getattr(sys.modules["torch.optim.optimizer"], "_foreach_supported_types", None)
-    if isinstance(listed, list) and parameter_type not in listed:
-        listed.append(parameter_type)
+    module, name = sys.modules["torch.optim.optimizer"], "_foreach_supported_types"
+    if isinstance(listed := getattr(module, name, None), list) and parameter_type not in listed:
+        Patches().prepend(module, name, parameter_type)
 
 
 def fastest_flags(cls: type, parameters: Sequence[torch.Tensor]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from anyshard.versions.swaps import Overlay, Swaps, rebind
+from anyshard.patching import Overlay, Swaps, rebind
 
 
 def _pass_gradient(pack: Any, gradients: list[torch.Tensor], buffer: torch.Tensor, world_size: int) -> None:

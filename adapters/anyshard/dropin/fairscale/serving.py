@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import enum
 import importlib
-import importlib.machinery
 import importlib.util
-import sys
 import types
 from typing import Any
 
@@ -21,6 +19,7 @@ from anyshard.dropin.fairscale import settings, wrapper, wrapping
 from anyshard.dropin.fairscale.activations import checkpoint_wrapper
 from anyshard.dropin.fairscale.front import FlatParameter, FlattenParamsWrapper
 from anyshard.dropin.loss_scaling import ShardedGradScaler
+from anyshard.patching import Patches
 
 _LAST_RELEASE = "0.4.13"
 _GET_THE_REAL_ONES = ("fairscale", "anyshard.backends", "anyshard.versions")
@@ -84,8 +83,7 @@ _SERVED: dict[str, dict[str, Any]] = {
     "fairscale.utils.parallel": _named(ProcessGroupName),
     "fairscale.utils.testing": _named(DummyProcessGroup),
 }
-_changed: list[types.ModuleType] = []
-_added: list[str] = []
+_PATCHES = Patches()
 
 
 class _Serving(types.ModuleType):
@@ -101,32 +99,14 @@ def install(backend: str = "auto", **options: Any) -> None:
     uninstall()
     registry.find(ShardConfig(backend=backend, **options).backend)
     settings.INSTALLED.update(options, backend=backend)
+    if not importlib.util.find_spec("fairscale"):
+        vars(_PATCHES.add_package("fairscale"))["__version__"] = _LAST_RELEASE
     for path in _SERVED:
-        module = importlib.import_module(path) if importlib.util.find_spec(path) else _add(path)
-        module.__class__ = _Serving
-        _changed.append(module)
+        module = importlib.import_module(path) if importlib.util.find_spec(path) else _PATCHES.add_package(path)
+        _PATCHES.set(module, "__class__", _Serving)
 
 
 def uninstall() -> None:
     """Undo `install`. Names that were imported meanwhile stay the drop-ins."""
     settings.INSTALLED.clear()
-    while _changed:
-        _changed.pop().__class__ = types.ModuleType
-    while _added:
-        parent, _, name = (path := _added.pop()).rpartition(".")
-        sys.modules.pop(path, None)
-        if parent in sys.modules:
-            vars(sys.modules[parent]).pop(name, None)
-
-
-def _add(path: str) -> types.ModuleType:
-    module = sys.modules[path] = importlib.util.module_from_spec(
-        importlib.machinery.ModuleSpec(path, None, is_package=True)
-    )
-    parent, _, name = path.rpartition(".")
-    if parent:
-        setattr(sys.modules[parent], name, module)
-    else:
-        vars(module)["__version__"] = _LAST_RELEASE
-    _added.append(path)
-    return module
+    _PATCHES.undo()

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from anyshard.dropin.openmmlab.patches import Patches
 from anyshard.errors import ShardingError
+from anyshard.patching import Patches
 
 if TYPE_CHECKING:
     from anyshard.dropin.mmcv.wrappers import FSDP2Wrapper, MMShardedModel

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from anyshard.dropin.openmmlab.averages import keep_whole_in_state_dict
-from anyshard.dropin.openmmlab.patches import Function
+from anyshard.patching import Function
 from anyshard.state import ShardedParam, ShardedState, find_param
 
 _IS_PIECE = "_anyshard_is_piece"

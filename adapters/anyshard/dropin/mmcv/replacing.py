@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from anyshard.dropin.openmmlab.launching import join_torchrun
-from anyshard.dropin.openmmlab.patches import Function, Patches
 from anyshard.dropin.openmmlab.wrapper import ddp_keywords, take_over
+from anyshard.patching import Function, Patches
 
 
 def replace(patches: Patches, options: Mapping[str, Any]) -> None:

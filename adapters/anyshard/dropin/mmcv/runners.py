@@ -13,9 +13,9 @@ from typing import Any
 from anyshard.dropin.mmcv import averages
 from anyshard.dropin.openmmlab import optimizers, reading, writing
 from anyshard.dropin.openmmlab.guards import fit_runner
-from anyshard.dropin.openmmlab.patches import Function, Patches
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.dropin.openmmlab.unused import as_in_graph
+from anyshard.patching import Function, Patches
 
 PATCHES = Patches()
 

@@ -7,7 +7,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from anyshard.dropin.openmmlab.patches import Patches
+from anyshard.patching import Patches
 
 if TYPE_CHECKING:
     from anyshard.dropin.mmengine.wrappers import MMShardedModel

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from anyshard.dropin.openmmlab.launching import join_torchrun
-from anyshard.dropin.openmmlab.patches import Patches
 from anyshard.dropin.openmmlab.wrapper import ddp_keywords, take_over
 from anyshard.errors import ShardingError
+from anyshard.patching import Patches
 
 
 def replace(patches: Patches, options: Mapping[str, Any]) -> None:

@@ -14,10 +14,10 @@ from anyshard.checkpoint.foreign.records import CLASS
 from anyshard.dropin.mmengine.averages import start_averaging
 from anyshard.dropin.openmmlab import optimizers, reading, writing
 from anyshard.dropin.openmmlab.guards import Finder, fit_runner, guard
-from anyshard.dropin.openmmlab.patches import Function, Patches
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.dropin.openmmlab.unused import as_in_graph
 from anyshard.errors import ShardingError
+from anyshard.patching import Function, Patches
 from anyshard.state import broadcast_buffers, sharded_states_in
 
 PATCHES = Patches()

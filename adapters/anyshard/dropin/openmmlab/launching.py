@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anyshard.dropin.openmmlab.patches import Function
+from anyshard.patching import Function
 
 
 def join_torchrun(stock: Function, backend: str, **options: Any) -> None:

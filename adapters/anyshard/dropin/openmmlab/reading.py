@@ -21,10 +21,10 @@ from anyshard.checkpoint.foreign.records import Settler, is_unreadable_tensor
 from anyshard.checkpoint.foreign.spread import RankPart
 from anyshard.checkpoint.foreign.unpickle import Record
 from anyshard.dropin.openmmlab.folders import read_folder
-from anyshard.dropin.openmmlab.patches import Function, Patches
 from anyshard.dropin.openmmlab.unread import Unread
 from anyshard.dropin.openmmlab.writing import is_folder
 from anyshard.errors import ShardingError
+from anyshard.patching import Function, Patches
 from anyshard.state import sharded_states_in
 
 _SHARDED_LOADS: list[object] = []

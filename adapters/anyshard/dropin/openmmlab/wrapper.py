@@ -16,10 +16,10 @@ from anyshard import guesses
 from anyshard.config import ShardConfig
 from anyshard.dropin.openmmlab.averages import split_tensors
 from anyshard.dropin.openmmlab.extras import extras_of, split_options
-from anyshard.dropin.openmmlab.patches import Patches
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
+from anyshard.patching import Patches
 from anyshard.plan.units import has_forward
 from anyshard.state import sharded_state_of
 

@@ -8,7 +8,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Callable
 
 import torch
@@ -23,6 +23,7 @@ from anyshard.dropin.hollow import hollow
 from anyshard.dropin.transformers.stored import by_model_name, open_weights
 from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.model import ShardedModel
+from anyshard.plan.meta import parameters_on_meta
 from anyshard.ranks import topology
 from anyshard.state import find_param
 
@@ -84,29 +85,12 @@ def _build(name: str, model_class: Any, dtype: Any, hub: Mapping[str, Any], sett
     if model_class is None:
         raise ShardingError(f"{name!r} was saved as {saved_class}, which transformers lacks. Pass model_class.")
     building["dtype" if "dtype" in vars(config) else "torch_dtype"] = dtype  # renamed in transformers 4.56
-    with _parameters_on_meta():
+    with parameters_on_meta():  # buffers stay real: rotary tables and the like are computed, and in no checkpoint
         model = (getattr(model_class, "from_config", None) or model_class._from_config)(config, **building)
     if model.can_generate():
         with contextlib.suppress(OSError):  # a model need not have the file
             model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
     return model
-
-
-@contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    """Buffers stay real: rotary tables and the like are computed, and in no checkpoint."""
-    register = nn.Module.register_parameter
-
-    def register_on_meta(self: nn.Module, name: str, param: nn.Parameter | None) -> None:
-        if param is not None and not param.is_meta:
-            param = nn.Parameter(torch.empty_like(param, device="meta"), param.requires_grad)
-        register(self, name, param)
-
-    nn.Module.register_parameter = register_on_meta  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        nn.Module.register_parameter = register  # type: ignore[method-assign]
 
 
 @torch.no_grad()

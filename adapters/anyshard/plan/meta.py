@@ -1,0 +1,34 @@
+"""Builds a model with no memory for its parameters."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Callable
+
+from torch import nn
+
+from anyshard.patching import Function, Patches
+
+
+def parameters_on_meta() -> contextlib.AbstractContextManager[None]:
+    """Only parameters: constructors often compute with other tensors, which `torch.device("meta")` breaks."""
+
+    def to_meta(parameter: nn.Parameter) -> nn.Parameter:
+        blank = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+        # Remembered on the original, so that registering it twice still ties.
+        return vars(parameter).setdefault("_anyshard_blank", blank)  # type: ignore[no-any-return]
+
+    return replacing_parameters(to_meta)
+
+
+@contextlib.contextmanager
+def replacing_parameters(replace: Callable[[nn.Parameter], nn.Parameter]) -> Iterator[None]:
+    """Each real parameter that a module registers in this block goes through `replace`."""
+
+    def register(stock: Function, module: nn.Module, name: str, param: Any) -> None:
+        stock(module, name, replace(param) if type(param) is nn.Parameter and not param.is_meta else param)
+
+    with Patches() as patches:
+        patches.wrap(nn.Module, "register_parameter", register)
+        yield
