@@ -30,7 +30,7 @@ def start_averaging(hook: Any, before_run: Callable[[Any], None], runner: Any) -
         return {name: (param, average.get_parameter(name)) for name, param in params.items()}
 
     sharded = sharded_states_in(model)[0]
-    if earlier := vars(hook).get("_anyshard_shadows"):  # each run makes a new average
+    if earlier := vars(hook).get("_anyshard_averages"):  # each run makes a new average
         extras_of(sharded).averages.remove(earlier)
     hook._anyshard_averages = averages
     keep_whole_in_state_dict(sharded, hook.ema_model, average, averages, "module.")
