@@ -1,6 +1,7 @@
 """The package as users get it: from a wheel, from a git URL, and under a launcher."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -89,6 +90,23 @@ assert not {"fairscale", "transformers", "mmcv", "mmengine", "matplotlib"} & set
 print(anyshard.__all__)
 """
     assert "ShardedModel" in python("-c", script, cwd=tmp_path)
+
+
+def test_each_declared_dependency_is_used_and_each_import_is_declared():
+    def packages(line):
+        return set(re.findall(r'"([\w-]+)[<>=,.\d]*"', line))
+
+    project = (PROJECT / "pyproject.toml").read_text(encoding="utf-8")
+    required = packages(re.search(r"^dependencies = \[.*?\]$", project, re.MULTILINE | re.DOTALL)[0])
+    extras = project.split("[project.optional-dependencies]\n")[1].split("\ntest = ")[0]  # the rest are for developers
+    source = "\n".join(path.read_text(encoding="utf-8") for path in (PROJECT / "adapters").rglob("*.py"))
+    imported = set(re.findall(r"^ *(?:import|from(?= [\w.]+ import )) (\w+)", source, re.MULTILINE))
+    loaded_on_use = set(re.findall(r'(?:import_module|find_spec)\("(\w+)', source))
+    assert "torch" in required and required <= imported
+    # mmcv's runner imports torchvision without requiring it. peft's adapters come in through `prepare`.
+    assert packages(extras) - imported - loaded_on_use == {"torchvision", "peft"}
+    if sys.version_info >= (3, 10):
+        assert imported - sys.stdlib_module_names - {"anyshard"} <= required | packages(extras)
 
 
 def test_the_readmes_example_runs(tmp_path):
