@@ -28,6 +28,21 @@ jobs:
       # The matrix leaves these out, since it writes the records.
       - run: pipx run tox -e torch216 -- tests/compat/test_records.py
 
+  clients:
+    name: ${{ matrix.environment }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        # The drop-ins with real mmcv, mmcls, mmengine, torchscale, fair-esm, fvcore and peft.
+        environment: [torch212-clients, torch113-mmcv]
+    env:
+      ENVIRONMENT: ${{ matrix.environment }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx run tox -e "$ENVIRONMENT"
+
   list:
     runs-on: ubuntu-latest
     timeout-minutes: 5
