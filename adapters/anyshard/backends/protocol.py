@@ -79,7 +79,8 @@ class Backend(abc.ABC):
     shards: ClassVar[bool] = True
     #: What to install when the backend is missing.
     requirement: ClassVar[str] = ""
-    #: The features that this backend does itself or cannot have. Shared code emulates all others.
+    #: The features that this backend does itself or cannot have. Shared code emulates all others, except for
+    #: those in `HolderSpec`, which its holders must honour.
     support: ClassVar[Mapping[str, Support]] = {}
 
     @classmethod
@@ -91,9 +92,9 @@ class Backend(abc.ABC):
     def is_recommended(cls) -> bool:
         return True
 
-    @abc.abstractmethod
     def check_options(self, options: Mapping[str, Any]) -> None:
-        """Refuse `backend_options` that the library lacks, or that we set ourselves."""
+        """Refuse `backend_options` that the library lacks, or that we set ourselves. By default that is all."""
+        self._check_keywords(options, lambda: None, ())
 
     @abc.abstractmethod
     def hold(self, flat: torch.Tensor, spec: HolderSpec) -> Holder:

@@ -8,11 +8,26 @@ import torch
 
 from anyshard.backends.protocol import Backend, HolderSpec
 from anyshard.backends.registry import BUILT_IN, available
+from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
+from anyshard.ranks.topology import Topology
 from anyshard.versions.release import MovedNameError
 
+#: Added to 1, it vanishes in fp16 and bf16.
+_LOST_IN_16_BITS = 2**-12
 
-def rehearse(backend: Backend, spec: HolderSpec) -> None:
+
+def rehearse(backend: Backend, topology: Topology, config: ShardConfig) -> None:
+    spec = HolderSpec(topology, torch.float32, torch.float32, config.offload, config.backend_options)
+    if topology.shard.size > 1:
+        _check_names(backend, spec)
+    is_used = (topology.shard if backend.shards else topology.everyone).size > 1
+    if is_used and type(backend) not in BUILT_IN.values():
+        dtypes = config.param_dtype or torch.float32, config.reduce_dtype
+        _check_plug_in(backend, HolderSpec(topology, *dtypes, config.offload, config.backend_options))
+
+
+def _check_names(backend: Backend, spec: HolderSpec) -> None:
     """Raise if the backend lacks a name that we rely on. The error lists the backends that pass the same round."""
     failure = _failure_of(backend, spec)
     if failure is None:
@@ -26,6 +41,31 @@ def rehearse(backend: Backend, spec: HolderSpec) -> None:
         f"backend={backend.name!r} does not run on torch {torch.__version__}: {str(failure).rstrip('.')}. {repair}, "
         "or run `anyshard doctor`."
     ) from failure
+
+
+def _check_plug_in(backend: Backend, spec: HolderSpec) -> None:
+    """Raise on every rank if another package's holder overlooks a part of `spec`. It would train on, and be wrong."""
+    topology, everyone = spec.topology, spec.topology.everyone
+    holder = backend.hold(torch.ones(topology.shard.size, dtype=torch.float32, device=topology.device), spec)
+    whole = holder.gather()
+    if whole.dtype != spec.compute_dtype:
+        raise _overlooked(backend, "param_dtype", f"it gathered {whole.dtype}")
+    if spec.offload and holder.shard.device.type != "cpu":
+        raise _overlooked(backend, "offload", f"its shard is on {holder.shard.device}")
+    asked = ["strategy='hybrid'"] * (topology.replicas.size > 1 and backend.shards)
+    asked += ["reduce_dtype"] * (spec.reduce_dtype != spec.compute_dtype)
+    mean = holder.reduce([torch.full_like(whole, _LOST_IN_16_BITS if everyone.rank else 1)]).to(topology.device)
+    expected = (1 + (everyone.size - 1) * _LOST_IN_16_BITS) / everyone.size
+    error = everyone.all_reduce((mean.float() / expected - 1).abs(), torch.distributed.ReduceOp.MAX).item()
+    if asked and not error <= max(_LOST_IN_16_BITS / 2, 8 * torch.finfo(spec.reduce_dtype).eps):
+        raise _overlooked(backend, " or ".join(asked), f"its mean of a gradient was off by {error:.2%}")
+
+
+def _overlooked(backend: Backend, option: str, evidence: str) -> ShardingError:
+    return ShardingError(
+        f"backend={backend.name!r} does not honour {option}: in a trial {evidence}. Drop that option, or use one of "
+        f"{', '.join(available())}."
+    )
 
 
 def _failure_of(backend: Backend, spec: HolderSpec) -> Exception | None:

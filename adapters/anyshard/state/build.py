@@ -90,12 +90,8 @@ def _check_module(root: nn.Module) -> None:
 
 def _try_backend(prepared: Prepared) -> None:
     """One round on a few elements. A torch that we do not know fails here, with the model still whole."""
-    topology = prepared.topology
-    if topology.shard.size == 1:
-        return
-    spec = HolderSpec(topology, torch.float32, torch.float32, prepared.config.offload, prepared.config.backend_options)
     with outside_autograd():
-        rehearse(prepared.backend, spec)
+        rehearse(prepared.backend, prepared.topology, prepared.config)
 
 
 def shard(prepared: Prepared) -> ShardedState:
