@@ -11,12 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from anyshard.cli.factory import (
-    as_module,
-    as_users_code,
-    find_function,
-    names_a_function,
-)
+from anyshard.cli.factory import as_module, as_users_code, find_function, names_a_function
 from anyshard.errors import ShardingError
 from anyshard.plan.meta import parameters_on_meta, replacing_parameters
 

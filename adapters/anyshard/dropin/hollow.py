@@ -9,5 +9,5 @@ import torch
 
 
 def hollow(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
-    """Unlike a meta tensor it can become a piece in place. It reads as NaN, so that an early reader shows."""
+    """Unlike a meta tensor it can become a shard in place. It reads as NaN, so that an early reader shows."""
     return torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(tuple(shape))

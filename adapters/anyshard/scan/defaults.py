@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 
@@ -20,45 +21,30 @@ _WRAPS = ("FullyShardedDataParallel", "enable_wrap", "wrap", "auto_wrap", "")
 _LOW_REDUCTION = "gradients are reduced in the low precision"
 _OUR_REDUCTION = "ShardedModel reduces in fp32 unless reduce_dtype is given"
 
+_fairscale = functools.partial(Default, "fairscale", _WRAPS, "mixed_precision")
+_fsdp1 = functools.partial(Default, "fsdp1", ("MixedPrecision",), "param_dtype")
+_fsdp2 = functools.partial(Default, "fsdp2", ("MixedPrecisionPolicy",), "param_dtype")
+
 DEFAULTS = [
-    Default(
-        backend="fairscale",
-        callees=_WRAPS,
-        given="mixed_precision",
+    _fairscale(
         left_out="compute_dtype",
         effect="mixed_precision means fp16, where torch's backends take a dtype",
         ours='the drop-in keeps that; on ShardedModel it is param_dtype="fp16"',
     ),
-    Default(
-        backend="fairscale",
-        callees=_WRAPS,
-        given="mixed_precision",
+    _fairscale(
         left_out="buffer_dtype",
         effect="buffers are cast to the low precision, which torch's backends do not do",
         ours="the drop-in keeps that, except for batch norms; ShardedModel needs buffer_dtype",
     ),
-    Default(
-        backend="fairscale",
-        callees=_WRAPS,
-        given="mixed_precision",
-        left_out="fp32_reduce_scatter",
-        effect=_LOW_REDUCTION,
-        ours=f"the drop-in keeps that; {_OUR_REDUCTION}",
-    ),
-    Default("fsdp1", ("MixedPrecision",), "param_dtype", "reduce_dtype", _LOW_REDUCTION, _OUR_REDUCTION),
-    Default(
-        backend="fsdp1",
-        callees=("MixedPrecision",),
-        given="param_dtype",
+    _fairscale(left_out="fp32_reduce_scatter", effect=_LOW_REDUCTION, ours=f"the drop-in keeps that; {_OUR_REDUCTION}"),
+    _fsdp1(left_out="reduce_dtype", effect=_LOW_REDUCTION, ours=_OUR_REDUCTION),
+    _fsdp1(
         left_out="cast_forward_inputs",
         effect="only the root casts its inputs, where FSDP2 casts them at every unit",
         ours='cast_inputs="root", the default',
     ),
-    Default("fsdp2", ("MixedPrecisionPolicy",), "param_dtype", "reduce_dtype", _LOW_REDUCTION, _OUR_REDUCTION),
-    Default(
-        backend="fsdp2",
-        callees=("MixedPrecisionPolicy",),
-        given="param_dtype",
+    _fsdp2(left_out="reduce_dtype", effect=_LOW_REDUCTION, ours=_OUR_REDUCTION),
+    _fsdp2(
         left_out="cast_forward_inputs",
         effect="every unit casts its inputs, where fairscale and FSDP1 cast only the root's",
         ours='cast_inputs="all"; the default is "root"',

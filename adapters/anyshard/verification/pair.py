@@ -57,11 +57,11 @@ class Pair:
 
     def _compare_gradients(self) -> Iterator[Comparison]:
         twin, errors = self.twin, []
-        pieces = dict(self.model.named_parameters())
-        names = [name for name, piece in pieces.items() if piece.requires_grad or name in twin.gradient_sizes]
+        shards = dict(self.model.named_parameters())
+        names = [name for name, shard in shards.items() if shard.requires_grad or name in twin.gradient_sizes]
         for name in names:
             parameter, (bucket, slot) = twin.parameters[name], self._places[name]
-            mine, gradient = slice(*bucket.span(slot, twin.team.rank)), pieces[name].grad
+            mine, gradient = slice(*bucket.span(slot, twin.team.rank)), shards[name].grad
             whole = widened(torch.zeros_like(parameter)).reshape(-1)
             expected = whole[mine].clone() if parameter.grad is None else parameter.grad.reshape(-1)[mine]
             if gradient is not None:

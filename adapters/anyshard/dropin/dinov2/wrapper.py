@@ -28,7 +28,7 @@ class Part(ShardedModel):
         # One set of classes serves all parts, and a head has none of them.
         found = {type(m) for m in module.modules() if isinstance(m, tuple(classes)) and has_forward(m)}
         units: dict[str, Any] = {} if config.units or config.min_params else {"units": found}
-        # Frozen parameters would get a buffer of their own, and the student's pieces would not match the teacher's.
+        # Frozen parameters would get a buffer of their own, and the student's shards would not match the teacher's.
         floats = {name: parameter for name, parameter in module.named_parameters() if parameter.is_floating_point()}
         frozen = [name for name, parameter in floats.items() if not parameter.requires_grad]
         thawed = frozen if config.frozen == "shard" and len(frozen) < len(floats) else []
@@ -46,7 +46,7 @@ class Part(ShardedModel):
 
     @property
     def params(self) -> list[nn.Parameter]:
-        """This rank's pieces. Empty ones are left out, since some multi-tensor kernels mishandle them."""
+        """This rank's shards. Empty ones are left out, since some multi-tensor kernels mishandle them."""
         return [param.local for param in sharded_state_of(self).params if param.shard.numel()]
 
 

@@ -21,7 +21,7 @@ _LOAD = "load_local_state_dict()"
 
 
 def state_dict(sharded: ShardedState, prefix: str, device: Any) -> dict[str, Any]:
-    """Laid out like fairscale's with `flatten_parameters=False`, except that the pieces are not padded."""
+    """Laid out like fairscale's with `flatten_parameters=False`, except that the shards are not padded."""
     sharded.settle()
     state: dict[str, Any] = {}
     for param in sharded.params:
@@ -34,7 +34,7 @@ def state_dict(sharded: ShardedState, prefix: str, device: Any) -> dict[str, Any
 
 def metadata(sharded: ShardedState) -> dict[str, Any]:
     def describe(param: ShardedParam) -> dict[str, Any]:
-        # What an earlier rank holds too counts as padding, so that fairscale's own tools can join the pieces.
+        # What an earlier rank holds too counts as padding, so that fairscale's own tools can join the shards.
         is_copy = not param.is_first_copy
         sizes = {"shapes": [param.shape], "numels": [param.slot.numel]}
         return {"names": [param.name], **sizes, "padding": param.shard.numel() if is_copy else 0}

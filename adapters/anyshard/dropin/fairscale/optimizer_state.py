@@ -17,7 +17,7 @@ _ORDER = "optimizer_order"
 
 
 def _indexed(units: Sequence[Wrap]) -> list[tuple[int, ShardedParam]]:
-    """For each index, the number of its wrap and its weight."""
+    """For each index, the number of its wrap, and its parameter."""
     filled = [parameters for unit in units if (parameters := unit.parameters())]
     return [(number, param_of(parameter)) for number, parameters in enumerate(filled) for parameter in parameters]
 

@@ -53,7 +53,7 @@ class Wrap:
 
 
 def _own(module: nn.Module) -> Any:
-    return dict.values(module._parameters)  # the pieces, also within a call
+    return dict.values(module._parameters)  # the shards, also within a call
 
 
 def _members(module: nn.Module) -> Iterator[nn.Module]:

@@ -16,7 +16,7 @@ from anyshard.state import ShardedParam, find_param, param_of, sharded_state_of
 
 _ABSENT = object()
 
-#: Hollow parameters, each with the weight whose shards still hold its values.
+#: Hollow parameters, each with the `ShardedParam` whose shards still hold its values.
 Parked = Mapping[nn.Parameter, ShardedParam]
 
 

@@ -93,7 +93,7 @@ class FullyShardedDataParallel(Front):
     def _sharded_elsewhere(self) -> dict[Sharding, str]:
         """Wraps outside this one that hold a parameter tied to one of its own, with that parameter's name."""
         within = {wrapper._sharding for wrapper in get_fsdp_instances(self) if wrapper._is_root}
-        tied = {w.owner: name for name, p in self._behind.named_parameters() if (w := find_param(p))}
+        tied = {param.owner: name for name, local in self._behind.named_parameters() if (param := find_param(local))}
         others = [wrapper._sharding for wrapper in _WRAPPERS if wrapper._is_root and wrapper._sharding not in within]
         by_state = {other.sharded: other for other in others if other is not None}
         return {by_state[sharded]: name for sharded, name in tied.items() if sharded in by_state}
@@ -181,8 +181,8 @@ class FullyShardedDataParallel(Front):
         """Every rank sees whole weights. Rank 0's edits are kept, unless `volatile`."""
         sharded = self._lazy_init().sharded
         parameters = [local for unit in self._units()[: None if recurse else 1] for local in unit.parameters()]
-        viewing = sharded.summon("summon_full_params()", writes_back=not volatile)
-        with self._in_state(TrainingState.SUMMON_FULL_PARAMS), viewing as summoned:
+        summoning = sharded.summon("summon_full_params()", writes_back=not volatile)
+        with self._in_state(TrainingState.SUMMON_FULL_PARAMS), summoning as summoned:
             if len(set(parameters)) == len(sharded.params):
                 summoned.open_all()
             held = [summoned.look_up(param_of(local)) for local in parameters]  # so that one rank can read them alone
@@ -233,7 +233,7 @@ class FullyShardedDataParallel(Front):
             return nn.Module.load_state_dict(self._plain, state_dict, strict)
 
     def local_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """This rank's pieces. It needs no other rank."""
+        """This rank's shards. It needs no other rank."""
         destination, prefix, _ = _state_dict_arguments(*args, **kwargs)
         sharded = self._as_root("local_state_dict()").sharded
         device = "cpu" if self.cpu_offload else self.state_dict_device

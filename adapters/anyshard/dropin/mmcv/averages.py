@@ -11,7 +11,7 @@ from anyshard.dropin.openmmlab.averages import keep_whole_in_state_dict
 from anyshard.patching import Function
 from anyshard.state import ShardedParam, ShardedState, find_param
 
-_IS_PIECE = "_anyshard_is_piece"
+_IS_SHARD = "_anyshard_is_shard"
 
 
 def _by_buffer_name(sharded: ShardedState) -> dict[str, ShardedParam]:
@@ -41,10 +41,10 @@ def fit(hook: Any, sharded: ShardedState) -> None:
                 buffer = param.shaped(param.cut(buffer).to(param.shard.device, copy=True))
             hook.model_parameters[name] = param.local
             hook.model_buffers[buffer_name] = buffers[buffer_name] = buffer
-            vars(buffer)[_IS_PIECE] = True
+            vars(buffer)[_IS_SHARD] = True
 
 
 def average_replicas(stock: Function, params: Iterable[torch.Tensor], *args: Any, **kwargs: Any) -> None:
-    """In place of `allreduce_params` and `allreduce_grads`. Pieces are skipped, and so are counters, which fail."""
-    kept = [each for each in params if each.is_floating_point() and not (find_param(each) or _IS_PIECE in vars(each))]
+    """In place of `allreduce_params` and `allreduce_grads`. Shards are skipped, and so are counters, which fail."""
+    kept = [each for each in params if each.is_floating_point() and not (find_param(each) or _IS_SHARD in vars(each))]
     stock(kept, *args, **kwargs)

@@ -27,11 +27,8 @@ def _replace_wrapper(patches: Patches, options: Mapping[str, Any], parallel: Any
         is_ours = registry.module_dict.get(getattr(module, "__name__", None)) is FSDP2Wrapper
         stock(registry, module, module_name, force or is_ours)
 
-    def keywords(*args: Any, **kwargs: Any) -> dict[str, Any]:
-        return ddp_keywords(args, kwargs)
-
     patches.wrap(type(parallel.MODULE_WRAPPERS), "_register_module", register)
-    take_over(patches, parallel.MMDistributedDataParallel, MMShardedModel, keywords, options)
+    take_over(patches, parallel.MMDistributedDataParallel, MMShardedModel, ddp_keywords, options)
 
 
 def _wrap_mmcls(stock: Function, model: Any, device: str = "cuda", *args: Any, **kwargs: Any) -> Any:

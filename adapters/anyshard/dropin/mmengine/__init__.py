@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import sys
 from typing import TYPE_CHECKING, Any
@@ -38,15 +37,12 @@ def uninstall() -> None:
         runners.PATCHES.undo()
 
 
-_wrappers = functools.partial(importlib.import_module, f"{__name__}.wrappers")
-
-
 def __getattr__(name: str) -> Any:
     if name != "MMShardedModel":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _wrappers().MMShardedModel
+    return importlib.import_module(f"{__name__}.wrappers").MMShardedModel
 
 
 # For a config's custom_imports, which expects an import to fill the registry.
 if "mmengine" in sys.modules:
-    _wrappers()
+    importlib.import_module(f"{__name__}.wrappers")

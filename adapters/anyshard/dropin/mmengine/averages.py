@@ -1,4 +1,4 @@
-"""mmengine's `EMAHook` copies the model. It gets a plain module over this rank's pieces, so the copy is sharded too."""
+"""mmengine's `EMAHook` copies the model. It gets a plain module over this rank's shards, so the copy is sharded too."""
 
 from __future__ import annotations
 
@@ -40,10 +40,10 @@ def _over_shards(module: Any, prefix: str, params: dict[str, ShardedParam], alia
     """It shares all memory with `module`, and has none of our hooks."""
     view = object.__new__(type(module))
     # Our stand-ins for its methods are functions in the instance. A copy would share them, and so act on the model.
-    entries = {
+    stand_ins = {
         name for name, value in vars(module).items() if inspect.isfunction(value) and hasattr(type(module), name)
     }
-    attributes = {name: value for name, value in vars(module).items() if name not in entries}
+    attributes = {name: value for name, value in vars(module).items() if name not in stand_ins}
     blank = vars(nn.Module())
     vars(view).update(attributes, forward=_refuse_call, _parameters={})
     vars(view).update({name: blank[name] for name in ("_state_dict_hooks", "_load_state_dict_pre_hooks")})

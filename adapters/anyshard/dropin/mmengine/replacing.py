@@ -24,13 +24,13 @@ def _replace_wrappers(patches: Patches, options: Mapping[str, Any], models: Any)
     from anyshard.dropin.mmengine.wrappers import InPlaceOfDDP, MMShardedModel
 
     def joint(module: Any, detect_anomalous_params: bool = False, **kwargs: Any) -> dict[str, Any]:
-        return {**ddp_keywords((module,), kwargs), "detect_anomalous_params": detect_anomalous_params}
+        return {**ddp_keywords(module, **kwargs), "detect_anomalous_params": detect_anomalous_params}
 
     def separate(
         module: Any, broadcast_buffers: bool = False, find_unused_parameters: bool = False, **kwargs: Any
     ) -> Any:
         kwargs.update(broadcast_buffers=broadcast_buffers, find_unused_parameters=find_unused_parameters)
-        return ddp_keywords((module,), kwargs)
+        return ddp_keywords(module, **kwargs)
 
     take_over(patches, models.MMDistributedDataParallel, InPlaceOfDDP, joint, options)
     take_over(patches, models.MMSeparateDistributedDataParallel, MMShardedModel, separate, options)

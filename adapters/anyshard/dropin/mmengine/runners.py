@@ -115,7 +115,7 @@ def _count_batches(runner: Any, mode: str) -> None:
 
 
 def _keep_up(runner: Any, mode: str, index: int, batch: Any) -> None:
-    """A rank with fewer batches repeats its last one and drops the results, since the others need its pieces."""
+    """A rank with fewer batches repeats its last one and drops the results, since the others need its shards."""
     from mmengine.runner import autocast
 
     loop = getattr(runner, f"{mode}_loop")

@@ -1,4 +1,4 @@
-"""Moving averages of pieces stay pieces in memory, and are whole tensors in a state dict."""
+"""Moving averages of shards stay shards in memory, and are whole tensors in a state dict."""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ from anyshard.checkpoint import values, writer
 from anyshard.checkpoint.contents import OptimizerRecord
 from anyshard.checkpoint.reader import read_native
 from anyshard.config import class_path
+from anyshard.dropin.openmmlab.extras import members_of
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.errors import ShardingError
 from anyshard.state import parameters_of
@@ -66,7 +67,7 @@ def _add_optimizer(standby: Standby, share: writer.Share, layout: list[Any], key
     """Returns what else its dict has, such as a loss scale."""
     optimizer, rest = standby.tensors.optimizers[key], dict(saved)
     name_of = {local: name for name, local in parameters_of(standby.model).items()}
-    members = [local for group in optimizer.param_groups for local in group["params"]]
+    members = members_of(optimizer)
     names = [name_of.get(local, f"parameter {position}") for position, local in enumerate(members)]
     groups = [{**group, "params": [names[number] for number in group["params"]]} for group in rest.pop("param_groups")]
     states = {}

@@ -24,7 +24,7 @@ from anyshard.dropin.openmmlab.folders import read_folder
 from anyshard.dropin.openmmlab.unread import Unread
 from anyshard.dropin.openmmlab.writing import is_folder
 from anyshard.errors import ShardingError
-from anyshard.patching import Function, Patches
+from anyshard.patching import Function, Overlay, Patches
 from anyshard.state import sharded_states_in
 
 _SHARDED_LOADS: list[object] = []
@@ -47,7 +47,7 @@ class _KeepingVersions(Settler):
 
 def patch_loaders(patches: Patches, checkpoints: Any, config: type) -> None:
     """`checkpoints` is the `runner.checkpoint` module of mmcv or of mmengine."""
-    patches.set(checkpoints, "torch", _TorchWithOurLoad())
+    patches.set(checkpoints, "torch", Overlay(torch, load=_torch_load))
     patches.set(checkpoints, "load_url", _load_url)
     patches.wrap(checkpoints, "load_from_local", _load_from_local)
     patches.wrap(checkpoints, "load_state_dict", _load_state_dict)
@@ -91,19 +91,14 @@ def _load_url(url: str, model_dir: str | None = None, map_location: Any = None, 
     return _load(path, map_location)
 
 
-class _TorchWithOurLoad:
-    """What the name `torch` means to the stock loaders."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
-
-    def load(self, source: Any, map_location: Any = None, **ignored: Any) -> Any:
-        if isinstance(source, (str, os.PathLike)):
-            return _load(Path(source), map_location)
-        with tempfile.NamedTemporaryFile(suffix=".pth") as file:
-            shutil.copyfileobj(source, file)
-            file.flush()
-            return _load(Path(file.name), map_location, is_passing=True)
+def _torch_load(source: Any, map_location: Any = None, **ignored: Any) -> Any:
+    """What `torch.load` means to the stock loaders."""
+    if isinstance(source, (str, os.PathLike)):
+        return _load(Path(source), map_location)
+    with tempfile.NamedTemporaryFile(suffix=".pth") as file:
+        shutil.copyfileobj(source, file)
+        file.flush()
+        return _load(Path(file.name), map_location, is_passing=True)
 
 
 def _load(path: Path, map_location: Any, is_passing: bool = False) -> Any:

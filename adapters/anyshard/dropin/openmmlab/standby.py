@@ -7,13 +7,13 @@ and join each collective that it needs. So stock code runs as it is, and sees wh
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Callable
 
 import torch
 from torch import nn
 
+from anyshard.dropin.hollow import hollow
 from anyshard.dropin.openmmlab.extras import extras_of
 from anyshard.dropin.openmmlab.split_tensors import Source, SplitTensors
 from anyshard.errors import ShardingError
@@ -22,8 +22,8 @@ from anyshard.state import ShardedParam, ShardedState, Summoned, read_grad, shar
 
 _CALL = "save_checkpoint() or a @master_only method"
 _SOLO_ENDS, _BLOCK_ENDS = ["end", "solo"], ["end", "block"]
-# A state dict goes back and forth between a unit's buckets: trained, frozen, BatchNorm, and the root's.
-_BUCKETS_KEPT_WHILE_SAVING = 4
+# A state dict goes back and forth between a unit's flat groups: trained, frozen, BatchNorm, and the root's.
+_GROUPS_KEPT_WHILE_SAVING = 4
 _SECONDS_TO_TELL = 20
 
 
@@ -68,11 +68,11 @@ class Standby:
     def solo(self, work: Callable[[], Any], is_saving: bool = False) -> Any:
         """Rank 0 runs `work`. The others stand by here if they come here, and else at the end of `watch`."""
         if self.is_solo:
-            with self._viewing(is_saving or self.is_saving):
+            with self._summoning(is_saving or self.is_saving):
                 return work()
         with self._as_current():
             if self._is_first:
-                with self._viewing(is_saving):
+                with self._summoning(is_saving):
                     return self._lead(work)
             if self._serve() == _BLOCK_ENDS:
                 raise ShardingError(
@@ -82,7 +82,7 @@ class Standby:
             return None
 
     def ask(self, job: str, *args: Any, **local: Any) -> Any:
-        """Run one of the jobs of `Holdings` on every rank."""
+        """Run one of the jobs of `SplitTensors` on every rank."""
         self.tensors.roll_call.from_first(_CALL, [job, *args])
         return getattr(self.tensors, job)(*args, **local)
 
@@ -93,9 +93,8 @@ class Standby:
         placeholders = []
         for source in sources:
             param, part = self.tensors.part(source)
-            element = torch.full((), math.nan if part.is_floating_point() else 0, dtype=part.dtype, device="cpu")
-            placeholders.append(element.expand(param.shape))
-            self._placeholders[element.data_ptr(), param.shape] = element, source
+            placeholders.append(placeholder := hollow(param.shape, part.dtype, "cpu"))
+            self._placeholders[placeholder.data_ptr(), param.shape] = placeholder.detach(), source
         return placeholders
 
     def source_behind(self, value: object) -> Source | None:
@@ -133,7 +132,7 @@ class Standby:
             Standby.current = outer
 
     @contextlib.contextmanager
-    def _viewing(self, is_saving: bool) -> Iterator[None]:
+    def _summoning(self, is_saving: bool) -> Iterator[None]:
         earlier, flags = [sharded.summoned for sharded in self.tensors.states], (self.is_solo, self.is_saving)
         self.is_solo, self.is_saving = True, is_saving
         for sharded in self.tensors.states:
@@ -147,12 +146,12 @@ class Standby:
 
 
 class _SummonedAlone(Summoned):
-    """Asks the other ranks for a bucket when one of its weights is touched. These are copies, so edits are dropped."""
+    """Asks the other ranks for a flat group when one of its weights is touched. Edits to these copies are lost."""
 
     def __init__(self, sharded: ShardedState, standby: Standby) -> None:
         super().__init__(sharded.topology, sharded.params, _CALL, writes_back=False)
         self._standby = standby
-        self._neighbours = {param: group for group in sharded.groups for param in group.params}
+        self._group_of = {param: group for group in sharded.groups for param in group.params}
         self._fetched: dict[object, dict[ShardedParam, nn.Parameter]] = {}
 
     @property
@@ -163,9 +162,9 @@ class _SummonedAlone(Summoned):
         pass
 
     def look_up(self, param: ShardedParam) -> torch.Tensor:
-        bucket = self._neighbours[param]
-        copies = self._fetched[bucket] = self._fetched.pop(bucket, {}) or self._fetch(bucket.params)
-        if self._standby.is_saving and len(self._fetched) > _BUCKETS_KEPT_WHILE_SAVING:
+        group = self._group_of[param]
+        copies = self._fetched[group] = self._fetched.pop(group, {}) or self._fetch(group.params)
+        if self._standby.is_saving and len(self._fetched) > _GROUPS_KEPT_WHILE_SAVING:
             del self._fetched[next(iter(self._fetched))]
         return copies[param].to(param.layout.compute_dtype) if self.casts else copies[param]
 

@@ -102,7 +102,7 @@ class Wrapper(ShardedModel):
 
 
 def _averaged_children(module: nn.Module) -> list[str]:
-    """A child and its moving average. Each becomes a root, so that their pieces line up and can be zipped."""
+    """A child and its moving average. Each becomes a root, so that their shards line up and can be zipped."""
     alike = collections.defaultdict(list)
     for name, child in module.named_children():
         if has_forward(child) and (shapes := tuple(parameter.shape for parameter in child.parameters())):
@@ -112,7 +112,7 @@ def _averaged_children(module: nn.Module) -> list[str]:
     return [name for children in twins for name, _ in children]
 
 
-def ddp_keywords(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def ddp_keywords(*args: Any, **kwargs: Any) -> dict[str, Any]:
     """A call of DDP's constructor, as keywords of `Wrapper`."""
     named = {**dict(zip(_DDP, args)), **kwargs}
     unknown = [name for name, value in named.items() if name not in (*_DDP_MEANING, *_DDP_IGNORED) and value]
