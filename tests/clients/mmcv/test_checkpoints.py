@@ -17,7 +17,7 @@ from mmcv_jobs import Regressor, assert_same_checkpoints, build_runner, installe
 from anyshard import ShardedModel, ShardingError
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.dropin.mmcv import MMShardedModel
-from anyshard.dropin.openmmlab.split_tensors import Holdings
+from anyshard.dropin.openmmlab.split_tensors import SplitTensors
 from parity import SHARDING_BACKENDS, TORCH, assert_close, seeded
 from ranks import on_ranks, rank, run_on_ranks
 
@@ -51,7 +51,7 @@ def test_a_run_moves_between_stock_mmcv_backends_rank_counts_and_formats(tmp_pat
 
 @on_ranks(4)
 def test_the_sharded_format_gathers_nothing_and_is_the_librarys_own(tmp_path):
-    del Holdings.gather
+    del SplitTensors.gather
     with installed(NEWEST, checkpoint_format="Sharded", strategy="hybrid", shard_size=2):
         first = train(build_runner(NEWEST, tmp_path, 1, ADAM))
         whole, read_whole = [], StoredTensor.whole
