@@ -20,6 +20,8 @@ from torch import nn
 import anyshard.dropin.mmcv
 from anyshard import ShardedModel, ShardingError
 from anyshard.dropin import mmengine as dropin
+from anyshard.dropin.openmmlab.extras import extras_of
+from anyshard.state import sharded_state_of
 from parity import BACKENDS, SHARDING_BACKENDS, TORCH, WIDTH, Block, assert_close, seeded, vectors
 from ranks import device, on_ranks, rank, run_on_ranks, world
 
@@ -148,6 +150,14 @@ def train_resume_and_test(folder, first, second):
 def replicated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stock")
     return folder, run_on_ranks(2, train_resume_and_test, folder, None, None)
+
+
+@on_ranks(2)
+def test_each_run_replaces_the_average_of_the_one_before(tmp_path):
+    with installed(NEWEST):
+        runner = train(build_runner(NEWEST, tmp_path, 1))
+        runner.val()
+    assert len(extras_of(sharded_state_of(runner.model)).averages) == 1
 
 
 def test_it_initialises_trains_validates_and_resumes_on_another_backend(backend, replicated, tmp_path):
