@@ -34,6 +34,7 @@ def exercise():
     """Does each thing that the first table names."""
     for backend in SHARDING_BACKENDS:
         train_both(*pair(backend=backend, offload=True), steps=[0])
+    anyshard.shard(torch.nn.Linear(2, 2))
     keep_backward_on_one_thread(torch.device("cuda"))
     with parameters_on_meta():
         assert torch.nn.Linear(1, 1).weight.is_meta

@@ -9,15 +9,21 @@ from anyshard.errors import ShardingError
 
 if TYPE_CHECKING:
     from anyshard.config import ShardConfig
-    from anyshard.model import ShardedModel
+    from anyshard.model import ShardedModel, shard
     from anyshard.ranks.topology import init
     from anyshard.verification import verify
 
 __version__ = "0.1.0"
-__all__ = ["ShardConfig", "ShardedModel", "ShardingError", "init", "verify"]
+__all__ = ["ShardConfig", "ShardedModel", "ShardingError", "init", "shard", "verify"]
 
 # These import torch, which takes seconds, so they load on first use.
-_HOMES = {"ShardConfig": "config", "ShardedModel": "model", "init": "ranks.topology", "verify": "verification"}
+_HOMES = {
+    "ShardConfig": "config",
+    "ShardedModel": "model",
+    "shard": "model",
+    "init": "ranks.topology",
+    "verify": "verification",
+}
 
 
 def __getattr__(name: str) -> Any:

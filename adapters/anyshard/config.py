@@ -20,6 +20,7 @@ _DTYPES = {
     **dict.fromkeys(("fp64", "float64", "double"), torch.float64),
 }
 _CHOICES = {
+    "parameters": ("local", "global"),
     "strategy": ("full", "grad_op", "hybrid", "none"),
     "cast_inputs": ("root", "units", "all", "none"),
     "frozen": ("shard", "replicate"),
@@ -59,6 +60,7 @@ class ShardConfig:
     mesh: Any = None
     timeout: float = 540.0  # below the 600 seconds after which NCCL ends the job without saying why
     backend_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    parameters: str = "local"
 
     # Written by hand so that an unknown option is a ShardingError with close matches.
     def __init__(self, **options: Any) -> None:

@@ -139,6 +139,16 @@ def caller_keeps_records() -> bool:
     return sys._getframe(2).f_code.co_name in _BOOKKEEPING
 
 
+def users_line() -> tuple[str, int]:
+    """For a warning: the innermost line that is neither ours nor torch's."""
+    frame = sys._getframe(1)
+    while frame.f_back and _is_within(
+        str(frame.f_globals.get("__name__")), ("anyshard", "torch", "copy", "contextlib")
+    ):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
 def caller_is_in(*packages: str) -> bool:
     return _is_within(str(sys._getframe(2).f_globals.get("__name__")), packages)
 
@@ -165,7 +175,7 @@ def reader_in(frame: FrameType) -> Reader:
 def _classify(frame: FrameType) -> Reader:
     module = frame.f_globals.get("__name__", "")
     is_torchs = _is_within(module, ["torch.optim"])
-    if module == "torch.nn.utils.clip_grad" or "get_total_norm" in _function_of(frame).f_code.co_names:
+    if module == "torch.nn.utils.clip_grad":
         return Reader.CLIPPER
     if module in _LOSS_SCALERS:
         return Reader.LOSS_SCALER

@@ -15,27 +15,23 @@ import torch
 from torch import nn
 
 from anyshard.checkpoint import filling, loading, pretrained, saving
-from anyshard.checkpoint.statedict import StateDicts
+from anyshard.checkpoint.statedict import GlobalStateDicts, StateDicts
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.plan.layout import Plan
 from anyshard.runtime.forward import Runtime
 from anyshard.runtime.install import Installed
-from anyshard.state import build
+from anyshard.state import build, copies
+from anyshard.state.global_parameter import make_global
 from anyshard.state.sharded import ShardedState
 from anyshard.training import clipping, ema, optimizers, recompute
+from anyshard.training.on_shards import patch_optimizers
 from anyshard.training.readers import Readers
 from anyshard.training.scaler import GradScaler
 
 _Optimizer = TypeVar("_Optimizer")
 _OPTIONS = vars(ShardConfig())
 _UNSET: Any = ...  # then `config` decides, or the default
-
-# Shared with the module, so that code that walks a parent container finds everything at its plain path.
-_SHARED = (
-    *("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"),
-    *("_state_dict_hooks", "_load_state_dict_post_hooks"),
-)
 
 
 class ShardedModel(nn.Module):
@@ -73,12 +69,14 @@ class ShardedModel(nn.Module):
         mesh: The same as one axis of a device mesh, such as `mesh["dp"]`.
         timeout: The seconds that our own calls wait for a missing rank, by default 540.
         backend_options: Keywords for the backend's own wrapper.
+        parameters: What `parameters()` gives. "local": this rank's pieces. "global", as from `anyshard.shard`: tensors
+            with the plain shape and meaning.
     """
 
     _sharded: ShardedState
     _runtime: Runtime
     _installed: Installed
-    _state_dicts: StateDicts
+    _state_dicts: StateDicts | GlobalStateDicts
 
     def __init__(
         self,
@@ -111,6 +109,7 @@ class ShardedModel(nn.Module):
         mesh: Any = _UNSET,
         timeout: float = _UNSET,
         backend_options: Mapping[str, Any] | None = _UNSET,
+        parameters: str = _UNSET,
         **options: Any,  # so that a misspelled one is refused on every rank, with the close matches
     ) -> None:
         options.update({name: value for name, value in locals().items() if name in _OPTIONS and value is not _UNSET})
@@ -118,22 +117,30 @@ class ShardedModel(nn.Module):
         if not isinstance(config, (ShardConfig, Mapping, type(None))):
             raise ShardingError(f"config={config!r} is not a ShardConfig. Pass options by name, as in backend='fsdp2'.")
         given = vars(config) if isinstance(config, ShardConfig) else config or {}
-        prepared = build.prepare(module, {**given, **options})
+        options = {**given, **options}
+        if isinstance(module, nn.Module):
+            copies.make_plain(module)
+        prepared = build.prepare(module, options)
         fill = filling.plan_filling(prepared)
         sharded = build.shard(prepared)
-        sharded.present_gradient = Readers(sharded).present
-        state_dicts = StateDicts(sharded)
+        is_global = sharded.config.parameters == "global"
+        state_dicts = GlobalStateDicts(sharded) if is_global else StateDicts(sharded)
         fill(sharded)
         build.cast_buffers(sharded)
+        if is_global:
+            make_global(sharded)
+            patch_optimizers()
+        else:
+            Readers(sharded).start()
         runtime = Runtime(sharded)
         installed = Installed(runtime, functools.partial(recompute.transform, sharded.config))
-        vars(self).update({name: vars(module)[name] for name in _SHARED})
+        vars(self).update({name: vars(module)[name] for name in copies.SHARED})
         vars(self).update(_sharded=sharded, _runtime=runtime, _installed=installed, _state_dicts=state_dicts)
         del vars(self)["training"]  # the module's flag serves
 
     @property
     def module(self) -> nn.Module:
-        """The wrapped module. Between calls its parameters are this rank's pieces."""
+        """The wrapped module. Its parameters are the same objects as ours."""
         return self._sharded.root
 
     @property
@@ -229,7 +236,8 @@ class ShardedModel(nn.Module):
 
     def apply(self, fn: Callable[[nn.Module], None]) -> ShardedModel:
         """As on the plain model: `fn` sees whole weights, and rank 0's edits are kept."""
-        with self._sharded.summon("apply()", writes_back=True):
+        is_global = self._sharded.config.parameters == "global"
+        with contextlib.nullcontext() if is_global else self._sharded.summon("apply()", writes_back=True):
             self.module.apply(fn)
         return self
 
@@ -255,6 +263,10 @@ class ShardedModel(nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.module._load_from_state_dict(*args, **kwargs)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy, or a pickle, has a plain module in place of the runtime. Local parameters refuse."""
+        return copies.ModelCopy, (self.module,)
+
     def extra_repr(self) -> str:
         return f"{type(self.module).__name__} on {self.backend}"
 
@@ -278,3 +290,11 @@ class ShardedModel(nn.Module):
             object.__delattr__(self, name)
         else:
             delattr(self.module, name)
+
+
+def shard(module: nn.Module, config: ShardConfig | Mapping[str, Any] | None = None, **options: Any) -> ShardedModel:
+    """Shard `module` in place, with global parameters: code that is right under DDP is right on the result.
+
+    Call it on every rank. The options are those of `ShardedModel`, whose help lists them.
+    """
+    return ShardedModel(module, config, **{"parameters": "global", **options})

@@ -102,8 +102,10 @@ def alone(module: nn.Module, block: type, device: torch.device) -> Setup:
     return _with_adamw(module, fused=True)
 
 
-def ours(module: nn.Module, block: type, device: torch.device, backend: str, is_ordinary: bool = False) -> Setup:
-    model = anyshard.ShardedModel(module, backend=backend)
+def ours(
+    module: nn.Module, block: type, device: torch.device, backend: str, is_ordinary: bool = False, **options: Any
+) -> Setup:
+    model = anyshard.ShardedModel(module, backend=backend, **options)
     if is_ordinary:
         return model, torch.optim.AdamW(model.parameters(), lr=RATE), model.clip_grad_norm_
     return model, model.optimizer(torch.optim.AdamW, lr=RATE), model.clip_grad_norm_
@@ -126,6 +128,12 @@ def _family(backend: str, by_hand: Callable[..., Setup]) -> list[Contender]:
         Contender(f"{backend}-fused", backend, functools.partial(by_hand, fused=True)),
         Contender(f"anyshard-{backend}", backend, mine, rival=f"{backend}-fused"),
         Contender(f"anyshard-{backend}-ordinary", backend, functools.partial(mine, is_ordinary=True), rival=backend),
+        Contender(
+            f"anyshard-{backend}-global",
+            backend,
+            functools.partial(mine, is_ordinary=True, parameters="global"),
+            rival=f"anyshard-{backend}-ordinary",
+        ),
     ]
 
 

@@ -45,7 +45,7 @@ def by_key(optimizer: Any) -> dict[str, Any]:
 
 
 def groups_of(sharded: ShardedState, optimizer: Any) -> list[list[ShardedParam]]:
-    params = {param.local: param for param in sharded.params}
+    params = {param.parameter: param for param in sharded.params}
     for index, group in enumerate(optimizer.param_groups):
         for parameter in group["params"]:
             if parameter not in params:

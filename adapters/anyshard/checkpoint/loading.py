@@ -16,7 +16,7 @@ from anyshard.checkpoint.live import buffers_of, by_key, group_names, groups_of,
 from anyshard.checkpoint.saving import BACKGROUND
 from anyshard.config import class_path
 from anyshard.errors import ShardingError, did_you_mean, some_of
-from anyshard.state import ShardedParam, ShardedState, local_state_dict, skeleton_of
+from anyshard.state import ShardedParam, ShardedState, local_state_dict, make_state_global, skeleton_of
 
 _CALL = "load()"
 # How an optimizer runs here, as opposed to what it computes.
@@ -49,12 +49,15 @@ def load(sharded: ShardedState, path: Path, optimizer: Any) -> Any:
         states = {
             key: _stage_optimizer(sharded, each, _record(contents, key, path)) for key, each in optimizers.items()
         }
-    with roll_call.together(_CALL), torch.no_grad():
+    with roll_call.together(_CALL), sharded.together(_CALL), torch.no_grad():
         for param, data in ranges.items():
             param.local.view(-1).copy_(data)
         for name, data in whole.items():
             buffers[name].copy_(data)
         load_module_state(sharded, contents)
+        for key, each in optimizers.items():
+            make_state_global(states[key], groups_of(sharded, each))
+    with roll_call.together(_CALL):
         for key, each in optimizers.items():
             each.load_state_dict(states.pop(key))
     return extra

@@ -16,6 +16,7 @@ _CALL = "save_pretrained()"
 def save_pretrained(sharded: ShardedState, *args: Any, **kwargs: Any) -> None:
     """The first rank runs the model's own method on a plain copy. When this returns, the folder is complete."""
     topology = sharded.topology
+    sharded.require_all(_CALL)
     topology.roll_call.meet(_CALL)
     sharded.settle()
     twin: Any = skeleton_of(sharded.root)
@@ -57,7 +58,7 @@ def _saved_weights(sharded: ShardedState) -> list[ShardedParam]:
         param
         for param in sharded.params
         if param.local.requires_grad
-        or param.local in embeddings
+        or param.parameter in embeddings
         or len(param.shape) < 2
         or not adapters.keys().isdisjoint(param.name.split("."))
     ]

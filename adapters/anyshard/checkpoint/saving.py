@@ -46,6 +46,7 @@ def save(
     sharded: ShardedState, folder: Path, optimizer: Any, extra: Any, blocking: bool, trained_only: bool
 ) -> concurrent.futures.Future[None] | None:
     roll_call = sharded.topology.roll_call
+    sharded.require_all(_CALL)
     with roll_call.together(_CALL):
         BACKGROUND.wait()
         sharded.settle()
@@ -112,7 +113,7 @@ def _optimizer_entry(share: writer.Share, sharded: ShardedState, optimizer: Any,
     states = {}
     for members in groups_of(sharded, optimizer):
         for param in members:
-            state: Mapping[str, Any] = optimizer.state.get(param.local, {})
+            state: Mapping[str, Any] = optimizer.state.get(param.parameter, {})
             if state and param.shard.numel() and param.is_first_copy:
                 ranged = split_entries(param, state)
                 states[param.name] = {

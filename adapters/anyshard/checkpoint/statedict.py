@@ -17,6 +17,8 @@ from anyshard.checkpoint.tensorfile import dtype_named
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
 from anyshard.state import ShardedParam, ShardedState, find_param
+from anyshard.tensors.tensor import GlobalTensor
+from anyshard.tensors.whole import value_of
 
 _LOAD = "load_state_dict()"
 
@@ -135,7 +137,7 @@ class StateDicts:
         sharded.settle()
         has_state = roll_call.exchange(_LOAD, bool(state))
         if has_state[0] and not all(has_state):
-            state = self._from_first(state)
+            state = _from_first(sharded, state, lambda param, whole: _Cut(param.cut(whole).clone()))
         with self._undone_on_failure(), roll_call.together(_LOAD):
             try:
                 return nn.Module.load_state_dict(sharded.root, state or {}, strict)
@@ -155,20 +157,47 @@ class StateDicts:
                 tensor.detach().copy_(copy)
             raise
 
-    def _from_first(self, state: Any) -> dict[str, Any]:
-        """What `state_dict(rank0_only=True)` gave: each rank keeps only its ranges of the first rank's tensors."""
-        topology, layout = self._sharded.topology, None
-        with topology.roll_call.together(_LOAD):
-            if topology.everyone.rank == 0:
-                if other := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
-                    raise ShardingError(f"The state dict's {other[0]!r} is no tensor. Pass the dict on every rank.")
-                layout = [(key, list(value.shape), dtype_name(value.dtype)) for key, value in state.items()]
-        params = {name: param for param in self._sharded.params for name in param.slot.names}
-        received: dict[str, Any] = {}
-        for key, shape, dtype in topology.roll_call.from_first(_LOAD, layout):
-            whole = torch.empty(shape, dtype=dtype_named(dtype), device="cpu") if layout is None else state[key].clone()
-            topology.everyone.broadcast(whole, 0, topology.device)
-            param = params.get(key)
-            fits = param is not None and param.shape == whole.shape
-            received[key] = _Cut(param.cut(whole).clone()) if param and fits else whole
-        return received
+
+class GlobalStateDicts:
+    """With global parameters torch's own methods are right. This adds the forms in which rank 0 alone has the dict."""
+
+    def __init__(self, sharded: ShardedState) -> None:
+        self._sharded = sharded
+
+    def state_dict(self, rank0_only: bool, *args: Any, **kwargs: Any) -> Any:
+        state, is_first = self._sharded.root.state_dict(*args, **kwargs), self._sharded.topology.everyone.rank == 0
+        wholes: dict[Any, torch.Tensor] = {}
+        for key, value in state.items() if rank0_only else ():
+            if isinstance(value, torch.Tensor):
+                tie = value._anyshard_view.cell if isinstance(value, GlobalTensor) else key
+                if tie not in wholes:
+                    wholes[tie] = value_of(value, "state_dict()").to("cpu" if is_first else "meta", copy=True)
+                state[key] = wholes[tie]
+        return state if is_first or not rank0_only else collections.OrderedDict()
+
+    def load_state_dict(self, state: Mapping[str, Any] | None, strict: bool) -> Any:
+        sharded = self._sharded
+        sharded.require_all(_LOAD)
+        has_state = sharded.topology.roll_call.exchange(_LOAD, bool(state))
+        if has_state[0] and not all(has_state):
+            state = _from_first(sharded, state, lambda param, whole: whole)
+        return nn.Module.load_state_dict(sharded.root, state or {}, strict)
+
+
+def _from_first(sharded: ShardedState, state: Any, keep: Callable[[ShardedParam, torch.Tensor], Any]) -> dict[str, Any]:
+    """What `state_dict(rank0_only=True)` gave: each rank keeps what it needs of the first rank's tensors."""
+    topology, layout = sharded.topology, None
+    with topology.roll_call.together(_LOAD):
+        if topology.everyone.rank == 0:
+            if other := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
+                raise ShardingError(f"The state dict's {other[0]!r} is no tensor. Pass the dict on every rank.")
+            layout = [(key, list(value.shape), dtype_name(value.dtype)) for key, value in state.items()]
+    params = {name: param for param in sharded.params for name in param.slot.names}
+    received: dict[str, Any] = {}
+    for key, shape, dtype in topology.roll_call.from_first(_LOAD, layout):
+        whole = torch.empty(shape, dtype=dtype_named(dtype), device="cpu") if layout is None else state[key].clone()
+        topology.everyone.broadcast(whole, 0, topology.device)
+        param = params.get(key)
+        fits = param is not None and param.shape == whole.shape
+        received[key] = keep(param, whole) if param and fits else whole
+    return received

@@ -31,19 +31,13 @@ class Ballot:
 
     def move_to_host(self, roll_call: RollCall) -> None:
         """A job that runs on NCCL may have no network that gloo finds. It then votes on the GPU."""
-        name, group, problem = roll_call.from_first(_CALL, f"anyshard/{uuid.uuid4().hex}"), None, None
         try:
-            group = groups.on_host(name, roll_call.rank, len(roll_call.ranks), _TIME_TO_CONNECT)
-        except RuntimeError as error:
-            problem = str(error)
-        if any(roll_call.exchange(_CALL, problem is not None)):
+            self._group, self._device = connect_hosts(roll_call), torch.device("cpu")
+        except ConnectionError as error:
             warnings.warn(
-                "anyshard: gloo cannot connect the ranks, so evaluation and find_unused_parameters wait for the GPU at "
-                f"each unit. Set GLOO_SOCKET_IFNAME to a network interface that all hosts share. {problem or ''}",
+                f"anyshard: evaluation and find_unused_parameters will wait for the GPU at each unit. {error}",
                 stacklevel=2,
             )
-        else:
-            self._group, self._device = group, torch.device("cpu")
 
     def maxima(self, values: Sequence[int]) -> list[int]:
         """The highest value that any rank has in each position."""
@@ -53,6 +47,20 @@ class Ballot:
         votes = torch.tensor(values, dtype=torch.int64, device=self._device)
         self._group.allreduce([votes], self._options).wait()
         return votes.tolist()
+
+
+def connect_hosts(roll_call: RollCall) -> Any:
+    """A new gloo group of these ranks, or a `ConnectionError` on all of them."""
+    name, group, problem = roll_call.from_first(_CALL, f"anyshard/{uuid.uuid4().hex}"), None, None
+    try:
+        group = groups.on_host(name, roll_call.rank, len(roll_call.ranks), _TIME_TO_CONNECT)
+    except RuntimeError as error:
+        problem = str(error)
+    if problem := next(filter(None, roll_call.exchange(_CALL, problem)), None):
+        raise ConnectionError(
+            f"gloo cannot connect the ranks. Set GLOO_SOCKET_IFNAME to an interface that all hosts share. {problem}"
+        )
+    return group
 
 
 def ballot_of(group: Any, device: torch.device, roll_call: RollCall) -> Ballot:

@@ -14,11 +14,13 @@ from typing import Any, Callable
 import torch
 
 from anyshard.errors import ShardingError, some_of
+from anyshard.runtime import company
 from anyshard.runtime.calls import Call
 from anyshard.runtime.collectives import Collectives
 from anyshard.runtime.handle import Handle
-from anyshard.state.local import write_grad
+from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
+from anyshard.state.sharded import ShardedState
 from anyshard.versions.autograd import (
     after_backward,
     backward_fills_every_leaf,
@@ -26,14 +28,16 @@ from anyshard.versions.autograd import (
     is_backward_running,
     outside_autograd,
 )
+from anyshard.versions.subclasses import as_plain_tensors, write_grad
 
 # Uses handles on behalf of the graph that `create_graph=True` builds, which has none of our hooks.
 _SECOND_ORDER = object()
 
 
 class Backward:
-    def __init__(self, collectives: Collectives, prefetch: str | None, on_start: Callable[[], None]) -> None:
-        self._collectives, self._handles, self._prefetch = collectives, collectives.handles, prefetch
+    def __init__(self, sharded: ShardedState, collectives: Collectives, on_start: Callable[[], None]) -> None:
+        self._collectives, self._handles, self._prefetch = collectives, collectives.handles, sharded.config.prefetch
+        self._sharded = sharded
         self._on_start = on_start
         self.syncs = True
         self.passes = 0
@@ -48,13 +52,12 @@ class Backward:
         self._has_warned = False
 
     def watch(self, param: ShardedParam) -> None:
-        hooks = {
-            param.unsharded: self._on_unsharded_gradient,
-            param.local: functools.partial(self._on_local_gradient, param),
-        }
+        on_gradient = self._on_global_gradient if param.is_global else self._on_local_gradient
+        hooks = {param.unsharded: self._on_unsharded_gradient, param.parameter: functools.partial(on_gradient, param)}
         for tensor, hook in hooks.items():
             if tensor.is_floating_point() or tensor.is_complex():
-                torch.Tensor.register_hook(tensor.requires_grad_(), hook)  # type: ignore[no-untyped-call]
+                with as_plain_tensors():
+                    torch.Tensor.register_hook(tensor.requires_grad_(), hook)  # type: ignore[no-untyped-call]
                 tensor.requires_grad_(param.trainable)
 
     def link(self, call: Call, node: Any, is_inner: bool = False) -> None:
@@ -83,11 +86,13 @@ class Backward:
         if self._finisher is not None and self._finisher() is not None:
             return
         self.recover()
+        self._is_full = backward_fills_every_leaf()
+        found = company.for_backward(self._sharded, "backward()", is_optional=not self._is_full)
         finisher = functools.partial(Backward._finish, self)
         self._finisher = weakref.ref(finisher)  # it dies with a pass that fails
         after_backward(finisher)
-        self._is_full = backward_fills_every_leaf()
         self._collectives.order.open_backward(finisher, (self.syncs, self._is_full, self._has_pending))
+        self._collectives.order.note_company(found)
         if self._is_full:
             self._on_start()
 
@@ -97,6 +102,7 @@ class Backward:
             self._collectives.order.abandon(self._finisher() or self)
             self._finisher = None
             self._collectives.streams.wait_for_reductions()
+            company.end_backward(self._sharded)
             for handle in self._handles:
                 handle.users -= {self, *self._active}
                 for param in handle.params:
@@ -120,7 +126,10 @@ class Backward:
         else:
             self.recover()
             if self._has_pending:
-                self._collectives.order.open(self, "Reading gradients after no_sync()", (), is_routine=False)
+                call = "Reading gradients after no_sync()"
+                found = company.for_backward(self._sharded, call, is_optional=False)
+                self._collectives.order.open(self, call, (), is_routine=False)
+                self._collectives.order.note_company(found)
                 with outside_autograd():
                     self._flush(self, syncs=True)
 
@@ -200,11 +209,13 @@ class Backward:
                 self._collectives.reshard_if_idle(handle)
         except BaseException:
             self._collectives.order.abandon(sequence)
+            company.end_backward(self._sharded)
             raise
         self._has_pending = self._has_pending and not syncs
         self._collectives.order.close(sequence, self._collectives)
         self._collectives.streams.wait_for_reductions()
         self._collectives.streams.wait_for_uploads()
+        company.end_backward(self._sharded)
 
     def _warn_of_zeros(self) -> None:
         unused = self._collectives.zeroed - self._collectives.reached
@@ -228,9 +239,18 @@ class Backward:
         if param.is_split:
             raise ShardingError(
                 f"The loss used {param.name!r} outside the model's methods, where it is only this rank's piece. Use "
-                "it in a method of the model (name a child's method in the methods option), or list it in exclude."
+                "it in a method of the model (name a child's method in the methods option), or list it in exclude. "
+                "With anyshard.shard(module) it works as it is."
             )
         return self.add_gradient(param, gradient)
+
+    def _on_global_gradient(self, param: ShardedParam, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        """The parameter object itself is in a graph, as the argument of a custom autograd function."""
+        if gradient is None:
+            return None
+        hooked = weight_of(param).run_hooks(gradient)
+        after_backward(functools.partial(_drop_gradient, param.parameter))
+        return self.add_gradient(param, gradient if hooked is None else hooked)
 
     def add_gradient(self, param: ShardedParam, gradient: torch.Tensor) -> torch.Tensor:
         """A hook for a whole gradient that came by no unit. It is reduced at the end of the pass."""
@@ -239,3 +259,8 @@ class Backward:
             self._collectives.handle_of[param].add_pending(param, gradient)
         self._has_pending = True
         return torch.zeros_like(gradient)
+
+
+def _drop_gradient(parameter: torch.Tensor) -> None:
+    with as_plain_tensors():
+        write_grad(parameter, None)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from anyshard import tracing
 from anyshard.errors import ShardingError
 from anyshard.ranks.ballot import ballot_of
+from anyshard.runtime.company import Company
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.order import order_of
 from anyshard.runtime.streams import CpuStreams, CudaStreams
@@ -34,9 +35,15 @@ class Collectives:
 
     def unshard(self, handle: Handle, in_backward: bool = False) -> None:
         """Forward needs the newest weights. Backward takes those that it finds."""
-        if handle.is_unsharded and (in_backward or handle.version == self._sharded.version):
+        is_alone = self.order.company is Company.ALONE and handle.layout.shard_size > 1
+        is_usable = handle.is_unsharded and (is_alone or not handle.is_fetched)
+        if is_usable and (in_backward or handle.version == self._sharded.version):
             return
-        if handle.layout.shard_size == 1 or self.order.take_turn(self._wish(handle, in_backward, reduces=False), self):
+        if is_alone:
+            self._unshard(handle, is_alone)
+        elif handle.layout.shard_size == 1 or self.order.take_turn(
+            self._wish(handle, in_backward, reduces=False), self
+        ):
             self._unshard(handle)
 
     def wait_for(self, handle: Handle) -> None:
@@ -54,7 +61,15 @@ class Collectives:
             with outside_autograd():
                 self._reshard(handle)
 
+    def find_buffers(self) -> None:
+        """A rank that fetches weights alone must put them where the backend will, and one gather shows where."""
+        for handle in self.handles:
+            self._unshard(handle)
+            self.reshard_if_idle(handle)
+
     def reduce(self, handle: Handle) -> None:
+        if self.order.company is Company.ALONE:
+            raise ShardingError(f"Only this rank has gradients for {handle.label}. Call backward() on every rank.")
         self.unshard(handle, in_backward=True)
         if self.order.take_turn(self._wish(handle, in_backward=True, reduces=True), self):
             self._reduce(handle, is_mine=True)
@@ -63,18 +78,18 @@ class Collectives:
             self.wait_for(handle)
         self.reshard_if_idle(handle)
 
-    def _unshard(self, handle: Handle) -> None:
+    def _unshard(self, handle: Handle, is_alone: bool = False) -> None:
         with self._communicating("gather", handle):
             if handle.is_unsharded:
                 self._keep_edits(handle)
                 self._reshard(handle)
             with self._traced("gather", handle):
-                self.streams.unshard(handle)
+                handle.fetch() if is_alone else self.streams.unshard(handle)
         handle.version = self._sharded.version
 
     def _reshard(self, handle: Handle) -> None:
         with tracing.label("free", handle.label):
-            self.streams.reshard(handle)
+            handle.reshard() if handle.is_fetched else self.streams.reshard(handle)
 
     def _traced(self, action: str, handle: Handle) -> contextlib.AbstractContextManager[None]:
         layout = handle.layout

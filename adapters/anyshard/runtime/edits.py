@@ -10,6 +10,8 @@ import torch
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
 from anyshard.state.param import ShardedParam
+from anyshard.tensors.whole import value_of
+from anyshard.versions.subclasses import read_data, write_data
 
 # Looking for a rounded edit reads from the device, so it stops after this many looks.
 _LOOKS_FOR_ROUNDING = 3
@@ -56,6 +58,42 @@ class Edits:
         self.restart(goes_on_watching)
 
 
+class GlobalEdits:
+    """The same for global parameters, whose unsharded form notices `.data` by itself."""
+
+    def __init__(self, params: Sequence[ShardedParam], views: Sequence[torch.Tensor], is_transient: bool) -> None:
+        self._params, self._views, self._is_transient = params, views, is_transient
+        self._versions: list[int] = []
+        self._has_warned = False
+
+    def restart(self, is_watching: bool) -> None:
+        self._versions = [param.unsharded._version for param in self._params]
+        for param in self._params:
+            param.before_edits = None
+
+    def watch(self) -> None:
+        pass
+
+    def keep(self, goes_on_watching: bool) -> None:
+        edited = [
+            (param, view)
+            for param, view, version in zip(self._params, self._views, self._versions)
+            if _take_back(param, view)
+            or param.unsharded._version != version
+            or (param.before_edits is not None and not torch.equal(param.before_edits, view))
+        ]
+        self.restart(goes_on_watching)  # first, since a write may ask for the edits so far
+        for param, view in edited:
+            data, now = param.parameter.data, view.to(param.shard.device)
+            if view.dtype != data.dtype:  # what has not changed keeps its precision
+                data.masked_fill_(changed := now != value_of(data, "An edit").to(now.dtype), 0).add_(now * changed)
+                if not self._has_warned:
+                    self._has_warned = True
+                    _warn_of_rounding(param, view.dtype)
+            elif self._is_transient or view.data_ptr() != param.shard.data_ptr():
+                data.copy_(now)
+
+
 def _own_part(param: ShardedParam, view: torch.Tensor) -> torch.Tensor:
     return view.view(-1)[param.start : param.stop]
 
@@ -65,7 +103,8 @@ def _take_back(param: ShardedParam, view: torch.Tensor) -> bool:
     whole = param.unsharded
     if whole.data_ptr() == view.data_ptr():
         return False
-    other, whole.data = whole.data, view
+    other = read_data(whole)
+    write_data(whole, view)
     if other.shape != view.shape:
         raise ShardingError(f"{param.name!r} changed shape inside a call. Resize it before wrapping.")
     view.copy_(other)

@@ -10,9 +10,11 @@ from torch import nn
 
 from anyshard import nested
 from anyshard.plan.cost import kept_units
+from anyshard.runtime import company
 from anyshard.runtime.backward import Backward
 from anyshard.runtime.calls import Call, Method
 from anyshard.runtime.collectives import Collectives
+from anyshard.runtime.company import Company
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.outputs import Outputs, note_inner_result
 from anyshard.runtime.unit import Unit, cache_weights
@@ -30,7 +32,7 @@ class Runtime(Scheduler):
         self.sharded, self.root, self.config = sharded, sharded.root, sharded.config
         self.collectives = Collectives(sharded)
         self.handles = self.collectives.handles
-        self.backward = Backward(self.collectives, sharded.config.prefetch, self._note_inner_backward)
+        self.backward = Backward(sharded, self.collectives, self._note_inner_backward)
         self._kept_units = kept_units(sharded.plan, sharded.config)
         self._calls: list[Call] = []
         self._counter = itertools.count()
@@ -41,6 +43,9 @@ class Runtime(Scheduler):
         self._passes_seen: dict[str, int] = {}
         for param in sharded.params:
             self.backward.watch(param)
+        self._is_global = sharded.config.parameters == "global"
+        if self._is_global:
+            self.collectives.find_buffers()
         sharded.scheduler = self
 
     def run(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -76,7 +81,9 @@ class Runtime(Scheduler):
         is_training = self.root.training or not any(handle.is_trainable for handle in self.handles)
         key = (self.collectives.number, records, self.root.training)
         self._is_routine = method.is_routine and (records or is_training)
+        found = Company.UNKNOWN if order.is_open else company.for_forward(self.sharded, method.label, key)
         order.open(call, method.label, key, self._is_routine)
+        order.note_company(found)
         if records:
             order.note_forward()
         try:
@@ -123,15 +130,15 @@ class Runtime(Scheduler):
         self.collectives.wait_for(handle)
         handle.users.add(call)
         call.handles[handle] = None
-        if call.method.unit.touches_data or not call.method.is_forward or call.method.is_step:
+        if not self._is_global and (call.method.unit.touches_data or not call.method.is_forward or call.method.is_step):
             handle.add_editor(call)
         for param in handle.params:
             param.mirror()
-            if type(param.unsharded) is not nn.Parameter:
+            if not self._is_global and type(param.unsharded) is not nn.Parameter:
                 param.unsharded.__class__ = nn.Parameter
 
     def _prefetch_after(self, unit: Unit, call: Call) -> None:
-        if not call.is_recomputed:
+        if not call.is_recomputed and self.collectives.order.company is not Company.ALONE:
             if self._last_unit is not None:
                 self._last_unit.followers[self._is_routine] = unit
             self._last_unit, follower = unit, unit.followers.pop(self._is_routine, None)
@@ -175,8 +182,8 @@ class Runtime(Scheduler):
         call, handle = self._calls[-1] if self._calls else None, self.collectives.handle_of[param]
         if (call is None or call.method.is_step) and is_backward_running():
             self.backward.borrow(handle)
-        elif call is None:
-            return param.local  # type: ignore[no-any-return]
+        elif call is None or (self._is_global and call.method.is_step):
+            return param.parameter  # type: ignore[no-any-return]
         elif handle not in call.handles or (call.method.is_step and handle.version != self.sharded.version):
             self._use(call, handle)
         self._may_have_edits = True
@@ -214,8 +221,15 @@ class Runtime(Scheduler):
     def before_edit(self, param: ShardedParam | None) -> None:
         if param is not None:
             self.collectives.handle_of[param].expect_edit()
-            self.collectives.streams.wait_for_uploads()
+        self.collectives.streams.wait_for_uploads()
         self._expect_shard_edits()
+
+    def start_gradients(self) -> None:
+        self.backward.start()
+
+    def unreduced_gradient(self, param: ShardedParam) -> torch.Tensor | None:
+        pending = self.collectives.handle_of[param].pending
+        return None if pending is None else pending.narrow(0, param.slot.offset, param.slot.numel).view(param.shape)
 
     def finish_gradients(self) -> None:
         self.backward.complete_gradients()

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from anyshard.plan.cost import reduce_dtype_of
-from anyshard.runtime.edits import Edits
-from anyshard.state.local import read_grad, write_grad
+from anyshard.runtime.edits import Edits, GlobalEdits
+from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import FlatGroup, ShardedState
 from anyshard.versions import optim
+from anyshard.versions.autograd import storage_of
+from anyshard.versions.subclasses import read_grad, write_data, write_grad
 
 
 class Handle:
@@ -24,6 +26,8 @@ class Handle:
         wide = torch.promote_types(self.layout.compute_dtype, self.reduce_dtype)
         self.gradient_dtype = wide if self.holder.takes_wide_gradients else self.layout.compute_dtype
         self.is_unsharded = False
+        #: This rank has filled the buffer alone, and the backend takes it for free.
+        self.is_fetched = False
         #: The state's version at the last gather. In a later one the shard may have changed.
         self.version = -1
         #: The calls that need it gathered.
@@ -36,7 +40,8 @@ class Handle:
         self.pending: torch.Tensor | None = None
         self.used: set[ShardedParam] = set()
         self._flat: torch.Tensor | None = None
-        self._edits = Edits((), (), is_transient=False)
+        self._edits_class = GlobalEdits if sharded.config.parameters == "global" else Edits
+        self._edits: Edits | GlobalEdits = Edits((), (), is_transient=False)
         ends = [slot.offset for slot in self.layout.slots[1:]] + [self.layout.length]
         self._gaps = [end - slot.offset - slot.numel for slot, end in zip(self.layout.slots, ends)]
 
@@ -47,13 +52,25 @@ class Handle:
     def unshard(self) -> None:
         for param in self.params:
             param.refresh_flat_shard()
-        flat = self.holder.gather().view(self.layout.compute_dtype)
+        self._show(self.holder.gather().view(self.layout.compute_dtype))
+
+    def fetch(self) -> None:
+        """Unshard it over the side channel, with no collective."""
+        assert self._flat is not None
+        storage_of(self._flat).resize_(self._flat.numel() * self._flat.element_size())
+        self.is_fetched = self.is_unsharded = True
+        for param in self.params:
+            storage = weight_of(param).storage
+            self._flat.narrow(0, param.slot.offset, param.slot.numel).copy_(storage.ledger.read_alone(storage))
+        self._show(self._flat)
+
+    def _show(self, flat: torch.Tensor) -> None:
         if self._flat is None or self._flat.data_ptr() != flat.data_ptr():
             self._flat = flat
             views = [flat.narrow(0, slot.offset, slot.numel).view(slot.shape) for slot in self.layout.slots]
             for param, view in zip(self.params, views):
-                param.unsharded.data = view
-            self._edits = Edits(self.params, views, is_transient=flat.data_ptr() != self.shard.data_ptr())
+                write_data(param.unsharded, view)
+            self._edits = self._edits_class(self.params, views, flat.data_ptr() != self.shard.data_ptr())
         for param in self.params:
             param.pass_on_version()
         self._edits.restart(is_watching=bool(self.editors))
@@ -65,9 +82,11 @@ class Handle:
             self.version = -1
 
     def reshard(self) -> None:
-        if self.is_unsharded:
+        if self.is_fetched and self._flat is not None:
+            storage_of(self._flat).resize_(0)
+        elif self.is_unsharded:
             self.holder.free()
-            self.is_unsharded = False
+        self.is_unsharded = self.is_fetched = False
 
     def contains(self, address: int) -> bool:
         flat = self._flat

@@ -26,6 +26,7 @@ class Installed:
     def __init__(self, runtime: Runtime, transform: Transform) -> None:
         self._runtime = runtime
         root, config = runtime.root, runtime.config
+        self._is_global = config.parameters == "global"
         self._names = {module: name for name, module in root.named_modules()}
         planned = {root.get_submodule(unit.name): unit for unit in runtime.sharded.plan.units}
         self._units: dict[nn.Module, Unit] = {}
@@ -55,7 +56,7 @@ class Installed:
                 self._install(
                     module, "forward", transform(module, module.forward) if is_block else module.forward, casts
                 )
-        for module, name in find_methods(root, config):
+        for module, name in () if self._is_global else find_methods(root, config):
             if name != "forward" and module is not root:
                 self._install(module, name, getattr(module, name), config.cast_inputs in ("all", "units"))
         casts = config.cast_inputs in ("all", "root")
@@ -64,6 +65,8 @@ class Installed:
 
     def method(self, name: str, bound: Any) -> Function:
         """A method of the root. It is kept, for what we learn about it."""
+        if self._is_global:  # whatever it touches is right by itself
+            return bound  # type: ignore[no-any-return]
         if name not in self._methods or self._methods[name][0] != bound:
             self._methods[name] = (
                 bound,
@@ -75,6 +78,9 @@ class Installed:
         config, is_root = self._runtime.config, module is self._runtime.root
         label = f"{self._names[module]}.{name}()".lstrip(".")
         method = Method(label, module, function, self._units[module], name == "forward", casts)
+        if self._is_global:
+            method.is_routine = True
+            return method
         method.is_routine = method.is_forward or not is_root or name in config.methods or guesses.is_named_step(name)
         code = getattr(type(module), name, function)
         method.is_step = is_root and guesses.handles_gradients(code)
@@ -85,7 +91,8 @@ class Installed:
         return method
 
     def _install(self, module: nn.Module, name: str, function: Function, casts: bool) -> Function:
-        front = vars(module)[name] = self._front(self._describe(module, name, function, casts), getattr(module, name))
+        front = self._front(self._describe(module, name, function, casts), getattr(module, name))
+        front = vars(module)[name] = _Copyable(front, module, vars(module).get(name)) if self._is_global else front
         return front
 
     def _front(self, method: Method, looks_like: Function | None = None) -> Function:
@@ -99,6 +106,21 @@ class Installed:
         if hasattr(looks_like, "__wrapped__"):  # old Pythons would follow that to the unbound function
             wrapper.__signature__ = inspect.signature(looks_like)  # type: ignore[arg-type]
         return wrapper  # type: ignore[no-any-return]
+
+
+class _Copyable:
+    """A copy of the module gets its plain forward, since ours would run the original."""
+
+    def __init__(self, front: Function, module: nn.Module, own: Function | None) -> None:
+        functools.update_wrapper(self, front, updated=())
+        self.__signature__ = inspect.signature(front)
+        self._front, self._plain = front, (type(module).forward, module) if own is None else (own,)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._front(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return functools.partial, self._plain
 
 
 def _members(module: nn.Module, units: Any) -> Iterator[nn.Module]:

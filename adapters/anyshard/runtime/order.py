@@ -18,6 +18,7 @@ from typing import Any, Protocol
 from anyshard.errors import ShardingError
 from anyshard.ranks.ballot import Ballot
 from anyshard.ranks.topology import Topology
+from anyshard.runtime.company import Company
 from anyshard.versions import groups
 
 #: The wish of a rank that needs nothing more. Lower wishes are served first.
@@ -52,6 +53,7 @@ class CollectiveOrder:
         self._owners: weakref.WeakSet[Any] = weakref.WeakSet()
         self._call, self._is_routine, self._has_joined = "", False, False
         self._key: Any = None
+        self.company = Company.UNKNOWN
         self._ways: dict[int, Any] | None = None
         #: The forwards that the next backward may belong to. Unlike what they used, all ranks agree on this.
         self._forwards: dict[Any, None] = {}
@@ -66,10 +68,22 @@ class CollectiveOrder:
         """Start a sequence. A routine one is part of a training step, and all ranks are trusted to make it."""
         if not self._owners:
             self._call, self._key, self._is_routine, self._has_joined = call, (call, key), is_routine, False
+            self.company = Company.UNKNOWN
         self._owners.add(owner)
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self._owners)
+
+    def note_company(self, company: Company) -> None:
+        if company is not Company.UNKNOWN:
+            was_alone, self.company = self.company is Company.ALONE, company
+            if company is Company.IRREGULAR or (was_alone and company is Company.ALL):
+                self.company, self._has_joined, self._ways = Company.IRREGULAR, True, None
+
     def note_forward(self) -> None:
-        self._forwards[self._key] = None
+        if self.company is not Company.ALONE:
+            self._forwards[self._key] = None
 
     def open_backward(self, owner: object, key: Any) -> None:
         self.open(owner, "backward()", (key, *self._forwards), is_routine=True)
@@ -80,7 +94,8 @@ class CollectiveOrder:
 
     def close(self, owner: object, member: Member) -> None:
         self._owners.discard(owner)
-        if not self._owners and (self._has_joined or self._is_routine):
+        is_expected = self._has_joined or self._is_routine or self.company is Company.ALL
+        if not self._owners and is_expected and self.company is not Company.ALONE:
             self._wait_for(_DONE, member)
 
     def take_turn(self, wish: int, member: Member) -> bool:
@@ -116,7 +131,8 @@ class CollectiveOrder:
 
     def _join(self, topology: Topology) -> None:
         follows_paths = self._is_routine and not self._always_votes
-        if not self._is_routine or (follows_paths and self._key not in self._paths):
+        is_new = not self._is_routine or (follows_paths and self._key not in self._paths)
+        if is_new and self.company is Company.UNKNOWN:
             topology.roll_call.meet(self._call, advice=_ON_EVERY_RANK)
         self._has_joined = True
         self._ways = self._paths.setdefault(self._key, {}) if follows_paths else None
@@ -147,7 +163,7 @@ class CollectiveOrder:
 
     def _note_divergence(self, wish: int) -> None:
         self._ways = None
-        if self._is_routine and not self._always_votes:
+        if self._is_routine and not self._always_votes and self.company is not Company.IRREGULAR:
             self._always_votes = True
             warnings.warn(
                 f"anyshard: in {self._call} only some ranks needed to {self._describe(wish)}. From now on the ranks "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable
@@ -32,7 +33,6 @@ class Unit:
         used = (handle_of[param] for table in tables.values() for param in table.params.values() if param)
         #: Its own, and those of outer units that hold weights tied to these.
         self.handles: list[Handle] = sorted(set(used), key=lambda handle: handle.index)
-        self.touches_data = any(guesses.touches_data(type(module)) for module in modules)  # type: ignore[arg-type]
         self._recurrent = [module for module in modules if isinstance(module, nn.RNNBase)]
         #: For each inner module: its attributes, our `forward`, and the instance's own that this shadows.
         self.inner_methods: list[tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = []
@@ -40,6 +40,10 @@ class Unit:
         self.leaks: bool | None = None
         #: The unit that ran after this one last time, by whether the call was routine. In others, ranks may differ.
         self.followers: dict[bool, Unit] = {}
+
+    @functools.cached_property
+    def touches_data(self) -> bool:
+        return any(guesses.touches_data(type(module)) for module in self.modules)  # type: ignore[arg-type]
 
     def open(self) -> list[Any]:
         """Swap in plain dicts of whole weights, which are fast and which torch.compile can trace."""

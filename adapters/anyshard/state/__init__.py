@@ -5,12 +5,14 @@ Checkpoints, training helpers, verification and drop-ins use only the names here
 
 from anyshard.state.blanks import is_blank
 from anyshard.state.build import Prepared, broadcast_buffers
-from anyshard.state.local import read_grad
+from anyshard.state.local import LocalParameter
 from anyshard.state.optimizer import (
     STAMP,
+    as_global,
     cut_state,
     gather_states,
     local_state_dict,
+    make_state_global,
     outline_states,
     part_of_state,
     split_entries,
@@ -25,9 +27,11 @@ from anyshard.state.sharded import (
 )
 from anyshard.state.skeleton import skeleton_of
 from anyshard.state.summon import Summoned
+from anyshard.versions.subclasses import read_grad
 
 __all__ = [
-    "STAMP", "Prepared", "ShardedParam", "ShardedState", "Summoned", "broadcast_buffers", "cut_state", "find_param",
-    "gather_states", "is_blank", "local_state_dict", "outline_states", "param_of", "parameters_of", "part_of_state",
-    "read_grad", "sharded_state_of", "sharded_states_among", "sharded_states_in", "skeleton_of", "split_entries",
+    "STAMP", "LocalParameter", "Prepared", "ShardedParam", "ShardedState", "Summoned", "as_global",
+    "broadcast_buffers", "cut_state", "find_param", "gather_states", "is_blank", "local_state_dict",
+    "make_state_global", "outline_states", "param_of", "parameters_of", "part_of_state", "read_grad",
+    "sharded_state_of", "sharded_states_among", "sharded_states_in", "skeleton_of", "split_entries",
 ]  # fmt: skip

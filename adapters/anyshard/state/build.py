@@ -54,7 +54,7 @@ def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
         config = ShardConfig(**options)
     require_same(roll_call, describe_options(config))
     with roll_call.together(CALL):
-        _check_module(root)
+        _check_module(root, config)
         backend = registry.find(config.backend)()
         notes = features.check(type(backend), config)
         backend.check_options(config.backend_options)
@@ -73,7 +73,7 @@ def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
     return prepared
 
 
-def _check_module(root: nn.Module) -> None:
+def _check_module(root: nn.Module, config: ShardConfig) -> None:
     if not isinstance(root, nn.Module):
         raise ShardingError(f"ShardedModel wraps an nn.Module, and got {root!r}. Pass the model itself.")
     for name, module in root.named_modules():
@@ -84,7 +84,8 @@ def _check_module(root: nn.Module) -> None:
                 "model can be wrapped only once. Wrap the outermost plain module, and choose its parts with units."
             )
     for name, parameter in root.named_parameters():
-        if parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None):
+        has_hooks = parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None)
+        if has_hooks and (config.parameters == "local" or parameter.is_meta):
             raise refuse_hook(name)
 
 

@@ -11,11 +11,7 @@ from torch import nn
 from anyshard import guesses
 from anyshard.errors import ShardingError
 from anyshard.versions.optim import allow_foreach
-
-_GRAD: Any = torch.Tensor.grad
-read_grad, write_grad = _GRAD.__get__, _GRAD.__set__
-_DATA: Any = torch.Tensor.data
-read_data, write_data = _DATA.__get__, _DATA.__set__
+from anyshard.versions.subclasses import read_data
 
 
 class _Behind(Protocol):
@@ -66,7 +62,7 @@ class LocalParameter(nn.Parameter):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise ShardingError(
             f"{self._anyshard_param.name!r} belongs to a sharded model, which cannot be copied or pickled. Copy the "
-            "module before wrapping it; to store weights use save() or state_dict()."
+            "module before wrapping it, or wrap it with anyshard.shard(); to store weights use save() or state_dict()."
         )
 
     __deepcopy__ = __reduce_ex__
@@ -95,6 +91,6 @@ allow_foreach(LocalParameter)
 
 def refuse_hook(name: str) -> ShardingError:
     return ShardingError(
-        f"A gradient hook on {name!r} would never see its gradient, which is sharded. Hook an activation, or edit "
-        "the pieces' .grad after backward."
+        f"A gradient hook on {name!r} would never see its gradient, which is sharded. Hook an activation, edit "
+        "the pieces' .grad after backward, or register the hook after anyshard.shard(module)."
     )

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
 from anyshard.state.param import ShardedParam
+from anyshard.tensors.tensor import Cell, View, make, storage_behind
+from anyshard.tensors.whole import value_of
 
 #: The key in a saved group that says whose shards a local state dict is for.
 STAMP = "anyshard_pieces"
@@ -25,7 +27,23 @@ class StateOutline(NamedTuple):
 
 
 def split_entries(param: ShardedParam, state: State) -> dict[str, torch.Tensor]:
-    return {key: value for key, value in state.items() if _has_shape(key, value, param.local.shape)}
+    """This rank's parts of the entries that have a value per element."""
+    found = {key: value for key, value in state.items() if _has_shape(key, value, param.parameter.shape)}
+    return {key: part_of(param, value) for key, value in found.items()} if param.is_global else found
+
+
+def part_of(param: ShardedParam, tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's elements of a plain or global tensor that has a global parameter's shape."""
+    storage, own = storage_behind(tensor), storage_behind(param.parameter)
+    if storage is not None and own is not None and (storage.ledger, storage.split) == (own.ledger, own.split):
+        return storage.part  # type: ignore[no-any-return]
+    return param.cut(value_of(tensor, "An optimizer's state"))
+
+
+def as_global(param: ShardedParam, part: torch.Tensor) -> torch.Tensor:
+    """The tensor of which each rank has given its `part`. Only within `together`."""
+    own = param.parameter._anyshard_view.cell.storage
+    return make(View(Cell(own.ledger.create_agreed(own.split, part)), param.shape))  # type: ignore[no-any-return]
 
 
 def _has_shape(key: str, value: object, shape: torch.Size) -> bool:
@@ -67,11 +85,19 @@ def cut_state(param: ShardedParam, state: State, repair: str | None = None) -> d
 
     def cut(key: str, value: Any) -> Any:
         is_stored = hasattr(value, "read")
+        if is_stored and param.is_global and value.shape != param.shape:
+            return value.whole()
         if is_stored and value.shape == param.shape:
-            return param.shaped(value.read(param.start, param.stop))
+            return _marked(param, param.shaped(value.read(param.start, param.stop)))
         if _has_shape(key, value, param.shape):
-            return param.shaped(param.cut(value).to(param.shard.device, copy=True))
-        if is_stored or (repair and torch.is_tensor(value) and value.numel() > 1 and value.shape != param.local.shape):
+            return _marked(param, param.shaped(param.cut(value).to(param.shard.device, copy=True)))
+        if is_stored or (
+            repair
+            and not param.is_global
+            and torch.is_tensor(value)
+            and value.numel() > 1
+            and value.shape != param.local.shape
+        ):
             raise ShardingError(
                 f"The saved optimizer state {key!r} of {param.name!r} has shape {tuple(value.shape)}, not one value "
                 f"per element of {tuple(param.shape)}, so it cannot be sharded. {repair}"
@@ -91,10 +117,30 @@ def local_state_dict(
     for settings, params in groups:
         packed.append({**settings, "params": list(range(count, count + len(params)))})
         for position, param in enumerate(params, count):
-            if (state := whole_state(param)) is not None and param.shard.numel():
+            if (state := whole_state(param)) is not None and (param.shard.numel() or param.is_global):
                 states[position] = cut_state(param, state, repair)
         count += len(params)
     return {"state": states, "param_groups": packed}
+
+
+class _Part(NamedTuple):
+    """Of an entry that is yet to become a global tensor."""
+
+    elements: torch.Tensor
+
+
+def _marked(param: ShardedParam, part: torch.Tensor) -> Any:
+    return _Part(part) if param.is_global and param.is_split else part
+
+
+def make_state_global(state_dict: dict[str, Any], groups: Sequence[Sequence[ShardedParam]]) -> None:
+    """Completes what `local_state_dict` gave for global parameters. Only within `together`."""
+    params = [param for members in groups for param in members]
+    for position, state in state_dict["state"].items():
+        param = params[position]
+        for key, value in sorted(state.items()):
+            if isinstance(value, _Part):
+                state[key] = as_global(param, value.elements.to(param.shard.device))
 
 
 def _copied(value: Any, device: str | None = None) -> Any:

@@ -14,8 +14,9 @@ from torch import nn
 from anyshard.errors import ShardingError
 from anyshard.plan.layout import BucketPlan, Slot
 from anyshard.ranks.topology import Topology
-from anyshard.state.local import LocalParameter, read_data, retire, write_data, write_grad
+from anyshard.state.local import LocalParameter, retire
 from anyshard.versions.autograd import can_hold, outside_autograd
+from anyshard.versions.subclasses import read_data, write_data, write_grad
 
 #: The attribute by which a parameter, in any of its forms, leads to its `ShardedParam`.
 PARAM = "_anyshard_param"
@@ -44,7 +45,8 @@ def param_of(parameter: Any) -> ShardedParam:
 def refuse_change(name: str) -> ShardingError:
     return ShardingError(
         f"The parameter {name!r} was added, replaced or removed after wrapping, so it would not be sharded or "
-        "averaged. Change the model before wrapping; set values with load_state_dict() or gathered(writeback=True)."
+        "averaged. Change the model before wrapping; set values with load_state_dict() or gathered(writeback=True). "
+        "For torch.func, use a plain model that has loaded this one's state_dict()."
     )
 
 
@@ -57,7 +59,7 @@ class ShardedParam:
         rank = self.topology.shard.rank
         #: The elements of the flattened parameter that this rank holds.
         self.start, self.stop = layout.span(slot, rank)
-        self.is_split = layout.shard_size > 1
+        self.is_split, self.is_global = layout.shard_size > 1, False
         first = slot.offset - (rank % layout.shard_size) * layout.range_length
         self._in_flat_shard = slice(max(first + self.start, 0), max(first + self.stop, 0))
         self._home = flat_shard[self._in_flat_shard].data
@@ -68,8 +70,12 @@ class ShardedParam:
         self.trainable = original.requires_grad
         #: The shard as a parameter, which also holds the gradient's shard.
         self.local: Any = self._become_local(original)
+        #: What `parameters()` gives: `local`, or a global parameter.
+        self.parameter: Any = self.local
         #: What a unit computes with: a leaf on the gathered buffer, which has no memory while that is free.
         self.unsharded = self.stand_in(torch.empty(0, dtype=layout.compute_dtype, device=self.topology.device))
+        #: Its value when a unit first reached for its `.data`. With global parameters only.
+        self.before_edits: torch.Tensor | None = None
         self._local_version = self.local._version
         self._strided = (self.local.shape, self.local.stride())
 
@@ -80,7 +86,8 @@ class ShardedParam:
 
     def shaped(self, elements: torch.Tensor) -> torch.Tensor:
         """This rank's elements in the shape of the local parameter."""
-        return elements.view((self.stop - self.start, *[1] * (len(self.shape) - 1)) if self.is_split else self.shape)
+        trailing = [] if self.is_global else [1] * (len(self.shape) - 1)
+        return elements.view((self.stop - self.start, *trailing) if self.is_split else self.shape)
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's elements of a tensor of the parameter's shape."""
@@ -105,8 +112,14 @@ class ShardedParam:
     def stand_in(self, data: torch.Tensor) -> nn.Parameter:
         """A plain parameter that carries the user's attributes, and leads back here."""
         parameter = nn.Parameter(data, self.local.requires_grad)
-        vars(parameter).update(vars(self.local))
+        vars(parameter).update(vars(self.parameter))
         return parameter
+
+    def part_from_parameter(self) -> None:
+        """The user's object is about to become global, so the shard needs a parameter of its own."""
+        self.is_global = True
+        self.local = nn.Parameter(self.shaped(self.shard).data, self.parameter.requires_grad)
+        self._local_version, self._strided = self.local._version, (self.local.shape, self.local.stride())
 
     def with_prefix(self, prefix: str) -> ShardedParam:
         """The same memory under the names that it has in a container, for checkpoints."""
@@ -140,7 +153,7 @@ class ShardedParam:
         """Carry `requires_grad` between the local and the unsharded parameter, from whichever of them was switched."""
         local, whole = self.local, self.unsharded
         if local.requires_grad != whole.requires_grad:
-            self.trainable = local.requires_grad = whole.requires_grad = not self.trainable
+            self.trainable = self.parameter.requires_grad = whole.requires_grad = not self.trainable
 
     def is_edited(self) -> bool:
         """Since the last gather."""

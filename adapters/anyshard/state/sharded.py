@@ -16,9 +16,10 @@ from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.ranks.topology import Topology
-from anyshard.state.local import read_grad
 from anyshard.state.param import ShardedParam, find_param, refuse_change
 from anyshard.state.summon import Summoned
+from anyshard.tensors.ledger import Ledger
+from anyshard.versions.subclasses import read_grad
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +41,7 @@ class Scheduler:
 
     def look_up(self, param: ShardedParam) -> torch.Tensor:
         """What `module.weight` is right now."""
-        return param.local  # type: ignore[no-any-return]
+        return param.parameter  # type: ignore[no-any-return]
 
     def lists_unsharded(self) -> bool:
         """Whether `parameters()` gives what `look_up` does."""
@@ -48,6 +49,12 @@ class Scheduler:
 
     def before_edit(self, param: ShardedParam | None) -> None:
         """User code may be about to write to this shard, or to any."""
+
+    def start_gradients(self) -> None:
+        """A gradient is about to arrive by no unit."""
+
+    def unreduced_gradient(self, param: ShardedParam) -> torch.Tensor | None:
+        """What this rank has set aside for a later reduction."""
 
     def finish_gradients(self) -> None:
         """Complete the gradients' shards."""
@@ -74,6 +81,8 @@ class ShardedState:
         #: Counts the moments at which shards may have changed.
         self.version = 0
         self.scheduler = Scheduler()
+        #: With global parameters that are split.
+        self.ledger: Ledger | None = None
         self.summoned: Summoned | None = None
         #: While a module runs loading code of its own, which may look at its weights' shapes.
         self.shows_shapes = False
@@ -112,16 +121,30 @@ class ShardedState:
             self.summoned.writes_back |= writes_back
             yield self.summoned
             return
+        self.require_all(call)
         self.settle()
         summoned = self.summoned = Summoned(self.topology, self.params, call, writes_back, set(protected))
         try:
             yield summoned
             self.summoned = None
-            summoned.write_back()
+            with self.together(f"The end of {call}") if summoned.writes_back else contextlib.nullcontext():
+                summoned.write_back()
         finally:
             self.summoned = None
             summoned.close()
             self.version += 1
+
+    def together(self, call: str) -> contextlib.AbstractContextManager[object]:
+        """Around code that all ranks run and that writes to the shards, which other ranks may be reading."""
+        if self.ledger is None:
+            return contextlib.nullcontext()
+        self.scheduler.finish_gradients()
+        return self.ledger.together(call)
+
+    def require_all(self, call: str) -> None:
+        """Before code that all ranks run and that reads the shards."""
+        with self.together(call):
+            pass
 
     def refuse_while_summoned(self, call: str) -> None:
         if self.summoned is not None:
@@ -129,7 +152,7 @@ class ShardedState:
 
     def announce(self, call: str) -> None:
         """Before a collective that training steps make. It is free once per step, and calls the roll otherwise."""
-        if not self.scheduler.has_new_gradients(call):
+        if self.ledger is None and not self.scheduler.has_new_gradients(call):
             self.topology.roll_call.meet(call)
 
     def before_edit(self, param: ShardedParam) -> None:

@@ -55,7 +55,7 @@ class Summoned:
 
     def close(self) -> None:
         for param, parameter in self._open.items():
-            param.local.requires_grad_(parameter.requires_grad)
+            param.parameter.requires_grad_(parameter.requires_grad)
             retire(parameter)
         self._open.clear()
 
@@ -96,7 +96,7 @@ class Summoned:
         parameter, topology = self._open[param], self._topology
         if parameter.shape != param.shape:
             raise ShardingError(f"{self._call} changed the shape of {param.name!r}. Resize it before wrapping.")
-        param.local.requires_grad_(parameter.requires_grad)
+        param.parameter.requires_grad_(parameter.requires_grad)
         if self.writes_back and param not in self._protected:
             with outside_autograd():
                 data = parameter.data.to(param.shard.dtype)

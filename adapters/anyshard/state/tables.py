@@ -16,7 +16,7 @@ class ParameterTable(dict):  # type: ignore[type-arg]
     """As a plain dict it holds what is there at rest."""
 
     def __init__(self, sharded: ShardedState, params: dict[str, ShardedParam | None]) -> None:
-        super().__init__((name, param and param.local) for name, param in params.items())
+        super().__init__((name, param and param.parameter) for name, param in params.items())
         self.sharded, self.params = sharded, params
 
     def __getitem__(self, name: str) -> Any:

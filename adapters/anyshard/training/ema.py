@@ -6,7 +6,10 @@ import torch
 from torch import nn
 
 from anyshard.errors import ShardingError, some_of
-from anyshard.state import ShardedParam, ShardedState, find_param
+from anyshard.state import ShardedParam, ShardedState, find_param, sharded_states_among
+from anyshard.tensors.tensor import GlobalTensor
+
+_Pairs = list[tuple[ShardedParam, "ShardedParam | None", torch.Tensor]]
 
 
 def _lies_alike(ours: ShardedParam, theirs: ShardedParam) -> bool:
@@ -23,6 +26,16 @@ def update_ema(sharded: ShardedState, source: nn.Module, decay: float) -> None:
         raise ShardingError(f"decay={decay!r} is not valid: it must lie between 0 and 1.")
     sharded.settle()
     pairs = _pair_weights(sharded, source)
+    for other in sharded_states_among(parameter for _, _, parameter in pairs):
+        other.require_all("update_ema()")
+    copies = [(ours, new) for ours, theirs, new in pairs if theirs is None and isinstance(new, GlobalTensor)]
+    if copies:
+        raise ShardingError(f"The source's {copies[0][0].name!r} belongs to a copy of a sharded model. Pass the model.")
+    with sharded.together("update_ema()"):
+        _update(sharded, source, pairs, decay)
+
+
+def _update(sharded: ShardedState, source: nn.Module, pairs: _Pairs, decay: float) -> None:
     is_local = [theirs is None or not theirs.is_split or _lies_alike(ours, theirs) for ours, theirs, _ in pairs]
     if not all(is_local):
         sharded.announce("update_ema()")
@@ -38,9 +51,7 @@ def update_ema(sharded: ShardedState, source: nn.Module, decay: float) -> None:
             _blend(buffer, buffers[name], decay)
 
 
-def _pair_weights(
-    sharded: ShardedState, source: nn.Module
-) -> list[tuple[ShardedParam, ShardedParam | None, torch.Tensor]]:
+def _pair_weights(sharded: ShardedState, source: nn.Module) -> _Pairs:
     theirs = {
         f"{prefix}.{name}".lstrip("."): parameter
         for prefix, module in source.named_modules(remove_duplicate=False)

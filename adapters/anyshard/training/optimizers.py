@@ -19,7 +19,7 @@ from anyshard.versions.optim import fastest_flags
 
 
 def build_optimizer(sharded: ShardedState, cls: Any, groups: Iterable[Any] | None, options: dict[str, Any]) -> Any:
-    by_name = {name: param.local for param in sharded.params for name in param.slot.names}
+    by_name = {name: param.parameter for param in sharded.params for name in param.slot.names}
 
     def resolve(item: Any) -> Any:
         if isinstance(item, Mapping):
@@ -29,7 +29,7 @@ def build_optimizer(sharded: ShardedState, cls: Any, groups: Iterable[Any] | Non
             raise ShardingError(f"groups has {item!r}, which is no parameter.{did_you_mean(item, by_name)}")
         return by_name[item] if isinstance(item, str) else item
 
-    parameters = [param.local for param in sharded.params]
+    parameters = [param.parameter for param in sharded.params]
     members = parameters if groups is None else [resolve(item) for item in groups]
     if not {"fused", "foreach", "differentiable"} & options.keys():
         options = {
@@ -52,22 +52,25 @@ def adopt(sharded: ShardedState, optimizer: Any) -> Any:
         for position, param in enumerate(members):
             if param is not None and param.owner is sharded:
                 state = optimizer.state.pop(group["params"][position], None)
-                group["params"][position] = param.local
+                group["params"][position] = param.parameter
                 if state and not any(isinstance(value, torch.Tensor) and value.is_meta for value in state.values()):
-                    optimizer.state[param.local] = cut_state(param, state)
+                    optimizer.state[param.parameter] = state if param.is_global else cut_state(param, state)
     check_optimizer(optimizer)
     return optimizer
 
 
 def _split_names(members: Iterable[Any]) -> list[str]:
     flat = (each for item in members for each in (item["params"] if isinstance(item, Mapping) else [item]))
-    return [param.name for param in map(find_param, flat) if param is not None and param.is_split]
+    return [
+        param.name for param in map(find_param, flat) if param is not None and param.is_split and not param.is_global
+    ]
 
 
 def _refusal(cls: type, name: str) -> ShardingError:
     return ShardingError(
         f"{cls.__name__} needs whole tensors, and a rank holds a range of {name!r}, so it would train differently. "
-        "Use an elementwise optimizer such as AdamW or SGD, list its parameters in exclude, or pass strategy='none'."
+        "Wrap the model with anyshard.shard(), which takes any optimizer. Or use an elementwise optimizer such as "
+        "AdamW or SGD, list its parameters in exclude, or pass strategy='none'."
     )
 
 
@@ -77,8 +80,11 @@ def refuse_by_name(cls: Any, split: list[str]) -> None:
 
 
 def check_optimizer(optimizer: Any) -> None:
-    _check_elementwise(optimizer)
-    check_state(optimizer)
+    if not any(
+        param and param.is_global for group in optimizer.param_groups for param in map(find_param, group["params"])
+    ):
+        _check_elementwise(optimizer)
+        check_state(optimizer)
 
 
 def _check_elementwise(optimizer: Any) -> None:

@@ -1,12 +1,14 @@
 """Makes torch's own tools right on pieces, by what they get when they read `piece.grad`.
 
-Nothing is patched. Clipping and loss scaling get gradients whose reductions span the ranks, and an
+Clipping and loss scaling get gradients whose reductions span the ranks, and an
 optimizer is checked the first time that it reads one. torch's multi-tensor kernels never get an empty
 piece: up to 2.1 they skip their last launch if the last tensor is empty.
 """
 
 from __future__ import annotations
 
+import functools
+import sys
 import warnings
 import weakref
 from types import FrameType
@@ -17,11 +19,14 @@ import torch.distributed as dist
 
 from anyshard import guesses
 from anyshard.guesses import Reader
-from anyshard.state import ShardedParam, ShardedState
+from anyshard.patching import Patches
+from anyshard.state import LocalParameter, ShardedParam, ShardedState, read_grad
 from anyshard.training.clipping import global_norm
 from anyshard.training.optimizers import check_optimizer
+from anyshard.versions.autograd import storage_of
 
 _NORM_ORDER = {"norm": "p", "linalg_vector_norm": "ord"}
+_MODELS: weakref.WeakSet[ShardedState] = weakref.WeakSet()
 
 
 class _Spanning(torch.Tensor):
@@ -65,12 +70,36 @@ class _Spanning(torch.Tensor):
         return global_norm(topology, [(self.param, self.plain)], order).to(self.plain.device)
 
 
+@functools.cache
+def _patch_total_norm() -> None:
+    """`get_total_norm` takes tensors that any code may have collected, and first hands them to this function."""
+    clipping = sys.modules["torch.nn.utils.clip_grad"]
+    if hasattr(clipping, "_get_total_norm"):
+        stock = clipping._group_tensors_by_device_and_dtype
+        Patches().set(clipping, "_group_tensors_by_device_and_dtype", lambda lists: stock([*map(_spanning, lists)]))
+
+
+def _spanning(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that lie in the memory of a shard, or of its gradient, are parts of a whole."""
+    split = [param for sharded in _MODELS for param in sharded.params if param.is_split]
+    parts = ((param, part) for param in split for part in (param.shard, read_grad(param.local)) if part is not None)
+    owners = {storage_of(part)._cdata: param for param, part in parts}
+    plain = (type(each) in (torch.Tensor, LocalParameter) and each.layout == torch.strided for each in tensors)
+    found = [owners.get(storage_of(each)._cdata) if is_plain else None for each, is_plain in zip(tensors, plain)]
+    return [each if param is None else _Spanning.of(each.detach(), param) for each, param in zip(tensors, found)]
+
+
 class Readers:
     def __init__(self, sharded: ShardedState) -> None:
         self._sharded = sharded
         #: Each optimizer's list of groups when it was checked. Loading a state dict replaces that list.
         self._checked: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._has_warned = False
+
+    def start(self) -> None:
+        self._sharded.present_gradient = self.present
+        _MODELS.add(self._sharded)
+        _patch_total_norm()
 
     def present(self, param: ShardedParam, gradient: torch.Tensor | None, frame: FrameType) -> torch.Tensor | None:
         reader, is_empty = guesses.reader_in(frame), param.stop == param.start

@@ -6,7 +6,7 @@ operation on the CPU would let timing decide when a unit is done, and in which o
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable, ClassVar
 
 import torch
 from torch.autograd import Variable
@@ -18,7 +18,11 @@ _HAS_SWITCH = hasattr(torch.autograd, "set_multithreading_enabled")
 
 
 class _OneThreadEngine(torch._C._ImperativeEngine):
+    graph_input: ClassVar[Callable[[Any], Any] | None] = None
+
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        if (translate := type(self).graph_input) is not None and len(args) > 4 and args[4]:
+            args = (*args[:4], tuple(map(translate, args[4])), *args[5:])
         if not torch.cuda.is_initialized():
             return super().run_backward(*args, **kwargs)
         if not _HAS_SWITCH:
@@ -35,6 +39,12 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
         leaf.register_hook(lambda _: results.append(run(*args, **kwargs)))  # type: ignore[no-untyped-call]
         run((leaf,), (leaf.detach(),), False, False, (), allow_unreachable=True, accumulate_grad=True)
         return results[0]
+
+
+def translate_inputs(graph_input: Callable[[Any], Any]) -> None:
+    """For `backward(inputs=...)`, whose tensors reach the engine with no call of `__torch_function__`."""
+    _OneThreadEngine.graph_input = graph_input
+    Patches().set(Variable, "_execution_engine", _OneThreadEngine())
 
 
 def keep_backward_on_one_thread(device: torch.device) -> None:

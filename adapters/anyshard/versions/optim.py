@@ -16,11 +16,12 @@ _ROW = 4096
 _LONGEST_RUN = 16 * _ROW
 
 
-def allow_foreach(parameter_type: type) -> None:
+def allow_foreach(parameter_type: type, also_in_clipping: bool = False) -> None:
     """torch's optimizers pick their multi-tensor kernels only for listed types. DTensor enrols the same way."""
-    module, name = sys.modules["torch.optim.optimizer"], "_foreach_supported_types"
-    if isinstance(listed := getattr(module, name, None), list) and parameter_type not in listed:
-        Patches().prepend(module, name, parameter_type)
+    name = "_foreach_supported_types"
+    for module in map(sys.modules.get, ("torch.optim.optimizer", "torch.utils._foreach_utils")[: 1 + also_in_clipping]):
+        if isinstance(listed := getattr(module, name, None), list) and parameter_type not in listed:
+            Patches().prepend(module, name, parameter_type)
 
 
 def fastest_flags(cls: type, parameters: Sequence[torch.Tensor]) -> dict[str, Any]:
@@ -35,7 +36,8 @@ def fastest_flags(cls: type, parameters: Sequence[torch.Tensor]) -> dict[str, An
 def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:
     """Each tensor's norm, summed up in at least fp32."""
     is_plain = all(t.dtype == torch.float32 and (t.is_cuda or t.numel() <= _LONGEST_RUN) for t in tensors)
-    if is_plain and tensors and TORCH >= (2, 1):
+    is_global = any(type(tensor) is not torch.Tensor for tensor in tensors)  # it finds its own way
+    if (is_plain or is_global) and tensors and (TORCH >= (2, 1) or is_global):
         return list(torch._foreach_norm(list(tensors), order))
     return [_norm(tensor, order) for tensor in tensors]
 

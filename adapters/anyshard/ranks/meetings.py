@@ -1,0 +1,152 @@
+"""Finds out whether all ranks are at the same point, without requiring that they are.
+
+Each rank tells the first where it is. If all are at one point, they go on together. Otherwise those that can manage
+alone are let go, the least urgent first.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import datetime
+import enum
+import math
+import pickle
+import sys
+import threading
+import time
+from typing import Any, Callable, NamedTuple
+
+from anyshard.errors import ShardingError, name_ranks
+from anyshard.ranks.channel import THREAD_PREFIX, Channel
+from anyshard.tracing import LOG
+
+#: The longest that a rank waits for company which it can do without.
+PATIENCE = 2.0
+# After waiting in vain, it spends at most this share of its time on waiting again.
+_SHARE_FOR_WAITING = 0.1
+
+
+class Urgency(enum.IntEnum):
+    READ = 0
+    EVALUATION = 1
+    #: It waits as long as most ranks do.
+    TRAINING = 2
+    REQUIRED = 3
+    EXIT = 4
+
+
+class Point(NamedTuple):
+    urgency: int
+    #: For messages.
+    call: str
+    key: Any = None
+
+
+class _Referee:
+    """On the first rank."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._lock = channel, threading.RLock()
+        self._waiting: dict[int, tuple[Point, bytes]] = {}
+        self._at: dict[Point, list[int]] = collections.defaultdict(list)
+        channel.handlers.update(arrive=self._arrive, withdraw=self._withdraw)
+
+    def _arrive(self, rank: int, arrival: tuple[Point, bytes]) -> None:
+        with self._lock:
+            self._waiting[rank] = arrival
+            self._at[arrival[0]].append(rank)
+            is_full = len(self._waiting) == self._channel.size
+            optional = [point for point in self._at if point.urgency < Urgency.REQUIRED]
+            if is_full and len(self._at) == 1:
+                reports = [self._waiting[each][1] for each in range(self._channel.size)]
+                self._release(arrival[0], ("together", reports[:1] if len(set(reports)) == 1 else reports))
+            elif optional and len(optional) < len(self._at):  # some rank will not move until it has company
+                for point in optional:
+                    self._release(point, ("apart", ""))
+            elif is_full and optional:
+                least = min(optional, key=lambda point: (point.urgency, len(self._at[point]), min(self._at[point])))
+                self._release(least, ("apart", ""))
+            elif is_full:
+                verdict = ("differ", self._whereabouts())
+                for point in [point for point in self._at if point.urgency < Urgency.EXIT]:
+                    self._release(point, verdict)
+
+    def _withdraw(self, rank: int, insists: bool) -> None:
+        with self._lock:
+            if rank in self._waiting:
+                point = self._waiting[rank][0]
+                if insists or point.urgency != Urgency.TRAINING or 2 * len(self._at[point]) <= self._channel.size:
+                    self._release(point, ("absent", self._whereabouts()))
+
+    def _release(self, point: Point, verdict: tuple[str, Any]) -> None:
+        for rank in sorted(self._at.pop(point), reverse=True):  # itself last, or it would delay the others
+            del self._waiting[rank]
+            self._channel.send(rank, "verdict", verdict)
+
+    def _whereabouts(self) -> str:
+        ranks = self._channel.ranks
+        places = [f"{name_ranks(ranks[each] for each in at)} at {point.call}" for point, at in self._at.items()]
+        missing = [rank for index, rank in enumerate(ranks) if index not in self._waiting]
+        return "; ".join([*places, *[f"{name_ranks(missing)} elsewhere"] * bool(missing)])
+
+
+class Meetings:
+    def __init__(self, channel: Channel, timeout: float) -> None:
+        self._channel, self.timeout = channel, timeout
+        self._referee = _Referee(channel) if channel.rank == 0 else None
+        self._answered, self._verdict = threading.Event(), tuple[Any, ...]()
+        self._last_in_vain = -math.inf
+        channel.handlers["verdict"] = self._hear
+        # It may overtake the verdict that caused it.
+        channel.handlers["stop"] = lambda peer, _: self._hear(peer, ("together", [pickle.dumps(None)]))
+
+    def _hear(self, peer: int, verdict: Any) -> None:
+        self._verdict = verdict
+        self._answered.set()
+
+    def meet(self, point: Point, report: Any = None) -> list[Any] | None:
+        """The ranks' reports, or only one if they are equal. None if this rank must manage alone."""
+        channel, is_required = self._channel, point.urgency >= Urgency.REQUIRED
+        channel.check()
+        self._answered.clear()
+        channel.send(0, "arrive", (point, pickle.dumps(report)))
+        patience = min(PATIENCE, _SHARE_FOR_WAITING * (time.monotonic() - self._last_in_vain))
+        if is_required or point.urgency == Urgency.TRAINING:
+            patience = self.timeout if is_required else PATIENCE
+        if not channel.wait(self._answered, patience):
+            channel.send(0, "withdraw", False)
+            if not channel.wait(self._answered, self.timeout):
+                channel.send(0, "withdraw", True)
+                channel.wait(self._answered, math.inf)
+        outcome, details = self._verdict
+        LOG.debug("meeting at %s: %s", point.call, outcome)
+        if outcome == "together":
+            return [pickle.loads(each) for each in details or ()]
+        if outcome == "absent":
+            self._last_in_vain = time.monotonic()
+        if is_required:
+            waited = f" within {self.timeout:g} seconds" if outcome == "absent" else ""
+            raise ShardingError(
+                f"{point.call} must be called on every rank, and was not{waited}: {details}. Move it out of any "
+                "`if rank == 0`. If a rank skips a batch, all must skip it."
+            )
+        return None
+
+    def stay_until_all_end(self, timeout: datetime.timedelta, on_end: Callable[[], None]) -> None:
+        """Python waits for a thread that is no daemon, also in a forked process, which runs no `atexit`."""
+
+        def linger() -> None:
+            threading.main_thread().join()
+            for thread in threading.enumerate():
+                if not thread.daemon and not thread.name.startswith(THREAD_PREFIX):
+                    thread.join()
+            has_company = False
+            if not hasattr(sys, "last_value"):  # after an uncaught error, the launcher must hear of it at once
+                on_end()
+                self.timeout = max(self.timeout, timeout.total_seconds())
+                with contextlib.suppress(ShardingError):
+                    has_company = self.meet(Point(Urgency.EXIT, "the end of the script")) is not None
+            self._channel.close(has_company)
+
+        threading.Thread(target=linger, name=f"{THREAD_PREFIX}-linger", daemon=False).start()

@@ -1,0 +1,304 @@
+"""Global parameters: the user's `Parameter` objects keep their shape and meaning, over this rank's shards."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, Callable
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from anyshard.state.param import PARAM, ShardedParam, param_of
+from anyshard.state.sharded import ShardedState
+from anyshard.tensors import dispatch, protocols, whole
+from anyshard.tensors.doors import guard_doors
+from anyshard.tensors.ledger import ledger_of
+from anyshard.tensors.recipes import ABSENT, Step, filled
+from anyshard.tensors.storage import Split, Storage
+from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, View, make, out_of_reach
+from anyshard.versions.autograd import is_backward_running
+from anyshard.versions.optim import allow_foreach
+from anyshard.versions.subclasses import as_plain_tensors, guard_memory, read_data, read_grad, write_data, write_grad
+
+_REQUIRES_GRAD: Any = torch.Tensor.requires_grad
+GlobalTensor.dispatch = staticmethod(dispatch.dispatch)  # type: ignore[assignment]
+
+
+class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
+    @property
+    def _weight(self) -> GlobalWeight:
+        return self._anyshard_view.weight  # type: ignore[return-value]
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return self._anyshard_view.weight.gradient()  # type: ignore[no-any-return, union-attr]
+
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        self._weight.set_gradient(gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @property
+    def data(self) -> torch.Tensor:
+        param = param_of(self)
+        return protocols.alias(self, keeps_version=False) if param.is_split else param.lend(read_data(param.local))
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        param = param_of(self)
+        if param.is_split:
+            protocols.assign_in_place(self, value)
+        elif value is not self:
+            param.assign(whole.value_of(value, ".data"))
+            self._anyshard_view.cell.storage.whole = param.local.detach().view(-1)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._anyshard_param.local.requires_grad  # type: ignore[attr-defined, no-any-return]
+
+    @requires_grad.setter
+    def requires_grad(self, trains: bool) -> None:
+        param_of(self).local.requires_grad = trains
+        with as_plain_tensors():
+            _REQUIRES_GRAD.__set__(self, trains)
+
+    def requires_grad_(self, requires_grad: bool = True) -> GlobalParameter:
+        self.requires_grad = requires_grad
+        return self
+
+    def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        return self._weight.add_hook(self._weight.hooks, hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        return self._weight.add_hook(self._weight.later_hooks, hook)
+
+    def retain_grad(self) -> None:
+        """A leaf does so anyway."""
+
+
+class UnshardedParameter(nn.Parameter):
+    """What a unit computes with. It shares its attributes and its gradient with the global parameter."""
+
+    _anyshard_view: Any
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return self._anyshard_view.weight.gradient()  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        self._anyshard_view.weight.set_gradient(gradient)
+
+    @property
+    def data(self) -> torch.Tensor:
+        """Writes to this leave no trace, so the value is kept to compare with."""
+        param, data = param_of(self), read_data(self)
+        if param.before_edits is None:
+            param.before_edits = data.clone()
+        return data  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        write_data(self, whole.value_of(value, ".data"))
+
+
+class GlobalWeight:
+    """Joins a global parameter to its shard, its gradient and its hooks."""
+
+    def __init__(self, sharded: ShardedState, param: ShardedParam, split: Split) -> None:
+        self._sharded, self._param, self._ledger = sharded, param, sharded.ledger if param.is_split else None
+        self.compute_dtype = param.layout.compute_dtype
+        #: As under DDP, both kinds see this rank's own whole gradient, before it is averaged.
+        self.hooks: dict[int, Any] = collections.OrderedDict()
+        self.later_hooks: dict[int, Any] = collections.OrderedDict()
+        self._is_hooked = self._is_in_hook = False
+        self._gradient: Any = None
+        if self._ledger is None:
+            self.storage = self._gradient_storage = Storage(None, split, param.shard, ABSENT)
+            self.storage.whole = param.local.detach().view(-1)
+        else:
+            self.storage = self._ledger.create_agreed(split, param.shard)
+            self._gradient_storage = self._ledger.create_agreed(split, param.shard, is_gradient=True)
+            self._gradient_storage.label = f"the gradient of {param.name!r}"
+            self.take_in_gradient()
+        self.storage.label, self.storage.before_write = repr(param.name), lambda: sharded.before_edit(param)
+
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self.hooks or self.later_hooks)
+
+    def leaf(self) -> torch.Tensor:
+        self._param.mirror()
+        if self._sharded.ledger is not None:
+            self._sharded.ledger.is_irregular = True
+        return self._param.unsharded
+
+    def start_backward(self) -> None:
+        self._sharded.scheduler.start_gradients()
+
+    def add_averaged(self, part: torch.Tensor) -> None:
+        self._sharded.scheduler.finish_gradients()
+        earlier = read_grad(self._param.local)
+        write_grad(self._param.local, part.contiguous() if earlier is None else earlier.add_(part))
+
+    def count_write(self) -> None:
+        self._param.local.detach().view(-1)[:0].zero_()
+
+    def version(self) -> int:
+        return self._param.local._version  # type: ignore[no-any-return]
+
+    def take_in_gradient(self) -> None:
+        """The reductions have written the gradient's shard, on all ranks."""
+        if self._ledger is not None:
+            self._gradient_storage.part = read_grad(self._param.local)
+            self._ledger.serve(self._gradient_storage)
+
+    def gradient(self) -> torch.Tensor | None:
+        param, storage = self._param, self._gradient_storage
+        if self._is_in_hook or (read_grad(param.unsharded) is not None and is_backward_running()):
+            return read_grad(param.unsharded)  # type: ignore[no-any-return]
+        self._sharded.scheduler.finish_gradients()
+        if self._ledger is None:
+            return read_grad(param.local)  # type: ignore[no-any-return]
+        if self._ledger.is_reducing:
+            self.take_in_gradient()
+        if self._gradient is None and storage.part is not None:
+            self._gradient = make(View(Cell(storage), param.shape))
+        return self._gradient  # type: ignore[no-any-return]
+
+    def set_gradient(self, value: torch.Tensor | None) -> None:
+        param, storage, ledger = self._param, self._gradient_storage, self._ledger
+        if self._is_in_hook:
+            write_grad(param.unsharded, value if value is None else whole.value_of(value, ".grad").to(param.unsharded))
+            return
+        self._sharded.scheduler.finish_gradients()
+        if ledger is None:
+            write_grad(param.local, whole.value_of(value, ".grad") if isinstance(value, GlobalTensor) else value)
+            return
+        if (value is None and storage.part is None) or (value is not None and value is self._gradient):
+            return
+        ledger.refuse_while_reducing(storage, "replaced")
+        if value is not None and (value.shape, value.dtype, value.device) != (
+            param.shape,
+            storage.dtype,
+            storage.device,
+        ):
+            raise whole.refuse_reshaping(str(storage.label), "Assigning to .grad")
+        if self._gradient is not None:
+            cell, self._gradient = weakref.ref(self._gradient._anyshard_view.cell), None
+            protocols.detach_aliases(cell())
+        is_plain = value is not None and not isinstance(value, GlobalTensor) and value.layout == torch.strided
+        zeros = ABSENT if value is None else Step.of(filled, [0, storage.dtype, storage.device], {})
+        ledger.note_write(storage, ledger.own_recipe if is_plain else zeros, replaces_part=True)
+        storage.part, storage.whole = None if value is None else torch.zeros_like(param.shard), None
+        storage.writes += 1
+        write_grad(param.local, storage.part)
+        ledger.watch_source(storage, None)
+        if value is not None and is_plain:  # it may differ between the ranks, and be averaged under either name
+            storage.whole = (value.detach() if value.requires_grad else value).reshape(-1)
+        elif value is not None:
+            self.gradient().data.copy_(value.detach().to_dense() if value.is_sparse else value.detach())  # type: ignore[union-attr]
+            protocols.adopt_aliases(self._gradient._anyshard_view, value)  # type: ignore[union-attr]
+
+    def add_hook(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> RemovableHandle:
+        if not self._param.local.requires_grad:
+            raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
+        handle = RemovableHandle(hooks)
+        hooks[handle.id] = hook
+        self.hook_the_leaf()
+        return handle
+
+    def hook_the_leaf(self) -> None:
+        leaf = self._param.unsharded
+        if not self._is_hooked:
+            self._is_hooked, trains = True, leaf.requires_grad
+            torch.Tensor.register_hook(leaf.requires_grad_(), self.run_hooks)  # type: ignore[no-untyped-call]
+            if hasattr(leaf, "register_post_accumulate_grad_hook"):
+                leaf.register_post_accumulate_grad_hook(self._run_later_hooks)  # type: ignore[no-untyped-call]
+            leaf.requires_grad_(trains)
+
+    def run_hooks(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None or not self.hooks:
+            return None
+        edited = gradient.to(self._param.shard.dtype)
+        for hook in list(self.hooks.values()):
+            result = hook(edited)
+            edited = (
+                edited
+                if result is None
+                else whole.value_of(result, "A hook")
+                if isinstance(result, GlobalTensor)
+                else result
+            )
+        return edited.to(gradient.dtype)
+
+    def _run_later_hooks(self, leaf: torch.Tensor) -> None:
+        if self.later_hooks and read_grad(leaf) is not None:
+            with self._showing_own_gradient():
+                for hook in list(self.later_hooks.values()):
+                    hook(self._param.parameter)
+
+    @contextlib.contextmanager
+    def _showing_own_gradient(self) -> Iterator[None]:
+        """That includes what earlier passes have left, which the reduction must not add again."""
+        leaf, earlier = self._param.unsharded, self._sharded.scheduler.unreduced_gradient(self._param)
+        self._sharded.scheduler.finish_gradients()
+        self.take_in_gradient()
+        if (part := read_grad(self._param.local)) is not None:
+            averaged = part if self._ledger is None else whole.read([self._gradient_storage], "A hook").popitem()[1]
+            earlier = averaged.view(leaf.shape).to(leaf.device) + (0 if earlier is None else earlier)
+        if earlier is not None:
+            read_grad(leaf).add_(earlier)
+        self._is_in_hook = True
+        try:
+            yield
+        finally:
+            self._is_in_hook = False
+        if earlier is not None and read_grad(leaf) is not None:
+            read_grad(leaf).sub_(earlier)
+
+
+def make_global(sharded: ShardedState) -> None:
+    """Turns the user's objects, which are local parameters so far, into global ones. Call it on all ranks."""
+    guard_doors()
+    allow_foreach(GlobalParameter, also_in_clipping=True)
+    topology, split_params = sharded.topology, [param for param in sharded.params if param.is_split]
+    ledger = sharded.ledger = ledger_of(topology) if split_params else None
+    group_id = hash(topology.shard.ranks)
+    with sharded.together("anyshard.shard()"):
+        for param in sharded.params:
+            spans = tuple(param.layout.spans(param.slot))
+            _convert(sharded, param, Split(param.slot.numel, spans, param.start, param.stop, topology, group_id))
+    if ledger is not None:
+        ledger.slow_path.model_bytes += sum(param.slot.numel * param.shard.element_size() for param in split_params)
+
+
+def _convert(sharded: ShardedState, param: ShardedParam, split: Split) -> None:
+    parameter: Any = param.parameter
+    parameter.__class__ = nn.Parameter
+    param.part_from_parameter()
+    weight = GlobalWeight(sharded, param, split)
+    view = View(Cell(weight.storage), param.shape, base=weight, weight=weight)
+    # The dicts stay, so that the handles of hooks from before wrapping still remove them.
+    for ours, theirs in (("hooks", "_backward_hooks"), ("later_hooks", "_post_accumulate_grad_hooks")):
+        if hooks := getattr(parameter, theirs, None):
+            setattr(weight, ours, hooks)
+            setattr(parameter, theirs, collections.OrderedDict())
+            weight.hook_the_leaf()
+    with as_plain_tensors():
+        write_data(parameter, make(view))
+    guard_memory(parameter, out_of_reach(repr(param.name)))
+    vars(parameter).update({PARAM: param, VIEW: view})
+    parameter.__class__ = GlobalParameter
+    param.unsharded.__dict__, param.unsharded.__class__ = vars(parameter), UnshardedParameter
+
+
+def weight_of(param: ShardedParam) -> GlobalWeight:
+    return param.parameter._anyshard_view.weight  # type: ignore[no-any-return]

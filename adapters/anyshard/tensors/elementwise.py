@@ -1,0 +1,201 @@
+"""Functions that treat each element alike run on the parts, and their results are global too."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from anyshard.tensors import recipes, whole
+from anyshard.tensors.recipes import Literal, Recipe, Step
+from anyshard.tensors.storage import Storage
+from anyshard.tensors.tensor import Cell, GlobalTensor, View, make, storage_behind
+from anyshard.versions.autograd import outside_autograd
+
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor"
+#: Each also in place, with an underscore after it.
+NAMES = frozenset(
+    """abs absolute acos add addcdiv addcmul asin atan atan2 bitwise_and bitwise_not bitwise_or bitwise_xor ceil
+    clamp clamp_max clamp_min clip copysign cos cosh div divide eq erf exp exp2 expm1 floor floor_divide fmax
+    fmin fmod frac ge gt hypot isclose isfinite isinf isnan le lerp log log10 log1p log2 logical_and logical_not
+    logical_or logical_xor lt masked_fill maximum minimum mul multiply nan_to_num ne neg negative pow reciprocal
+    remainder round rsqrt rsub sgn sigmoid sign signbit sin sinh sqrt square sub subtract tan tanh true_divide
+    trunc where __abs__ __neg__ __invert__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ clone to cpu cuda float
+    double half bfloat16 bool int long copy fill zero zeros_like ones_like empty_like full_like""".split()  # noqa: SIM905
+) | {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")}
+IN_PLACE_OPERATORS = frozenset(f"__i{name}__" for name in _OPERATORS.split())
+_KEEP_THE_VALUE = frozenset(("clone", "to", "cpu", "cuda"))
+_CONSTANTS = {"zeros_like": 0, "empty_like": 0, "ones_like": 1, "zero_": 0}
+_FLAT_FORMATS = (None, torch.preserve_format, torch.contiguous_format)
+_SCALARS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+@dataclasses.dataclass
+class Operation:
+    """One call whose tensors all line up with `first`."""
+
+    function: Any
+    name: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    first: GlobalTensor
+    in_place: bool
+
+    @property
+    def storage(self) -> Storage:
+        return self.first._anyshard_view.cell.storage
+
+    @property
+    def values(self) -> tuple[Any, ...]:
+        return (*self.args, *self.kwargs.values())
+
+    def mapped(self, change: Any) -> tuple[list[Any], dict[str, Any]]:
+        return [change(value) for value in self.args], {key: change(value) for key, value in self.kwargs.items()}
+
+    def lines_up(self, value: Any) -> bool:
+        storage = storage_behind(value)
+        is_alike = storage is not None and storage.ledger is self.storage.ledger and storage.split == self.storage.split
+        return is_alike and value._anyshard_view.shape == self.first._anyshard_view.shape
+
+    def part_of(self, value: Any) -> Any:
+        if isinstance(value, GlobalTensor):
+            return value._anyshard_view.cell.storage.part
+        return self.storage.split.cut(value) if is_dense(value) else value
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() > 0
+
+
+def plan(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], in_place: bool) -> Operation | None:
+    """None if it needs whole tensors. Beside a plain tensor the result is plain too, since ranks may differ in that."""
+    values = (*args, *kwargs.values())
+    first = args[0] if in_place else next(value for value in values if isinstance(value, GlobalTensor))
+    if storage_behind(first) is None or not first._anyshard_view.shape or "out" in kwargs:
+        return None
+    if kwargs.get("memory_format") not in _FLAT_FORMATS or (name == "where" and len(values) < 3):
+        return None
+    operation = Operation(function, name, args, kwargs, first, in_place)
+    for value in values:
+        if isinstance(value, GlobalTensor):
+            _refuse_while_reducing(value, in_place and value is first)
+        if isinstance(value, torch.Tensor):
+            is_scalar = not isinstance(value, GlobalTensor) and not value.dim()
+            if not (is_scalar or operation.lines_up(value) or (in_place and value.layout == torch.strided)):
+                return None
+        elif not isinstance(value, _SCALARS):
+            return None
+    return operation
+
+
+def _refuse_while_reducing(tensor: GlobalTensor, is_written: bool) -> None:
+    storage = tensor._anyshard_view.cell.storage
+    if storage.is_gradient:
+        storage.ledger.refuse_while_reducing(storage, "edited" if is_written else "computed with")
+
+
+def compute(operation: Operation) -> Any:
+    """Out of place."""
+    args, kwargs = operation.mapped(operation.part_of)
+    with outside_autograd():
+        part = operation.function(*args, **kwargs)
+        if part is operation.storage.part:
+            return operation.first
+        if part is NotImplemented:
+            return part
+        if operation.name == "empty_like":
+            part.zero_()
+        storage = operation.storage.ledger.create(operation.storage.split, part, _recipe(operation, part))
+        return make(View(Cell(storage), operation.first._anyshard_view.shape))
+
+
+def edit(operations: Sequence[Operation], at_once: Any = None) -> None:
+    """In place. `at_once` does them all in one call, for when no recipes are needed."""
+    ledger, name = operations[0].storage.ledger, operations[0].name
+    cost = sum(ledger.cost_of_writing(each.storage) for each in operations)
+    if len(operations) == 1:
+        cost += _line_up(operations[0])
+    for operation in operations:
+        whole.announce_write(operation.storage)
+        if (base := operation.first._anyshard_view.base) is not None:
+            base.count_write()
+    operands = [storage for each in operations for value in each.values if (storage := storage_behind(value))]
+    is_direct = not ledger.can_afford(cost) and ledger.try_writing(f"{name}()", operands, _details(operations))
+    try:
+        with outside_autograd():
+            if is_direct and at_once is not None:
+                at_once()
+            for operation in () if is_direct and at_once is not None else operations:
+                _edit_part(operation, is_direct)
+    finally:
+        if is_direct:
+            ledger.publish()
+
+
+def _details(operations: Sequence[Operation]) -> Any:
+    return [recipes.spell([v for v in each.values if not isinstance(v, GlobalTensor)]) for each in operations]
+
+
+def _line_up(operation: Operation) -> int:
+    """Makes plain tensors of the operands that are split otherwise. Returns their bytes."""
+    shape, total = operation.first._anyshard_view.shape, 0
+
+    def lined_up(value: Any) -> Any:
+        nonlocal total
+        if not isinstance(value, torch.Tensor) or operation.lines_up(value):
+            return value
+        value = whole.value_of(value, f"{operation.name}()")
+        total += shape.numel() * value.element_size() * bool(value.dim())
+        return value.expand(shape) if value.dim() else value
+
+    operation.args, operation.kwargs = operation.mapped(lined_up)
+    return total
+
+
+def _edit_part(operation: Operation, is_direct: bool) -> None:
+    storage = operation.storage
+    if not all(operation.lines_up(value) for value in operation.values if isinstance(value, GlobalTensor)):
+        # A meeting has made one of them whole in the meantime.
+        whole.run(operation.function, operation.name, operation.args, operation.kwargs, [operation.first])
+        return
+    args, kwargs = operation.mapped(operation.part_of)
+    if not is_direct:
+        # Torch checks the arguments first, so that a recipe never holds a step that failed.
+        empty, empty_keywords = operation.mapped(lambda value: _emptied(operation.part_of(value)))
+        operation.function(*empty, **empty_keywords)
+        kept = sum(
+            storage.nbytes for value in operation.values if not isinstance(value, GlobalTensor) and is_dense(value)
+        )
+        storage.ledger.note_write(storage, _recipe(operation, storage.part), kept)
+    operation.function(*args, **kwargs)
+
+
+def _emptied(value: Any) -> Any:
+    return value.new_empty(0) if is_dense(value) else value
+
+
+def _recipe(operation: Operation, result: torch.Tensor) -> Recipe:
+    def ingredient(value: Any) -> Any:
+        if isinstance(value, GlobalTensor):
+            return value._anyshard_view.cell.storage.recipe
+        if not isinstance(value, torch.Tensor):
+            return value
+        copy = value.detach().clone(memory_format=torch.contiguous_format)
+        return Literal.of(copy.view(-1)) if value.dim() else copy
+
+    name, place = operation.name.removeprefix("_foreach_"), {"dtype": result.dtype, "device": result.device}
+    args, kwargs = operation.mapped(ingredient)
+    if name in _CONSTANTS or name in ("fill_", "full_like"):
+        given = [*args[1:], *(kwargs[key] for key in ("value", "fill_value") if key in kwargs)]
+        return Step.of(recipes.filled, [_CONSTANTS[name] if name in _CONSTANTS else given[0]], place)
+    source = (
+        operation.args[1] if name == "copy_" and len(args) > 1 else operation.first if name in _KEEP_THE_VALUE else None
+    )
+    if source is not None and is_dense(source):
+        recipe = args[1] if name == "copy_" else operation.storage.recipe
+        moved = Step.of(torch.Tensor.to, [recipe], place)
+        # With its source's id, a backup that is put back counts as no change.
+        return dataclasses.replace(moved, id=recipe.id) if source.dtype == result.dtype else moved
+    return Step.of(operation.function, args, kwargs, operation.in_place)

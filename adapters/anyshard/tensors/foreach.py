@@ -1,0 +1,111 @@
+"""torch's functions on lists of tensors. They run in one call where the parts line up, and else tensor by tensor."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+
+from anyshard.tensors import elementwise, recipes, reductions, whole
+from anyshard.tensors.tensor import GlobalTensor, replaced, requires_grad, storage_behind, tensors_in
+
+Run = Callable[[Any, str, Sequence[Any], Mapping[str, Any]], Any]
+
+
+class _OnOneTensor:
+    """A function on lists, for one item of each."""
+
+    def __init__(self, function: Any, lists: Sequence[bool]) -> None:
+        self._function, self._lists, self.__name__ = function, lists, function.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._function(*([value] if is_list else value for value, is_list in zip(args, self._lists)), **kwargs)
+        return result[0] if result else args[0]
+
+
+def run(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], run_one: Run) -> Any:
+    records = torch.is_grad_enabled() and any(map(requires_grad, tensors_in(args, kwargs)))
+    if name == "_foreach_norm" and not records and (norms := _norms(function, args, kwargs)) is not None:
+        return norms
+    if name.startswith("_amp_foreach") and _unscale(function, *args):
+        return None
+    lists = [isinstance(value, (list, tuple)) and len(value) > 0 for value in args]
+    one = _OnOneTensor(function, lists)
+    rows = [
+        [value[index] if is_list else value for value, is_list in zip(args, lists)] for index in range(len(args[0]))
+    ]
+    if not name.startswith("_foreach_"):  # a fused optimizer kernel, which writes to several of them
+        for row in rows:
+            whole.run(one, name, row, kwargs, tensors_in(row, {}))
+        return None
+    if name.endswith("_") and not records and _edit_at_once(function, one, rows, args, kwargs):
+        return args[0]
+    results = [run_one(one, name, row, kwargs) for row in rows]
+    return args[0] if name.endswith("_") else tuple(results)
+
+
+def _edit_at_once(function: Any, one: Any, rows: list[list[Any]], args: Sequence[Any], kwargs: Any) -> bool:
+    name = function.__name__
+    if name.removeprefix("_foreach_")[:-1] not in elementwise.NAMES:
+        return False
+    ours, others = [], []
+    for row in rows:
+        operation = elementwise.plan(one, name, row, kwargs, True) if isinstance(row[0], GlobalTensor) else None
+        if operation and all(operation.lines_up(value) for value in row if elementwise.is_dense(value)):
+            ours.append(operation)
+        elif any(isinstance(value, GlobalTensor) for value in row):
+            return False
+        else:
+            others.append(row)
+    if len({operation.storage.ledger for operation in ours}) != 1:
+        return False
+
+    def at_once() -> None:
+        # Up to torch 2.1 these kernels skip their last launch if the last tensor is empty.
+        parts = [each.mapped(each.part_of)[0] for each in ours if each.storage.part.numel()]
+        if parts:
+            columns = zip(zip(*parts), args)
+            function(*(list(column) if isinstance(arg, (list, tuple)) else arg for column, arg in columns), **kwargs)
+
+    elementwise.edit(ours, at_once)
+    for row in others:
+        one(*row, **kwargs)
+    return True
+
+
+def _norms(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.Tensor, ...] | None:
+    results: dict[int, torch.Tensor] = {}
+    batches: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
+    for index, tensor in enumerate(args[0]):
+        storage = storage_behind(tensor)
+        reduction = storage and reductions.parse("_foreach_norm", args[1:], kwargs, storage.dtype)
+        if storage and reduction:
+            batches[reduction, storage.ledger, storage.split.group_id, storage.dtype, storage.device][index] = storage
+        else:
+            results[index] = function([whole.value_of(tensor, "_foreach_norm()")], *args[1:], **kwargs)[0]
+    for (reduction, *_), storages in batches.items():
+        results.update(zip(storages, reductions.reduce(reduction, list(storages.values()), "_foreach_norm()")[0]))
+    return tuple(results[index] for index in range(len(args[0])))
+
+
+def _unscale(function: Any, gradients: Sequence[torch.Tensor], found_inf: torch.Tensor, scale: torch.Tensor) -> bool:
+    """A loss scaler's one pass over the gradients. Each rank must hear of an overflow in any part."""
+    storages: list[Any] = [storage_behind(each) for each in gradients if isinstance(each, GlobalTensor)]
+    if not all(storages) or len({storage.ledger for storage in storages}) != 1:
+        return False
+    ledger, topology = storages[0].ledger, storages[0].split.topology
+    if not ledger.try_writing("unscale_()", storages, recipes.spell(scale)):
+        return False
+    try:
+        for storage in storages:
+            whole.announce_write(storage)
+        parts = replaced(list(gradients), lambda tensor: tensor._anyshard_view.cell.storage.part)
+        if filled := [part for part in parts if part.numel()]:
+            function(filled, found_inf, scale)
+        found_inf.copy_(topology.everyone.all_reduce(found_inf.to(topology.device), dist.ReduceOp.MAX))
+    finally:
+        ledger.publish()
+    return True

@@ -1,0 +1,369 @@
+"""Keeps the ranks' global tensors in step, though any rank may run code that the others do not.
+
+Between two meetings a rank writes without asking, and keeps the agreed parts for the others to read. At a meeting they
+compare recipes. What all have in common becomes the agreed value. What differs becomes whole on the ranks that have it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable, NamedTuple
+
+import torch
+
+from anyshard.errors import ShardingError, some_of
+from anyshard.ranks.ballot import connect_hosts
+from anyshard.ranks.channel import Channel
+from anyshard.ranks.meetings import Meetings, Point, Urgency
+from anyshard.ranks.topology import Topology
+from anyshard.tensors import recipes
+from anyshard.tensors.recipes import ABSENT, Agreed, Literal, Recipe
+from anyshard.tensors.serving import Server
+from anyshard.tensors.slow_path import SlowPath
+from anyshard.tensors.storage import Split, Storage
+from anyshard.versions import groups
+from anyshard.versions.autograd import is_backward_running, outside_autograd
+
+# Kept for other ranks between meetings: this share of a rank's weights, or these bytes if that is more.
+_SHARE_KEPT, _LEAST_KEPT = 1 / 64, 1 << 18
+_LONGEST_RECIPE = 64
+
+
+class _Report(NamedTuple):
+    written: dict[int, Any]
+    new: list[Any]
+    dead: list[int]
+    is_irregular: bool
+    key: Any
+
+
+class Ledger:
+    """One for all models on a process group."""
+
+    def __init__(self, topology: Topology) -> None:
+        team = topology.everyone
+        try:
+            channel = Channel(connect_hosts(topology.roll_call), team.ranks, team.rank)
+        except ConnectionError as error:
+            raise ShardingError(f"Global parameters need a side channel between the ranks. {error}") from error
+        self.meetings, self._server = Meetings(channel, topology.roll_call.timeout), Server(channel, topology.device)
+        self._group, self._size, self._thread = weakref.ref(team.group), team.size, threading.get_ident()
+        self.meetings.stay_until_all_end(groups.timeout_of(team.group), lambda: groups.hang_up(self._group()))
+        channel.start()
+        self.slow_path = SlowPath()
+        #: For a value of which nothing is known.
+        self.own_recipe = Recipe(("own", team.rank))
+        self._sources: dict[Storage, Callable[[], bool | None]] = {}
+        #: This rank has done something since the last backward that the others may not have. After a meeting: any has.
+        self.is_irregular = False
+        #: Each ends a loan of memory, and takes in what was written there.
+        self.loans: list[Callable[[], None]] = []
+        self._direct_writes, self._keys_agree = 0, True
+        self._names, self._serials = itertools.count(), itertools.count()
+        self._named: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+        self._new: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+        self._written: dict[int, Storage] = {}
+        self._preserved: set[int] = set()
+        self._diverged: dict[int, Storage] = {}
+        self._dead: list[int] = []
+        self._deaths: collections.Counter[int] = collections.Counter()
+        self._kept = 0
+        self._gradients: set[int] = set()
+        self._reducers: set[object] = set()
+
+    # Making and writing
+
+    def create(self, split: Split, part: torch.Tensor, recipe: Recipe) -> Storage:
+        storage = self._new[next(self._serials)] = Storage(self, split, part, recipe)
+        self._bound_recipe(storage)
+        return storage
+
+    def create_agreed(self, split: Split, part: torch.Tensor, is_gradient: bool = False) -> Storage:
+        """Only within `together`, and in the same order on all ranks."""
+        storage = Storage(self, split, part, ABSENT)
+        storage.is_gradient = is_gradient
+        self._give_name(storage)
+        return storage
+
+    def cost_of_writing(self, storage: Storage) -> int:
+        return 0 if storage.name is None or storage.name in self._preserved else storage.nbytes // self._size
+
+    def can_afford(self, nbytes: int) -> bool:
+        allowance = max(_SHARE_KEPT * self.slow_path.model_bytes / self._size, _LEAST_KEPT)
+        return not nbytes or self._kept + nbytes <= allowance
+
+    def note_write(self, storage: Storage, recipe: Recipe, kept: int = 0, replaces_part: bool = False) -> None:
+        """Call it before the part changes. `kept` is the bytes that the recipe holds on to."""
+        self._kept += kept
+        if storage.name is not None:
+            if storage.name not in self._preserved and not replaces_part:
+                self._kept += self.cost_of_writing(storage)
+                self._server.preserve(storage.name)
+            self._preserved.add(storage.name)
+            self._written[storage.name] = storage
+        storage.recipe = recipe
+        self._bound_recipe(storage)
+
+    def watch_source(self, storage: Storage, source: torch.Tensor | None) -> None:
+        """Unsharded, it would go on sharing the memory of the plain tensor that was assigned to it."""
+        self._sources.pop(storage, None)
+        if source is not None and not source.is_inference():
+            base, version = weakref.ref(source if source._base is None else source._base), source._version
+            self._sources[storage] = lambda: None if (alive := base()) is None else alive._version != version
+
+    def _check_sources(self) -> None:
+        for storage, has_changed in list(self._sources.items()):
+            if (verdict := has_changed()) is not False:
+                del self._sources[storage]
+            if verdict:
+                raise ShardingError(
+                    f"A plain tensor was assigned to {storage.label} and edited later, but a sharded tensor cannot "
+                    "share its memory. Assign it again after each edit, or assign a clone."
+                )
+
+    def _bound_recipe(self, storage: Storage) -> None:
+        if storage.recipe.depth > _LONGEST_RECIPE:
+            storage.recipe = Literal(storage.recipe.id, self.read_alone(storage))
+
+    # Reading
+
+    def read(self, storages: Sequence[Storage], call: str) -> list[torch.Tensor]:
+        """The flat values. Each is a copy, unless that storage is whole on this rank."""
+        shared = [storage for storage in storages if storage.whole is None]
+        self.slow_path.note(sum(storage.nbytes for storage in shared), call)
+        is_together = bool(shared) and self.try_together(call, shared)
+        with outside_autograd():
+            return [
+                each.whole
+                if each.whole is not None
+                else each.split.gather(each.part)
+                if is_together
+                else self.read_alone(each)
+                for each in storages
+            ]
+
+    def moment_of(self, storage: Storage) -> tuple[int, int]:
+        """It changes whenever the value may have."""
+        return storage.writes, self._direct_writes
+
+    def read_alone(self, storage: Storage) -> torch.Tensor:
+        if storage.whole is not None:
+            return storage.whole
+        self.refuse_while_reducing(storage, "read by only some ranks")
+        recipe, split, fetched, known = storage.recipe, storage.split, dict[int, torch.Tensor](), {}
+        with outside_autograd():
+            for source in recipes.sources_of(recipe, set()):
+                if source.id not in fetched:
+                    fetched[source.id] = self._server.fetch(source, split, self.meetings.timeout)
+                known[id(source)] = fetched[source.id]
+            whole = recipes.replay(recipe, split.numel, known)
+            return whole.to(storage.device, storage.dtype, copy=not isinstance(recipe, Agreed))  # type: ignore[no-any-return]
+
+    # Meeting
+
+    def try_together(self, call: str, operands: Sequence[Storage], details: Any = None) -> bool:
+        """Whether all ranks are about to do this to the same tensors. If so, those are shared and agreed on."""
+        return self.meet(Point(Urgency.READ, call, _key(operands, details)), operands)
+
+    def try_writing(self, call: str, operands: Sequence[Storage], details: Any) -> bool:
+        """As `try_together`. If so, write the parts directly, and then call `publish`."""
+        return self.meet(Point(Urgency.READ, call, _key(operands, details)), operands, publishes=False)
+
+    def meet(self, point: Point, operands: Sequence[Storage] = (), publishes: bool = True, key: Any = None) -> bool:
+        if point.urgency < Urgency.REQUIRED and not self._can_meet():
+            return False
+        while self.loans and point.urgency > Urgency.READ:
+            self.loans.pop()()
+        # Operands first: of two tensors with one value, they must be the ones that are matched.
+        new = list(dict.fromkeys([*(each for each in operands if each.name is None), *self._new.values()]))
+        dead = sorted(self._dead[: len(self._dead)])
+        written = {name: storage.recipe.id for name, storage in self._written.items()}
+        reports = self.meetings.meet(
+            point, _Report(written, [each.recipe.id for each in new], dead, self.is_irregular, key)
+        )
+        if reports is None:
+            return False
+        del self._dead[: len(dead)]
+        self.is_irregular = any(report.is_irregular for report in reports)
+        self._keys_agree = all(report.key == key for report in reports)
+        self._agree(reports, self._reconcile(reports, new) if len(reports) > 1 else new)
+        if point.urgency > Urgency.READ and self._diverged:
+            self._share_again()
+        if publishes:
+            self.publish()
+        return True
+
+    def publish(self) -> None:
+        self._server.publish(self._gradients if self._reducers else None)
+
+    @contextlib.contextmanager
+    def together(self, call: str, key: Any = None) -> Iterator[bool]:
+        """All ranks must come, with the same weights and gradients. In this block they may write the parts directly.
+
+        It gives whether their keys are equal.
+        """
+        self.meet(Point(Urgency.REQUIRED, call), publishes=False, key=key)
+        try:
+            self.refuse_diverged(call)
+            self._check_sources()
+            self._direct_writes += 1
+            yield self._keys_agree
+        finally:
+            self.publish()
+
+    @property
+    def has_diverged(self) -> bool:
+        return bool(self._diverged)
+
+    @property
+    def has_diverged_weights(self) -> bool:
+        return any(not storage.is_gradient for storage in self._diverged.values())
+
+    def refuse_diverged(self, call: str) -> None:
+        if self._diverged:
+            labels = [storage.label for _, storage in sorted(self._diverged.items())]
+            raise ShardingError(
+                f"{call} finds that the ranks have different values of {some_of(labels)}, and a sharded model has "
+                "only one. Make the same edits with the same seed on every rank, or follow them with dist.broadcast."
+            )
+
+    def _can_meet(self) -> bool:
+        """Company leads to collectives, which need the process group and the thread that makes all others."""
+        return groups.is_alive(self._group()) and (threading.get_ident() == self._thread or is_backward_running())
+
+    def _reconcile(self, reports: list[_Report], new: list[Storage]) -> list[Storage]:
+        """Makes whole what differs between the ranks. Returns the new storages that all have."""
+        counts = [collections.Counter(report.new) for report in reports]
+        common = functools.reduce(collections.Counter.__and__, counts)
+        names = {name for report in reports for name in report.written}
+        suspects = sorted(name for name in names if len({report.written.get(name, name) for report in reports}) > 1)
+        if not suspects and all(count == common for count in counts):
+            return new
+        shared = []
+        for storage in new:
+            common[storage.recipe.id] -= 1
+            if common[storage.recipe.id] >= 0:
+                shared.append(storage)
+            else:
+                storage.whole, storage.part = self.read_alone(storage), None
+        differing = self._differing({name: self._named.get(name) for name in suspects})
+        for name in differing:
+            if (storage_or_none := self._named.get(name)) is not None and storage_or_none.part is not None:
+                storage_or_none.whole = self.read_alone(storage_or_none)
+        if differing:
+            self.meetings.meet(Point(Urgency.REQUIRED, "Comparing tensors"))  # all have read by then
+        for name in differing:
+            self._part_ways(name)
+        return shared
+
+    def _differing(self, storages: dict[int, Storage | None]) -> list[int]:
+        """Different recipes may still give one value, as when a rank has put a backup back."""
+        mine = [
+            "dead"
+            if each is None
+            else recipes.checksum(None if each.part is None and each.whole is None else self.read_alone(each))
+            for each in storages.values()
+        ]
+        everyones = self.meetings.meet(Point(Urgency.REQUIRED, "Comparing tensors"), mine) or []
+        return [name for name, *values in zip(storages, *everyones) if len(set(values)) > 1 or "dead" in values]
+
+    def _part_ways(self, name: int) -> None:
+        storage = self._named.get(name)
+        self._written.pop(name, None)
+        if storage is not None and storage.label is not None:
+            self._diverged[name] = storage
+            return
+        self._server.parts.pop(name, None)
+        if storage is not None:
+            del self._named[name]
+            storage.name = storage.part = None
+
+    def _share_again(self) -> None:
+        diverged = dict(sorted(self._diverged.items()))
+        for name in diverged.keys() - set(self._differing(dict(diverged))):
+            self._share(storage := self._diverged.pop(name))
+            self.serve(storage)
+
+    def _share(self, storage: Storage) -> None:
+        if storage.whole is not None:
+            storage.part.copy_(storage.split.cut(storage.whole))
+            self.watch_source(storage, storage.whole)
+        storage.whole = None
+
+    def _agree(self, reports: list[_Report], new: list[Storage]) -> None:
+        self._server.round += 1
+        for name, storage in self._written.items():
+            if storage.whole is not None and name not in self._diverged:
+                self._share(storage)
+            self.serve(storage)
+        for storage in sorted(new, key=lambda each: repr(each.recipe.id)):
+            self._give_name(storage)
+        for name in (name for report in reports for name in report.dead):
+            self._deaths[name] += self._size // len(reports)
+            if self._deaths[name] == self._size:  # until then, another rank may read this one's part
+                del self._deaths[name]
+                self._server.parts.pop(name, None)
+                self._gradients.discard(name)
+        self._new.clear()
+        self._written.clear()
+        self._preserved.clear()
+        self._kept = 0
+
+    def _give_name(self, storage: Storage) -> None:
+        name = storage.name = next(self._names)
+        self._named[name], storage.on_death = storage, self._dead.append
+        if storage.is_gradient:
+            self._gradients.add(name)
+        self.serve(storage)
+
+    def serve(self, storage: Storage) -> None:
+        """Its part is the agreed value from now on."""
+        assert storage.name is not None
+        self._server.parts[storage.name] = storage.part
+        storage.recipe = ABSENT if storage.part is None else Agreed(storage.name, storage.dtype, storage.device)
+
+    # While gradients are being reduced, their parts change with no meeting
+
+    @property
+    def is_reducing(self) -> bool:
+        return bool(self._reducers)
+
+    def start_reducing(self, reducer: object) -> None:
+        self._reducers.add(reducer)
+        self.publish()
+
+    def stop_reducing(self, reducer: object) -> None:
+        self._reducers.discard(reducer)
+        self._direct_writes += 1
+        self.publish()
+
+    def refuse_while_reducing(self, storage: Storage, action: str) -> None:
+        if storage.is_gradient and self._reducers:
+            raise ShardingError(
+                f"During backward {storage.label} is being averaged, so it cannot be {action}. Do that after "
+                "backward, or in a hook from register_hook or register_post_accumulate_grad_hook."
+            )
+
+
+def _key(operands: Sequence[Storage], details: Any) -> bytes:
+    """It tells two equal tensors from one that is given twice."""
+    positions: dict[Storage, int] = {}
+    return recipes.digest(([(s.name, s.recipe.id, positions.setdefault(s, len(positions))) for s in operands], details))
+
+
+_BY_GROUP: weakref.WeakKeyDictionary[Any, Ledger] = weakref.WeakKeyDictionary()
+
+
+def ledger_of(topology: Topology) -> Ledger:
+    """Call it on all ranks."""
+    group = topology.everyone.group
+    if group not in _BY_GROUP:
+        _BY_GROUP[group] = Ledger(topology)
+    _BY_GROUP[group].meetings.timeout = topology.roll_call.timeout
+    return _BY_GROUP[group]

@@ -1,0 +1,196 @@
+"""What tensors do apart from computing: aliases, copies, pickles and their place in autograd."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyshard.tensors import lending, whole
+from anyshard.tensors.tensor import Cell, GlobalTensor, View, make, replaced, requires_grad, storage_behind
+from anyshard.versions.subclasses import as_plain_tensors, write_data
+
+UNSERVED = object()
+
+
+def alias(tensor: GlobalTensor, keeps_version: bool) -> torch.Tensor:
+    view = tensor._anyshard_view
+    if view.plain is not None or view.cell.storage.ledger is None:  # whole on every rank, so it can be plain
+        plain = whole.value_of(tensor, "detach()")
+        return plain.detach() if keeps_version else plain.data
+    return make(View(view.cell, view.shape, view.window, view.base if keeps_version else None))  # type: ignore[no-any-return]
+
+
+def _detach_(function: Any, tensor: GlobalTensor) -> GlobalTensor:
+    view = tensor._anyshard_view
+    view.formula, view.plain = None, None if view.plain is None else view.plain.detach()
+    with as_plain_tensors():
+        return tensor if tensor.is_leaf and not tensor.requires_grad else function(tensor)  # type: ignore[no-any-return]
+
+
+def _gradient(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """The attribute, and `torch.autograd.grad`."""
+    if function is torch.autograd.grad:
+        return differentiate(function, *args, **kwargs)
+    view = args[0]._anyshard_view
+    return view.gradient if view.plain is None else view.plain.grad
+
+
+def differentiate(function: Any, outputs: Any, inputs: Any, *rest: Any, **kwargs: Any) -> Any:
+    """The gradients are this rank's own and whole, as under DDP."""
+    as_plain = functools.partial(
+        replaced, change=lambda tensor: whole.run(lambda t: t.view_as(t).clone(), "grad", [tensor], {})
+    )
+    inputs = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
+    found = function(as_plain(outputs), [graph_input(each) for each in inputs], *as_plain(rest), **as_plain(kwargs))
+    return tuple(
+        gradient.to(each.device, each.dtype) if gradient is not None and isinstance(each, GlobalTensor) else gradient
+        for gradient, each in zip(found, inputs)
+    )
+
+
+def graph_input(tensor: Any) -> Any:
+    """What stands for it in autograd's graphs."""
+    if not isinstance(tensor, GlobalTensor):
+        return tensor
+    view = tensor._anyshard_view
+    return view.weight.leaf() if view.weight is not None else _in_a_graph(tensor)
+
+
+def _in_a_graph(tensor: GlobalTensor) -> torch.Tensor:
+    plain = tensor._anyshard_view.plain
+    return whole.stand_for_plain(tensor, whole.value_of(tensor, "autograd")) if plain is None else plain
+
+
+def _pickled(tensor: GlobalTensor, protocol: int) -> Any:
+    """As a plain whole tensor on the CPU, so that the file opens without us."""
+    plain = lending.lend(torch.Tensor.detach, "__reduce_ex__", tensor)
+    if isinstance(tensor, nn.Parameter):
+        plain = nn.Parameter(plain, requires_grad(tensor))
+    vars(plain).update(_attributes(tensor))
+    return plain.requires_grad_(requires_grad(tensor)).__reduce_ex__(protocol)
+
+
+def _attributes(tensor: GlobalTensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("_anyshard")}
+
+
+class GlobalCopy(GlobalTensor, nn.Parameter):  # type: ignore[misc]
+    """A copy of a model's parameter. It stays sharded until autograd needs a gradient of it."""
+
+
+def _copied(tensor: GlobalTensor, memo: dict[int, Any]) -> Any:
+    result = tensor.detach().clone()
+    if isinstance(tensor, nn.Parameter):
+        result = (
+            make(result._anyshard_view, GlobalCopy) if isinstance(result, GlobalTensor) else nn.Parameter(result, False)
+        )
+    memo[id(tensor)] = result.requires_grad_(requires_grad(tensor))
+    vars(result).update(copy.deepcopy(_attributes(tensor), memo))
+    return result
+
+
+def _shown(tensor: GlobalTensor, **_: Any) -> str:
+    plain = whole.value_of(tensor, "repr()").detach()
+    return repr(nn.Parameter(plain, requires_grad(tensor)) if isinstance(tensor, nn.Parameter) else plain)
+
+
+def _type(function: Any, tensor: GlobalTensor, dtype: Any = None, **kwargs: Any) -> Any:
+    if dtype is None:
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).type()
+    return tensor.to(dtype, **kwargs) if isinstance(dtype, torch.dtype) else UNSERVED
+
+
+def _version(function: Any, tensor: GlobalTensor) -> int:
+    view = tensor._anyshard_view
+    return view.cell.storage.writes if view.base is None else view.base.version()
+
+
+def assign_data(tensor: GlobalTensor, value: torch.Tensor) -> None:
+    """`tensor.data = value`, for one that is no model's parameter."""
+    view = tensor._anyshard_view
+    if view.cell.storage.label is not None and view.window is None:  # such as `p.grad.data = ...`
+        assign_in_place(tensor, value)
+        return
+    if isinstance(value, GlobalTensor) and value._anyshard_view.plain is None and view.plain is None:
+        other = value._anyshard_view
+        view.cell, view.shape, view.window = other.cell, other.shape, other.window
+    else:
+        value = whole.value_of(value, ".data")
+        view.cell, view.shape, view.window = (
+            Cell(whole.private(value.reshape(-1), view.cell.storage)),
+            value.shape,
+            None,
+        )
+        if view.plain is not None:
+            view.plain.data = view.of(view.cell.storage.whole)  # type: ignore[arg-type]
+    with as_plain_tensors():
+        write_data(tensor, make(View(view.cell, view.shape, view.window)))
+
+
+def assign_in_place(tensor: GlobalTensor, value: torch.Tensor) -> None:
+    """A model's weights and gradients stay in their storage. What aliased the old value gets a copy of that."""
+    view, storage = tensor._anyshard_view, tensor._anyshard_view.cell.storage
+    if (value.shape, value.dtype, value.device) != (view.shape, storage.dtype, storage.device):
+        raise whole.refuse_reshaping(str(storage.label), "Assigning to .data")
+    if isinstance(value, GlobalTensor) and (other := value._anyshard_view).cell.storage is storage and not other.window:
+        return
+    old, view.cell = weakref.ref(view.cell), Cell(storage)
+    detach_aliases(old())
+    with torch.no_grad():
+        tensor.data.copy_(value)
+    adopt_aliases(view, value)
+    storage.ledger.watch_source(storage, None if isinstance(value, GlobalTensor) else value)
+
+
+def detach_aliases(cell: Cell | None) -> None:
+    if cell is not None:
+        old = cell.storage
+        if old.whole is not None:
+            cell.storage = whole.private(old.whole.clone(), old)
+        else:
+            cell.storage = old.ledger.create(old.split, old.part.clone(), old.recipe)
+
+
+def adopt_aliases(view: View, value: torch.Tensor) -> None:
+    """`view` has just been given the value of `value`. From now on they share it, if that is no model's own."""
+    other = storage_behind(value)
+    if other is not None and other.label is None and other.split == view.cell.storage.split:
+        cell = value._anyshard_view.cell  # type: ignore[attr-defined]
+        cell.storage, view.cell = view.cell.storage, cell
+
+
+def _assign_gradient(tensor: GlobalTensor, gradient: torch.Tensor | None) -> None:
+    view = tensor._anyshard_view
+    if view.plain is None:
+        view.gradient = gradient
+    else:
+        view.plain.grad = None if gradient is None else whole.value_of(gradient, ".grad")
+
+
+GlobalTensor.data = property(lambda tensor: alias(tensor, keeps_version=False), assign_data)  # type: ignore[assignment]
+GlobalTensor.grad = property(lambda tensor: _gradient(None, tensor), _assign_gradient)  # type: ignore[assignment]
+
+# Also ahead of those of `nn.Parameter`, which do not ask `__torch_function__`.
+GlobalTensor.__reduce_ex__, GlobalTensor.__deepcopy__, GlobalTensor.__repr__ = _pickled, _copied, _shown  # type: ignore[assignment, method-assign]
+
+#: By name. Each gets the function and its arguments.
+HANDLERS: dict[str, Any] = {
+    "detach": lambda function, tensor: alias(tensor, keeps_version=True),
+    "data": lambda function, tensor: alias(tensor, keeps_version=False),
+    "detach_": _detach_,
+    "grad": _gradient,
+    "__iter__": lambda function, tensor: iter(tensor.unbind()),
+    "type": _type,
+    "_version": _version,
+    "storage_offset": lambda function, tensor: (tensor._anyshard_view.window or (0, 0, 0))[2],
+    "record_stream": lambda *args: None,
+    **dict.fromkeys(
+        ("register_hook", "retain_grad", "register_post_accumulate_grad_hook"),
+        lambda function, tensor, *rest: function(_in_a_graph(tensor), *rest),
+    ),
+}

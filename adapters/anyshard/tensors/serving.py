@@ -1,0 +1,115 @@
+"""Gives other ranks this rank's parts, as they were when all last met, and fetches theirs.
+
+No rank can be past that meeting's round while another still reads, since the next meeting needs all of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+
+from anyshard.errors import ShardingError, name_ranks
+from anyshard.ranks.channel import FIRST_FREE_TAG, Channel
+from anyshard.tensors.recipes import Agreed
+from anyshard.tensors.storage import Split
+
+_TAGS = 1 << 30
+
+
+@dataclasses.dataclass
+class _Fetch:
+    target: torch.Tensor
+    answered: threading.Event = dataclasses.field(default_factory=threading.Event)
+    #: Waits for the bytes. None if the other rank no longer has them.
+    finish: Callable[[], None] | None = None
+
+
+class Server:
+    def __init__(self, channel: Channel, device: torch.device) -> None:
+        self._channel, self._lock, self._listing = channel, threading.Lock(), threading.Lock()
+        self.parts: dict[int, torch.Tensor | None] = {}
+        self.round = 0
+        self._index_of = {rank: index for index, rank in enumerate(channel.ranks)}
+        self._ready_round, self._withheld = 0, set[int]()
+        self._postponed: list[tuple[int, Any]] = []
+        self._fetches: dict[int, _Fetch] = {}
+        self._tags = itertools.count()
+        # The computation may be waiting, in a collective, for the very rank that asks.
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        channel.handlers.update(fetch=self._on_request, part=self._on_answer)
+
+    def publish(self, withheld: set[int] | None = None) -> None:
+        """This round's parts are in place, but for those that are `withheld`, which are still being computed."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with self._listing:
+            self._ready_round, self._withheld = self.round, withheld or set()
+            postponed, self._postponed = self._postponed, []
+        for request in postponed:
+            self._on_request(*request)
+
+    def preserve(self, name: int) -> None:
+        """Before this rank writes to a part that others may yet ask for."""
+        with self._lock, self._on_own_stream():
+            part = self.parts[name]
+            self.parts[name] = None if part is None else part.clone()
+        if self._stream is not None:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+
+    def fetch(self, source: Agreed, split: Split, timeout: float) -> torch.Tensor:
+        whole, fetches = torch.empty(split.numel, dtype=source.dtype, device="cpu"), {}
+        for rank, start, stop in split.spans:
+            if rank != split.topology.shard.rank:
+                peer, tag = self._index_of[split.topology.shard.ranks[rank]], FIRST_FREE_TAG + next(self._tags) % _TAGS
+                fetches[peer] = self._fetches[tag] = _Fetch(whole[start:stop].view(torch.uint8))
+                self._channel.send(peer, "fetch", (tag, self.round, source.id))
+        if split.stop > split.start:
+            whole[split.start : split.stop] = self._on_host(source.id)
+        for peer, fetch in fetches.items():
+            if not self._channel.wait(fetch.answered, timeout) or fetch.finish is None:
+                raise ShardingError(_unanswered([self._channel.ranks[peer]], fetch.answered.is_set(), timeout))
+            fetch.finish()
+        return whole.to(source.device)
+
+    def _on_own_stream(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+    def _on_host(self, name: int) -> Any:
+        with self._lock, self._on_own_stream():
+            part = self.parts.get(name)
+            return None if part is None else part.to("cpu", copy=True)
+
+    def _on_request(self, peer: int, request: tuple[int, int, int]) -> None:
+        with self._listing:
+            if request[1] > self._ready_round or request[2] in self._withheld:
+                self._postponed.append((peer, request))
+                return
+        self._channel.in_background(functools.partial(self._answer, peer, *request))
+
+    def _answer(self, peer: int, tag: int, wanted_round: int, name: int) -> None:
+        part = self._on_host(name)
+        has_it = part is not None and wanted_round == self.round  # only a reader on another thread can be behind
+        self._channel.send(peer, "part", (tag, has_it))
+        if has_it:
+            self._channel.send_bytes(peer, tag, part.view(torch.uint8))
+
+    def _on_answer(self, peer: int, answer: tuple[int, bool]) -> None:
+        tag, has_it = answer
+        fetch = self._fetches.pop(tag)
+        fetch.finish = self._channel.start_receiving(peer, tag, fetch.target) if has_it else None
+        fetch.answered.set()
+
+
+def _unanswered(ranks: Sequence[int], is_past: bool, timeout: float) -> str:
+    problem = "has gone on to newer values" if is_past else f"did not have it ready within {timeout:g} seconds"
+    return (
+        f"This rank reads a sharded tensor alone, and {name_ranks(ranks)}, which holds a part of it, {problem}. Read "
+        "it on the training thread between an optimizer step and the next backward, or on every rank."
+    )

@@ -1,0 +1,33 @@
+"""Warns once if a training step gathers far more, tensor by tensor, than its units do."""
+
+from __future__ import annotations
+
+import warnings
+
+from anyshard import guesses
+
+# The units gather each weight twice in a step. A save of weights and Adam's state reads three times their bytes.
+_TIMES_THE_MODEL = 6
+
+
+class SlowPath:
+    def __init__(self) -> None:
+        self.model_bytes = 0
+        self._gathered, self._steps, self._has_warned = 0, 0, False
+
+    def start_step(self) -> None:
+        self._gathered, self._steps = 0, self._steps + 1
+
+    def note(self, nbytes: int, call: str) -> None:
+        self._gathered += nbytes
+        if self._steps and not self._has_warned and self._gathered > _TIMES_THE_MODEL * self.model_bytes:
+            self._has_warned = True
+            file, line = guesses.users_line()
+            warnings.warn_explicit(
+                f"anyshard: this step has gathered over {_TIMES_THE_MODEL} times the model, one tensor at a time, most "
+                f"recently for {call} at {file}:{line}. That is right, but slow. Use weights inside a forward, keep to "
+                "elementwise operations and whole-tensor sums and norms, or put the code in `with model.gathered():`.",
+                UserWarning,
+                file,
+                line,
+            )

@@ -1,0 +1,69 @@
+"""The elements of a global tensor, as one rank has them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Callable
+
+import torch
+
+from anyshard.plan.layout import item_size
+from anyshard.ranks.topology import Topology
+from anyshard.tensors.recipes import Recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Who holds which elements. Tensors with equal splits can be combined part by part."""
+
+    numel: int
+    #: The rank in the shard group, start and stop of each part that is not empty.
+    spans: tuple[tuple[int, int, int], ...]
+    #: This rank's.
+    start: int = dataclasses.field(compare=False)
+    stop: int = dataclasses.field(compare=False)
+    topology: Topology = dataclasses.field(compare=False)
+    #: Stands for the shard group.
+    group_id: int
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.reshape(-1)[self.start : self.stop]
+
+    def gather(self, part: torch.Tensor) -> torch.Tensor:
+        """On all ranks."""
+        whole = torch.empty(self.numel, dtype=part.dtype, device=part.device)
+        whole[self.start : self.stop] = part
+        for rank, start, stop in self.spans:
+            self.topology.shard.broadcast(whole[start:stop], rank, self.topology.device)
+        return whole
+
+
+class Storage:
+    """It is *shared* while each rank has a `part`. If it turns out to differ between ranks, each has it `whole`."""
+
+    __slots__ = (
+        *("__weakref__", "before_write", "device", "dtype", "is_gradient", "label", "ledger", "name", "on_death"),
+        *("part", "recipe", "split", "whole", "writes"),
+    )
+
+    def __init__(self, ledger: Any, split: Split, part: torch.Tensor, recipe: Recipe) -> None:
+        self.ledger, self.split, self.recipe, self.dtype, self.device = ledger, split, recipe, part.dtype, part.device
+        #: None for a gradient that is None.
+        self.part: Any = part
+        self.whole: torch.Tensor | None = None
+        #: The same on all ranks, once they have found that all have it.
+        self.name: int | None = None
+        #: What it is to the user, for a model's own weights and gradients. Those have to stay shared.
+        self.label: str | None = None
+        self.is_gradient = False
+        self.before_write: Callable[[], None] | None = None
+        self.on_death: Callable[[int], None] | None = None
+        self.writes = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.split.numel * item_size(self.dtype)
+
+    def __del__(self) -> None:
+        if self.on_death is not None and self.name is not None:
+            self.on_death(self.name)

@@ -1,0 +1,131 @@
+"""Runs torch's elementwise optimizers on the shards of global parameters. Any other runs on the global tensors."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from typing import Any
+
+import torch
+
+from anyshard.patching import Patches
+from anyshard.state import ShardedParam, as_global, find_param, sharded_states_among
+from anyshard.tensors.recipes import digest
+from anyshard.tensors.tensor import GlobalTensor, storage_behind
+
+_ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD")
+
+
+@functools.cache
+def patch_optimizers() -> None:
+    patches = Patches()
+    for cls in (getattr(torch.optim, name) for name in _ELEMENTWISE):
+        if "step" in vars(cls):
+            patches.set(cls, "step", _on_shards(cls.step))
+    patches.wrap(torch.optim.Optimizer, "load_state_dict", _load_state_dict)
+
+
+def _on_shards(stock: Any) -> Any:
+    """torch wraps `step` to run the user's hooks. That must stay outside, so that hooks see global tensors."""
+    add_hooks = getattr(torch.optim.Optimizer, "profile_hook_step", None)
+    is_wrapped = add_hooks is not None and getattr(stock, "hooked", False)
+    inner = stock.__wrapped__ if is_wrapped else stock
+
+    @functools.wraps(inner)
+    def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        members = [find_param(each) for group in optimizer.param_groups for each in group["params"]]
+        if not any(param and param.is_global for param in members) or optimizer.defaults.get("differentiable"):
+            return inner(optimizer, *args, **kwargs)
+        closure = args[0] if args else kwargs.pop("closure", None)
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        _step(optimizer, functools.partial(inner, optimizer, None, *args[1:], **kwargs))
+        return loss
+
+    if not is_wrapped:
+        return step
+    hooked: Any = add_hooks(step)  # type: ignore[misc]
+    hooked.hooked = True
+    return hooked
+
+
+def _step(optimizer: Any, step: Any) -> None:
+    members = [each for group in optimizer.param_groups for each in group["params"]]
+    params = {each: param for each in members if (param := find_param(each)) and param.is_global}
+    states = sharded_states_among(params)
+    for sharded in states:
+        sharded.refuse_while_summoned("An optimizer")
+        sharded.finish_gradients()
+        sharded.scheduler.before_edit(None)
+    ledgers = {sharded.ledger for sharded in states} - {None}
+    if len(ledgers) > 1 or any(isinstance(each, GlobalTensor) for each in members if each not in params):
+        step()
+    elif not ledgers:
+        _step_on_shards(optimizer, step, params)
+    else:
+        tensors = shard_state(optimizer)
+        key = [(s.name, s.recipe.id) for s in (each._anyshard_view.cell.storage for each in (*params, *tensors))]
+        settings = [group["lr"] for group in optimizer.param_groups if isinstance(group["lr"], float)]
+        with ledgers.pop().together("optimizer.step()", digest((key, settings))) as is_alike:  # type: ignore[union-attr]
+            if is_alike and all(map(storage_behind, tensors)):
+                _step_on_shards(optimizer, step, params)
+                return
+        step()  # the ranks have different optimizers, as under ZeRO
+
+
+def _step_on_shards(optimizer: Any, step: Any, params: dict[Any, ShardedParam]) -> None:
+    groups, state = [group["params"] for group in optimizer.param_groups], optimizer.state
+    shown: Any = collections.defaultdict(dict)
+    for key, entries in state.items():
+        if (param := params.get(key)) is None:
+            shown[key] = entries
+        else:
+            shown[param.local] = {name: _part(value) for name, value in entries.items()}
+    for group, members in zip(optimizer.param_groups, groups):
+        local = [params[each].local if each in params else each for each in members]
+        # Up to torch 2.1 the multi-tensor kernels skip their last launch if the last tensor is empty.
+        group["params"] = sorted(local, key=lambda each: each.numel() > 0)
+    optimizer.state = shown
+    try:
+        step()
+    finally:
+        optimizer.state = state
+        for group, members in zip(optimizer.param_groups, groups):
+            group["params"] = members
+        for parameter, param in params.items():
+            if entries := shown.pop(param.local, None):
+                _take_back(param, entries, state[parameter])
+        state.update(shown)
+
+
+def _part(value: Any) -> Any:
+    return value._anyshard_view.cell.storage.part if isinstance(value, GlobalTensor) else value
+
+
+def _take_back(param: ShardedParam, entries: dict[str, Any], state: dict[str, Any]) -> None:
+    for name, value in entries.items():
+        if name not in state or value is not _part(state[name]):
+            is_part = param.is_split and name != "step" and isinstance(value, torch.Tensor) and value.dim() == 1
+            state[name] = as_global(param, value) if is_part else value
+
+
+def shard_state(optimizer: Any) -> list[Any]:
+    """Splits the entries that have a parameter's shape as that is split, and returns them."""
+    found = []
+    for parameter, entries in optimizer.state.items():
+        if (own := storage_behind(parameter)) is None:
+            continue
+        for name, value in entries.items():
+            storage = storage_behind(value)
+            if storage is None or storage.ledger is not own.ledger or (storage.split is not own.split != storage.split):
+                if name == "step" or not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
+                    continue
+                entries[name] = torch.zeros_like(parameter.data, dtype=value.dtype).copy_(value.detach())
+            found.append(entries[name])
+    return found
+
+
+def _load_state_dict(stock: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    result = stock(optimizer, *args, **kwargs)
+    shard_state(optimizer)
+    return result
