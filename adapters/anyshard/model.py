@@ -24,6 +24,7 @@ from anyshard.runtime.install import Installed
 from anyshard.state import build, copies
 from anyshard.state.global_parameter import make_global
 from anyshard.state.sharded import ShardedState
+from anyshard.tensors.doors import make_copies_plain
 from anyshard.training import clipping, ema, optimizers, recompute
 from anyshard.training.on_shards import patch_optimizers
 from anyshard.training.readers import Readers
@@ -119,7 +120,7 @@ class ShardedModel(nn.Module):
         given = vars(config) if isinstance(config, ShardConfig) else config or {}
         options = {**given, **options}
         if isinstance(module, nn.Module):
-            copies.make_plain(module)
+            make_copies_plain(module)
         prepared = build.prepare(module, options)
         fill = filling.plan_filling(prepared)
         sharded = build.shard(prepared)

@@ -116,6 +116,50 @@ def swapping_data(job):
 
 
 @script
+def sharing_memory(job):
+    parameters, up = list(job.model.parameters()), job.module.blocks[0].up
+    teachers = [seeded(Net).to(device()), job.wrap(seeded(Net, 2)).module, copy.deepcopy(job.module)]
+    for teacher in teachers:
+        teacher.blocks[1].up.weight.data = job.module.blocks[1].up.weight.data
+    flat_weights, flat_gradients = torch.zeros(12, device=device()), torch.zeros(35, device=device())
+    up.bias.data = flat_weights[2:7]
+    job.train(after_step=lambda: flat_weights.add_(0.1))
+    up.weight.grad = flat_gradients.view(5, WIDTH)
+    job.loss().backward()
+    up.weight.data.view(torch.int32).bitwise_and_(0x7FFFFFFF)
+    for _ in range(2):
+        for ours, theirs in zip(parameters, teachers[2].parameters()):
+            ours.data, theirs.data = theirs.data, ours.data
+    square = up.weight.detach()[:, :5].abs().t_().unsqueeze_(0)
+    return (
+        [each.blocks[1].up.weight for each in teachers],
+        flat_weights,
+        flat_gradients,
+        square,
+        up.bias._grad,
+        torch.tensor(up.bias),
+    )
+
+
+@script
+def passing_weights_round_a_ring(job):
+    weight = job.module.blocks[0].up.weight
+    received = torch.zeros_like(weight)
+    receiving = dist.irecv(received, (rank() - 1) % world()) if device().type == "cpu" else None
+    if receiving is not None:
+        dist.isend(weight.data * rank(), (rank() + 1) % world()).wait()
+        receiving.wait()
+    return received
+
+
+@script
+def a_copy_under_real_ddp(job):
+    student = nn.parallel.DistributedDataParallel(copy.deepcopy(job.module))
+    student(tokens(0, rank())).square().mean().backward()
+    return [p.grad for p in student.parameters()]
+
+
+@script
 def penalties(job):
     parameters, up = list(job.model.parameters()), job.module.blocks[0].up.weight
     start = [p.detach().clone() for p in parameters]

@@ -150,7 +150,7 @@ def test_a_rank_that_skips_a_backward_is_named_on_every_rank():
 
 
 ENDING = """
-import os, sys, time, torch, torch.distributed as dist, anyshard
+import atexit, os, sys, time, torch, torch.distributed as dist, anyshard
 device = anyshard.init("cpu", timeout=60)
 torch.manual_seed(0)
 model = anyshard.shard(torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Linear(5, 5)), backend="fsdp1")
@@ -161,6 +161,7 @@ expected, is_first = model(torch.ones(5)).detach(), dist.get_rank() == 0
 if sys.argv[1] == "finish":
     dist.destroy_process_group()
     if is_first:
+        atexit.register(lambda: print("at exit", len(model.state_dict()["0.bias"].tolist()), file=sys.stderr))
         time.sleep(1)
         torch.save(model.state_dict(), "last.pt")
         plain = torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Linear(5, 5))
@@ -170,7 +171,7 @@ elif is_first:
     time.sleep(1)
     dist.barrier() if sys.argv[1] == "exit" else torch.save(model.state_dict(), "last.pt")
 else:
-    {"die": lambda: os._exit(3), "raise": lambda: 1 / 0, "exit": lambda: sys.exit(3)}[sys.argv[1]]()
+    {"die": lambda: os._exit(3), "fail": lambda: sys.exit(1), "exit": sys.exit}[sys.argv[1]]()
 """
 
 
@@ -178,10 +179,10 @@ else:
 @pytest.mark.parametrize(
     ("ending", "statuses", "message"),
     [
-        pytest.param("finish", [0, 0], "", marks=pytest.mark.core),
+        pytest.param("finish", [0, 0], "at exit 5", marks=pytest.mark.core),
         ("die", [1, 3], "Rank 1 has died"),
-        ("raise", [1, 1], "Rank 1 has died"),
-        ("exit", [1, 3], "RuntimeError"),
+        ("fail", [1, 1], "Rank 1 has died"),
+        ("exit", [1, 0], "RuntimeError"),
     ],
 )
 def test_at_the_end_of_a_script(ending, statuses, message, tmp_path):

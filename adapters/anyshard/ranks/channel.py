@@ -34,6 +34,7 @@ class Channel:
         #: By kind of message. They run on the listening thread, and must not wait.
         self.handlers: dict[str, Callable[[int, Any], None]] = {"ping": _ignore, "leaving": self._on_leaving}
         self._lost: str | None = None
+        self._is_closed = False
         self._process = os.getpid()
         self._sending = threading.Lock()
         self._sends: list[Any] = []
@@ -50,7 +51,9 @@ class Channel:
 
     def send(self, peer: int, kind: str, body: Any = None) -> None:
         if os.getpid() != self._process:
-            raise ShardingError("A forked process cannot read a sharded tensor. Give it a plain copy, from .numpy().")
+            raise ShardingError(
+                "A forked process cannot read a sharded tensor. Give it a plain copy, torch.from_numpy(tensor.numpy())."
+            )
         if peer == self.rank:
             self.handlers[kind](peer, body)
             return
@@ -88,10 +91,15 @@ class Channel:
             if time.monotonic() >= deadline:
                 return False
             self.tell_others("ping")
-            self.check()
+            if not event.is_set():
+                self.check()
         return True
 
     def check(self) -> None:
+        if self._is_closed:
+            raise ShardingError(
+                "The other ranks have ended. Register exit handlers that use the model after anyshard.shard()."
+            )
         if self._lost is not None:
             raise ShardingError(f"{self._lost} has died, and held a part of the model. See that rank's output.")
 
@@ -109,6 +117,7 @@ class Channel:
         self._threads[0].join(5 if with_others else 1)
         with self._sending:
             self._sweep()
+        self._is_closed = True
         self._jobs.put(None)
         self._threads[1].join(5 if with_others else 0.1)
 

@@ -12,13 +12,12 @@ import datetime
 import enum
 import math
 import pickle
-import sys
 import threading
 import time
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 from anyshard.errors import ShardingError, name_ranks
-from anyshard.ranks.channel import THREAD_PREFIX, Channel
+from anyshard.ranks.channel import Channel
 from anyshard.tracing import LOG
 
 #: The longest that a rank waits for company which it can do without.
@@ -133,20 +132,9 @@ class Meetings:
             )
         return None
 
-    def stay_until_all_end(self, timeout: datetime.timedelta, on_end: Callable[[], None]) -> None:
-        """Python waits for a thread that is no daemon, also in a forked process, which runs no `atexit`."""
-
-        def linger() -> None:
-            threading.main_thread().join()
-            for thread in threading.enumerate():
-                if not thread.daemon and not thread.name.startswith(THREAD_PREFIX):
-                    thread.join()
-            has_company = False
-            if not hasattr(sys, "last_value"):  # after an uncaught error, the launcher must hear of it at once
-                on_end()
-                self.timeout = max(self.timeout, timeout.total_seconds())
-                with contextlib.suppress(ShardingError):
-                    has_company = self.meet(Point(Urgency.EXIT, "the end of the script")) is not None
-            self._channel.close(has_company)
-
-        threading.Thread(target=linger, name=f"{THREAD_PREFIX}-linger", daemon=False).start()
+    def leave(self, timeout: datetime.timedelta, has_failed: bool) -> None:
+        """At the end of the script. After a failure the launcher must hear of it at once."""
+        has_company, self.timeout = False, max(self.timeout, timeout.total_seconds())
+        with contextlib.suppress(ShardingError):
+            has_company = not has_failed and self.meet(Point(Urgency.EXIT, "the end of the script")) is not None
+        self._channel.close(has_company)

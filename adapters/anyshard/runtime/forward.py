@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from anyshard import nested
+from anyshard.errors import ShardingError
 from anyshard.plan.cost import kept_units
 from anyshard.runtime import company
 from anyshard.runtime.backward import Backward
@@ -75,6 +76,8 @@ class Runtime(Scheduler):
 
     def _run_outermost(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         method, order, records = call.method, self.collectives.order, torch.is_grad_enabled()
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            raise ShardingError("A sharded model cannot be traced. Trace a plain one that has loaded its state_dict().")
         self.sharded.settle()
         self.backward.unpin(spent_only=True)
         self._last_in_graph = self._last_unit = None

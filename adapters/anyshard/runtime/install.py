@@ -42,6 +42,8 @@ class Installed:
             self._units[module] = unit
             if config.compile or any(map(is_compiled, unit.modules)):
                 unit.leaks = False  # a compiler would trip over the methods that look for leaks
+                for param in (param for handle in unit.handles for param in handle.params):
+                    param.unsharded.__class__ = nn.Parameter  # and over a subclass. It counts edits of `.data` itself
             for member in unit.modules[1:]:
                 self._units.setdefault(member, unit)
                 if member not in inner and has_forward(member) and next(member.parameters(), None) is not None:
@@ -114,13 +116,13 @@ class _Copyable:
     def __init__(self, front: Function, module: nn.Module, own: Function | None) -> None:
         functools.update_wrapper(self, front, updated=())
         self.__signature__ = inspect.signature(front)
-        self._front, self._plain = front, (type(module).forward, module) if own is None else (own,)
+        self._front, self._plain = front, (getattr, (module, "forward")) if own is None else (functools.partial, (own,))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._front(*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        return functools.partial, self._plain
+        return self._plain  # the copy has no attributes yet, so it finds its class's
 
 
 def _members(module: nn.Module, units: Any) -> Iterator[nn.Module]:

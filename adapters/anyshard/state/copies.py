@@ -6,9 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from anyshard.tensors.protocols import GlobalCopy
-from anyshard.tensors.whole import value_of
-
 #: A front shares these with its module, so that code that walks a parent container finds everything at its plain path.
 SHARED = (
     *("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"),
@@ -36,14 +33,3 @@ class ModelCopy(nn.Module):
         if "module" not in vars(self) or name.startswith("__"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.module, name)
-
-
-def make_plain(root: nn.Module) -> None:
-    """So that a copy can be sharded in its turn."""
-    plain: dict[Any, nn.Parameter] = {}
-    for module in root.modules():
-        for name, parameter in list(dict.items(module._parameters)):
-            if isinstance(parameter, GlobalCopy):
-                if parameter not in plain:
-                    plain[parameter] = nn.Parameter(value_of(parameter, "anyshard.shard()"), parameter.requires_grad)
-                setattr(module, name, plain[parameter])

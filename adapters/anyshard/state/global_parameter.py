@@ -18,14 +18,15 @@ from anyshard.tensors import dispatch, protocols, whole
 from anyshard.tensors.doors import guard_doors
 from anyshard.tensors.ledger import ledger_of
 from anyshard.tensors.recipes import ABSENT, Step, filled
-from anyshard.tensors.storage import Split, Storage
-from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, View, make, out_of_reach
+from anyshard.tensors.storage import GlobalStorage, Split
+from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, GlobalView, make
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.optim import allow_foreach
-from anyshard.versions.subclasses import as_plain_tensors, guard_memory, read_data, read_grad, write_data, write_grad
+from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad, try_swapping, write_data, write_grad
+from anyshard.versions.transforms import is_compiling, is_traced, outside_compiler
 
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad
-GlobalTensor.dispatch = staticmethod(dispatch.dispatch)  # type: ignore[assignment]
+GlobalTensor.dispatch = staticmethod(outside_compiler(dispatch.dispatch))  # type: ignore[assignment]
 
 
 class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
@@ -44,6 +45,8 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    _grad = grad  # type: ignore[assignment]
 
     @property
     def data(self) -> torch.Tensor:
@@ -90,15 +93,19 @@ class UnshardedParameter(nn.Parameter):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        return self._anyshard_view.weight.gradient()  # type: ignore[no-any-return]
+        return read_grad(self) if is_compiling() else self._anyshard_view.weight.gradient()  # type: ignore[no-any-return]
 
     @grad.setter
     def grad(self, gradient: torch.Tensor | None) -> None:
         self._anyshard_view.weight.set_gradient(gradient)
 
+    _grad = grad  # type: ignore[assignment]
+
     @property
     def data(self) -> torch.Tensor:
         """Writes to this leave no trace, so the value is kept to compare with."""
+        if is_traced():
+            return self.detach()
         param, data = param_of(self), read_data(self)
         if param.before_edits is None:
             param.before_edits = data.clone()
@@ -121,7 +128,7 @@ class GlobalWeight:
         self._is_hooked = self._is_in_hook = False
         self._gradient: Any = None
         if self._ledger is None:
-            self.storage = self._gradient_storage = Storage(None, split, param.shard, ABSENT)
+            self.storage = self._gradient_storage = GlobalStorage(None, split, param.shard, ABSENT)
             self.storage.whole = param.local.detach().view(-1)
         else:
             self.storage = self._ledger.create_agreed(split, param.shard)
@@ -170,7 +177,7 @@ class GlobalWeight:
         if self._ledger.is_reducing:
             self.take_in_gradient()
         if self._gradient is None and storage.part is not None:
-            self._gradient = make(View(Cell(storage), param.shape))
+            self._gradient = make(GlobalView(Cell(storage), param.shape, is_fixed=True))
         return self._gradient  # type: ignore[no-any-return]
 
     def set_gradient(self, value: torch.Tensor | None) -> None:
@@ -192,6 +199,7 @@ class GlobalWeight:
         ):
             raise whole.refuse_reshaping(str(storage.label), "Assigning to .grad")
         if self._gradient is not None:
+            self._gradient._anyshard_view.is_fixed = False
             cell, self._gradient = weakref.ref(self._gradient._anyshard_view.cell), None
             protocols.detach_aliases(cell())
         is_plain = value is not None and not isinstance(value, GlobalTensor) and value.layout == torch.strided
@@ -200,7 +208,7 @@ class GlobalWeight:
         storage.part, storage.whole = None if value is None else torch.zeros_like(param.shard), None
         storage.writes += 1
         write_grad(param.local, storage.part)
-        ledger.watch_source(storage, None)
+        storage.mirrors.clear()
         if value is not None and is_plain:  # it may differ between the ranks, and be averaged under either name
             storage.whole = (value.detach() if value.requires_grad else value).reshape(-1)
         elif value is not None:
@@ -285,7 +293,7 @@ def _convert(sharded: ShardedState, param: ShardedParam, split: Split) -> None:
     parameter.__class__ = nn.Parameter
     param.part_from_parameter()
     weight = GlobalWeight(sharded, param, split)
-    view = View(Cell(weight.storage), param.shape, base=weight, weight=weight)
+    view = GlobalView(Cell(weight.storage), param.shape, base=weight, weight=weight, is_fixed=True)
     # The dicts stay, so that the handles of hooks from before wrapping still remove them.
     for ours, theirs in (("hooks", "_backward_hooks"), ("later_hooks", "_post_accumulate_grad_hooks")):
         if hooks := getattr(parameter, theirs, None):
@@ -293,10 +301,11 @@ def _convert(sharded: ShardedState, param: ShardedParam, split: Split) -> None:
             setattr(parameter, theirs, collections.OrderedDict())
             weight.hook_the_leaf()
     with as_plain_tensors():
-        write_data(parameter, make(view))
-    guard_memory(parameter, out_of_reach(repr(param.name)))
+        if not try_swapping(parameter, hollow := make(view)):
+            write_data(parameter, hollow)
     vars(parameter).update({PARAM: param, VIEW: view})
     parameter.__class__ = GlobalParameter
+    parameter.requires_grad = param.local.requires_grad
     param.unsharded.__dict__, param.unsharded.__class__ = vars(parameter), UnshardedParameter
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
 from anyshard.state.param import ShardedParam
-from anyshard.tensors.tensor import Cell, View, make, storage_behind
+from anyshard.tensors.tensor import Cell, GlobalView, make, storage_behind
 from anyshard.tensors.whole import value_of
 
 #: The key in a saved group that says whose shards a local state dict is for.
@@ -43,7 +43,7 @@ def part_of(param: ShardedParam, tensor: torch.Tensor) -> torch.Tensor:
 def as_global(param: ShardedParam, part: torch.Tensor) -> torch.Tensor:
     """The tensor of which each rank has given its `part`. Only within `together`."""
     own = param.parameter._anyshard_view.cell.storage
-    return make(View(Cell(own.ledger.create_agreed(own.split, part)), param.shape))  # type: ignore[no-any-return]
+    return make(GlobalView(Cell(own.ledger.create_agreed(own.split, part)), param.shape))  # type: ignore[no-any-return]
 
 
 def _has_shape(key: str, value: object, shape: torch.Size) -> bool:
@@ -123,14 +123,14 @@ def local_state_dict(
     return {"state": states, "param_groups": packed}
 
 
-class _Part(NamedTuple):
+class _PendingPart(NamedTuple):
     """Of an entry that is yet to become a global tensor."""
 
     elements: torch.Tensor
 
 
 def _marked(param: ShardedParam, part: torch.Tensor) -> Any:
-    return _Part(part) if param.is_global and param.is_split else part
+    return _PendingPart(part) if param.is_global and param.is_split else part
 
 
 def make_state_global(state_dict: dict[str, Any], groups: Sequence[Sequence[ShardedParam]]) -> None:
@@ -139,7 +139,7 @@ def make_state_global(state_dict: dict[str, Any], groups: Sequence[Sequence[Shar
     for position, state in state_dict["state"].items():
         param = params[position]
         for key, value in sorted(state.items()):
-            if isinstance(value, _Part):
+            if isinstance(value, _PendingPart):
                 state[key] = as_global(param, value.elements.to(param.shard.device))
 
 

@@ -45,8 +45,8 @@ def param_of(parameter: Any) -> ShardedParam:
 def refuse_change(name: str) -> ShardingError:
     return ShardingError(
         f"The parameter {name!r} was added, replaced or removed after wrapping, so it would not be sharded or "
-        "averaged. Change the model before wrapping; set values with load_state_dict() or gathered(writeback=True). "
-        "For torch.func, use a plain model that has loaded this one's state_dict()."
+        "averaged. Change the model before wrapping; set values with load_state_dict(). For torch.func, pruning "
+        "and the like, use a plain model that has loaded this one's state_dict()."
     )
 
 

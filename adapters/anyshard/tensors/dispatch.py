@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from anyshard.errors import ShardingError
-from anyshard.tensors import elementwise, foreach, formulas, lending, protocols, reductions, views, whole
+from anyshard.tensors import elementwise, foreach, formulas, protocols, reductions, views, whole
 from anyshard.tensors.recipes import name_of
 from anyshard.tensors.tensor import (
     VIEW,
@@ -35,6 +35,7 @@ _MODEL_ARGUMENT = {
     **dict.fromkeys(("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "is_pinned"), 0),
     **dict.fromkeys(("rand_like", "randn_like", "randint_like", "is_shared"), 0),
 }
+_UPDATING_STATISTICS = ("batch_norm", "instance_norm")  # with no sign on the version counter
 _DRAWING = frozenset(("normal_", "uniform_", "random_", "exponential_", "kaiming_uniform_"))
 
 
@@ -48,19 +49,24 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_o
         with as_plain_tensors():
             return function(*args, **kwargs)
     ours = [tensor for tensor in tensors_in(args, kwargs) if isinstance(tensor, GlobalTensor)]
-    for tensor in ours:
-        view = tensor._anyshard_view
-        if view.cell.loan is not None and name not in lending.NAMES and (loan := view.cell.loan()) is not None:
-            loan.take_in_edits()
-    if is_operator:
-        return _run_operator(function, name, args, kwargs, ours)
+    mirrors = [mirror for tensor in ours for mirror in tensor._anyshard_view.cell.storage.mirrors]
+    for mirror in mirrors:
+        mirror.take_in()
+    result = _compute(function, name, args, kwargs, ours if is_operator else None)
+    for mirror in mirrors:
+        mirror.follow()
+    return result
+
+
+def _compute(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], operands: Any) -> Any:
+    """`operands` are the global tensors of a call that comes from C++."""
+    if operands is not None:
+        return _run_operator(function, name, args, kwargs, operands)
     if (
         name in protocols.HANDLERS
         and (result := protocols.HANDLERS[name](function, *args, **kwargs)) is not protocols.UNSERVED
     ):
         return result
-    if name in lending.NAMES:
-        return lending.lend(function, name, *args, **kwargs)
     if name in _MODEL_ARGUMENT and len(args) > (at := _MODEL_ARGUMENT[name]) and isinstance(args[at], GlobalTensor):
         return _with_model_argument(function, name, at, args, kwargs)
     if name.startswith(("_foreach_", "_fused_", "_amp_foreach_")):
@@ -96,6 +102,8 @@ def _run(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     written = (
         ours if is_collective else [each for each in (target, kwargs.get("out")) if isinstance(each, torch.Tensor)]
     )
+    if name in _UPDATING_STATISTICS:
+        written = [tensor for tensor in ours if not requires_grad(tensor)]
     is_drawn = name in _DRAWING and len(tensors) == 1 and storage_behind(target) is not None
     return whole.run(function, name, args, kwargs, written, target if is_drawn else None)
 
@@ -113,7 +121,8 @@ def _run_on_parts(
         if reduction is None or not storage.split.numel:
             return None
         if records and reduction.kind not in ("any", "all", "count"):
-            return formulas.reduce(args[0], reduction, lambda value: function(value, *args[1:], **kwargs), f"{name}()")
+            rest = args[1:]  # the graph must not keep the operand
+            return formulas.reduce(args[0], reduction, lambda value: function(value, *rest, **kwargs), f"{name}()")
         return reductions.reduce(reduction, [storage], f"{name}()")[0][0].clone()
     base_name = name.removeprefix("_foreach_")
     if (base_name[:-1] if in_place and base_name[-2] != "_" else base_name) not in elementwise.NAMES:
@@ -134,7 +143,7 @@ def _run_on_parts(
 
 def _term(value: Any) -> Any:
     if isinstance(value, GlobalTensor):
-        return formulas.term_of(value)
+        return formulas.term_of(value) if requires_grad(value) else value.clone()  # it may be edited before backward
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
@@ -148,7 +157,7 @@ def _prepare_edit_in_graph(tensor: GlobalTensor, name: str) -> None:
 
 def _run_operator(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], ours: list[Any]) -> Any:
     if is_transforming():
-        raise refuse_transform(ours[0]._anyshard_view.cell.storage.label or "a sharded tensor")
+        raise refuse_transform(ours[0])
     if name.partition(".")[0] in ("detach", "alias"):
         return protocols.alias(args[0], keeps_version=True)
     schema = function._schema
@@ -160,7 +169,8 @@ def _run_operator(function: Any, name: str, args: Sequence[Any], kwargs: Mapping
         )
 
 
-def refuse_transform(label: str) -> ShardingError:
+def refuse_transform(tensor: GlobalTensor) -> ShardingError:
+    label = tensor._anyshard_view.cell.storage.label or "a tensor"
     return ShardingError(
         f"torch.func cannot transform over {label}, which is sharded. Use torch.autograd.grad, or give it a plain "
         "model that has loaded this one's state_dict()."

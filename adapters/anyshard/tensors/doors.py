@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
+from anyshard.errors import ShardingError
 from anyshard.patching import Patches
 from anyshard.tensors import protocols, whole
+from anyshard.tensors.dispatch import refuse_transform
 from anyshard.tensors.tensor import GlobalTensor, tensors_in
 from anyshard.versions import one_thread
 from anyshard.versions.optim import allow_foreach
@@ -26,7 +30,7 @@ class _Attribute(property):
 
 
 def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    write_data(tensor, whole.value_of(value, ".data").clone() if isinstance(value, GlobalTensor) else value)
+    write_data(tensor, whole.lend(value, on_device=True) if isinstance(value, GlobalTensor) else value)
 
 
 def _collective(name: str, stock: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,6 +41,33 @@ def _collective(name: str, stock: Any, group: Any, *args: Any, **kwargs: Any) ->
         return whole.run(functools.partial(stock, group), name, args, kwargs, ours)
 
 
+def make_copies_plain(root: nn.Module) -> None:
+    """For a wrapper that needs plain parameters, in a module whose own come from those of a sharded model."""
+    plain: dict[Any, nn.Parameter] = {}
+    for module in root.modules():
+        for name, parameter in list(dict.items(module._parameters)):
+            if isinstance(parameter, GlobalTensor) and parameter._anyshard_view.weight is None:
+                if parameter not in plain:
+                    plain[parameter] = protocols.become_plain(parameter)
+                setattr(module, name, plain[parameter])
+
+
+def _start_ddp(stock: Any, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    make_copies_plain(module)
+    for name, parameter in module.named_parameters():
+        if isinstance(parameter, GlobalTensor):
+            raise ShardingError(
+                f"{name!r} is sharded, and its gradient averaged already. Drop DistributedDataParallel."
+            )
+    stock(wrapper, module, *args, **kwargs)
+
+
+def _refusing(stock: Any, tensor: torch.Tensor, level: int) -> Any:
+    if isinstance(tensor, GlobalTensor):
+        raise refuse_transform(tensor)
+    return stock(tensor, level)
+
+
 @functools.cache
 def guard_doors() -> None:
     patches = Patches()
@@ -44,5 +75,8 @@ def guard_doors() -> None:
     for name in _COLLECTIVES:
         if hasattr(dist.ProcessGroup, name):
             patches.wrap(dist.ProcessGroup, name, functools.partial(_collective, name))
+    if transforms := sys.modules.get("torch._functorch.eager_transforms"):
+        patches.set(transforms, "_wrap_for_grad", functools.partial(_refusing, transforms._wrap_for_grad))
+    patches.wrap(nn.parallel.DistributedDataParallel, "__init__", _start_ddp)
     one_thread.translate_inputs(protocols.graph_input)
     allow_foreach(GlobalTensor, also_in_clipping=True)

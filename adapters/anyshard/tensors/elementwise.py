@@ -10,8 +10,8 @@ import torch
 
 from anyshard.tensors import recipes, whole
 from anyshard.tensors.recipes import Literal, Recipe, Step
-from anyshard.tensors.storage import Storage
-from anyshard.tensors.tensor import Cell, GlobalTensor, View, make, storage_behind
+from anyshard.tensors.storage import GlobalStorage
+from anyshard.tensors.tensor import Cell, GlobalTensor, GlobalView, make, storage_behind
 from anyshard.versions.autograd import outside_autograd
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor"
@@ -44,7 +44,7 @@ class Operation:
     in_place: bool
 
     @property
-    def storage(self) -> Storage:
+    def storage(self) -> GlobalStorage:
         return self.first._anyshard_view.cell.storage
 
     @property
@@ -103,12 +103,18 @@ def compute(operation: Operation) -> Any:
         part = operation.function(*args, **kwargs)
         if part is operation.storage.part:
             return operation.first
+        if (
+            part is not NotImplemented
+            and part.device != operation.storage.device
+            and not operation.name.endswith("_like")
+        ):
+            return None  # a copy on another device is plain, as those expect who hand it to NumPy or another process
         if part is NotImplemented:
             return part
         if operation.name == "empty_like":
             part.zero_()
         storage = operation.storage.ledger.create(operation.storage.split, part, _recipe(operation, part))
-        return make(View(Cell(storage), operation.first._anyshard_view.shape))
+        return make(GlobalView(Cell(storage), operation.first._anyshard_view.shape))
 
 
 def edit(operations: Sequence[Operation], at_once: Any = None) -> None:
@@ -118,7 +124,7 @@ def edit(operations: Sequence[Operation], at_once: Any = None) -> None:
     if len(operations) == 1:
         cost += _line_up(operations[0])
     for operation in operations:
-        whole.announce_write(operation.storage)
+        operation.storage.announce_write()
         if (base := operation.first._anyshard_view.base) is not None:
             base.count_write()
     operands = [storage for each in operations for value in each.values if (storage := storage_behind(value))]

@@ -101,7 +101,7 @@ def _unscale(function: Any, gradients: Sequence[torch.Tensor], found_inf: torch.
         return False
     try:
         for storage in storages:
-            whole.announce_write(storage)
+            storage.announce_write()
         parts = replaced(list(gradients), lambda tensor: tensor._anyshard_view.cell.storage.part)
         if filled := [part for part in parts if part.numel()]:
             function(filled, found_inf, scale)

@@ -9,7 +9,7 @@ import torch
 
 from anyshard.tensors import reductions, whole
 from anyshard.tensors.reductions import Reduction
-from anyshard.tensors.tensor import Formula, GlobalTensor, View, make, replaced, requires_grad, storage_behind
+from anyshard.tensors.tensor import Formula, GlobalTensor, GlobalView, make, replaced, requires_grad, storage_behind
 from anyshard.versions.autograd import backward_fills_every_leaf
 
 
@@ -104,7 +104,7 @@ class _Term:
 
 class _Follow(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, term: _Term, view: View, *leaves: torch.Tensor) -> Any:
+    def forward(ctx: Any, term: _Term, view: GlobalView, *leaves: torch.Tensor) -> Any:
         ctx.term = term
         return make(view)
 
@@ -129,7 +129,7 @@ class _Reduce(torch.autograd.Function):
         return None, None, *term.whole_gradients(gradient, ctx.finish)
 
 
-def follow(view: View, formula: Formula) -> Any:
+def follow(view: GlobalView, formula: Formula) -> Any:
     """A tensor for `view`, whose gradient reaches the formula's parameters."""
     view.formula, term = formula, _Term(formula)
     return _Follow.apply(term, view, *(weight.leaf() for weight in term.weights))  # type: ignore[no-untyped-call]

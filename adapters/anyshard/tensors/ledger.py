@@ -13,20 +13,22 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from anyshard.errors import ShardingError, some_of
 from anyshard.ranks.ballot import connect_hosts
 from anyshard.ranks.channel import Channel
+from anyshard.ranks.ending import at_end
 from anyshard.ranks.meetings import Meetings, Point, Urgency
 from anyshard.ranks.topology import Topology
 from anyshard.tensors import recipes
+from anyshard.tensors.mirrors import Mirror
 from anyshard.tensors.recipes import ABSENT, Agreed, Literal, Recipe
 from anyshard.tensors.serving import Server
 from anyshard.tensors.slow_path import SlowPath
-from anyshard.tensors.storage import Split, Storage
+from anyshard.tensors.storage import GlobalStorage, Split
 from anyshard.versions import groups
 from anyshard.versions.autograd import is_backward_running, outside_autograd
 
@@ -35,7 +37,7 @@ _SHARE_KEPT, _LEAST_KEPT = 1 / 64, 1 << 18
 _LONGEST_RECIPE = 64
 
 
-class _Report(NamedTuple):
+class _Changes(NamedTuple):
     written: dict[int, Any]
     new: list[Any]
     dead: list[int]
@@ -54,23 +56,22 @@ class Ledger:
             raise ShardingError(f"Global parameters need a side channel between the ranks. {error}") from error
         self.meetings, self._server = Meetings(channel, topology.roll_call.timeout), Server(channel, topology.device)
         self._group, self._size, self._thread = weakref.ref(team.group), team.size, threading.get_ident()
-        self.meetings.stay_until_all_end(groups.timeout_of(team.group), lambda: groups.hang_up(self._group()))
+        at_end(functools.partial(self.meetings.leave, groups.timeout_of(team.group)))
         channel.start()
         self.slow_path = SlowPath()
         #: For a value of which nothing is known.
         self.own_recipe = Recipe(("own", team.rank))
-        self._sources: dict[Storage, Callable[[], bool | None]] = {}
         #: This rank has done something since the last backward that the others may not have. After a meeting: any has.
         self.is_irregular = False
-        #: Each ends a loan of memory, and takes in what was written there.
-        self.loans: list[Callable[[], None]] = []
+        self.mirrored: weakref.WeakSet[GlobalStorage] = weakref.WeakSet()
+        self.lent: list[torch.Tensor] = []
         self._direct_writes, self._keys_agree = 0, True
         self._names, self._serials = itertools.count(), itertools.count()
-        self._named: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
-        self._new: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
-        self._written: dict[int, Storage] = {}
+        self._named: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
+        self._new: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
+        self._written: dict[int, GlobalStorage] = {}
         self._preserved: set[int] = set()
-        self._diverged: dict[int, Storage] = {}
+        self._diverged: dict[int, GlobalStorage] = {}
         self._dead: list[int] = []
         self._deaths: collections.Counter[int] = collections.Counter()
         self._kept = 0
@@ -79,26 +80,26 @@ class Ledger:
 
     # Making and writing
 
-    def create(self, split: Split, part: torch.Tensor, recipe: Recipe) -> Storage:
-        storage = self._new[next(self._serials)] = Storage(self, split, part, recipe)
+    def create(self, split: Split, part: torch.Tensor, recipe: Recipe) -> GlobalStorage:
+        storage = self._new[next(self._serials)] = GlobalStorage(self, split, part, recipe)
         self._bound_recipe(storage)
         return storage
 
-    def create_agreed(self, split: Split, part: torch.Tensor, is_gradient: bool = False) -> Storage:
+    def create_agreed(self, split: Split, part: torch.Tensor, is_gradient: bool = False) -> GlobalStorage:
         """Only within `together`, and in the same order on all ranks."""
-        storage = Storage(self, split, part, ABSENT)
+        storage = GlobalStorage(self, split, part, ABSENT)
         storage.is_gradient = is_gradient
         self._give_name(storage)
         return storage
 
-    def cost_of_writing(self, storage: Storage) -> int:
+    def cost_of_writing(self, storage: GlobalStorage) -> int:
         return 0 if storage.name is None or storage.name in self._preserved else storage.nbytes // self._size
 
     def can_afford(self, nbytes: int) -> bool:
         allowance = max(_SHARE_KEPT * self.slow_path.model_bytes / self._size, _LEAST_KEPT)
         return not nbytes or self._kept + nbytes <= allowance
 
-    def note_write(self, storage: Storage, recipe: Recipe, kept: int = 0, replaces_part: bool = False) -> None:
+    def note_write(self, storage: GlobalStorage, recipe: Recipe, kept: int = 0, replaces_part: bool = False) -> None:
         """Call it before the part changes. `kept` is the bytes that the recipe holds on to."""
         self._kept += kept
         if storage.name is not None:
@@ -110,30 +111,35 @@ class Ledger:
         storage.recipe = recipe
         self._bound_recipe(storage)
 
-    def watch_source(self, storage: Storage, source: torch.Tensor | None) -> None:
-        """Unsharded, it would go on sharing the memory of the plain tensor that was assigned to it."""
-        self._sources.pop(storage, None)
-        if source is not None and not source.is_inference():
-            base, version = weakref.ref(source if source._base is None else source._base), source._version
-            self._sources[storage] = lambda: None if (alive := base()) is None else alive._version != version
+    def overwrite(self, storage: GlobalStorage, whole: torch.Tensor, call: str) -> None:
+        """Give it this flat value, which it may keep."""
+        storage.announce_write()
+        if storage.whole is None:
+            recipe = Literal.of(whole)
+            is_affordable = self.can_afford(self.cost_of_writing(storage) + storage.nbytes)
+            is_direct = not is_affordable and self.try_writing(call, [storage], recipe.id)
+            if storage.whole is None:
+                if not is_direct:
+                    self.note_write(storage, recipe, storage.nbytes)
+                with outside_autograd():
+                    storage.part.copy_(storage.split.cut(whole))
+            if is_direct:
+                self.publish()
+        if storage.whole is not None and storage.whole is not whole:
+            storage.whole.data.copy_(whole)
 
-    def _check_sources(self) -> None:
-        for storage, has_changed in list(self._sources.items()):
-            if (verdict := has_changed()) is not False:
-                del self._sources[storage]
-            if verdict:
-                raise ShardingError(
-                    f"A plain tensor was assigned to {storage.label} and edited later, but a sharded tensor cannot "
-                    "share its memory. Assign it again after each edit, or assign a clone."
-                )
+    def _each_mirror(self) -> list[Any]:
+        """In an order that is the same on all ranks."""
+        storages = sorted(self.mirrored, key=lambda each: each.name or 0)
+        return [mirror for storage in storages for mirror in storage.mirrors]
 
-    def _bound_recipe(self, storage: Storage) -> None:
+    def _bound_recipe(self, storage: GlobalStorage) -> None:
         if storage.recipe.depth > _LONGEST_RECIPE:
             storage.recipe = Literal(storage.recipe.id, self.read_alone(storage))
 
     # Reading
 
-    def read(self, storages: Sequence[Storage], call: str) -> list[torch.Tensor]:
+    def read(self, storages: Sequence[GlobalStorage], call: str) -> list[torch.Tensor]:
         """The flat values. Each is a copy, unless that storage is whole on this rank."""
         shared = [storage for storage in storages if storage.whole is None]
         self.slow_path.note(sum(storage.nbytes for storage in shared), call)
@@ -148,11 +154,11 @@ class Ledger:
                 for each in storages
             ]
 
-    def moment_of(self, storage: Storage) -> tuple[int, int]:
+    def moment_of(self, storage: GlobalStorage) -> tuple[int, int]:
         """It changes whenever the value may have."""
         return storage.writes, self._direct_writes
 
-    def read_alone(self, storage: Storage) -> torch.Tensor:
+    def read_alone(self, storage: GlobalStorage) -> torch.Tensor:
         if storage.whole is not None:
             return storage.whole
         self.refuse_while_reducing(storage, "read by only some ranks")
@@ -167,25 +173,29 @@ class Ledger:
 
     # Meeting
 
-    def try_together(self, call: str, operands: Sequence[Storage], details: Any = None) -> bool:
+    def try_together(self, call: str, operands: Sequence[GlobalStorage], details: Any = None) -> bool:
         """Whether all ranks are about to do this to the same tensors. If so, those are shared and agreed on."""
         return self.meet(Point(Urgency.READ, call, _key(operands, details)), operands)
 
-    def try_writing(self, call: str, operands: Sequence[Storage], details: Any) -> bool:
+    def try_writing(self, call: str, operands: Sequence[GlobalStorage], details: Any) -> bool:
         """As `try_together`. If so, write the parts directly, and then call `publish`."""
         return self.meet(Point(Urgency.READ, call, _key(operands, details)), operands, publishes=False)
 
-    def meet(self, point: Point, operands: Sequence[Storage] = (), publishes: bool = True, key: Any = None) -> bool:
+    def meet(
+        self, point: Point, operands: Sequence[GlobalStorage] = (), publishes: bool = True, key: Any = None
+    ) -> bool:
         if point.urgency < Urgency.REQUIRED and not self._can_meet():
             return False
-        while self.loans and point.urgency > Urgency.READ:
-            self.loans.pop()()
+        if self.mirrored and point.urgency > Urgency.READ:
+            for mirror in self._each_mirror():
+                mirror.take_in()
+            self.lent.clear()
         # Operands first: of two tensors with one value, they must be the ones that are matched.
         new = list(dict.fromkeys([*(each for each in operands if each.name is None), *self._new.values()]))
         dead = sorted(self._dead[: len(self._dead)])
         written = {name: storage.recipe.id for name, storage in self._written.items()}
         reports = self.meetings.meet(
-            point, _Report(written, [each.recipe.id for each in new], dead, self.is_irregular, key)
+            point, _Changes(written, [each.recipe.id for each in new], dead, self.is_irregular, key)
         )
         if reports is None:
             return False
@@ -208,14 +218,22 @@ class Ledger:
 
         It gives whether their keys are equal.
         """
+        if self._reducers and is_backward_running():
+            raise ShardingError(
+                f"{call} cannot run during backward, while the gradients are being averaged. Call it after."
+            )
         self.meet(Point(Urgency.REQUIRED, call), publishes=False, key=key)
         try:
             self.refuse_diverged(call)
-            self._check_sources()
             self._direct_writes += 1
             yield self._keys_agree
         finally:
             self.publish()
+        self._update_mirrors()
+
+    def _update_mirrors(self) -> None:
+        for mirror in self._each_mirror() if self.mirrored else ():
+            mirror.follow()
 
     @property
     def has_diverged(self) -> bool:
@@ -237,7 +255,7 @@ class Ledger:
         """Company leads to collectives, which need the process group and the thread that makes all others."""
         return groups.is_alive(self._group()) and (threading.get_ident() == self._thread or is_backward_running())
 
-    def _reconcile(self, reports: list[_Report], new: list[Storage]) -> list[Storage]:
+    def _reconcile(self, reports: list[_Changes], new: list[GlobalStorage]) -> list[GlobalStorage]:
         """Makes whole what differs between the ranks. Returns the new storages that all have."""
         counts = [collections.Counter(report.new) for report in reports]
         common = functools.reduce(collections.Counter.__and__, counts)
@@ -262,7 +280,7 @@ class Ledger:
             self._part_ways(name)
         return shared
 
-    def _differing(self, storages: dict[int, Storage | None]) -> list[int]:
+    def _differing(self, storages: dict[int, GlobalStorage | None]) -> list[int]:
         """Different recipes may still give one value, as when a rank has put a backup back."""
         mine = [
             "dead"
@@ -290,13 +308,13 @@ class Ledger:
             self._share(storage := self._diverged.pop(name))
             self.serve(storage)
 
-    def _share(self, storage: Storage) -> None:
+    def _share(self, storage: GlobalStorage) -> None:
         if storage.whole is not None:
             storage.part.copy_(storage.split.cut(storage.whole))
-            self.watch_source(storage, storage.whole)
+            Mirror(storage, storage.whole)  # plain tensors may point into it
         storage.whole = None
 
-    def _agree(self, reports: list[_Report], new: list[Storage]) -> None:
+    def _agree(self, reports: list[_Changes], new: list[GlobalStorage]) -> None:
         self._server.round += 1
         for name, storage in self._written.items():
             if storage.whole is not None and name not in self._diverged:
@@ -315,14 +333,14 @@ class Ledger:
         self._preserved.clear()
         self._kept = 0
 
-    def _give_name(self, storage: Storage) -> None:
+    def _give_name(self, storage: GlobalStorage) -> None:
         name = storage.name = next(self._names)
         self._named[name], storage.on_death = storage, self._dead.append
         if storage.is_gradient:
             self._gradients.add(name)
         self.serve(storage)
 
-    def serve(self, storage: Storage) -> None:
+    def serve(self, storage: GlobalStorage) -> None:
         """Its part is the agreed value from now on."""
         assert storage.name is not None
         self._server.parts[storage.name] = storage.part
@@ -342,8 +360,10 @@ class Ledger:
         self._reducers.discard(reducer)
         self._direct_writes += 1
         self.publish()
+        if not self._reducers:
+            self._update_mirrors()
 
-    def refuse_while_reducing(self, storage: Storage, action: str) -> None:
+    def refuse_while_reducing(self, storage: GlobalStorage, action: str) -> None:
         if storage.is_gradient and self._reducers:
             raise ShardingError(
                 f"During backward {storage.label} is being averaged, so it cannot be {action}. Do that after "
@@ -351,9 +371,9 @@ class Ledger:
             )
 
 
-def _key(operands: Sequence[Storage], details: Any) -> bytes:
+def _key(operands: Sequence[GlobalStorage], details: Any) -> bytes:
     """It tells two equal tensors from one that is given twice."""
-    positions: dict[Storage, int] = {}
+    positions: dict[GlobalStorage, int] = {}
     return recipes.digest(([(s.name, s.recipe.id, positions.setdefault(s, len(positions))) for s in operands], details))
 
 

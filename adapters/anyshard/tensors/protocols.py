@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard.tensors import lending, whole
-from anyshard.tensors.tensor import Cell, GlobalTensor, View, make, replaced, requires_grad, storage_behind
-from anyshard.versions.subclasses import as_plain_tensors, write_data
+from anyshard.tensors import whole
+from anyshard.tensors.mirrors import Follower, Mirror
+from anyshard.tensors.tensor import Cell, GlobalTensor, GlobalView, make, replaced, requires_grad, storage_behind
+from anyshard.versions.subclasses import as_plain_tensors, try_swapping, write_data
 
 UNSERVED = object()
 
@@ -22,7 +23,7 @@ def alias(tensor: GlobalTensor, keeps_version: bool) -> torch.Tensor:
     if view.plain is not None or view.cell.storage.ledger is None:  # whole on every rank, so it can be plain
         plain = whole.value_of(tensor, "detach()")
         return plain.detach() if keeps_version else plain.data
-    return make(View(view.cell, view.shape, view.window, view.base if keeps_version else None))  # type: ignore[no-any-return]
+    return make(GlobalView(view.cell, view.shape, view.window, view.base if keeps_version else None))  # type: ignore[no-any-return]
 
 
 def _detach_(function: Any, tensor: GlobalTensor) -> GlobalTensor:
@@ -42,15 +43,23 @@ def _gradient(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def differentiate(function: Any, outputs: Any, inputs: Any, *rest: Any, **kwargs: Any) -> Any:
     """The gradients are this rank's own and whole, as under DDP."""
-    as_plain = functools.partial(
-        replaced, change=lambda tensor: whole.run(lambda t: t.view_as(t).clone(), "grad", [tensor], {})
-    )
     inputs = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
-    found = function(as_plain(outputs), [graph_input(each) for each in inputs], *as_plain(rest), **as_plain(kwargs))
+    found = function(_as_plain(outputs), [graph_input(each) for each in inputs], *_as_plain(rest), **_as_plain(kwargs))
     return tuple(
         gradient.to(each.device, each.dtype) if gradient is not None and isinstance(each, GlobalTensor) else gradient
         for gradient, each in zip(found, inputs)
     )
+
+
+def _backward(function: Any, *args: Any, inputs: Any = None, **kwargs: Any) -> None:
+    if inputs is not None:
+        listed = [inputs] if torch.is_tensor(inputs) else inputs.values() if isinstance(inputs, dict) else inputs
+        inputs = [graph_input(each) for each in listed]
+    function(*_as_plain(args), inputs=inputs, **_as_plain(kwargs))
+
+
+def _as_plain(value: Any) -> Any:
+    return replaced(value, lambda tensor: whole.run(torch.clone, "autograd", [tensor], {}))
 
 
 def graph_input(tensor: Any) -> Any:
@@ -68,7 +77,7 @@ def _in_a_graph(tensor: GlobalTensor) -> torch.Tensor:
 
 def _pickled(tensor: GlobalTensor, protocol: int) -> Any:
     """As a plain whole tensor on the CPU, so that the file opens without us."""
-    plain = lending.lend(torch.Tensor.detach, "__reduce_ex__", tensor)
+    plain = whole.lend(tensor, on_device=False).detach()
     if isinstance(tensor, nn.Parameter):
         plain = nn.Parameter(plain, requires_grad(tensor))
     vars(plain).update(_attributes(tensor))
@@ -99,6 +108,30 @@ def _shown(tensor: GlobalTensor, **_: Any) -> str:
     return repr(nn.Parameter(plain, requires_grad(tensor)) if isinstance(tensor, nn.Parameter) else plain)
 
 
+def _reshape_in_place(function: Any, tensor: GlobalTensor, *args: Any, **kwargs: Any) -> Any:
+    """It changes only how this one object looks at its storage."""
+    if tensor._anyshard_view.is_fixed:
+        raise whole.refuse_reshaping(str(tensor._anyshard_view.cell.storage.label), f"{function.__name__}()")
+    if requires_grad(tensor):
+        return UNSERVED
+    assign_data(tensor, getattr(tensor, function.__name__[:-1])(*args, **kwargs))
+    return tensor
+
+
+def _lend(on_device: bool, function: Any, tensor: GlobalTensor, *args: Any, **kwargs: Any) -> Any:
+    return function(whole.lend(tensor, on_device), *args, **kwargs)
+
+
+def become_plain(tensor: GlobalTensor) -> nn.Parameter:
+    """A parameter that is no sharded model's own, as a plain whole one. The object stays where torch allows it."""
+    plain = nn.Parameter(whole.value_of(tensor, "Wrapping a copy").clone(), requires_grad(tensor))
+    vars(plain).update(_attributes(tensor))
+    if not try_swapping(tensor, plain):
+        return plain
+    tensor.__dict__, tensor.__class__ = vars(plain), nn.Parameter  # type: ignore[assignment]
+    return tensor  # type: ignore[return-value]
+
+
 def _type(function: Any, tensor: GlobalTensor, dtype: Any = None, **kwargs: Any) -> Any:
     if dtype is None:
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device).type()
@@ -113,7 +146,7 @@ def _version(function: Any, tensor: GlobalTensor) -> int:
 def assign_data(tensor: GlobalTensor, value: torch.Tensor) -> None:
     """`tensor.data = value`, for one that is no model's parameter."""
     view = tensor._anyshard_view
-    if view.cell.storage.label is not None and view.window is None:  # such as `p.grad.data = ...`
+    if view.is_fixed:  # such as `p.grad.data = ...`
         assign_in_place(tensor, value)
         return
     if isinstance(value, GlobalTensor) and value._anyshard_view.plain is None and view.plain is None:
@@ -129,7 +162,7 @@ def assign_data(tensor: GlobalTensor, value: torch.Tensor) -> None:
         if view.plain is not None:
             view.plain.data = view.of(view.cell.storage.whole)  # type: ignore[arg-type]
     with as_plain_tensors():
-        write_data(tensor, make(View(view.cell, view.shape, view.window)))
+        write_data(tensor, make(GlobalView(view.cell, view.shape, view.window)))
 
 
 def assign_in_place(tensor: GlobalTensor, value: torch.Tensor) -> None:
@@ -139,12 +172,16 @@ def assign_in_place(tensor: GlobalTensor, value: torch.Tensor) -> None:
         raise whole.refuse_reshaping(str(storage.label), "Assigning to .data")
     if isinstance(value, GlobalTensor) and (other := value._anyshard_view).cell.storage is storage and not other.window:
         return
+    storage.mirrors.clear()
     old, view.cell = weakref.ref(view.cell), Cell(storage)
     detach_aliases(old())
     with torch.no_grad():
         tensor.data.copy_(value)
     adopt_aliases(view, value)
-    storage.ledger.watch_source(storage, None if isinstance(value, GlobalTensor) else value)
+    if not isinstance(value, GlobalTensor) and value.is_contiguous() and storage.whole is None:
+        Mirror(storage, value.detach().view(-1))
+    elif (source := storage_behind(value)) is not None and source is not storage and source.label is not None:
+        Follower(make(GlobalView(Cell(source), view.shape)), source, tensor)
 
 
 def detach_aliases(cell: Cell | None) -> None:
@@ -156,7 +193,7 @@ def detach_aliases(cell: Cell | None) -> None:
             cell.storage = old.ledger.create(old.split, old.part.clone(), old.recipe)
 
 
-def adopt_aliases(view: View, value: torch.Tensor) -> None:
+def adopt_aliases(view: GlobalView, value: torch.Tensor) -> None:
     """`view` has just been given the value of `value`. From now on they share it, if that is no model's own."""
     other = storage_behind(value)
     if other is not None and other.label is None and other.split == view.cell.storage.split:
@@ -173,7 +210,7 @@ def _assign_gradient(tensor: GlobalTensor, gradient: torch.Tensor | None) -> Non
 
 
 GlobalTensor.data = property(lambda tensor: alias(tensor, keeps_version=False), assign_data)  # type: ignore[assignment]
-GlobalTensor.grad = property(lambda tensor: _gradient(None, tensor), _assign_gradient)  # type: ignore[assignment]
+GlobalTensor._grad = GlobalTensor.grad = property(lambda tensor: _gradient(None, tensor), _assign_gradient)  # type: ignore[assignment]
 
 # Also ahead of those of `nn.Parameter`, which do not ask `__torch_function__`.
 GlobalTensor.__reduce_ex__, GlobalTensor.__deepcopy__, GlobalTensor.__repr__ = _pickled, _copied, _shown  # type: ignore[assignment, method-assign]
@@ -182,6 +219,12 @@ GlobalTensor.__reduce_ex__, GlobalTensor.__deepcopy__, GlobalTensor.__repr__ = _
 HANDLERS: dict[str, Any] = {
     "detach": lambda function, tensor: alias(tensor, keeps_version=True),
     "data": lambda function, tensor: alias(tensor, keeps_version=False),
+    "backward": _backward,
+    **dict.fromkeys(("t_", "transpose_", "squeeze_", "unsqueeze_", "swapaxes_", "swapdims_"), _reshape_in_place),
+    **dict.fromkeys(
+        ("numpy", "__array__", "untyped_storage", "storage", "_typed_storage"), functools.partial(_lend, False)
+    ),
+    **dict.fromkeys(("data_ptr", "__dlpack__", "__cuda_array_interface__"), functools.partial(_lend, True)),
     "detach_": _detach_,
     "grad": _gradient,
     "__iter__": lambda function, tensor: iter(tensor.unbind()),

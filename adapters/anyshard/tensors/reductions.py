@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.tensors.storage import Storage
+from anyshard.tensors.storage import GlobalStorage
 from anyshard.versions import optim
 from anyshard.versions.autograd import outside_autograd
 
@@ -38,7 +38,7 @@ def parse(name: str, rest: Sequence[Any], kwargs: Mapping[str, Any], dtype: torc
     return Reduction(kind) if fits and not rest and not options else None
 
 
-def reduce(reduction: Reduction, storages: Sequence[Storage], call: str) -> tuple[list[torch.Tensor], bool]:
+def reduce(reduction: Reduction, storages: Sequence[GlobalStorage], call: str) -> tuple[list[torch.Tensor], bool]:
     """The storages have one dtype, device and shard group. Also returns whether all ranks took part.
 
     Either way the bits are the same, so that ranks cannot drift apart.
@@ -58,7 +58,7 @@ def reduce(reduction: Reduction, storages: Sequence[Storage], call: str) -> tupl
         return list(totals.to(_dtype(reduction, storages[0])).unbind()), is_together
 
 
-def _alone(reduction: Reduction, storage: Storage) -> torch.Tensor:
+def _alone(reduction: Reduction, storage: GlobalStorage) -> torch.Tensor:
     whole = storage.ledger.read_alone(storage)
     parts = [whole[:0]] * storage.split.topology.shard.size
     for rank, start, stop in storage.split.spans:
@@ -89,7 +89,7 @@ def _join(reduction: Reduction, table: torch.Tensor) -> torch.Tensor:
     return table.amin(0) if reduction.kind in ("min", "all") else table.sum(0)
 
 
-def _dtype(reduction: Reduction, storage: Storage) -> torch.dtype:
+def _dtype(reduction: Reduction, storage: GlobalStorage) -> torch.dtype:
     if reduction.kind in ("any", "all"):
         return torch.uint8 if storage.dtype == torch.uint8 else torch.bool
     return torch.int64 if reduction.kind == "count" or storage.dtype == torch.bool else storage.dtype

@@ -38,12 +38,12 @@ class Split:
         return whole
 
 
-class Storage:
+class GlobalStorage:
     """It is *shared* while each rank has a `part`. If it turns out to differ between ranks, each has it `whole`."""
 
     __slots__ = (
         *("__weakref__", "before_write", "device", "dtype", "is_gradient", "label", "ledger", "name", "on_death"),
-        *("part", "recipe", "split", "whole", "writes"),
+        *("mirrors", "part", "recipe", "split", "whole", "writes"),
     )
 
     def __init__(self, ledger: Any, split: Split, part: torch.Tensor, recipe: Recipe) -> None:
@@ -59,10 +59,16 @@ class Storage:
         self.before_write: Callable[[], None] | None = None
         self.on_death: Callable[[int], None] | None = None
         self.writes = 0
+        self.mirrors: list[Any] = []
 
     @property
     def nbytes(self) -> int:
         return self.split.numel * item_size(self.dtype)
+
+    def announce_write(self) -> None:
+        self.writes += 1
+        if self.before_write is not None:
+            self.before_write()
 
     def __del__(self) -> None:
         if self.on_death is not None and self.name is not None:

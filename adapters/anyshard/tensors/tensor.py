@@ -8,8 +8,8 @@ from typing import Any, Callable, ClassVar, Protocol
 
 import torch
 
-from anyshard.tensors.storage import Storage
-from anyshard.versions.subclasses import as_plain_tensors, guard_memory, hollow
+from anyshard.tensors.storage import GlobalStorage
+from anyshard.versions.subclasses import as_plain_tensors, hollow
 
 VIEW = "_anyshard_view"
 Window = tuple[Sequence[int], Sequence[int], int]
@@ -18,12 +18,10 @@ Window = tuple[Sequence[int], Sequence[int], int]
 class Cell:
     """What aliases share. `p.data = other` gives the earlier aliases of `p` a storage of their own."""
 
-    __slots__ = ("__weakref__", "loan", "storage")
+    __slots__ = ("__weakref__", "storage")
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: GlobalStorage) -> None:
         self.storage = storage
-        #: A weak reference to the whole copy that has been lent to code that wants memory.
-        self.loan: Any = None
 
 
 class Weight(Protocol):
@@ -62,7 +60,7 @@ class Formula:
 
 
 @dataclasses.dataclass(eq=False)
-class View:
+class GlobalView:
     cell: Cell
     shape: torch.Size
     #: Its size, stride and offset in the storage. None if it is all of it, in order.
@@ -71,6 +69,8 @@ class View:
     base: Weight | None = None
     #: Set on the parameter itself.
     weight: Weight | None = None
+    #: It is a model's parameter or gradient itself, which must stay in its storage.
+    is_fixed: bool = False
     formula: Formula | None = None
     #: Once it needs a place of its own in a graph, it stands for this plain tensor.
     plain: torch.Tensor | None = None
@@ -85,7 +85,7 @@ class View:
 
 
 class GlobalTensor(torch.Tensor):
-    _anyshard_view: View
+    _anyshard_view: GlobalView
     dispatch: ClassVar[Callable[..., Any]]
 
     @classmethod
@@ -101,23 +101,15 @@ class GlobalTensor(torch.Tensor):
         return id(self)
 
 
-def make(view: View, cls: type = GlobalTensor) -> Any:
+def make(view: GlobalView, cls: type = GlobalTensor) -> Any:
     storage = view.cell.storage
     with as_plain_tensors():
         tensor = hollow(cls, view.shape, view.window and view.window[1], storage.dtype, storage.device)
-    guard_memory(tensor, out_of_reach(storage.label or "this tensor"))
     tensor._anyshard_view = view
     return tensor
 
 
-def out_of_reach(label: str) -> str:
-    return (
-        f"anyshard: native code wants the memory of {label}, which is sharded. Use torch's functions on it, or give "
-        "that code a plain copy. An elementwise kernel also runs on the plain pieces of ShardedModel(module)."
-    )
-
-
-def storage_behind(value: object) -> Storage | None:
+def storage_behind(value: object) -> GlobalStorage | None:
     """The shared storage of which `value` is all, in order."""
     if not isinstance(value, GlobalTensor):
         return None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from anyshard.tensors import formulas
-from anyshard.tensors.tensor import Formula, GlobalTensor, View, make, tensors_in
+from anyshard.tensors.tensor import Formula, GlobalTensor, GlobalView, make, tensors_in
 
 NAMES = frozenset(
     """view reshape flatten unflatten ravel squeeze unsqueeze t T mT transpose swapaxes swapdims permute movedim
@@ -38,7 +38,7 @@ def take(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], records:
     made = []
     for index, each in enumerate(results):
         is_all = each.numel() == flat.numel() and each.is_contiguous() and not each.storage_offset()
-        new = View(
+        new = GlobalView(
             view.cell, each.shape, None if is_all else (each.shape, each.stride(), each.storage_offset()), view.base
         )
         if records:

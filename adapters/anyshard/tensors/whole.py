@@ -4,16 +4,34 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
 from anyshard.errors import ShardingError
-from anyshard.tensors.recipes import ABSENT, Literal
-from anyshard.tensors.storage import Storage
-from anyshard.tensors.tensor import GlobalTensor, View, make, replaced, requires_grad, tensors_in
+from anyshard.tensors.mirrors import Mirror
+from anyshard.tensors.recipes import ABSENT
+from anyshard.tensors.storage import GlobalStorage
+from anyshard.tensors.tensor import GlobalTensor, GlobalView, make, replaced, requires_grad, tensors_in
 from anyshard.versions.autograd import outside_autograd, storage_of
 from anyshard.versions.subclasses import as_plain_tensors
+
+#: With whether they write. To wait for one at once could block a ring of ranks.
+_POINT_TO_POINT = {"isend": False, "send": False, "irecv": True, "recv": True}
+
+
+class _Transfer:
+    def __init__(self, work: Any, finish: Callable[[], None]) -> None:
+        self._work, self._finish = work, [finish]
+
+    def wait(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._work.wait(*args, **kwargs)
+        while self._finish:
+            self._finish.pop()()
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)
 
 
 class _Gather(torch.autograd.Function):
@@ -30,7 +48,7 @@ class _Gather(torch.autograd.Function):
         return gradient.to(ctx.device), None
 
 
-def read(storages: Iterable[Storage], call: str) -> dict[Storage, torch.Tensor]:
+def read(storages: Iterable[GlobalStorage], call: str) -> dict[GlobalStorage, torch.Tensor]:
     wholes, by_ledger = {}, collections.defaultdict(list)
     for storage in dict.fromkeys(storages):
         if storage.whole is None:
@@ -48,30 +66,6 @@ def value_of(tensor: torch.Tensor, call: str) -> torch.Tensor:
         return tensor.detach()
     view = tensor._anyshard_view
     return view.of(read([view.cell.storage], call)[view.cell.storage]) if view.plain is None else view.plain.detach()
-
-
-def overwrite(storage: Storage, whole: torch.Tensor, call: str) -> None:
-    """Give it this flat value, which it may keep."""
-    announce_write(storage)
-    if storage.whole is None:
-        ledger, recipe = storage.ledger, Literal.of(whole)
-        is_affordable = ledger.can_afford(ledger.cost_of_writing(storage) + storage.nbytes)
-        is_direct = not is_affordable and ledger.try_writing(call, [storage], recipe.id)
-        if storage.whole is None:
-            if not is_direct:
-                ledger.note_write(storage, recipe, storage.nbytes)
-            with outside_autograd():
-                storage.part.copy_(storage.split.cut(whole))
-        if is_direct:
-            ledger.publish()
-    if storage.whole is not None and storage.whole is not whole:
-        storage.whole.data.copy_(whole)
-
-
-def announce_write(storage: Storage) -> None:
-    storage.writes += 1
-    if storage.before_write is not None:
-        storage.before_write()
 
 
 def in_graph(tensor: GlobalTensor, whole: torch.Tensor) -> torch.Tensor:
@@ -96,8 +90,8 @@ def stand_for_plain(tensor: GlobalTensor, whole: torch.Tensor) -> torch.Tensor:
     return view.plain
 
 
-def private(flat: torch.Tensor, like: Storage) -> Storage:
-    storage = Storage(like.ledger, like.split, flat, ABSENT)
+def private(flat: torch.Tensor, like: GlobalStorage) -> GlobalStorage:
+    storage = GlobalStorage(like.ledger, like.split, flat, ABSENT)
     storage.part, storage.whole = None, flat
     return storage
 
@@ -125,21 +119,30 @@ def run(
     histories = {key: plain.grad_fn for key, plain in opened.items()}
     given = _as_in_forward(opened, views, [tensor for tensor in tensors if id(tensor) not in ours], written)
     result = function(*replaced(tuple(args), lambda t: given[id(t)]), **replaced(dict(kwargs), lambda t: given[id(t)]))
-    if hasattr(result, "is_completed"):  # a collective that is still under way
+
+    def finish() -> None:
+        changed = {storage for storage, whole in wholes.items() if whole._version != versions[storage]}
+        changed.update(view.cell.storage for view in map(views.get, map(id, written)) if view and view.plain is None)
+        for key, view in views.items():
+            if view.plain is None:
+                _check_edit(ours[key], opened[key], histories[key], name)
+                if view.cell.storage in changed and view.base is not None:
+                    view.base.count_write()
+        for storage in (storage for storage in wholes if storage in changed):
+            if storage.ledger is None:
+                storage.announce_write()
+            else:
+                storage.ledger.overwrite(storage, wholes[storage], f"{name}()")
+
+    if hasattr(result, "is_completed") and name in _POINT_TO_POINT:
+        return _Transfer(result, finish if _POINT_TO_POINT[name] else lambda: opened.clear())
+    if hasattr(result, "is_completed"):  # a collective, which all ranks have started
         result.wait()
-    changed = {storage for storage, whole in wholes.items() if whole._version != versions[storage]}
-    changed.update(view.cell.storage for view in map(views.get, map(id, written)) if view and view.plain is None)
-    for key, view in views.items():
-        if view.plain is None:
-            _check_edit(ours[key], opened[key], histories[key], name)
-            if view.cell.storage in changed and view.base is not None:
-                view.base.count_write()
-    for storage in (storage for storage in wholes if storage in changed):
-        overwrite(storage, wholes[storage], f"{name}()")
+    finish()
     return replaced(result, lambda plain: _as_result(plain, ours, opened, wholes), torch.Tensor)
 
 
-def _open(tensor: GlobalTensor, wholes: Mapping[Storage, torch.Tensor]) -> torch.Tensor:
+def _open(tensor: GlobalTensor, wholes: Mapping[GlobalStorage, torch.Tensor]) -> torch.Tensor:
     view = tensor._anyshard_view
     if view.plain is not None:
         return view.plain
@@ -148,7 +151,10 @@ def _open(tensor: GlobalTensor, wholes: Mapping[Storage, torch.Tensor]) -> torch
 
 
 def _as_in_forward(
-    opened: dict[int, torch.Tensor], views: Mapping[int, View], others: list[torch.Tensor], written: Collection[Any]
+    opened: dict[int, torch.Tensor],
+    views: Mapping[int, GlobalView],
+    others: list[torch.Tensor],
+    written: Collection[Any],
 ) -> dict[int, torch.Tensor]:
     """Beside activations, a weight has the dtype and the device that it would have in its unit's forward."""
     given = dict(opened)
@@ -183,7 +189,7 @@ def _as_result(
     plain: torch.Tensor,
     ours: Mapping[int, GlobalTensor],
     opened: Mapping[int, torch.Tensor],
-    wholes: Mapping[Storage, torch.Tensor],
+    wholes: Mapping[GlobalStorage, torch.Tensor],
 ) -> torch.Tensor:
     """What points into a gathered copy must point into the tensor, or writes to it would be lost."""
     for key, each in opened.items():
@@ -194,11 +200,29 @@ def _as_result(
     for view in (tensor._anyshard_view for tensor in ours.values()):
         whole = wholes.get(view.cell.storage)
         if whole is not None and view.cell.storage.ledger is not None and _is_within(plain, whole):
+            if plain.dtype != whole.dtype or plain.is_conj():
+                if view.cell.storage.whole is None:
+                    Mirror(view.cell.storage, whole)
+                return plain
             window = (plain.shape, plain.stride(), int(plain.storage_offset() - whole.storage_offset()))
-            return make(View(view.cell, plain.shape, window, view.base))  # type: ignore[no-any-return]
+            return make(GlobalView(view.cell, plain.shape, window, view.base))  # type: ignore[no-any-return]
     return plain
 
 
 def _is_within(plain: torch.Tensor, whole: torch.Tensor) -> bool:
-    is_same_kind = plain.dtype == whole.dtype and not plain.is_conj()
-    return is_same_kind and storage_of(plain)._cdata == storage_of(whole)._cdata
+    return bool(storage_of(plain)._cdata == storage_of(whole)._cdata)
+
+
+def lend(tensor: GlobalTensor, on_device: bool) -> torch.Tensor:
+    """A plain tensor that shares its value from now on."""
+    view, storage = tensor._anyshard_view, tensor._anyshard_view.cell.storage
+    if view.plain is not None or storage.whole is not None:
+        return value_of(tensor, "Reading a tensor's memory")
+    device = storage.device if on_device else torch.device("cpu")
+    found = (mirror.memory and mirror.memory() for mirror in storage.mirrors)
+    flat = next((each for each in found if each is not None and each.device == device), None)
+    if flat is None:
+        flat = read([storage], "Reading a tensor's memory")[storage].to(device)
+        if storage.whole is None:
+            Mirror(storage, flat)
+    return view.of(flat)

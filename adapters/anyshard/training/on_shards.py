@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from anyshard.errors import ShardingError
 from anyshard.patching import Patches
 from anyshard.state import ShardedParam, as_global, find_param, sharded_states_among
 from anyshard.tensors.recipes import digest
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
+from anyshard.versions.subclasses import means_missing_memory
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD")
 
@@ -23,6 +25,26 @@ def patch_optimizers() -> None:
         if "step" in vars(cls):
             patches.set(cls, "step", _on_shards(cls.step))
     patches.wrap(torch.optim.Optimizer, "load_state_dict", _load_state_dict)
+    if add_hooks := getattr(torch.optim.Optimizer, "profile_hook_step", None):  # it wraps each class's `step`, once
+        patches.set(torch.optim.Optimizer, "profile_hook_step", staticmethod(lambda step: add_hooks(_explaining(step))))
+
+
+def _explaining(step: Any) -> Any:
+    @functools.wraps(step)
+    def run(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return step(optimizer, *args, **kwargs)
+        except RuntimeError as error:
+            params = (find_param(each) for group in optimizer.param_groups for each in group["params"])
+            if not means_missing_memory(error) or (param := next(filter(None, params), None)) is None:
+                raise
+            raise ShardingError(
+                f"{type(optimizer).__name__} hands parameters such as {param.name!r} to a native kernel, and a rank "
+                "has only a part of each. Use an optimizer that is written with torch's functions or, if this one is "
+                "elementwise, ShardedModel(module), whose parameters are plain pieces."
+            ) from error
+
+    return run
 
 
 def _on_shards(stock: Any) -> Any:

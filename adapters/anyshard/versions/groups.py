@@ -60,18 +60,25 @@ def on_host(name: str, rank: int, size: int, timeout: datetime.timedelta) -> Any
     return dist.ProcessGroupGloo(dist.PrefixStore(name, default_store()), rank, size, timeout)  # type: ignore[attr-defined]
 
 
+def _all_groups() -> Any:
+    c10d: Any = dist.distributed_c10d
+    return c10d._world.pg_map if hasattr(c10d, "_world") else c10d._pg_map
+
+
 def is_alive(group: Any) -> bool:
     """False after `destroy_process_group()`."""
-    c10d = dist.distributed_c10d
-    return group in (c10d._world.pg_map if hasattr(c10d, "_world") else c10d._pg_map)  # type: ignore[attr-defined]
+    return group in _all_groups()
 
 
-def hang_up(group: Any) -> None:
-    """Close a gloo group's connections as an exit would, so that ranks that wait in its collectives get an error."""
-    with contextlib.suppress(RuntimeError):  # a receive that times out does that
-        if is_alive(group) and dist.get_backend(group) == "gloo":
-            nothing = torch.empty(1, device="cpu")
-            group.recv([nothing], (group.rank() + 1) % group.size(), 0x5A4E).wait(datetime.timedelta(milliseconds=1))
+def hang_up() -> None:
+    """Close gloo's connections as an exit would, so that ranks that wait in a collective get an error."""
+    for group in list(_all_groups()):
+        with contextlib.suppress(RuntimeError):  # a receive that times out does that
+            if "gloo" in str(dist.get_backend(group)) and group.size() > 1:
+                nothing = torch.empty(1, device="cpu")
+                group.recv([nothing], (group.rank() + 1) % group.size(), 0x5A4E).wait(
+                    datetime.timedelta(milliseconds=1)
+                )
 
 
 def means_lost_peer(error: RuntimeError) -> bool:

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from anyshard.versions.autograd import storage_of
-
 #: Within it, torch treats our subclasses as plain tensors.
 as_plain_tensors: Any = getattr(torch._C, "DisableTorchFunctionSubclass", torch._C.DisableTorchFunction)
+_FORBID_POINTERS = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
 _GRAD: Any = torch.Tensor.grad
 read_grad, write_grad = _GRAD.__get__, _GRAD.__set__
 _DATA: Any = torch.Tensor.data
@@ -18,14 +17,24 @@ read_data, write_data = _DATA.__get__, _DATA.__set__
 
 
 def hollow(cls: Any, shape: Sequence[int], stride: Sequence[int] | None, dtype: torch.dtype, device: Any) -> Any:
-    return torch.Tensor._make_wrapper_subclass(cls, shape, strides=stride, dtype=dtype, device=device)  # type: ignore[attr-defined]
+    tensor = torch.Tensor._make_wrapper_subclass(cls, shape, strides=stride, dtype=dtype, device=device)  # type: ignore[attr-defined]
+    if _FORBID_POINTERS is not None:  # before, only C++'s typed accessors raise
+        _FORBID_POINTERS(tensor)
+    return tensor
 
 
-def guard_memory(tensor: torch.Tensor, message: str) -> None:
-    """Make C++ code that reaches for the memory raise. Before torch 2.6 only its typed accessors do."""
-    if guard := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
-        with as_plain_tensors():
-            guard(storage_of(tensor)._cdata, message)
+def try_swapping(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Exchange the innards of two tensor objects. Unlike assigning `.data`, that includes `__torch_dispatch__`."""
+    try:
+        torch._C._swap_tensor_impl(first, second)
+    except (AttributeError, RuntimeError):  # before torch 2.2, or while C++ holds a weak reference
+        return False
+    return True
+
+
+def means_missing_memory(error: RuntimeError) -> bool:
+    """What C++ says when it finds a hollow tensor."""
+    return "Cannot access data pointer" in str(error) or "its data is not allocated yet" in str(error)
 
 
 def is_transforming() -> bool:

@@ -48,6 +48,28 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
 
 
+#: True only in code that the compiler traces.
+is_traced = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+
+
+def is_compiling() -> bool:
+    """True also in code that the compiler runs to inspect its inputs."""
+    context = getattr(sys.modules.get("torch._guards"), "CompileContext", None)
+    return context is not None and context.try_get() is not None
+
+
+def outside_compiler(function: Any) -> Any:
+    """As `never_compile`, also if the program imports the compiler only later."""
+    disabled: list[Any] = []
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not disabled and "torch._dynamo" in sys.modules:
+            disabled.append(never_compile(function))
+        return (disabled[0] if disabled else function)(*args, **kwargs)
+
+    return run
+
+
 def never_compile(function: Any) -> Any:
     """Keep torch.compile from tracing into `function`, if the program uses it at all."""
     dynamo = sys.modules.get("torch._dynamo")
