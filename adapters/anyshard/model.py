@@ -8,7 +8,6 @@ import functools
 import inspect
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, Callable, NoReturn, TypeVar
 
 import torch
@@ -221,18 +220,18 @@ class ShardedModel(nn.Module):
         *,
         trained_only: bool = False,
     ) -> concurrent.futures.Future[None] | None:
-        """Write a checkpoint folder, whole or not at all. `optimizer` may be a dict of them.
+        """Write a checkpoint folder, at a path or a URL, whole or not at all. `optimizer` may be a dict of them.
 
         With `blocking=False` it returns a future once the state is copied. `trained_only` leaves out frozen weights.
         """
         if self._sharded.summoned is not None and self._sharded.summoned.writes_back:
             self._sharded.refuse_while_summoned("save()")
-        return saving.save(self._sharded, Path(path).expanduser(), optimizer, extra, blocking, trained_only)
+        return saving.save(self._sharded, path, optimizer, extra, blocking, trained_only)
 
     def load(self, path: str | os.PathLike[str], optimizer: Any = None) -> Any:
         """Load a checkpoint from any backend, rank count or torch version, and return its `extra`."""
         self._sharded.refuse_while_summoned("load()")
-        return loading.load(self._sharded, Path(path).expanduser(), optimizer)
+        return loading.load(self._sharded, path, optimizer)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> ShardedModel:
         """As on the plain model: `fn` sees whole weights, and rank 0's edits are kept."""

@@ -15,6 +15,7 @@ from anyshard.cli import main
 
 DATA = Path(__file__).parents[1] / "data"
 LEGACY = DATA / "legacy"
+TRAINERS = DATA / "trainers"
 CODE = runpy.run_path(str(LEGACY / "model.py"))
 
 
@@ -23,16 +24,20 @@ class Sample:
     name: str
 
     @property
+    def home(self):
+        return LEGACY / self.name if (LEGACY / self.name).exists() else TRAINERS / self.name
+
+    @property
     def folder(self):
-        return LEGACY / self.name / "checkpoint"
+        return self.home / "checkpoint"
 
     @property
     def about(self):
-        return json.loads((LEGACY / self.name / "about.json").read_text())
+        return json.loads((self.home / "about.json").read_text())
 
     @property
     def expected(self):
-        return load_file(LEGACY / self.name / "expected.safetensors")
+        return load_file(self.home / "expected.safetensors")
 
     @property
     def weights(self):
@@ -57,9 +62,12 @@ class Sample:
         return shutil.copytree(self.folder, folder / "copy é")
 
 
-RECOVERABLE = [
-    path.parent.name for path in sorted(LEGACY.glob("*/about.json")) if json.loads(path.read_text())["recoverable"]
-]
+def recoverable(folder):
+    abouts = sorted(folder.glob("*/about.json"))
+    return [path.parent.name for path in abouts if json.loads(path.read_text())["recoverable"]]
+
+
+RECOVERABLE = recoverable(LEGACY)
 
 
 def cli(*arguments, status=0):

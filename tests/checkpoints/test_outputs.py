@@ -1,18 +1,22 @@
 """Each output format, opened by the tool that owns it."""
 
+import itertools
 import json
+import random
 import resource
 import subprocess
 import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from anyshard import ShardingError
 from anyshard.checkpoint.detect import Hints, open_checkpoint
 from anyshard.checkpoint.export.pretrained import write_pretrained
-from checkpoints.samples import CODE, Sample, assert_same_tensors, cli, flat_tensors, report, snapshot
+from anyshard.cli import output
+from checkpoints.samples import CODE, RECOVERABLE, Sample, assert_same_tensors, cli, flat_tensors, report, snapshot
 from parity import TORCH
 from ranks import run_on_ranks
 
@@ -219,14 +223,109 @@ def test_groups_as_windows_saves_them(tmp_path, encoding):
     assert_same_tensors(flat_tensors(open_checkpoint(tmp_path / "out", Hints())), sample.expected)
 
 
-def test_converting_needs_neither_fairscale_nor_a_process_group(tmp_path):
+def test_moving_weights_needs_neither_torch_nor_fsspec(tmp_path):
     script = """
 import sys
 from anyshard.cli import main
 main(["--help"], standalone_mode=False)
-assert "torch" not in sys.modules
-main(["convert", *sys.argv[1:]], standalone_mode=False)
-assert "fairscale" not in sys.modules and not sys.modules["torch"].distributed.is_initialized()
+for out in ("w.safetensors", "w.pt", "ours"):
+    main(["convert", sys.argv[1], f"{sys.argv[2]}/{out}", "--weights-only"], standalone_mode=False)
+assert not {"torch", "fairscale", "fsspec"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script, SAMPLE.folder, tmp_path / "w.safetensors"], check=True, timeout=300)
+    subprocess.run([sys.executable, "-c", script, SAMPLE.folder, tmp_path], check=True, timeout=300)
     CODE["build"]().load_state_dict(load_file(tmp_path / "w.safetensors"))
+
+
+@pytest.mark.parametrize("name", [name for name in RECOVERABLE if Sample(name).about["has_optimizer"]])
+def test_a_plain_optimizer_gives_each_parameter_its_own_state(tmp_path, name):
+    sample, model = Sample(name), Sample(name).build()
+    parameters = dict(model.named_parameters())
+    groups = [[name for name in parameters if name in group] for group in sample.groups]
+    options = ("--groups", "model-order", *sample.model_option) if report("inspect", sample.folder)["needs"] else ()
+    cli("convert", sample.folder, tmp_path / "out.pt", *options)
+    optimizer = torch.optim.AdamW([{"params": [parameters[name] for name in group]} for group in groups])
+    optimizer.load_state_dict(torch.load(tmp_path / "out.pt")["optimizer"])
+    state = {name: optimizer.state[each] for name, each in parameters.items() if each in optimizer.state}
+    assert_same_tensors(state_by_key({"state": state}), {k: v for k, v in sample.expected.items() if "optim/" in k})
+
+
+def test_the_order_of_a_pt_files_groups_is_the_users_to_give(tmp_path):
+    groups = [group[::-1] for group in SAMPLE.groups]
+    (tmp_path / "groups.json").write_text(json.dumps(groups))
+    cli("convert", SAMPLE.folder, tmp_path / "out", "--groups", tmp_path / "groups.json")
+    assert "in another order than the model" in cli("convert", tmp_path / "out", tmp_path / "out.pt")
+    assert [group["params"] for group in torch.load(tmp_path / "out.pt")["optimizer"]["param_groups"]] == groups
+
+
+@pytest.mark.core
+def test_the_versions_of_modules_survive(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Sequential(torch.nn.BatchNorm1d(2)))
+    torch.save({"state_dict": torch.nn.ModuleDict({"module": model}).state_dict()}, tmp_path / "in.pt")
+    names = ("in.pt", "ours", "a.safetensors", "out.pt")
+    for source, target in zip(names, names[1:]):
+        cli("convert", tmp_path / source, tmp_path / target)
+    assert torch.load(tmp_path / "out.pt")["model"]._metadata == model.state_dict()._metadata
+    cli("convert", tmp_path / "in.pt", tmp_path / "child.pt", "--select", "1")
+    assert torch.load(tmp_path / "child.pt")["model"]._metadata == model[1].state_dict()._metadata
+
+
+def test_safetensors_metadata_survives_or_is_named(tmp_path):
+    save_file({"w": torch.ones(2)}, tmp_path / "in.safetensors", {"format": "pt", "licence": "é"})
+    cli("convert", tmp_path / "in.safetensors", tmp_path / "ours")
+    cli("convert", tmp_path / "ours", tmp_path / "out.safetensors")
+    with safe_open(tmp_path / "out.safetensors", "pt") as file:
+        assert file.metadata() == {"format": "pt", "licence": "é"}
+    assert "'licence' is left out" in cli("convert", tmp_path / "ours", tmp_path / "out.pt")
+
+
+SMALL_FLOATS = [name for name in dir(torch) if name.startswith(("float8_", "float4_"))]
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch lacks the newer small floats")
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_small_floats_survive(tmp_path, kind):
+    bits = torch.arange(24, dtype=torch.uint8).view(4, 6)
+    save_file({name: bits.clone().view(getattr(torch, name)) for name in SMALL_FLOATS}, tmp_path / "in.safetensors")
+    cli("convert", tmp_path / "in.safetensors", tmp_path / OUTPUTS[kind], "--to", kind)
+    cli("convert", tmp_path / OUTPUTS[kind], tmp_path / "back.safetensors")
+    loads = [load_file(tmp_path / "back.safetensors")]
+    loads += [torch.load(tmp_path / OUTPUTS[kind], weights_only=True)["model"]] if kind == "pt" else []
+    for name, loaded in itertools.product(SMALL_FLOATS, loads):
+        assert loaded[name].dtype == getattr(torch, name) and torch.equal(loaded[name].view(torch.uint8), bits)
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch lacks the newer small floats")
+def test_small_floats_are_compared_and_cast(tmp_path):
+    for start in (0, 1):
+        bits = torch.arange(start, start + 6, dtype=torch.uint8).view(2, 3)
+        torch.save(
+            {name: bits.clone().view(getattr(torch, name)).t() for name in SMALL_FLOATS}, tmp_path / f"{start}.pt"
+        )
+    assert len(report("diff", tmp_path / "0.pt", tmp_path / "1.pt", status=1)["differences"]) == len(SMALL_FLOATS)
+    assert "stay float4" in cli("convert", tmp_path / "1.pt", tmp_path / "cast.safetensors", "--dtype", "fp32")
+    for name, cast in load_file(tmp_path / "cast.safetensors").items():
+        assert "float4" in name or torch.equal(cast, bits.view(getattr(torch, name)).t().float())
+
+
+def test_a_long_conversion_shows_progress_in_a_log(tmp_path, monkeypatch):
+    assert "Converting" not in cli("convert", SAMPLE.folder, tmp_path / "a.pt")
+    monkeypatch.setattr(output, "LOG_SECONDS", 0)
+    assert "Converting: 100%" in cli("convert", SAMPLE.folder, tmp_path / "a.pt")
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_large_tensors_stream_in_order_and_damage_outside_them_is_found(tmp_path, kind):
+    flat = torch.arange(9_000_001, dtype=torch.int32)
+    weights = {"a": flat[1000:7_500_003], "b": flat[7_600_000:], "c": flat[1000:2000]}
+    torch.save(weights, tmp_path / "in.pt")
+    cli("convert", tmp_path / "in.pt", tmp_path / OUTPUTS[kind], "--to", kind)
+    found, dice = open_checkpoint(tmp_path / OUTPUTS[kind], Hints()).tensors, random.Random(0)
+    assert_same_tensors({name: tensor.whole() for name, tensor in found.items()}, weights)
+    edges = [0, 1, 2**18 - 1, 2**18, 2**18 + 1, 2**19, 2**20 + 5, len(weights["a"]) - 1, len(weights["a"])]
+    for start, stop in (sorted(dice.choices(edges, k=2)) for _ in range(20)):
+        assert torch.equal(found["a"].read(start, stop), weights["a"][start:stop])
+    with (tmp_path / "in.pt").open("r+b") as file:
+        file.seek(4 * 7_550_000)
+        file.write(b"oops")
+    assert "checksum" in cli("convert", tmp_path / "in.pt", tmp_path / "bad", "--to", kind, status=2)
+    assert not (tmp_path / "bad").exists()

@@ -16,6 +16,7 @@ from torch import nn
 import ranks
 from anyshard import ShardedModel, ShardingError
 from anyshard.checkpoint import writer
+from anyshard.checkpoint.contents import in_memory
 from anyshard.checkpoint.detect import Hints, open_checkpoint
 from anyshard.checkpoint.manifest import MANIFEST, read_manifest
 from checkpoints.samples import DATA, Sample, assert_same_tensors, cli, flat_tensors, snapshot
@@ -265,3 +266,11 @@ def test_format_version_1_still_opens():
     assert contents.ties() == {"head.weight": "embed.weight"}
     assert contents.extras == [{"step": 3, "rank": index, "betas": (0.5, float("inf"))} for index in range(3)]
     assert snapshot(DATA / "version1") == before
+
+
+@pytest.mark.core
+def test_format_version_2_still_opens():
+    """That sample's weights, converted from a safetensors file with metadata. This folder must never be rewritten."""
+    contents = open_checkpoint(DATA / "version2", Hints())
+    assert_same_tensors(in_memory(contents.tensors), Sample("fairscale_flat_w3").weights)
+    assert contents.metadata == {"licence": "MIT"} and contents.versions["blocks.0.up"] == {"version": 1}

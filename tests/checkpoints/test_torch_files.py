@@ -209,9 +209,9 @@ def test_tensors_cut_along_any_dimensions_are_read_in_any_range(tmp_path):
     corners = [(0, 0, 0), (0, 2, 0), (4, 0, 0), (4, 0, 1)]
     parts = [whole[:4, :2], whole[:4, 2:], whole[4:, :, :1], whole[4:, :, 1:]]
     boxes = list(zip(corners, opened(tmp_path, dict(zip("abcd", parts))).tensors.values()))
-    joined = from_boxes((7, 5, 3), torch.float32, boxes)
+    joined = from_boxes((7, 5, 3), "float32", boxes)
     for start, stop in (sorted(dice.choices(range(106), k=2)) for _ in range(30)):
         assert torch.equal(joined.read(start, stop), whole.view(-1)[start:stop])
-    assert from_boxes((7, 5, 3), torch.float32, boxes[1:]) is None
+    assert from_boxes((7, 5, 3), "float32", boxes[1:]) is None
     with pytest.raises(ValueError, match="overlap"):
-        from_boxes((7, 5, 3), torch.float32, [*boxes[:3], ((4, 0, 0), boxes[3][1])])
+        from_boxes((7, 5, 3), "float32", [*boxes[:3], ((4, 0, 0), boxes[3][1])])

@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
-
-from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor
+from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor, as_stored
+from anyshard.checkpoint.dtypes import PACKED
 from anyshard.checkpoint.equality import same_value
-from anyshard.config import dtype_name
+from anyshard.checkpoint.memory import is_tensor
 
 # The conversion to doubles takes four times a part's memory.
 _PART_ELEMENTS = 1 << 20
@@ -54,8 +53,8 @@ def _between(section: str, name: str, first: Any, second: Any, atol: float) -> I
                 yield from _between(section, path, first[key], second[key], atol)
             else:
                 yield Difference(section, path, f"only in {'A' if key in first else 'B'}")
-    elif all(isinstance(each, (StoredTensor, torch.Tensor)) for each in (first, second)):
-        if found := _compare_tensors(first, second, atol):
+    elif all(isinstance(each, StoredTensor) or is_tensor(each) for each in (first, second)):
+        if found := _compare_tensors(as_stored(first), as_stored(second), atol):
             yield Difference(section, name, *found)
     elif not same_value(first, second):
         if isinstance(first, set) and isinstance(second, set):
@@ -67,27 +66,31 @@ def _brief(value: Any) -> str:
     return f"a tensor of shape {value.shape}" if isinstance(value, StoredTensor) else reprlib.repr(value)
 
 
-def _compare_tensors(first: Any, second: Any, atol: float) -> tuple[str, float | None] | None:
-    if tuple(first.shape) != tuple(second.shape):
-        return f"shapes {tuple(first.shape)} and {tuple(second.shape)}", None
+def _compare_tensors(first: StoredTensor, second: StoredTensor, atol: float) -> tuple[str, float | None] | None:
+    if first.shape != second.shape:
+        return f"shapes {first.shape} and {second.shape}", None
+    names = (first.dtype_name, second.dtype_name)
     count, largest = 0, 0.0
-    for ours, theirs in zip(_parts(first), _parts(second)):
-        if not same_value(ours, theirs):
-            wide = torch.complex128 if ours.is_complex() or theirs.is_complex() else torch.float64
-            left, right = ours.to(wide), theirs.to(wide)
-            is_equal = (left == right) | (left.isnan() & right.isnan())
-            gaps = (left - right).abs().masked_fill(is_equal, 0).nan_to_num(math.inf, math.inf)
-            is_other = gaps > atol
-            if ours.dtype == theirs.dtype and not atol:
-                bits = (each.view(torch.uint8).view(len(each), -1) for each in (ours, theirs))
-                is_other = torch.ne(*bits).any(1)
-            count, largest = count + int(is_other.sum()), max(largest, float(gaps.max()))
-    details = [f"dtypes {dtype_name(first.dtype)} and {dtype_name(second.dtype)}"] * (first.dtype != second.dtype)
-    details += [f"{count:,} of {math.prod(first.shape):,} elements differ, by up to {largest:.3g}"] * bool(count)
+    for ours, theirs in zip(first.parts(_PART_ELEMENTS), second.parts(_PART_ELEMENTS)):
+        if names[0] != names[1] or ours != theirs:
+            others, gap = _measure((first, second), (ours, theirs), atol)
+            count, largest = count + others, max(largest, gap)
+    details = [f"dtypes {names[0]} and {names[1]}"] * (names[0] != names[1])
+    details += [f"{count:,} of {first.numel:,} elements differ, by up to {largest:.3g}"] * bool(count)
     return ("; ".join(details), largest if math.isfinite(largest) else None) if details else None
 
 
-def _parts(tensor: StoredTensor | torch.Tensor) -> Iterator[torch.Tensor]:
-    if isinstance(tensor, StoredTensor):
-        return tensor.parts(_PART_ELEMENTS)
-    return iter(torch.split(tensor.reshape(-1), _PART_ELEMENTS))
+def _measure(tensors: Sequence[StoredTensor], parts: Sequence[bytearray], atol: float) -> tuple[int, float]:
+    """How many elements differ, and by how much at most."""
+    import torch
+
+    bits = [torch.frombuffer(part, dtype=torch.uint8).view(-1, each.width) for each, part in zip(tensors, parts)]
+    names = {each.dtype_name for each in tensors}
+    if PACKED in names:  # torch has no arithmetic for it
+        return int(torch.ne(*bits).any(1).sum()), math.inf
+    wide = torch.complex128 if any(each.dtype.is_complex for each in tensors) else torch.float64
+    left, right = (torch.frombuffer(part, dtype=each.dtype).to(wide) for each, part in zip(tensors, parts))
+    is_equal = (left == right) | (left.isnan() & right.isnan())
+    gaps = (left - right).abs().masked_fill(is_equal, 0).nan_to_num(math.inf, math.inf)
+    is_other = torch.ne(*bits).any(1) if len(names) == 1 and not atol else gaps > atol
+    return int(is_other.sum()), float(gaps.max())

@@ -4,30 +4,36 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
-import torch
+from anyshard.checkpoint.dtypes import dtype_named, name_of, width_of
+from anyshard.checkpoint.memory import memory_of, plain
+from anyshard.checkpoint.storage import Location
+from anyshard.errors import ShardingError, some_of
 
-from anyshard.checkpoint.tensorfile import memory_of
-from anyshard.errors import ShardingError
-from anyshard.plan.layout import item_size
+if TYPE_CHECKING:
+    import torch
 
-#: Tensors stream in parts of this length, so memory does not follow their size.
+#: Tensors are read in parts of this length, so memory does not follow their size.
 PART_ELEMENTS = 1 << 22
-
-width_of = functools.cache(item_size)
 
 
 class StoredTensor(abc.ABC):
     """A tensor that is read on demand, in ranges of its flattened elements."""
 
-    __slots__ = ("dtype", "shape")
+    __slots__ = ("dtype_name", "shape")
     shape: tuple[int, ...]
-    dtype: torch.dtype
+    dtype_name: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return dtype_named(self.dtype_name)
+
+    @property
+    def width(self) -> int:
+        return width_of(self.dtype_name)
 
     @property
     def numel(self) -> int:
@@ -35,7 +41,7 @@ class StoredTensor(abc.ABC):
 
     @property
     def nbytes(self) -> int:
-        return self.numel * width_of(self.dtype)
+        return self.numel * self.width
 
     @property
     def fingerprint(self) -> object:
@@ -48,6 +54,8 @@ class StoredTensor(abc.ABC):
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         """Those elements, as a 1-D CPU tensor that the caller owns."""
+        import torch
+
         tensor = torch.empty(stop - start, dtype=self.dtype, device="cpu")
         if stop > start:
             self.fill(memory_of(tensor), start * tensor.element_size())
@@ -56,18 +64,44 @@ class StoredTensor(abc.ABC):
     def whole(self) -> torch.Tensor:
         return self.read(0, self.numel).view(self.shape)
 
-    def parts(self, length: int = PART_ELEMENTS) -> Iterator[torch.Tensor]:
-        width = width_of(self.dtype)
+    def parts(self, length: int = PART_ELEMENTS) -> Iterator[bytearray]:
         for start in range(0, self.numel, length):
-            # Not torch.empty: glibc reuses its aligned blocks badly, so memory would creep up.
-            part = bytearray(min(length, self.numel - start) * width)
-            self.fill(memoryview(part), start * width)
-            yield torch.frombuffer(part, dtype=self.dtype)
+            part = bytearray(min(length, self.numel - start) * self.width)
+            self.fill(memoryview(part), start * self.width)
+            yield part
+
+
+class HeldTensor(StoredTensor):
+    """One of torch's, on any device."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.shape, self.dtype_name, self._tensor = tuple(tensor.shape), name_of(tensor.dtype), tensor
+
+    def memory(self) -> memoryview:
+        return memory_of(plain(self._tensor))
+
+    def fill(self, target: memoryview, start: int) -> None:
+        target[:] = self.memory()[start : start + len(target)]
+
+
+def as_stored(tensor: StoredTensor | torch.Tensor) -> StoredTensor:
+    return tensor if isinstance(tensor, StoredTensor) else HeldTensor(tensor)
+
+
+class StateDict(dict[str, Any]):
+    """With what a file has beside the entries."""
+
+    def __init__(self, *entries: Any) -> None:
+        super().__init__(*entries)
+        #: torch's `_metadata`: by each module's path and in the model's order, the version of its keys.
+        self.versions: dict[str, dict[str, Any]] = {}
+        #: From a safetensors header.
+        self.metadata: dict[str, str] = {}
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of nested dicts, lists and tuples, with `change` applied to all else."""
-    if type(value) is dict:
+    if type(value) in (dict, StateDict):
         return {key: map_leaves(item, change) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map_leaves(item, change) for item in value)
@@ -86,6 +120,8 @@ class OptimizerRecord:
     #: By parameter name. State with a value per element is a `StoredTensor`; a step count and the like is not.
     state: dict[str, dict[str, Any]]
     class_path: str | None = None
+    #: False if a wrapper put the names in each group in an order of its own.
+    is_ordered: bool = True
 
 
 @dataclasses.dataclass
@@ -103,7 +139,16 @@ class Contents:
     format: str = "anyshard"
     #: How many ranks wrote files.
     ranks: int = 1
-    files: list[Path] = dataclasses.field(default_factory=list)
+    files: list[Location] = dataclasses.field(default_factory=list)
+    #: Where its config and tokenizer would be.
+    folder: Location | None = None
+    #: Files and folders that may belong to it, and were not read.
+    left_out: list[Location] = dataclasses.field(default_factory=list)
+    #: As in `StateDict`.
+    versions: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    metadata: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: Whether it has optimizer state that was not asked for.
+    skips_optimizer: bool = False
     #: What the user should know about how the files were read.
     notes: list[str] = dataclasses.field(default_factory=list)
     #: Why the tensors still lack their names or shapes, in a checkpoint that is only surveyed.
@@ -114,6 +159,15 @@ class Contents:
     @property
     def has_extra(self) -> bool:
         return any(extra is not None for extra in self.extras)
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self.optimizers or self.optimizer_problem or self.skips_optimizer)
+
+    @property
+    def all_notes(self) -> list[str]:
+        names = some_of((path.name for path in self.left_out), 40)
+        return self.notes + [f"Beside the files that were read, these are left out: {names}."] * bool(names)
 
     @property
     def optimizer_bytes(self) -> int:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Callable
 
-import torch
-
-from anyshard.checkpoint.contents import Contents, StoredTensor, map_leaves, width_of
+from anyshard.checkpoint.contents import Contents, StoredTensor, map_leaves
+from anyshard.checkpoint.dtypes import PACKED
 from anyshard.checkpoint.equality import same_bits
-from anyshard.checkpoint.hints import Outline
-from anyshard.checkpoint.tensorfile import memory_of
+from anyshard.checkpoint.hints import Outline, is_within
+from anyshard.checkpoint.memory import memory_of
 from anyshard.errors import ShardingError, did_you_mean, some_of
 
 
@@ -45,15 +44,16 @@ def selected(contents: Contents, child: str) -> Contents:
         optimizers={},
         module_state=within(contents.module_state),
         omitted=list(within(dict.fromkeys(contents.omitted))),
+        versions={path[len(prefix) :]: each for path, each in contents.versions.items() if is_within(path, child)},
     )
 
 
 class _Cast(StoredTensor):
-    def __init__(self, source: StoredTensor, dtype: torch.dtype, name: str) -> None:
-        self.shape, self.dtype, self._source, self._name = source.shape, dtype, source, name
+    def __init__(self, source: StoredTensor, dtype_name: str, name: str) -> None:
+        self.shape, self.dtype_name, self._source, self._name = source.shape, dtype_name, source, name
 
     def fill(self, target: memoryview, start: int) -> None:
-        width = width_of(self.dtype)
+        width = self.width
         source = self._source.read(start // width, (start + len(target)) // width)
         cast = source.to(self.dtype)
         if cast.isinf().any() and (cast.isinf() & source.double().isfinite()).any():
@@ -63,19 +63,21 @@ class _Cast(StoredTensor):
         target[:] = memory_of(cast)
 
 
-def cast(contents: Contents, dtype: torch.dtype) -> Contents:
+def cast(contents: Contents, dtype_name: str) -> Contents:
     """Float weights and buffers, as `model.to(dtype)` does. Optimizer state keeps its precision."""
     tensors: dict[str, StoredTensor] = {}
     for name, first in contents.first_names().items():
         tensor = contents.tensors[name]
-        changes = tensor.dtype.is_floating_point and tensor.dtype != dtype
-        tensors[name] = tensors.get(first) or (_Cast(tensor, dtype, name) if changes else tensor)
+        changes = "float" in tensor.dtype_name and tensor.dtype_name not in (dtype_name, PACKED)
+        tensors[name] = tensors.get(first) or (_Cast(tensor, dtype_name, name) if changes else tensor)
+    if packed := [name for name, tensor in tensors.items() if tensor.dtype_name == PACKED]:
+        contents.notes.append(f"{some_of(packed, 3)} stay {PACKED}: a cast would change their shapes.")
     return dataclasses.replace(contents, tensors=tensors)
 
 
 class _Watched(StoredTensor):
     def __init__(self, source: StoredTensor, advance: Callable[[int], None]) -> None:
-        self.shape, self.dtype, self._source, self._advance = source.shape, source.dtype, source, advance
+        self.shape, self.dtype_name, self._source, self._advance = source.shape, source.dtype_name, source, advance
 
     def fill(self, target: memoryview, start: int) -> None:
         self._source.fill(target, start)

@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from anyshard.checkpoint.contents import StoredTensor
-from anyshard.checkpoint.tensorfile import plain
+from anyshard.checkpoint.contents import StoredTensor, as_stored
+from anyshard.checkpoint.memory import is_instance, is_tensor
 
 
 def same_bits(first: StoredTensor, second: StoredTensor) -> bool:
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
+    if (first.shape, first.dtype_name) != (second.shape, second.dtype_name):
         return False
     if first is second or (first.fingerprint is not None and first.fingerprint == second.fingerprint):
         return True
-    return all(map(same_value, first.parts(), second.parts()))
+    return all(ours == theirs for ours, theirs in zip(first.parts(), second.parts()))
 
 
 def same_value(first: Any, second: Any) -> bool:
-    if isinstance(first, StoredTensor) and isinstance(second, StoredTensor):
-        return same_bits(first, second)
-    first, second = (each.whole() if isinstance(each, StoredTensor) else each for each in (first, second))
-    if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
-        is_alike = type(first) is type(second) and (first.shape, first.dtype) == (second.shape, second.dtype)
-        return is_alike and torch.equal(*(plain(each).view(-1).view(torch.uint8) for each in (first, second)))
+    tensors = [as_stored(each) for each in (first, second) if isinstance(each, StoredTensor) or is_tensor(each)]
+    if tensors:
+        return len(tensors) == 2 and same_bits(*tensors)
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         return first.keys() == second.keys() and all(same_value(first[key], second[key]) for key in first)
     if isinstance(first, (list, tuple)) and isinstance(second, (list, tuple)):
@@ -35,7 +29,6 @@ def same_value(first: Any, second: Any) -> bool:
 
 
 def _comparable(value: Any) -> Any:
-    numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(value, numpy.ndarray):
+    if is_instance(value, "numpy", "ndarray"):
         return "array", value.dtype.str, value.shape, value.tobytes()
     return ("not a number",) if isinstance(value, (float, complex)) and value != value else value

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 from typing import Any, Callable
 
 import torch
 
 from anyshard.checkpoint.contents import Contents
 from anyshard.checkpoint.detect import Hints, open_checkpoint
-from anyshard.checkpoint.loading import check_fit, load_module_state, stored_for
+from anyshard.checkpoint.loading import check_fit, load_module_state, stored_for, warn_of_notes
+from anyshard.checkpoint.storage import Location, as_location, is_url
 from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.ranks.agreement import CALL
 from anyshard.state import Prepared, ShardedState, broadcast_buffers, is_blank
@@ -27,12 +27,12 @@ def plan_filling(prepared: Prepared) -> Callable[[ShardedState], None]:
             return functools.partial(_run_initialiser, prepared, functools.partial(root.apply, init))  # type: ignore[arg-type]
         if callable(getattr(root, init, None)):
             return functools.partial(_run_initialiser, prepared, getattr(root, init))
-        if not Path(init).expanduser().exists():
+        if not is_url(init) and not as_location(init).exists():
             raise ShardingError(
                 f"init={init!r} is neither a checkpoint's path nor a method of {type(root).__name__}."
                 + did_you_mean(init, dir(type(root)))
             )
-        return functools.partial(_read, _open(prepared, Path(init).expanduser()))
+        return functools.partial(_read, _open(prepared, as_location(init)))
     raise AssertionError("a failed roll call raises")
 
 
@@ -41,9 +41,10 @@ def _refuse_unfilled(names: list[str], repair: str) -> None:
         raise ShardingError(f"{some_of(names, 8)} came from the meta device, and nothing gave them values. {repair}")
 
 
-def _open(prepared: Prepared, path: Path) -> Contents:
+def _open(prepared: Prepared, path: Location) -> Contents:
     root = prepared.root
     contents = open_checkpoint(path, Hints(root, weights_only=True))
+    warn_of_notes(contents, prepared.topology.roll_call.rank)
     shapes = {slot.names: slot.shape for bucket in prepared.plan.buckets() for slot in bucket.slots}
     persistent = root.state_dict(keep_vars=True)
     parameters = {name for names in shapes for name in names}

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, Callable, Literal
+from typing import TYPE_CHECKING, Any, Callable, Literal
 
-from torch import nn
+if TYPE_CHECKING:
+    from torch import nn
 
 Shape = tuple[int, ...]
 
@@ -31,6 +32,8 @@ class Hints:
     def outline(self) -> Outline | None:
         if self.model is None:
             return None
+        from torch import nn
+
         root = self.model if isinstance(self.model, nn.Module) else self.model()
         if self.select and self.select not in dict(root.named_modules(remove_duplicate=False)):
             for name in reversed(self.select.split(".")):
@@ -68,3 +71,8 @@ class Outline:
 
     def shape(self, name: str) -> Shape:
         return tuple(self.parameters[name].shape)
+
+    def shape_of(self, name: str) -> Shape | None:
+        """Of a parameter or a buffer, if there is one of that name."""
+        member = self.parameters.get(name, self.buffers.get(name))
+        return None if member is None else tuple(member.shape)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ import torch
 from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor, in_memory
 from anyshard.checkpoint.detect import Hints, open_checkpoint
 from anyshard.checkpoint.equality import same_value
+from anyshard.checkpoint.foreign.target import STATE_SUFFIXES
 from anyshard.checkpoint.live import buffers_of, by_key, group_names, groups_of, stateful_modules
 from anyshard.checkpoint.saving import BACKGROUND
+from anyshard.checkpoint.storage import Location, as_location
 from anyshard.config import class_path
 from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.state import ShardedParam, ShardedState, local_state_dict, make_state_global, skeleton_of
@@ -25,25 +27,24 @@ _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "d
 _TELLING_SETTINGS = ("betas", "momentum", "alpha", "rho", "lr_decay")
 
 
-def load(sharded: ShardedState, path: Path, optimizer: Any) -> Any:
+def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any) -> Any:
     roll_call = sharded.topology.roll_call
     with roll_call.together(_CALL):
         BACKGROUND.wait()
         sharded.settle()
     with roll_call.together(_CALL):
-        optimizers = by_key(optimizer)
+        path, optimizers = as_location(source), by_key(optimizer)
         groups = {key: group_names(sharded, each) for key, each in optimizers.items()}
         units = [unit.name for unit in sharded.plan.units if unit.name]
         hints = Hints(lambda: skeleton_of(sharded.root), units, groups, weights_only=not optimizers)
         contents = open_checkpoint(path, hints)
-        for note in contents.notes if roll_call.rank == 0 else ():
-            warnings.warn(f"anyshard: {note}", stacklevel=3)
+        warn_of_notes(contents, roll_call.rank)
         extra = in_memory(contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0])
         buffers = buffers_of(sharded)
         shapes = {param.slot.names: param.shape for param in sharded.params}
         check_fit(contents, shapes | {(name,): buffer.shape for name, buffer in buffers.items()}, path)
         ranges = {w: stored.read(w.start, w.stop) for w in sharded.params if (stored := stored_for(contents, w))}
-        whole = {name: contents.tensors[name].whole() for name in buffers}
+        whole = {name: contents.tensors[name].whole() for name in buffers if name in contents.tensors}
         for param, data in ranges.items():
             _check_still_tied(contents, param, data)
         states = {
@@ -63,6 +64,13 @@ def load(sharded: ShardedState, path: Path, optimizer: Any) -> Any:
     return extra
 
 
+def warn_of_notes(contents: Contents, rank: int) -> None:
+    """Nobody expects a model to load a tokenizer, so only what may hold tensors is named as left out."""
+    contents.left_out = [path for path in contents.left_out if path.suffix.lower() in STATE_SUFFIXES]
+    for note in contents.all_notes if rank == 0 else ():
+        warnings.warn(f"anyshard: {note}", stacklevel=4)
+
+
 def load_module_state(sharded: ShardedState, contents: Contents) -> None:
     for key, module in stateful_modules(sharded).items():
         if key in contents.module_state:
@@ -74,7 +82,7 @@ def stored_for(contents: Contents, param: ShardedParam) -> StoredTensor | None:
     return next((contents.tensors[name] for name in param.slot.names if name in contents.tensors), None)
 
 
-def check_fit(contents: Contents, shapes: Mapping[tuple[str, ...], Collection[int]], path: Path) -> None:
+def check_fit(contents: Contents, shapes: Mapping[tuple[str, ...], Collection[int]], path: Location) -> None:
     """`shapes` has each of the model's tensors under all its names."""
     known = {name: tuple(shape) for names, shape in shapes.items() for name in names}
     present = {*contents.tensors, *contents.omitted}
@@ -106,7 +114,7 @@ def _check_still_tied(contents: Contents, param: ShardedParam, data: torch.Tenso
             )
 
 
-def _record(contents: Contents, key: str, path: Path) -> OptimizerRecord:
+def _record(contents: Contents, key: str, path: Location) -> OptimizerRecord:
     if key in contents.optimizers:
         return contents.optimizers[key]
     if not contents.optimizers:
@@ -127,7 +135,9 @@ def _stage_optimizer(sharded: ShardedState, optimizer: Any, record: OptimizerRec
     groups = []
     for index, (group, params) in enumerate(zip(optimizer.param_groups, groups_of(sharded, optimizer))):
         saved = _take_group(unmatched, {param.name for param in params}, index)
-        if odd := [key for key in _TELLING_SETTINGS if (key in saved) != (key in group) and not theirs]:
+        if odd := [
+            key for key in _TELLING_SETTINGS if (key in saved) != (key in group) and not theirs and "lr" in saved
+        ]:
             raise ShardingError(
                 f"Only one of the saved optimizer and {ours} has {odd[0]!r}, so they are of different kinds. Use the "
                 "kind that was saved, or pass no optimizer."

@@ -9,14 +9,17 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
+from anyshard.checkpoint.storage import Location, Readable
 from anyshard.errors import ShardingError
 
 MANIFEST = "anyshard.json"
 OUR_FILE = re.compile(r"anyshard-[0-9a-f]{16}-(rank\d+\.(safetensors|json)|manifest\.json)")
-VERSION = 1
+VERSION = 2
+#: What version 2 added. A save without them is marked as version 1, so that earlier releases open it.
+_SINCE_VERSION_2 = ("versions", "metadata")
 MAX_BYTES = 1 << 30
 
 # What code that trusts a file's structure raises when the structure is another.
@@ -31,10 +34,11 @@ def _checksum(contents: Any) -> int:
 
 
 def seal(contents: dict[str, Any]) -> str:
-    return json.dumps({"format": "anyshard", "version": VERSION, "crc32": _checksum(contents), "contents": contents})
+    version = VERSION if any(key in contents for key in _SINCE_VERSION_2) else 1
+    return json.dumps({"format": "anyshard", "version": version, "crc32": _checksum(contents), "contents": contents})
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Location) -> dict[str, Any]:
     path = folder / MANIFEST
     if path.stat().st_size > MAX_BYTES:
         raise ShardingError(f"{str(path)!r} is larger than a manifest may be ({MAX_BYTES:,} bytes).")
@@ -52,13 +56,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise damaged(path, error) from error
 
 
-def damaged(path: Path, cause: object) -> ShardingError:
+def damaged(path: Readable, cause: object) -> ShardingError:
     detail = f"it lacks {cause}" if isinstance(cause, KeyError) else cause
     return ShardingError(f"{str(path)!r} is damaged: {detail}. Restore it from a copy, or use an earlier checkpoint.")
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Readable) -> Iterator[None]:
     """Whatever goes wrong in this block is told as a fault of that file."""
     try:
         yield
@@ -72,13 +76,28 @@ def reading(path: Path) -> Iterator[None]:
         raise damaged(path, error) from error
 
 
-def missing(path: Path) -> ShardingError:
+@contextlib.contextmanager
+def writing(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ShardingError(f"{str(path)!r} cannot be written: {error.strerror or error}.") from error
+
+
+def read_json(path: Location, limit: int = 100_000_000) -> Any:
+    with reading(path):
+        if path.stat().st_size > limit:
+            raise ValueError(f"it is over {limit:,} bytes")
+        return json.loads(path.read_bytes())
+
+
+def missing(path: Readable) -> ShardingError:
     return ShardingError(f"{str(path)!r} is missing. Copy all of the checkpoint's files into one folder.")
 
 
-def inside(folder: Path, name: str) -> Path:
+def inside(folder: Location, name: str) -> Location:
     """The file that a manifest or an index names. It must lie in the same folder."""
-    if name in ("", "..") or Path(name).name != name:
+    if name in ("", "..") or PurePath(name).name != name:
         raise ValueError(f"it names {name!r}, which is not a file in its own folder")
     if not (folder / name).is_file():
         raise missing(folder / name)

@@ -5,21 +5,20 @@ from __future__ import annotations
 import dataclasses
 import math
 import zlib
-from pathlib import Path
 from typing import Any
 
 from anyshard.checkpoint import values
+from anyshard.checkpoint.checksums import BLOCK_BYTES
 from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor
 from anyshard.checkpoint.manifest import MANIFEST, damaged, inside, read_manifest, reading
-from anyshard.checkpoint.tensorfile import BLOCK_BYTES, dtype_named
-from anyshard.plan.layout import item_size
+from anyshard.checkpoint.storage import Location
 
 
 @dataclasses.dataclass(frozen=True)
 class _Range:
     """In bytes: `start` and `stop` within the tensor, `offset` within the file."""
 
-    path: Path
+    path: Location
     start: int
     stop: int
     offset: int
@@ -30,26 +29,33 @@ class _Range:
         low, high = max(start, self.start), min(start + len(target), self.stop)
         if low >= high:
             return
-        first = (low - self.start) // BLOCK_BYTES
+        # Whole blocks go straight into `target`, in one read. A block that sticks out of it is read aside.
+        first = min(low + (self.start - low) % BLOCK_BYTES, self.stop)
+        last = high if high == self.stop else high - (high - self.start) % BLOCK_BYTES
         with reading(self.path), self.path.open("rb") as file:
-            file.seek(self.offset + first * BLOCK_BYTES)
-            for index, begin in enumerate(range(self.start + first * BLOCK_BYTES, high, BLOCK_BYTES), first):
-                end = min(begin + BLOCK_BYTES, self.stop)
-                is_inside = low <= begin and end <= high
-                block = target[begin - start : end - start] if is_inside else memoryview(bytearray(end - begin))
-                if file.readinto(block) != len(block) or zlib.crc32(block) != self.checksums[index]:
-                    raise damaged(self.path, f"the checksum differs near byte {file.tell():,}")
-                if not is_inside:
-                    left, right = max(low, begin), min(high, end)
-                    target[left - start : right - start] = block[left - begin : right - begin]
+            if first < last:
+                self._read(file, first, target[first - start : last - start])
+            for at in {low} if first > last else {at for at, stop in ((low, first), (last, high)) if at < stop}:
+                begin = at - (at - self.start) % BLOCK_BYTES
+                block = memoryview(bytearray(min(BLOCK_BYTES, self.stop - begin)))
+                self._read(file, begin, block)
+                stop = min(high, begin + len(block))
+                target[at - start : stop - start] = block[at - begin : stop - begin]
+
+    def _read(self, file: Any, begin: int, blocks: memoryview) -> None:
+        position = file.seek(self.offset + begin - self.start)
+        count = file.readinto(blocks)
+        for index, at in enumerate(range(0, len(blocks), BLOCK_BYTES), (begin - self.start) // BLOCK_BYTES):
+            if count != len(blocks) or zlib.crc32(blocks[at : at + BLOCK_BYTES]) != self.checksums[index]:
+                raise damaged(self.path, f"the checksum differs near byte {position + at:,}")
 
 
 class _RangedTensor(StoredTensor):
-    def __init__(self, entry: dict[str, Any], folder: Path, sizes: dict[str, int]) -> None:
-        self.shape, self.dtype = tuple(entry["shape"]), dtype_named(entry["dtype"])
+    def __init__(self, entry: dict[str, Any], folder: Location, sizes: dict[str, int]) -> None:
+        self.shape, self.dtype_name = tuple(entry["shape"]), f"{entry['dtype']:s}"
         if not all(type(length) is int and length >= 0 for length in self.shape):
             raise ValueError(f"{self.shape} is no shape")
-        width, end = item_size(self.dtype), 0
+        width, end = self.width, 0
         self._ranges = []
         for part in sorted(entry["ranges"], key=lambda part: part["start"]):
             start, stop, offset = (range(0, 1 << 62)[part[key]] for key in ("start", "stop", "offset"))
@@ -67,21 +73,21 @@ class _RangedTensor(StoredTensor):
             part.copy_into(target, start)
 
 
-def read_native(folder: Path) -> Contents:
+def read_native(folder: Location) -> Contents:
     with reading(folder / MANIFEST):
         manifest = read_manifest(folder)
         _check_files(folder, manifest["files"])
         return _contents_of(manifest, folder)
 
 
-def _check_files(folder: Path, sizes: dict[str, int]) -> None:
+def _check_files(folder: Location, sizes: dict[str, int]) -> None:
     for name, size in sizes.items():
         path = inside(folder, name)
         if path.stat().st_size != size:
             raise damaged(path, f"it has {path.stat().st_size:,} bytes in place of {size:,}")
 
 
-def _contents_of(manifest: dict[str, Any], folder: Path) -> Contents:
+def _contents_of(manifest: dict[str, Any], folder: Location) -> Contents:
     def stored(entries: dict[str, Any]) -> dict[str, StoredTensor]:
         return {name: _RangedTensor(entry, folder, manifest["files"]) for name, entry in entries.items()}
 
@@ -105,4 +111,7 @@ def _contents_of(manifest: dict[str, Any], folder: Path) -> Contents:
         list(manifest["omitted"]),
         ranks=max(len(manifest["files"]), len(manifest["extras"])),
         files=[folder / name for name in (MANIFEST, *manifest["files"])],
+        folder=folder,
+        versions={path: dict(each) for path, each in decoded(manifest.get("versions", {})).items()},
+        metadata={key: f"{text:s}" for key, text in manifest.get("metadata", {}).items()},
     )

@@ -5,15 +5,17 @@ from __future__ import annotations
 import concurrent.futures
 import hashlib
 import json
+import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from anyshard.checkpoint import values, writer
 from anyshard.checkpoint.live import buffers_of, by_key, group_names, groups_of, stateful_modules
-from anyshard.checkpoint.tensorfile import memory_of, plain
+from anyshard.checkpoint.manifest import writing
+from anyshard.checkpoint.memory import memory_of, plain
+from anyshard.checkpoint.storage import Location, as_location
 from anyshard.config import class_path
 from anyshard.ranks.rollcall import RollCall
 from anyshard.state import ShardedState, split_entries
@@ -43,14 +45,14 @@ BACKGROUND = Background()
 
 
 def save(
-    sharded: ShardedState, folder: Path, optimizer: Any, extra: Any, blocking: bool, trained_only: bool
+    sharded: ShardedState, path: str | os.PathLike[str], optimizer: Any, extra: Any, blocking: bool, trained_only: bool
 ) -> concurrent.futures.Future[None] | None:
     roll_call = sharded.topology.roll_call
     sharded.require_all(_CALL)
     with roll_call.together(_CALL):
         BACKGROUND.wait()
         sharded.settle()
-        digest = _digest(extra)
+        folder, digest = as_location(path), _digest(extra)
     save_ids, digests = zip(*roll_call.exchange(_CALL, (writer.new_save_id(), digest)))
     with roll_call.together(_CALL):
         share = writer.Share(save_ids[0], roll_call.rank, copies=not blocking)
@@ -65,14 +67,14 @@ def save(
     return None
 
 
-def _write(share: writer.Share, folder: Path, save_id: str, roll_call: RollCall) -> None:
-    with roll_call.together(_CALL):
+def _write(share: writer.Share, folder: Location, save_id: str, roll_call: RollCall) -> None:
+    with roll_call.together(_CALL), writing(folder):
         if roll_call.rank == 0:
             writer.prepare(folder)
-    with roll_call.together(_CALL):
+    with roll_call.together(_CALL), writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         share.write(folder)
-    with roll_call.together(_CALL):
+    with roll_call.together(_CALL), writing(folder):
         if roll_call.rank == 0:
             writer.commit(folder, save_id, len(roll_call.ranks))
 

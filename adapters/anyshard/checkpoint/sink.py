@@ -1,21 +1,46 @@
-"""Writes a new file while the caller prepares the next part, and flushes it to the disk."""
+"""Writes a new file while the caller prepares the next part. At the end it is on the disk, or in the store."""
 
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, Callable
+
+from anyshard.checkpoint.storage import Location
 
 _WORTH_A_THREAD = 1 << 18
 _WRITEBACK_BYTES = 1 << 24
 
 
+@contextlib.contextmanager
+def _create(path: Path) -> Iterator[Callable[[bytes | memoryview], None]]:
+    started = 0
+
+    def _write(data: bytes | memoryview) -> None:
+        nonlocal started
+        file.write(data)
+        if file.tell() - started >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            # On Linux this sets the disk to work at once, so little is left for the last flush.
+            os.posix_fadvise(file.fileno(), started, file.tell() - started, os.POSIX_FADV_DONTNEED)
+            started = file.tell()
+
+    with path.open("xb") as file:
+        yield _write
+        file.flush()
+        os.fsync(file.fileno())
+
+
 class Sink:
-    def __init__(self, path: Path) -> None:
-        self.position = self._started = 0
-        self._file = path.open("xb")
-        self._pool = concurrent.futures.ThreadPoolExecutor(1, "anyshard-write")
+    def __init__(self, path: Location) -> None:
+        self.position = 0
+        self._stack = contextlib.ExitStack()
+        self._write = self._stack.enter_context(_create(path) if isinstance(path, Path) else path.upload())
+        self._stack.callback(self._wait)
+        self._pool = self._stack.enter_context(concurrent.futures.ThreadPoolExecutor(1, "anyshard-write"))
         self._running: concurrent.futures.Future[None] | None = None
 
     def write(self, data: bytes | memoryview) -> None:
@@ -28,14 +53,6 @@ class Sink:
         else:
             self._write(data)
 
-    def _write(self, data: bytes | memoryview) -> None:
-        self._file.write(data)
-        waiting = self._file.tell() - self._started
-        if waiting >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # On Linux this sets the disk to work at once, so little is left for the last flush.
-            os.posix_fadvise(self._file.fileno(), self._started, waiting, os.POSIX_FADV_DONTNEED)
-            self._started += waiting
-
     def _wait(self) -> None:
         running, self._running = self._running, None
         if running is not None:
@@ -44,9 +61,10 @@ class Sink:
     def __enter__(self) -> Sink:
         return self
 
-    def __exit__(self, error: object, *details: object) -> None:
-        with self._file, self._pool:
-            if error is None:
-                self._wait()
-                self._file.flush()
-                os.fsync(self._file.fileno())
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+
+def write_file(path: Location, data: bytes) -> None:
+    with Sink(path) as sink:
+        sink.write(data)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from anyshard import guesses
-from anyshard.checkpoint.tensorfile import dtype_named
+from anyshard.checkpoint.dtypes import dtype_named
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
 from anyshard.state import ShardedParam, ShardedState, find_param

@@ -6,15 +6,12 @@ import base64
 import collections
 import math
 import pathlib
-import sys
 from collections.abc import Mapping
 from typing import Any, Callable
 
-import torch
-
 from anyshard.checkpoint.contents import StoredTensor
-from anyshard.checkpoint.tensorfile import dtype_named, memory_of, plain
-from anyshard.config import dtype_name
+from anyshard.checkpoint.dtypes import dtype_named, name_of
+from anyshard.checkpoint.memory import is_instance, is_tensor, memory_of, plain
 from anyshard.errors import ShardingError
 
 MAX_DEPTH = 64
@@ -31,10 +28,11 @@ def encode(value: Any, where: str, store: Callable[[Any], Any], depth: int = 0) 
     def inner(item: Any, key: object) -> Any:
         return encode(item, f"{where}[{key!r}]", store, depth + 1)
 
-    numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic)) and value.dtype.kind in "biufc":
-        if isinstance(value, numpy.generic):
+    if is_instance(value, "numpy", "ndarray", "generic") and value.dtype.kind in "biufc":
+        if is_instance(value, "numpy", "generic"):
             return inner(value.item(), ())
+        import torch
+
         data = inner(torch.from_numpy(value.flatten().view("uint8")), ())
         return {"$": "ndarray", "dtype": value.dtype.str, "shape": list(value.shape), "data": data}
     if isinstance(value, float) and not math.isfinite(value):
@@ -43,11 +41,11 @@ def encode(value: Any, where: str, store: Callable[[Any], Any], depth: int = 0) 
         return value
     if isinstance(value, StoredTensor):
         return {"$": "stored", "at": store(value)}
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
+    if is_tensor(value) and str(value.layout) == "torch.strided" and not value.is_meta:
         if value.numel() * value.element_size() > _INLINE_BYTES:
             return {"$": "stored", "at": store(value)}
         data = base64.b64encode(memory_of(plain(value))).decode()
-        return {"$": "tensor", "dtype": dtype_name(value.dtype), "shape": list(value.shape), "data": data}
+        return {"$": "tensor", "dtype": name_of(value.dtype), "shape": list(value.shape), "data": data}
     if isinstance(value, list):
         return [inner(item, index) for index, item in enumerate(value)]
     for tag, kind in _SEQUENCES.items():
@@ -62,8 +60,8 @@ def encode(value: Any, where: str, store: Callable[[Any], Any], depth: int = 0) 
         return {"$": "bytes", "value": base64.b64encode(value).decode()}
     if isinstance(value, complex):
         return {"$": "complex", "value": repr(value)}
-    if isinstance(value, torch.dtype):
-        return {"$": "dtype", "value": dtype_name(value)}
+    if is_instance(value, "torch", "dtype"):
+        return {"$": "dtype", "value": name_of(value)}
     if isinstance(value, pathlib.PurePath):
         return {"$": "path", "value": str(value)}
     raise ShardingError(
@@ -102,6 +100,8 @@ def decode(tree: Any, fetch: Callable[[Any], Any], depth: int = 0) -> Any:
     if tag == "stored":
         return fetch(tree["at"])
     if tag == "tensor":
+        import torch
+
         data, dtype = bytearray(base64.b64decode(tree["data"])), dtype_named(tree["dtype"])
         flat = torch.frombuffer(data, dtype=dtype).clone() if data else torch.empty(0, dtype=dtype)
         return flat.view(tree["shape"])

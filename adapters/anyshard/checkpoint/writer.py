@@ -9,16 +9,18 @@ import os
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from anyshard.checkpoint import values
-from anyshard.checkpoint.contents import StoredTensor
+from anyshard.checkpoint.contents import HeldTensor, StoredTensor
 from anyshard.checkpoint.manifest import MANIFEST, OUR_FILE, read_manifest, seal
-from anyshard.checkpoint.tensorfile import Pending, write_tensors
-from anyshard.config import dtype_name
+from anyshard.checkpoint.sink import write_file
+from anyshard.checkpoint.storage import Location, names_in
+from anyshard.checkpoint.tensorfile import write_tensors
 from anyshard.errors import ShardingError
+
+if TYPE_CHECKING:
+    import torch
 
 
 def new_save_id() -> str:
@@ -34,7 +36,7 @@ class Share:
 
     def __init__(self, save_id: str, rank: int, copies: bool = False) -> None:
         self._stem, self._copies = _stem(save_id, rank), copies
-        self._pending: dict[str, Pending] = {}
+        self._pending: dict[str, StoredTensor] = {}
         self._ranges: dict[str, dict[str, Any]] = {}
         self.index: dict[str, Any] = {"tensors": {}, "optimizers": {}, "extras": []}
 
@@ -42,15 +44,13 @@ class Share:
         self, key: str, shape: Sequence[int], start: int, data: StoredTensor | torch.Tensor
     ) -> dict[str, Any]:
         """The manifest's entry for a tensor of `shape`, of which this rank has `data` from element `start` on."""
-        if isinstance(data, torch.Tensor):
-            pending = Pending.of(data.detach().to("cpu", copy=True) if self._copies else data)
-        else:
-            pending = Pending(data.dtype, data.shape, data.parts)
-        entry = {"dtype": dtype_name(data.dtype), "shape": list(shape), "ranges": []}
+        if not isinstance(data, StoredTensor):
+            data = HeldTensor(data.detach().to("cpu", copy=True) if self._copies else data)
+        entry = {"dtype": data.dtype_name, "shape": list(shape), "ranges": []}
         while key in self._pending or key == "__metadata__":
             key += "+"
         if count := math.prod(data.shape):
-            self._pending[key] = pending
+            self._pending[key] = data
             self._ranges[key] = {"file": f"{self._stem}.safetensors", "start": start, "stop": start + count}
             entry["ranges"] = [self._ranges[key]]
         return entry
@@ -58,17 +58,17 @@ class Share:
     def encode(self, value: Any, where: str) -> Any:
         return values.encode(value, where, lambda t: self.add_range(f"{where}/{len(self._pending)}", t.shape, 0, t))
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Location) -> None:
         files = {}
         if self._pending:
             path = folder / f"{self._stem}.safetensors"
             for key, written in write_tensors(path, self._pending).items():
                 self._ranges[key].update(offset=written.offset, crc32=written.checksums)
             files[path.name] = path.stat().st_size
-        (folder / f"{self._stem}.json").write_text(json.dumps({**self.index, "files": files}), encoding="utf-8")
+        write_file(folder / f"{self._stem}.json", json.dumps({**self.index, "files": files}).encode())
 
 
-def prepare(folder: Path) -> None:
+def prepare(folder: Location) -> None:
     """Make the folder, and free the space that failed saves have taken."""
     if folder.exists() and not folder.is_dir():
         raise ShardingError(f"{str(folder)!r} is a file, and a checkpoint is a folder. Choose another path.")
@@ -76,34 +76,36 @@ def prepare(folder: Path) -> None:
     clear_debris(folder)
 
 
-def clear_debris(folder: Path) -> None:
+def clear_debris(folder: Location) -> None:
     """Delete files with our names that the manifest does not list. With an unreadable manifest, keep all."""
     with contextlib.suppress(ShardingError, OSError):
-        listed = read_manifest(folder)["files"] if (folder / MANIFEST).exists() else {}
-        for path in folder.iterdir():
-            if OUR_FILE.fullmatch(path.name) and path.name not in listed:
-                path.unlink()
+        names = names_in(folder)
+        listed = read_manifest(folder)["files"] if MANIFEST in names else {}
+        for name in names:
+            if OUR_FILE.fullmatch(name) and name not in listed:
+                (folder / name).unlink()
 
 
-def commit(folder: Path, save_id: str, ranks: int) -> None:
-    """Make the save visible, by one rename."""
+def commit(folder: Location, save_id: str, ranks: int) -> None:
+    """Make the save visible, by one rename or one upload."""
     joined: dict[str, Any] = {"files": {}, "tensors": {}, "optimizers": {}, "extras": []}
     for rank in range(ranks):
         path = folder / f"{_stem(save_id, rank)}.json"
-        if not path.exists():
+        try:
+            _join(joined, json.loads(path.read_bytes()))
+        except FileNotFoundError:
             raise ShardingError(
                 f"Rank 0 cannot see what rank {rank} wrote in {str(folder)!r}. Save to a folder that all ranks share."
-            )
-        _join(joined, json.loads(path.read_text(encoding="utf-8")))
+            ) from None
     _check_whole(joined)
-    draft = folder / f"anyshard-{save_id}-manifest.json"
-    with draft.open("x", encoding="utf-8") as file:
-        file.write(seal(joined))
-        file.flush()
-        os.fsync(file.fileno())
-    flush_names(folder)
-    draft.replace(folder / MANIFEST)
-    flush_names(folder)
+    if isinstance(folder, Path):
+        draft = folder / f"anyshard-{save_id}-manifest.json"
+        write_file(draft, seal(joined).encode())
+        flush_names(folder)
+        draft.replace(folder / MANIFEST)
+        flush_names(folder)
+    else:
+        write_file(folder / MANIFEST, seal(joined).encode())
     clear_debris(folder)
 
 

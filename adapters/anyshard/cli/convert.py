@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from pathlib import Path
 
 import click
 from rich.filesize import decimal
 
 from anyshard.checkpoint import editing
+from anyshard.checkpoint.contents import Contents
 from anyshard.checkpoint.export.formats import FORMATS, export, format_for
-from anyshard.checkpoint.export.pretrained import add_config
+from anyshard.checkpoint.ordering import order_groups
+from anyshard.checkpoint.storage import Location
 from anyshard.cli.output import printable, progress_bar
 from anyshard.cli.sources import as_path, hint_options, make_hints, print_notes, survey
-from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError, some_of
 
 
@@ -27,8 +26,8 @@ from anyshard.errors import ShardingError, some_of
 @click.option("--dtype", metavar="DTYPE", help="Cast float weights and buffers to bf16, fp16, fp32 or fp64.")
 @click.option("--to", type=click.Choice(list(FORMATS), case_sensitive=False), help="The format, if not as DST ends.")
 def command(
-    src: Path,
-    dst: Path,
+    src: Location,
+    dst: Location,
     model: str | None,
     units: tuple[str, ...],
     groups: str | None,
@@ -39,33 +38,51 @@ def command(
 ) -> None:
     """Turn any checkpoint into another, in one process.
 
-    SRC is a checkpoint's folder or any one of its files. DST is a .safetensors file, a .pt file or a folder.
+    SRC is a checkpoint's folder or any one of its files. DST is a .safetensors file, a .pt file or a folder. Either
+    may be a URL, such as s3://bucket/run.
     """
     to, select = to or format_for(dst), select.strip().strip(".")
-    try:
-        new_dtype = ShardConfig(param_dtype=dtype).param_dtype
-    except ShardingError:
-        raise ShardingError(f"--dtype {dtype!r} is none of bf16, fp16, fp32 and fp64.") from None
+    new_dtype = None if dtype is None else _dtype_name(dtype)
     weights_only = weights_only or bool(select) or FORMATS[to].weights_only
     hints = make_hints(model, units, groups, weights_only=weights_only, select=select)
     contents = survey(src, hints)
     if problem := contents.weights_problem or contents.optimizer_problem:
         raise problem
+    has_optimizer = contents.has_optimizer
     if weights_only:
+        _note_the_rest(contents)
         contents = dataclasses.replace(contents, optimizers={}, extras=[None])
     if select:
-        contents = editing.selected(contents, select)
+        contents = dataclasses.replace(editing.selected(contents, select), folder=None)
     if new_dtype is not None:
         contents = editing.cast(contents, new_dtype)
     if contents.omitted and to != "anyshard":
         contents.notes.append(f"The save left out the frozen {some_of(contents.omitted, 3)}. Load with strict=False.")
+    for doubt in order_groups(contents, hints) if to in ("pt", "anyshard") else ():
+        repair = "A plain optimizer's load_state_dict goes by the order. To set it, pass --groups."
+        contents.notes += [f"{doubt} {repair}"] * (to == "pt")
     child = hints.outline.modules.get(select) if hints.outline else None
-    source = None if select else contents.files[0].parent
-    finish = functools.partial(add_config, contents=contents, model=child, source=source, dtype=new_dtype)
+    options = {"model": child, "dtype_name": new_dtype} if to == "hf" else {}
     size = contents.weight_bytes(FORMATS[to].copies_ties) + contents.optimizer_bytes
     with progress_bar("Converting", size) as advance:
-        export(editing.watched(contents, advance), dst, to, finish if to == "hf" else None)
-    print_notes(contents.notes)
-    optimizers = "with" if contents.optimizers else "no"
+        export(editing.watched(contents, advance), dst, to, **options)
+    print_notes(contents.all_notes)
+    optimizers = "with" if contents.optimizers else "without its" if has_optimizer else "no"
     summary = f"{len(contents.tensors):,} tensors, {optimizers} optimizer state, {decimal(size)}"
     click.echo(f"Wrote {printable(dst)} from {contents.format}: {summary}.", err=True)
+
+
+def _dtype_name(text: str) -> str:
+    from anyshard.config import ShardConfig  # only a cast needs torch
+
+    try:
+        return str(ShardConfig(param_dtype=text).param_dtype).removeprefix("torch.")
+    except ShardingError:
+        raise ShardingError(f"--dtype {text!r} is none of bf16, fp16, fp32 and fp64.") from None
+
+
+def _note_the_rest(contents: Contents) -> None:
+    first = contents.extras[0]
+    extra = f"the extra ({some_of(first, 40)})" if isinstance(first, dict) else "the extra"
+    if rest := ["the optimizer state"] * contents.has_optimizer + [extra] * contents.has_extra:
+        contents.notes.append(f"Only weights are written. Left out: {' and '.join(rest)}.")

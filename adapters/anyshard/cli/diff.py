@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
 
 import click
 
 from anyshard.checkpoint import editing
 from anyshard.checkpoint.compare import differences
+from anyshard.checkpoint.storage import Location
 from anyshard.cli.output import json_option, print_json, print_table, progress_bar
 from anyshard.cli.sources import as_path, hint_options, make_hints, print_notes, survey
 
@@ -21,8 +21,8 @@ from anyshard.cli.sources import as_path, hint_options, make_hints, print_notes,
 @click.option("--atol", type=click.FloatRange(min=0), default=0.0, help="Ignore differences up to this size.")
 @json_option
 def command(
-    a: Path,
-    b: Path,
+    a: Location,
+    b: Location,
     model: str | None,
     units: tuple[str, ...],
     groups: str | None,
@@ -39,7 +39,7 @@ def command(
     for each in (first, second):
         if problem := each.weights_problem or (each.optimizer_problem if all(has_optimizer) else None):
             raise problem
-    notes = first.notes + second.notes
+    notes = first.all_notes + second.all_notes
     for what, has in (("optimizer state", has_optimizer), ("an extra", [first.has_extra, second.has_extra])):
         if sum(has) == 1 and not weights_only:
             notes.append(f"Only {'A' if has[0] else 'B'} has {what}, so that is not compared.")

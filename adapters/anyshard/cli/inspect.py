@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import click
@@ -12,9 +11,10 @@ from rich.filesize import decimal
 
 from anyshard.checkpoint import editing
 from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor, map_leaves
+from anyshard.checkpoint.storage import Location
+from anyshard.checkpoint.streaming import stream
 from anyshard.cli.output import json_option, print_json, print_table, printable, progress_bar
 from anyshard.cli.sources import as_path, hint_options, make_hints, survey
-from anyshard.config import dtype_name
 
 
 @click.command("inspect")
@@ -23,7 +23,7 @@ from anyshard.config import dtype_name
 @click.option("--check", is_flag=True, help="Also read every tensor, which finds damage by its checksums.")
 @json_option
 def command(
-    path: Path, model: str | None, units: tuple[str, ...], groups: str | None, check: bool, as_json: bool
+    path: Location, model: str | None, units: tuple[str, ...], groups: str | None, check: bool, as_json: bool
 ) -> None:
     """Show what a checkpoint is and holds, and which options it needs to be converted."""
     contents = survey(path, make_hints(model, units, groups))
@@ -43,12 +43,11 @@ def command(
 
 
 def _read_all(contents: Contents) -> None:
-    def read(leaf: Any) -> None:
-        collections.deque(leaf.parts() if isinstance(leaf, StoredTensor) else (), maxlen=0)
-
     with progress_bar("Checking", contents.weight_bytes(copying_ties=True) + contents.optimizer_bytes) as advance:
-        watched = editing.watched(contents, advance)
-        map_leaves([watched.tensors, [record.state for record in watched.optimizers.values()], watched.extras], read)
+        watched, leaves = editing.watched(contents, advance), list[Any]()
+        states = [record.state for record in watched.optimizers.values()]
+        map_leaves([watched.tensors, states, watched.extras], leaves.append)
+        collections.deque(stream([leaf for leaf in leaves if isinstance(leaf, StoredTensor)]), maxlen=0)
 
 
 def _report(contents: Contents) -> dict[str, Any]:
@@ -60,9 +59,7 @@ def _report(contents: Contents) -> dict[str, Any]:
         "files": [file.name for file in contents.files],
         "elements": sum(tensors[name].numel for name in set(contents.first_names().values())),
         "bytes": contents.weight_bytes(),
-        "tensors": {
-            name: {"shape": list(each.shape), "dtype": dtype_name(each.dtype)} for name, each in tensors.items()
-        },
+        "tensors": {name: {"shape": list(each.shape), "dtype": each.dtype_name} for name, each in tensors.items()},
         "ties": contents.ties(),
         "omitted": contents.omitted,
         "optimizers": {key: _optimizer(record) for key, record in contents.optimizers.items()},
@@ -73,7 +70,9 @@ def _report(contents: Contents) -> dict[str, Any]:
         else [type(first).__name__],
         "extra_per_rank": len(contents.extras) > 1,
         "needs": list(problems),
-        "notes": contents.notes,
+        "metadata": contents.metadata,
+        "left_out": [path.name for path in contents.left_out],
+        "notes": contents.all_notes,
     }
 
 

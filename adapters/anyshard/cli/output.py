@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
+import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable
 
 import click
-from rich import box, progress
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
+from rich.filesize import decimal
 
+#: How often a log gets a line of progress.
+LOG_SECONDS = 10.0
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 
 
@@ -27,6 +28,12 @@ def printable(text: object) -> str:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    # Imported late, as rich takes as long to load as 100 MB take to convert.
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     table = Table(*(Column(Text(header), overflow="fold") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
@@ -34,9 +41,28 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
+class _Log:
+    def __init__(self, action: str, total_bytes: int) -> None:
+        self._action, self._total, self._done = action, total_bytes, 0
+        self._lock, self._last = threading.Lock(), time.monotonic()
+
+    def advance(self, count: int) -> None:
+        with self._lock:
+            self._done = min(self._done + count, self._total)
+            if self._total and time.monotonic() - self._last >= LOG_SECONDS:
+                self._last, share = time.monotonic(), self._done / self._total
+                click.echo(f"{self._action}: {share:.0%}, {decimal(self._done)} of {decimal(self._total)}", err=True)
+
+
 @contextlib.contextmanager
 def progress_bar(action: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes the bytes just done."""
+    """Gives a function that takes the bytes just done, on any thread. A terminal gets a bar, and a log gets lines."""
+    if not sys.stderr.isatty():
+        yield _Log(action, total_bytes).advance
+        return
+    from rich import progress
+    from rich.console import Console
+
     console = Console(stderr=True)
     columns = (
         progress.TextColumn("{task.description}", markup=False),
@@ -45,6 +71,6 @@ def progress_bar(action: str, total_bytes: int) -> Iterator[Callable[[int], None
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with progress.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task(action, total=total_bytes)
         yield lambda done: bar.advance(task, done)

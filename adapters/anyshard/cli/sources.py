@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 from typing import Any, Callable, TypeVar
 
 import click
@@ -12,7 +11,7 @@ from anyshard.checkpoint.contents import Contents
 from anyshard.checkpoint.detect import survey_checkpoint
 from anyshard.checkpoint.editing import tie_as_model
 from anyshard.checkpoint.hints import MODEL_ORDER, Hints
-from anyshard.cli.factory import build_model
+from anyshard.checkpoint.storage import Location, as_location
 from anyshard.cli.output import printable
 from anyshard.errors import ShardingError
 
@@ -38,20 +37,24 @@ def hint_options(command: _Function) -> _Function:
     return command
 
 
-def as_path(context: click.Context, parameter: click.Parameter, text: str) -> Path:
+def as_path(context: click.Context, parameter: click.Parameter, text: str) -> Location:
     if not text:
         raise click.BadParameter("the path is empty")
-    return Path(text).expanduser()
+    return as_location(text)
 
 
 def make_hints(model: str | None, units: tuple[str, ...], groups: str | None, **more: Any) -> Hints:
-    factory = None if model is None else build_model(model)
+    factory = None
+    if model is not None:
+        from anyshard.cli.factory import build_model  # only a model needs torch
+
+        factory = build_model(model)
     if groups is None or groups.strip().lower() == MODEL_ORDER:
         return Hints(factory, units or None, None if groups is None else MODEL_ORDER, **more)
-    return Hints(factory, units or None, _read_groups(Path(groups).expanduser()), **more)
+    return Hints(factory, units or None, _read_groups(as_location(groups)), **more)
 
 
-def _read_groups(path: Path) -> dict[str, list[list[str]]]:
+def _read_groups(path: Location) -> dict[str, list[list[str]]]:
     try:
         with path.open("rb") as file:
             text = file.read(_MAX_GROUPS_BYTES + 1)
@@ -73,7 +76,7 @@ def _is_nested(value: Any, kinds: tuple[Any, ...]) -> bool:
     return isinstance(value, kinds[0]) and (len(kinds) == 1 or all(_is_nested(item, kinds[1:]) for item in value))
 
 
-def survey(path: Path, hints: Hints) -> Contents:
+def survey(path: Location, hints: Hints) -> Contents:
     contents = survey_checkpoint(path, hints)
     if hints.outline is not None and contents.weights_problem is None:
         tie_as_model(contents, hints.outline)

@@ -6,7 +6,6 @@ import io
 import math
 import pickle
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,18 +13,21 @@ import torch
 from anyshard.checkpoint.contents import PART_ELEMENTS, Contents, StoredTensor, in_memory, map_leaves
 from anyshard.checkpoint.export.tree import as_tree
 from anyshard.checkpoint.foreign.dcp import METADATA
-from anyshard.checkpoint.sink import Sink
+from anyshard.checkpoint.sink import Sink, write_file
+from anyshard.checkpoint.storage import Location
 from anyshard.versions import dcp
 
 _DATA = "__0_0.distcp"
 
 
-def write_dcp(contents: Contents, folder: Path) -> None:
-    folder.mkdir()
+def write_dcp(contents: Contents, folder: Location) -> None:
+    folder.mkdir(exist_ok=True)
     classes = dcp.metadata_classes()
     meant: dict[int, Any] = {}
-    tree = _with_stand_ins(as_tree(contents), meant)
-    flat, paths = dcp.flatten(tree)
+    tree = as_tree(contents, keeps_versions=False)
+    if not contents.has_extra:  # accelerate takes the weights out of their key only if there is no other
+        del tree["extra"]
+    flat, paths = dcp.flatten(_with_stand_ins(tree, meant))
     items, places = {}, {}
     with Sink(folder / _DATA) as sink:
         for key, value in flat.items():
@@ -39,8 +41,7 @@ def write_dcp(contents: Contents, folder: Path) -> None:
                 places[classes.MetadataIndex(key, offsets)] = classes.StorageInfo(_DATA, *_append(sink, chunk))
                 chunks.append(classes.ChunkStorageMetadata(torch.Size(offsets), chunk.shape))
             items[key] = classes.TensorStorageMetadata(classes.TensorProperties(value.dtype), value.shape, chunks)
-    with Sink(folder / METADATA) as sink:
-        sink.write(pickle.dumps(classes.Metadata(items, paths, places), protocol=4))
+    write_file(folder / METADATA, pickle.dumps(classes.Metadata(items, paths, places), protocol=4))
 
 
 def _with_stand_ins(value: Any, meant: dict[int, Any]) -> Any:
@@ -62,7 +63,10 @@ def _chunks(tensor: StoredTensor) -> Iterator[tuple[tuple[int, ...], torch.Tenso
     row = math.prod(tensor.shape[1:])
     rows = max(PART_ELEMENTS // row, 1)
     for index, part in enumerate(tensor.parts(rows * row)):
-        yield (index * rows, *(0 for _ in tensor.shape[1:])), part.view(-1, *tensor.shape[1:])
+        yield (
+            (index * rows, *(0 for _ in tensor.shape[1:])),
+            torch.frombuffer(part, dtype=tensor.dtype).view(-1, *tensor.shape[1:]),
+        )
 
 
 def _append(sink: Sink, value: Any) -> tuple[int, int]:

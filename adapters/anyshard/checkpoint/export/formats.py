@@ -10,64 +10,71 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
 from anyshard.checkpoint import writer
 from anyshard.checkpoint.contents import Contents
-from anyshard.checkpoint.export.dcp import write_dcp
+from anyshard.checkpoint.export.hub_folder import write_hub_folder
 from anyshard.checkpoint.export.native import write_native
-from anyshard.checkpoint.export.pretrained import write_pretrained, write_safetensors
+from anyshard.checkpoint.export.pretrained import write_safetensors
 from anyshard.checkpoint.export.torch_file import write_torch_file
 from anyshard.checkpoint.manifest import MANIFEST, OUR_FILE
+from anyshard.checkpoint.storage import Location, is_same, names_in
 from anyshard.errors import ShardingError
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    write: Callable[[Contents, Path], None]
+    write: Callable[..., None]
     suffixes: tuple[str, ...] = ()
     weights_only: bool = False
     copies_ties: bool = False
+
+
+def _write_dcp(contents: Contents, folder: Location) -> None:
+    from anyshard.checkpoint.export.dcp import write_dcp  # the only format that needs torch
+
+    write_dcp(contents, folder)
 
 
 FORMATS = {
     "anyshard": Format(write_native),
     "safetensors": Format(write_safetensors, (".safetensors",), weights_only=True, copies_ties=True),
     "pt": Format(write_torch_file, (".pt", ".pth")),
-    "hf": Format(write_pretrained, weights_only=True, copies_ties=True),
-    "dcp": Format(write_dcp, copies_ties=True),
+    "hf": Format(write_hub_folder, weights_only=True, copies_ties=True),
+    "dcp": Format(_write_dcp, copies_ties=True),
 }
 # Folders are named "step_1.5k" and the like, so only these show that a file was meant.
 _FILE_SUFFIXES = re.compile(r"\.(bin|ckpt|pkl|npz|json|tar|zip|onnx|gguf|safetensor)", re.IGNORECASE)
 
 
-def format_for(path: Path) -> str:
+def format_for(path: Location) -> str:
     if _FILE_SUFFIXES.fullmatch(path.suffix) and not path.is_dir():
         raise ShardingError(f"No output format ends in {path.suffix}. Use .safetensors, .pt or a folder, or pass --to.")
     return next((name for name, each in FORMATS.items() if path.suffix.lower() in each.suffixes), "anyshard")
 
 
-def export(contents: Contents, path: Path, name: str, finish: Callable[[Path], None] | None = None) -> None:
-    """`finish` may add to the output before it appears."""
+def export(contents: Contents, path: Location, name: str, **options: Any) -> None:
+    """`options` go to the format's writer."""
     try:
         _check_target(contents, path, name)
-        if name == "anyshard" and path.is_dir():
+        if name == "anyshard" and (path.is_dir() or not isinstance(path, Path)):
             write_native(contents, path)  # it replaces an earlier save as `save` does
             return
-        with _staged(path.resolve()) as draft:
-            FORMATS[name].write(contents, draft)
-            if finish is not None:
-                finish(draft)
+        staging: contextlib.AbstractContextManager[Location]
+        staging = _staged(path.resolve()) if isinstance(path, Path) else _uploaded(path, bool(FORMATS[name].suffixes))
+        with staging as draft:
+            FORMATS[name].write(contents, draft, **options)
     except OSError as error:
         raise ShardingError(
-            f"{str(path)!r} cannot be written: {error.strerror or error}. Nothing was changed."
+            f"{str(path)!r} cannot be written: {error.strerror or error}. No output was made."
         ) from error
 
 
-def _check_target(contents: Contents, path: Path, name: str) -> None:
+def _check_target(contents: Contents, path: Location, name: str) -> None:
     if not path.exists():
         return
-    if any(path.samefile(source) or path.samefile(source.parent) for source in contents.files):
+    if any(is_same(path, each) for each in {*contents.files, *(source.parent for source in contents.files)}):
         raise ShardingError(f"{str(path)!r} is the source, or a part of it. Choose another path.")
     if FORMATS[name].suffixes:
         if not path.is_file():
@@ -78,6 +85,27 @@ def _check_target(contents: Contents, path: Path, name: str) -> None:
         return
     elif any(name != "anyshard" or not OUR_FILE.fullmatch(each.name) for each in path.iterdir()):
         raise ShardingError(f"{str(path)!r} already has other files. Choose a new or an empty folder.")
+
+
+@contextlib.contextmanager
+def _uploaded(path: Location, is_file: bool) -> Iterator[Location]:
+    """An object appears whole. A folder's writer ends with the file that its readers start from."""
+    (path.parent if is_file else path).mkdir(parents=True, exist_ok=True)
+    try:
+        yield path
+    except BaseException:
+        if not is_file:
+            with contextlib.suppress(OSError):
+                _empty(path)
+        raise
+
+
+def _empty(folder: Location) -> None:
+    for path in (folder / name for name in names_in(folder)):
+        if path.is_dir():
+            _empty(path)
+        else:
+            path.unlink()
 
 
 @contextlib.contextmanager

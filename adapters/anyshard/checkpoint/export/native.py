@@ -7,9 +7,10 @@ from typing import Any
 
 from anyshard.checkpoint import writer
 from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor
+from anyshard.checkpoint.storage import Location
 
 
-def write_native(contents: Contents, folder: Path) -> None:
+def write_native(contents: Contents, folder: Location) -> None:
     save_id, names = writer.new_save_id(), contents.first_names()
     share = writer.Share(save_id, 0)
     for name in dict.fromkeys(names.values()):
@@ -21,12 +22,18 @@ def write_native(contents: Contents, folder: Path) -> None:
         optimizers={key: _optimizer_entry(share, record, key) for key, record in contents.optimizers.items()},
         extras=[share.encode(extra, "extra") for extra in contents.extras],
     )
+    if contents.versions or contents.metadata:
+        share.index.update(versions=share.encode(contents.versions, "_metadata"), metadata=contents.metadata)
     writer.prepare(folder)
     try:
         share.write(folder)
-        writer.commit(folder, save_id, 1)
-    finally:
+        if isinstance(folder, Path):
+            writer.commit(folder, save_id, 1)
+    except BaseException:
         writer.clear_debris(folder)
+        raise
+    if not isinstance(folder, Path):  # an upload that reports an error may still arrive, so its files must stay
+        writer.commit(folder, save_id, 1)
 
 
 def _optimizer_entry(share: writer.Share, record: OptimizerRecord, key: str) -> dict[str, Any]:

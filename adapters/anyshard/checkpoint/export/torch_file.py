@@ -1,84 +1,105 @@
-"""Writes what `torch.save` would, with only a part of one tensor in memory."""
+"""Writes what `torch.save` would, with only a part of one tensor in memory, and with no need of torch."""
 
 from __future__ import annotations
 
-import dataclasses
-import io
+import itertools
 import math
-import os
 import pickle
 import struct
 import sys
 import zipfile
-from collections import OrderedDict
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from anyshard.checkpoint.contents import Contents, StoredTensor
+from anyshard.checkpoint.contents import Contents, StateDict, StoredTensor, as_stored
 from anyshard.checkpoint.export.tree import as_tree
 from anyshard.checkpoint.foreign.records import STORAGE_DTYPES
-from anyshard.checkpoint.tensorfile import Pending, memory_of, plain
-from anyshard.config import dtype_name
-from anyshard.versions.release import private
+from anyshard.checkpoint.memory import is_tensor
+from anyshard.checkpoint.sink import Sink
+from anyshard.checkpoint.storage import Location
+from anyshard.checkpoint.streaming import stream
 
 _ALIGNMENT = 64  # torch.load(mmap=True) uses the bytes where they lie
 _STORAGE_CLASSES = {name: f"{kind}Storage" for kind, name in reversed(STORAGE_DTYPES.items())}
 
 
-@dataclasses.dataclass
-class _StorageReference:
-    fields: tuple[Any, ...]
+def _named(module: str, name: str) -> bytes:
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, protocol=2)
-        self.storages: list[Pending] = []
+_ORDERED_DICT = _named("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
 
-    def persistent_id(self, value: Any) -> Any:
-        return value.fields if isinstance(value, _StorageReference) else None
 
-    def reducer_override(self, value: Any) -> Any:
-        """A tied tensor comes here once: the pickler remembers it."""
-        if not isinstance(value, (StoredTensor, torch.Tensor)):
-            return NotImplemented
-        pending = (
-            Pending.of(value) if isinstance(value, torch.Tensor) else Pending(value.dtype, value.shape, value.parts)
+class _Pickler:
+    """For the few types of `as_tree`. Python's own imports each class that it names."""
+
+    def __init__(self) -> None:
+        self.storages: list[StoredTensor] = []
+        self._keys: dict[int, int] = {}
+
+    def __call__(self, value: Any) -> bytes:
+        if isinstance(value, StoredTensor) or is_tensor(value):
+            return self._tensor(value)
+        if isinstance(value, dict):
+            items = pickle.MARK + b"".join(map(self, itertools.chain(*value.items()))) + pickle.SETITEMS
+            if isinstance(value, StateDict) and value.versions:
+                return _ORDERED_DICT + items + self({"_metadata": value.versions}) + pickle.BUILD
+            return pickle.EMPTY_DICT + items
+        if isinstance(value, (list, tuple)):
+            items = pickle.MARK + b"".join(map(self, value))
+            return items + pickle.TUPLE if isinstance(value, tuple) else pickle.EMPTY_LIST + items + pickle.APPENDS
+        if isinstance(value, str):
+            text = value.encode("utf-8", "surrogatepass")
+            return pickle.BINUNICODE + struct.pack("<I", len(text)) + text
+        return pickle.dumps(value, 2)[2:-1]  # None or a number, without the protocol's mark and the stop
+
+    def _tensor(self, value: Any) -> bytes:
+        if id(value) in self._keys:  # tied
+            return pickle.LONG_BINGET + struct.pack("<I", self._keys[id(value)])
+        key, tensor = self._keys.setdefault(id(value), len(self.storages)), as_stored(value)
+        self.storages.append(tensor)
+        shape, kind = tensor.shape, _STORAGE_CLASSES.get(tensor.dtype_name)
+        strides = tuple(math.prod(max(length, 1) for length in shape[at + 1 :]) for at in range(len(shape)))
+        return b"".join(
+            (
+                _named("torch._utils", "_rebuild_tensor_v2" if kind else "_rebuild_tensor_v3") + pickle.MARK,
+                pickle.MARK + self("storage"),
+                _named("torch", kind) if kind else _named("torch.storage", "UntypedStorage"),
+                *map(self, (str(key), "cpu", tensor.numel if kind else tensor.nbytes)),
+                pickle.TUPLE + pickle.BINPERSID,
+                *map(self, (0, shape, strides, False)),
+                _ORDERED_DICT + (b"" if kind else _named("torch", tensor.dtype_name)),
+                pickle.TUPLE + pickle.REDUCE + pickle.LONG_BINPUT + struct.pack("<I", key),
+            )
         )
-        key, shape, kind = str(len(self.storages)), pending.shape, _STORAGE_CLASSES.get(dtype_name(pending.dtype))
-        self.storages.append(pending)
-        length = math.prod(shape) if kind else pending.nbytes
-        storage = _StorageReference(("storage", getattr(torch, kind or "UntypedStorage"), key, "cpu", length))
-        arguments: tuple[Any, ...] = (
-            storage,
-            0,
-            shape,
-            torch.empty(shape, device="meta").stride(),
-            False,
-            OrderedDict(),
-        )
-        if kind:
-            return private(torch, "_utils._rebuild_tensor_v2"), arguments
-        return private(torch, "_utils._rebuild_tensor_v3"), (*arguments, pending.dtype)
 
 
-def write_torch_file(contents: Contents, path: Path) -> None:
-    pickled = io.BytesIO()
-    pickler = _Pickler(pickled)
-    pickler.dump(as_tree(contents))
-    with path.open("xb") as file:
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, data in (("data.pkl", pickled.getvalue()), ("byteorder", sys.byteorder), ("version", "3\n")):
-                archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
-            for key, pending in enumerate(pickler.storages):
-                entry = zipfile.ZipInfo(f"archive/data/{key}")
-                # 30 bytes of header, 20 for 64-bit sizes and 4 for the padding's own header.
-                padding = -(file.tell() + 30 + len(entry.filename) + 20 + 4) % _ALIGNMENT
-                entry.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
-                with archive.open(entry, "w", force_zip64=True) as stream:
-                    for part in pending.parts():
-                        stream.write(memory_of(plain(part)))
-        file.flush()
-        os.fsync(file.fileno())
+class _Stream:
+    """A file that cannot seek, so that zipfile puts each checksum after its data, as torch does."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+
+    def write(self, data: bytes | memoryview) -> int:
+        self._sink.write(data)
+        return len(data)
+
+    def flush(self) -> None:
+        """The sink does that when it closes."""
+
+
+def write_torch_file(contents: Contents, path: Location) -> None:
+    pickler, tree = _Pickler(), as_tree(contents, keeps_versions=True)
+    pickled = pickle.PROTO + b"\x02" + pickler(tree) + pickle.STOP
+    with Sink(path) as sink, zipfile.ZipFile(_Stream(sink), "w") as archive:  # type: ignore[call-overload]
+        for name, data in (("data.pkl", pickled), ("byteorder", sys.byteorder), ("version", "3\n")):
+            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
+        empty: list[tuple[int, Iterator[Any]]] = [(k, iter(())) for k, t in enumerate(pickler.storages) if not t.nbytes]
+        for key, parts in itertools.chain(empty, itertools.groupby(stream(pickler.storages), lambda part: part[0])):
+            entry = zipfile.ZipInfo(f"archive/data/{key}")
+            # 30 bytes of header, 20 for 64-bit sizes and 4 for the padding's own header.
+            padding = -(sink.position + 30 + len(entry.filename) + 20 + 4) % _ALIGNMENT
+            entry.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
+            with archive.open(entry, "w", force_zip64=True) as file:
+                for _, part in parts:
+                    file.write(part)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-import torch
+from anyshard.checkpoint.contents import Contents, StateDict, StoredTensor
+from anyshard.checkpoint.memory import is_instance, is_tensor
+from anyshard.errors import some_of
 
-from anyshard.checkpoint.contents import Contents, StoredTensor
 
-
-def as_tree(contents: Contents) -> dict[str, Any]:
+def as_tree(contents: Contents, keeps_versions: bool) -> dict[str, Any]:
     tree: dict[str, Any] = {"model": contents.tensors | contents.module_state}
     optimizers = {key: {"state": each.state, "param_groups": each.groups} for key, each in contents.optimizers.items()}
     if optimizers:
@@ -24,17 +23,25 @@ def as_tree(contents: Contents) -> dict[str, Any]:
     if changed:
         kinds = ", ".join(sorted(changed))
         contents.notes.append(f"Values of type {kinds} became lists, dicts or text, which weights_only=True opens.")
+    if contents.metadata:
+        contents.notes.append(
+            f"The safetensors metadata {some_of(contents.metadata)} is left out: this format has none."
+        )
+    if keeps_versions:
+        tree["model"] = StateDict(tree["model"])
+        tree["model"].versions = contents.versions
+    elif any(each.get("version", 1) != 1 for each in contents.versions.values()):
+        contents.notes.append("The modules' versions (`_metadata`) are left out: this format has no place for them.")
     return dict(tree)
 
 
 def _loadable(value: Any, changed: set[str]) -> Any:
     """Only types that `torch.load(weights_only=True)` takes on every release."""
-    if value is None or type(value) in (bool, int, float, str) or isinstance(value, (StoredTensor, torch.Tensor)):
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, StoredTensor) or is_tensor(value):
         return value
-    if type(value) not in (dict, list, tuple):
+    if type(value) not in (dict, StateDict, list, tuple):
         changed.add(type(value).__name__)
-    numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(value, numpy.ndarray):
+    if is_instance(value, "numpy", "ndarray"):
         return _loadable(value.tolist(), changed)
     if isinstance(value, Mapping):
         keys = (_key(key, changed) for key in value)

@@ -2,62 +2,40 @@
 
 from __future__ import annotations
 
-import io
-import mmap
+import struct
 import zipfile
-from pathlib import Path
 from typing import Any, BinaryIO
 
-from anyshard.checkpoint.contents import width_of
+from anyshard.checkpoint.dtypes import width_of
 from anyshard.checkpoint.foreign.records import Settler, TypedStorage
 from anyshard.checkpoint.foreign.unpickle import MAX_BYTES, unpickle
 from anyshard.checkpoint.foreign.views import Storage, as_shape
 from anyshard.checkpoint.manifest import reading
+from anyshard.checkpoint.storage import RangeFile, Readable
 from anyshard.errors import ShardingError
 
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
-def read_archive(path: Path, start: int = 0, size: int | None = None, settler: type[Settler] = Settler) -> Any:
+def read_archive(path: Readable, start: int = 0, size: int | None = None, settler: type[Settler] = Settler) -> Any:
     """The saved value. A distributed checkpoint has many archives in one file, each of `size` bytes."""
     with reading(path), path.open("rb") as file:
+        length = file.seek(0, 2) - start if size is None else size
         file.seek(start)
         head = file.read(48)
         if head.startswith(b"PK"):
-            return _read_zip(path, file, start, path.stat().st_size if size is None else size, settler)
+            return _read_zip(path, file, start, length, settler)
         if _OLD_MAGIC in head:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _read_old(path, data, start, settler)
+            return _read_old(path, file, start, length, settler)
         if size is not None:
             raise ValueError(f"no torch.save archive starts at byte {start:,}")
     found = f"starts with {head!r}" if head else "is empty"
     raise ShardingError(f"{str(path)!r} is not a file that torch.save wrote: it {found}. Copy or download it again.")
 
 
-class _Window(io.RawIOBase):
-    """A part of a file, as a file."""
-
-    def __init__(self, file: BinaryIO, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._at = file, start, size, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = min(max(offset + (0, self._at, self._size)[whence], 0), self._size)
-        return self._at
-
-    def read(self, size: int = -1, /) -> bytes:
-        self._file.seek(self._start + self._at)
-        left = self._size - self._at
-        data = self._file.read(left if size < 0 else min(size, left))
-        self._at += len(data)
-        return data
-
-
-def _read_zip(path: Path, file: BinaryIO, start: int, size: int, settler: type[Settler]) -> Any:
+def _read_zip(path: Readable, file: BinaryIO, start: int, size: int, settler: type[Settler]) -> Any:
     try:
-        archive = zipfile.ZipFile(_Window(file, start, size))
+        archive = zipfile.ZipFile(RangeFile.within(file, start, size))
     except zipfile.BadZipFile as error:
         raise ValueError("it is cut short, or its end is overwritten") from error
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
@@ -90,7 +68,7 @@ def _read_zip(path: Path, file: BinaryIO, start: int, size: int, settler: type[S
     return settler(end)(value)
 
 
-def _read_old(path: Path, data: mmap.mmap, at: int, settler: type[Settler]) -> Any:
+def _read_old(path: Readable, file: BinaryIO, start: int, size: int, settler: type[Settler]) -> Any:
     """Five pickles, then each storage after its length. There are no checksums."""
     storages: dict[str, TypedStorage] = {}
 
@@ -100,27 +78,35 @@ def _read_old(path: Path, data: mmap.mmap, at: int, settler: type[Settler]) -> A
         if reference[5] is not None:
             raise ShardingError(f"{str(path)!r} has views of storages, as before torch 0.4. Load and save it again.")
         typed = storages.setdefault(f"{reference[2]:s}", TypedStorage(Storage(path, -1, 0), reference[1]))
-        typed.storage.size = as_shape([reference[4]])[0] * width_of(typed.dtype)
+        typed.storage.size = as_shape([reference[4]])[0] * width_of(typed.dtype_name)
         return typed
 
-    pickles = []
-    for _ in range(5):
-        value, at = unpickle(data, at, persistent)
-        pickles.append(value)
+    # Nothing says where the pickles end, so more and more of the file is read until they do.
+    for length in (min(size, MAX_BYTES >> shift) for shift in (12, 9, 6, 3, 0)):
+        data, pickles, at = RangeFile.within(file, start, size).read(length), [], 0
+        try:
+            for _ in range(5):
+                value, at = unpickle(data, at, persistent)
+                pickles.append(value)
+            break
+        except (ValueError, struct.error):
+            if length in (size, MAX_BYTES):
+                raise
     _, _, system, value, keys = pickles
     if not system["little_endian"]:
         raise _big_endian(path)
     settle = settler(at)
     for key in keys:
         typed = storages.pop(f"{key:s}")
-        if int.from_bytes(data[at : at + 8], "little") * width_of(typed.dtype) != typed.storage.size:
+        file.seek(start + at)
+        if int.from_bytes(file.read(8), "little") * width_of(typed.dtype_name) != typed.storage.size:
             raise ValueError("it is cut short, or a tensor's length is overwritten")
-        typed.storage.start = at + 8
+        typed.storage.start = start + at + 8
         at += 8 + typed.storage.size
-    if storages or at > len(data):
+    if storages or at > size:
         raise ValueError("it is cut short")
     return settle(value)
 
 
-def _big_endian(path: Path) -> ShardingError:
+def _big_endian(path: Readable) -> ShardingError:
     return ShardingError(f"{str(path)!r} is from a big-endian machine. Load and save it again with torch 2.1 or later.")

@@ -7,11 +7,10 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import torch
-
-from anyshard.checkpoint.contents import StoredTensor, width_of
+from anyshard.checkpoint.contents import StoredTensor
+from anyshard.checkpoint.dtypes import same_width
 from anyshard.checkpoint.hints import Shape
-from anyshard.checkpoint.tensorfile import memory_of
+from anyshard.checkpoint.memory import memory_of
 
 #: Where a part starts in each dimension, and the part.
 Box = tuple[Shape, StoredTensor]
@@ -22,10 +21,13 @@ class Joined(StoredTensor):
 
     def __init__(self, shape: Sequence[int], parts: Sequence[StoredTensor], skip: int = 0) -> None:
         self._parts = [part for part in parts if part.numel] or parts[:1]
-        self.shape, self.dtype = tuple(shape), self._parts[0].dtype
-        self._skip = skip * width_of(self.dtype)
+        self.shape, self.dtype_name = tuple(shape), self._parts[0].dtype_name
+        self._skip = skip * self.width
         self._starts = [0, *itertools.accumulate(part.nbytes for part in self._parts)]
-        if any(part.dtype != self.dtype for part in self._parts) or self._skip + self.nbytes > self._starts[-1]:
+        if (
+            any(part.dtype_name != self.dtype_name for part in self._parts)
+            or self._skip + self.nbytes > self._starts[-1]
+        ):
             raise ValueError("a tensor's pieces do not fit together")
 
     def fill(self, target: memoryview, start: int) -> None:
@@ -41,18 +43,21 @@ class _Tiled(StoredTensor):
     """Cut along other dimensions than the first."""
 
     def __init__(self, shape: Shape, boxes: Sequence[Box]) -> None:
-        self.shape, self.dtype, self._boxes = shape, boxes[0][1].dtype, boxes
+        self.shape, self.dtype_name, self._boxes = shape, boxes[0][1].dtype_name, boxes
 
     def fill(self, target: memoryview, start: int) -> None:
-        row = self.nbytes // self.shape[0]
+        import torch
+
+        row, dtype = self.nbytes // self.shape[0], same_width(self.dtype_name)
         first, last = start // row, -(-(start + len(target)) // row)
-        rows = torch.empty((last - first, *self.shape[1:]), dtype=self.dtype, device="cpu")
+        rows = torch.empty((last - first, *self.shape[1:]), dtype=dtype, device="cpu")
         for (top, *offsets), part in self._boxes:
             low, high = max(first, top), min(last, top + part.shape[0])
             if low < high:
                 length = math.prod(part.shape[1:])
                 others = (slice(offset, offset + size) for offset, size in zip(offsets, part.shape[1:]))
-                data = part.read((low - top) * length, (high - top) * length)
+                data = torch.empty((high - low) * length, dtype=dtype, device="cpu")
+                part.fill(memory_of(data), (low - top) * length * self.width)
                 rows[(slice(low - first, high - first), *others)] = data.view(-1, *part.shape[1:])
         target[:] = memory_of(rows)[start % row :][: len(target)]
 
@@ -60,18 +65,18 @@ class _Tiled(StoredTensor):
 class Blank(StoredTensor):
     """A tensor without elements, for which a format may store nothing."""
 
-    def __init__(self, shape: Shape, dtype: torch.dtype) -> None:
-        self.shape, self.dtype = shape, dtype
+    def __init__(self, shape: Shape, dtype_name: str) -> None:
+        self.shape, self.dtype_name = shape, dtype_name
 
     def fill(self, target: memoryview, start: int) -> None:
         assert not len(target)
 
 
-def from_boxes(shape: Shape, dtype: torch.dtype, boxes: Sequence[Box]) -> StoredTensor | None:
+def from_boxes(shape: Shape, dtype_name: str, boxes: Sequence[Box]) -> StoredTensor | None:
     """None if the boxes leave a gap."""
     boxes = sorted((box for box in boxes if box[1].numel), key=lambda box: box[0])
     for offsets, part in boxes:
-        fits = len(offsets) == len(part.shape) == len(shape) and part.dtype == dtype
+        fits = len(offsets) == len(part.shape) == len(shape) and part.dtype_name == dtype_name
         if not fits or any(offset + size > length for offset, size, length in zip(offsets, part.shape, shape)):
             raise ValueError("a piece does not fit its tensor")
     open_boxes: list[Box] = []
@@ -83,7 +88,7 @@ def from_boxes(shape: Shape, dtype: torch.dtype, boxes: Sequence[Box]) -> Stored
     if sum(part.numel for _, part in boxes) != math.prod(shape):
         return None
     if not boxes:
-        return Blank(shape, dtype)
+        return Blank(shape, dtype_name)
     is_by_rows = all(part.shape[1:] == shape[1:] for _, part in boxes)
     return Joined(shape, [part for _, part in boxes]) if is_by_rows else _Tiled(shape, boxes)
 

@@ -4,63 +4,91 @@ from __future__ import annotations
 
 import functools
 import re
-from pathlib import Path
-from typing import Any
-
-import torch
+import threading
+from typing import Any, Callable, NamedTuple
 
 from anyshard.checkpoint.contents import StoredTensor
+from anyshard.checkpoint.equality import same_bits
+from anyshard.checkpoint.foreign import zstd
 from anyshard.checkpoint.foreign.archive import read_archive
 from anyshard.checkpoint.foreign.assembled import from_boxes
-from anyshard.checkpoint.foreign.pretrained import is_safetensors
+from anyshard.checkpoint.foreign.rankfiles import RankFiles
 from anyshard.checkpoint.foreign.records import MAX_DEPTH, size_of
+from anyshard.checkpoint.foreign.tensorfiles import read_safetensors
 from anyshard.checkpoint.foreign.unpickle import MAX_BYTES, fields_of, unpickle
 from anyshard.checkpoint.foreign.views import View, as_shape
 from anyshard.checkpoint.hints import Shape
 from anyshard.checkpoint.manifest import damaged, inside, missing, reading
-from anyshard.checkpoint.tensorfile import dtype_named
+from anyshard.checkpoint.storage import Location, names_in
 from anyshard.errors import ShardingError
+from anyshard.guesses import names_a_parameter
 
 METADATA = ".metadata"
 #: Without collectives, each rank writes its own metadata.
 DCP_FILE = re.compile(r"(__[0-9]+)?\.metadata|__[0-9]+_[0-9]+\.distcp")
 _MAX_LIST_GAP = 1 << 16
+# What an archive has beside its tensor, and what an item that is no tensor may unpack to.
+_ARCHIVE_BYTES, _MAX_VALUE_BYTES = 1 << 16, 1 << 28
+_UNPACKED_KEPT = 64
 
-_Place = tuple[Path, int, int]
+
+class _Place(NamedTuple):
+    path: Location
+    start: int
+    size: int
+    is_compressed: bool
+
+    def read(self, limit: int) -> Any:
+        if not self.is_compressed:
+            return read_archive(self.path, self.start, self.size)
+        with reading(self.path):
+            unpacked = zstd.Unpacked(self.path, self.start, self.size, limit)
+        return read_archive(unpacked, 0, unpacked.size)
+
+
+#: By key and offsets. Without collectives, every rank that has an item saves it.
+_Places = dict[tuple[str, "Shape | None"], list[_Place]]
 
 
 class _Chunk(StoredTensor):
     """An archive of one tensor. It is opened on first use, as a rank needs few of them."""
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, place: _Place) -> None:
-        self.shape, self.dtype, self._place = shape, dtype, place
-        if self.nbytes > place[2]:
-            self._view  # noqa: B018  (only an expanded tensor is larger than its archive, so check now)
+    def __init__(self, shape: Shape, dtype_name: str, place: _Place, unpack: Callable[[_Chunk], View]) -> None:
+        self.shape, self.dtype_name, self._place, self._unpack = shape, dtype_name, place, unpack
+        self._lock = threading.Lock()
+        self._view: View | None = None
+        if self.nbytes > place.size and not place.is_compressed:
+            self._view = self.open()  # only an expanded tensor is larger than its archive, so check now
 
-    @functools.cached_property
-    def _view(self) -> View:
-        view = read_archive(*self._place)
-        if not isinstance(view, View) or (view.shape, view.dtype) != (self.shape, self.dtype):
-            raise damaged(self._place[0], f"byte {self._place[1]:,} starts another tensor than {METADATA} says")
+    def open(self) -> View:
+        view = self._place.read(self.nbytes + _ARCHIVE_BYTES)
+        if not isinstance(view, View) or (view.shape, view.dtype_name) != (self.shape, self.dtype_name):
+            raise damaged(self._place.path, f"byte {self._place.start:,} starts another tensor than {METADATA} says")
         return view
 
     def fill(self, target: memoryview, start: int) -> None:
-        self._view.fill(target, start)
+        with self._lock:
+            if self._view is None and not self._place.is_compressed:
+                self._view = self.open()
+            view = self._view or self._unpack(self)
+        view.fill(target, start)
 
 
 class _List(dict[int, Any]):
     """A list whose items arrive in any order."""
 
 
-def read_dcp(folder: Path) -> tuple[dict[str, Any], list[Path]]:
-    shared = folder / METADATA
-    sources = [shared] if shared.exists() else sorted(folder.glob(f"__*{METADATA}"))
+def read_dcp(folder: Location) -> tuple[dict[str, Any], list[Location]]:
+    with reading(folder):
+        names = [name for name in names_in(folder) if DCP_FILE.fullmatch(name) and name.endswith(METADATA)]
+    sources = [
+        folder / name for name in ([METADATA] if METADATA in names else sorted(names, key=lambda n: (len(n), n)))
+    ]
     if not sources:
-        raise ShardingError(f"{missing(shared)} Its name is hidden, so `cp folder/*` leaves it behind.")
+        raise ShardingError(f"{missing(folder / METADATA)} Its name is hidden, so `cp folder/*` leaves it behind.")
     items: dict[str, list[Any]] = {}
-    places: dict[tuple[str, Shape | None], _Place] = {}
+    places: _Places = {}
     paths: dict[str, Any] = {}
-    ends: dict[Path, int] = {}
     for source in sources:
         with reading(source):
             if source.stat().st_size > MAX_BYTES:
@@ -69,52 +97,79 @@ def read_dcp(folder: Path) -> tuple[dict[str, Any], list[Path]]:
             for key, item in fields_of(metadata["state_dict_metadata"]).items():
                 items.setdefault(f"{key:s}", []).append(item)
             paths.update(fields_of(metadata.get("planner_data")))
-            places.update(_places(folder, metadata["storage_data"], ends))
-    for path, end in ends.items():
-        if (size := path.stat().st_size) != end:
-            if is_safetensors(path):
-                raise ShardingError(f"{str(path)!r} stores its chunks as safetensors. Save with the default storage.")
-            raise damaged(path, f"it has {size:,} bytes in place of {end:,}, so it is cut short or from another save")
+            _add_places(places, folder, metadata["storage_data"])
     tree: dict[str, Any] = {}
     with reading(sources[0]):
+        values = {key for key, parts in items.items() if parts[0].kind == "BytesStorageMetadata"}
+        files = _open_files(places, values)
+        unpack = functools.lru_cache(_UNPACKED_KEPT)(_Chunk.open)
+
+        def chunk(key: str, at: Shape, shape: Shape, dtype_name: str) -> StoredTensor:
+            copies = []
+            for place in places[key, at]:
+                blob = files[place.path]
+                copies.append(_Chunk(shape, dtype_name, place, unpack) if blob is None else blob[key, at])
+                if (copies[-1].shape, copies[-1].dtype_name) != (shape, dtype_name):
+                    raise damaged(place.path, f"its piece of {key!r} is another than {METADATA} says")
+                if names_a_parameter(key) and not same_bits(copies[0], copies[-1]):
+                    raise RankFiles((places[key, at][0].path, place.path)).differing(1, key)
+            return copies[0]
+
         for key, parts in items.items():
-            is_bytes = parts[0].kind == "BytesStorageMetadata"
-            _put(
-                tree,
-                paths.get(key, (key,)),
-                read_archive(*places[key, None]) if is_bytes else _tensor(key, parts, places),
-            )
-        return _with_lists(tree), [*sources, *ends]
+            value = places[key, None][0].read(_MAX_VALUE_BYTES) if key in values else _tensor(key, parts, chunk)
+            _put(tree, paths.get(key, (key,)), value)
+        return _with_lists(tree), [*sources, *files]
 
 
-def _places(folder: Path, storage: Any, ends: dict[Path, int]) -> dict[tuple[str, Shape | None], _Place]:
-    places = {}
+def _add_places(places: _Places, folder: Location, storage: Any) -> None:
     path_of = functools.cache(functools.partial(inside, folder))
     for index, record in storage.items():
         place, offsets = record.fields, index.fields.get("offset")
-        if place.get("transform_descriptors"):
+        transforms = list(place.get("transform_descriptors") or ())
+        if transforms not in ([], [zstd.DESCRIPTOR]):
             raise ShardingError(
-                f"{str(folder)!r} was written through an extension, such as compression. Turn it into one file with "
-                "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch`, and use that."
+                f"{str(folder)!r} was written through the extensions {transforms}, and only zstd can be undone here. "
+                "Load it with those extensions, and save it without them."
             )
-        path, (start,), (size,) = (
-            path_of(place["relative_path"]),
-            as_shape([place["offset"]]),
-            as_shape([place["length"]]),
-        )
-        ends[path] = max(ends.get(path, 0), start + size)
-        places[f"{index.fields['fqn']:s}", None if offsets is None else size_of(offsets)] = (path, start, size)
-    return places
+        (start,), (size,) = as_shape([place["offset"]]), as_shape([place["length"]])
+        key = f"{index.fields['fqn']:s}", None if offsets is None else size_of(offsets)
+        places.setdefault(key, []).append(_Place(path_of(place["relative_path"]), start, size, bool(transforms)))
 
 
-def _tensor(key: str, parts: list[Any], places: dict[tuple[str, Shape | None], _Place]) -> StoredTensor:
+def _open_files(places: _Places, values: set[str]) -> dict[Location, dict[tuple[str, Shape], StoredTensor] | None]:
+    """For a file in safetensors form, its pieces. Nothing marks that form: its tensors follow its other values."""
+    ends: dict[Location, list[int]] = {}
+    for (key, _), copies in places.items():
+        for place in copies:
+            end = ends.setdefault(place.path, [0, 0])
+            end[key in values] = max(end[key in values], place.start + place.size)
+    files: dict[Location, dict[tuple[str, Shape], StoredTensor] | None] = {}
+    for path, (tensors_end, values_end) in ends.items():
+        size, end_of_all = path.stat().st_size, max(tensors_end, values_end)
+        files[path] = None
+        if size != end_of_all:
+            with reading(path), path.open("rb") as file:
+                file.seek(values_end)
+                if file.read(9)[4:] != b"\0\0\0\0{":
+                    cause = f"it has {size:,} bytes in place of {end_of_all:,}, so it is cut short or from another save"
+                    raise damaged(path, cause)
+                tensors, offsets = read_safetensors(path, values_end)
+                files[path] = {(key, offsets[key]): tensor for key, tensor in tensors.items()}
+    for (key, at), copies in places.items():
+        for place in copies:
+            if (blob := files[place.path]) is not None and key not in values and (key, at) not in blob:
+                raise damaged(place.path, f"it lacks the piece of {key!r} that {METADATA} lists")
+    return files
+
+
+def _tensor(key: str, parts: list[Any], chunk: Callable[[str, Shape, Shape, str], StoredTensor]) -> StoredTensor:
     properties = parts[0].fields["properties"]
-    dtype = dtype_named((properties.fields.get("dtype") or properties.state[0]).kind)
+    dtype_name = (properties.fields.get("dtype") or properties.state[0]).kind
     chunks = [
         (size_of(c.fields["offsets"]), size_of(c.fields["sizes"])) for part in parts for c in part.fields["chunks"]
     ]
-    boxes = [(at, _Chunk(shape, dtype, places[key, at])) for at, shape in dict.fromkeys(chunks) if all(shape)]
-    whole = from_boxes(size_of(parts[0].fields["size"]), dtype, boxes)
+    boxes = [(at, chunk(key, at, shape, dtype_name)) for at, shape in dict.fromkeys(chunks) if all(shape)]
+    whole = from_boxes(size_of(parts[0].fields["size"]), dtype_name, boxes)
     if whole is None:
         raise ValueError(f"it lists only some ranks' pieces of {key!r}")
     return whole

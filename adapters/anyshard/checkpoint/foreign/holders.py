@@ -9,8 +9,6 @@ from collections.abc import Collection, Iterable, Sequence
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.foreign.assembled import Joined
 from anyshard.checkpoint.hints import Hints, Outline, Shape, is_within
-from anyshard.config import ShardConfig
-from anyshard.plan.units import choose_units
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,6 +65,9 @@ def hinted_units(hints: Hints) -> dict[str, dict[str, Shape]] | None:
     outline = hints.outline
     if outline is None or hints.units is None:
         return None
+    from anyshard.config import ShardConfig
+    from anyshard.plan.units import choose_units
+
     chosen = choose_units(outline.root, ShardConfig(units=hints.units))
     paths = [path for path, module in outline.modules.items() if not path or module in chosen]
     members = members_by_unit(outline.parameters, [path for path in paths if is_within(path, outline.scope)])

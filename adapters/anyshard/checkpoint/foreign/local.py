@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.equality import same_bits
@@ -15,6 +16,7 @@ from anyshard.checkpoint.foreign.table import NameTable
 from anyshard.checkpoint.foreign.views import View
 from anyshard.checkpoint.hints import Hints, Outline
 from anyshard.errors import ShardingError
+from anyshard.guesses import names_a_parameter
 
 _FLAT = re.compile(r"_?flat_param(_[0-9]+)?")
 # Each rank keeps its own, and by custom rank 0's are saved.
@@ -54,7 +56,10 @@ def _read_views(table: NameTable, flat: Spread, names: list[str], outline: Outli
         pieces = [table.rows[name][rank] for rank in flat.ranks]
         if outline and name in outline.buffers:
             continue
-        if not all(isinstance(piece, View) and len(piece.shape) == 1 and piece.dtype == flat.dtype for piece in pieces):
+        if not all(
+            isinstance(piece, View) and len(piece.shape) == 1 and piece.dtype_name == flat.dtype_name
+            for piece in pieces
+        ):
             continue
         sizes = tuple(piece.numel for piece in pieces)
         if outline and name in outline.parameters and sum(sizes) == math.prod(outline.shape(name)):
@@ -109,9 +114,25 @@ def read_rest(table: NameTable, hints: Hints) -> None:
         if not is_marked and _read_unmarked(table, key, row, hints.outline):
             continue
         table.tensors[key] = first
+        _compare_copies(table, key, first.copies if isinstance(first, Spread) else dict(enumerate(row)), hints.outline)
         table.holders.append(
             StoredFlat(key, {key: first.shape}, first.ranks if isinstance(first, Spread) else table.everyone)
         )
+
+
+def _compare_copies(table: NameTable, key: str, copies: Mapping[int, StoredTensor], outline: Outline | None) -> None:
+    """Buffers may differ between ranks, and parameters may not."""
+    first = min(copies, default=0)
+    other = next((rank for rank, copy in copies.items() if not same_bits(copies[first], copy)), None)
+    if other is None or key.endswith("_extra_state"):
+        return
+    is_known = outline is not None and outline.shape_of(key) is not None
+    if (outline and key in outline.buffers) or key.endswith(_STATISTICS) or "float" not in copies[first].dtype_name:
+        table.drifted.append(key)
+    elif is_known or names_a_parameter(key):
+        raise table.files.differing(other, key, first)
+    else:
+        table.need_model(key, copies[first], outline, f"whether {key!r}, which differs between ranks, is a buffer")
 
 
 def _doubt_lone_pieces(table: NameTable, outline: Outline | None) -> None:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Any
+import dataclasses
+from typing import Any, Callable
 
-from anyshard.checkpoint.contents import Contents, StoredTensor, in_memory
+from anyshard.checkpoint import adapters
+from anyshard.checkpoint.contents import Contents, OptimizerRecord, StateDict, StoredTensor, in_memory
 from anyshard.checkpoint.equality import same_value
 from anyshard.checkpoint.foreign import fairscale_shards, local
+from anyshard.checkpoint.foreign.companions import add_companions
 from anyshard.checkpoint.foreign.holders import StoredFlat
-from anyshard.checkpoint.foreign.locate import Saved, read_saved
 from anyshard.checkpoint.foreign.optimizers import Namer, SavedOptimizer
 from anyshard.checkpoint.foreign.rankfiles import RankFiles
 from anyshard.checkpoint.foreign.records import is_unreadable_tensor
 from anyshard.checkpoint.foreign.sections import Sections, flattened, split, unwrapped
 from anyshard.checkpoint.foreign.spread import Spread
 from anyshard.checkpoint.foreign.table import NameTable
+from anyshard.checkpoint.foreign.target import Saved, Target
 from anyshard.checkpoint.hints import Hints, Outline, dotted, is_within
 from anyshard.checkpoint.manifest import reading
 from anyshard.errors import ShardingError, some_of
@@ -24,17 +26,21 @@ from anyshard.errors import ShardingError, some_of
 _COUNTERS = ("iteration", "iterations", "iter", "step", "global_step", "epoch", "num_updates", "last_epoch")
 
 
-def read_foreign(path: Path, hints: Hints) -> Contents:
-    with reading(path):
-        saved = read_saved(path)
+def read_foreign(saved: Saved, target: Target) -> Contents:
     with reading(saved.ranks.paths[0]):
-        return _contents_of(saved, [split(tree) for tree in saved.trees], hints)
+        by_rank = [split(tree) for tree in saved.trees]
+        saved.writers = saved.writers or len(saved.trees)
+        add_companions(saved, has_optimizer=bool(by_rank[0].optimizers or saved.optimizers))
+        contents = _contents_of(saved, by_rank, target.hints)
+    contents.folder = (saved.home or target).folder
+    return contents
 
 
 def _contents_of(saved: Saved, by_rank: list[Sections], hints: Hints) -> Contents:
     files, first = saved.ranks, by_rank[0]
     _check_one_save(by_rank, files)
     optimizers = {key: SavedOptimizer([each.optimizers[key] for each in by_rank], files) for key in first.optimizers}
+    optimizers |= {key: SavedOptimizer(*each) for key, each in saved.optimizers.items()}
     prefixes = first.containers if len(first.containers) > 1 else [""]
     states = _state_dicts(by_rank, hints, saved)
     rows = {
@@ -45,7 +51,7 @@ def _contents_of(saved: Saved, by_rank: list[Sections], hints: Hints) -> Content
         fairscale_shards.read_shards(table, [each.fairscale_metadata for each in by_rank], hints.outline)
     local.read_flat(table, hints)
     local.read_rest(table, hints)
-    extras = [_tidied(each.extra) for each in by_rank]
+    extras = _extras(by_rank, saved)
     contents = Contents(
         _in_order(table, hints.outline),
         extras=extras[:1] if all(same_value(extras[0], extra) for extra in extras[1:]) else extras,
@@ -55,28 +61,53 @@ def _contents_of(saved: Saved, by_rank: list[Sections], hints: Hints) -> Content
             if key not in table.keys_saved or key.endswith("_extra_state")
         },
         format=_format(saved, first, table, states[0]),
-        ranks=len(files.paths),
+        ranks=saved.writers,
         files=saved.files,
         notes=saved.notes,
+        left_out=saved.left_out,
+        omitted=saved.omitted,
+        versions=states[0].versions,
+        metadata=states[0].metadata,
+        weights_problem=saved.weights_problem,
     )
+    if table.drifted:
+        contents.notes.append(
+            f"The ranks have different values for the buffers {some_of(table.drifted, 3)}. These are rank 0's."
+        )
+    is_adapter = adapters.is_adapter_alone(contents.tensors)
+    if (is_adapter or saved.drops_frozen) and hints.outline and not hints.select:
+        absent = adapters.frozen_and_absent(contents.tensors, hints.outline, is_adapter)
+        contents.omitted = list(dict.fromkeys(contents.omitted + absent))
     if list(first.extra) == ["extra", "extra_by_rank"]:
         contents.extras = list(first.extra["extra_by_rank"]) or [None]
     for key, problem in table.unresolved.items():
         unit = local.flat_unit(key)
         if is_within(key, hints.select) or (unit is not None and is_within(hints.select, unit)):
             contents.weights_problem = contents.weights_problem or ShardingError(problem)
-    if hints.weights_only or not optimizers:
+    if hints.weights_only:
+        contents.skips_optimizer = bool(optimizers)
+        if saved.optimizer_problem:
+            contents.notes.append(f"The weights are read, but not all that is beside them. {saved.optimizer_problem}")
         return contents
-    contents.optimizer_problem = contents.weights_problem
-    if contents.optimizer_problem is None:
-        holders, known = _holders(table, hints.outline)
+    contents.optimizer_problem = saved.optimizer_problem or (contents.weights_problem if optimizers else None)
+    if optimizers and contents.optimizer_problem is None:
+        holders, known = _holders(table, hints.outline, contents.omitted)
         is_ordered = hints.outline is not None or saved.format is None
         namer = Namer(holders, known, is_ordered, prefixes, first.fairscale_metadata, hints, files.paths[0])
         try:
-            _add_optimizers(contents, optimizers, namer)
+            _add_optimizers(contents, optimizers, namer, saved)
         except ShardingError as error:
             contents.optimizers, contents.optimizer_problem = {}, error
     return contents
+
+
+def _extras(by_rank: list[Sections], saved: Saved) -> list[Any]:
+    count = max(len(by_rank), len(saved.extras))
+    inner, beside = [_tidied(each.extra) for each in by_rank], saved.extras
+    if not any(beside):
+        return inner
+    inner = [each if isinstance(each, dict) else {} if each is None else {"extra": each} for each in inner]
+    return [{**beside[rank % len(beside)], **inner[rank % len(inner)]} for rank in range(count)]
 
 
 def _check_one_save(by_rank: list[Sections], files: RankFiles) -> None:
@@ -97,20 +128,29 @@ def _counters(extra: Any, prefix: str) -> dict[str, int]:
     for key in () if prefix else ("meta", "lr_scheduler", "scheduler", "optimizer_history"):
         inner = extra.get(key)
         inner = inner[-1] if type(inner) is list and inner else inner
-        found.update(_counters(inner, key) if type(inner) is dict else {})
+        found.update(_counters(inner, key) if isinstance(inner, dict) else {})
     return found
 
 
-def _state_dicts(by_rank: list[Sections], hints: Hints, saved: Saved) -> list[dict[str, Any]]:
+def _renamed(states: list[StateDict], rename: Callable[[str], str]) -> list[StateDict]:
+    renamed = [StateDict((rename(key), value) for key, value in state.items()) for state in states]
+    # A wrapper comes before the module in it, which then has the last word under their common name.
+    renamed[0].versions = {rename(path): each for path, each in states[0].versions.items()}
+    renamed[0].metadata = states[0].metadata
+    return renamed
+
+
+def _state_dicts(by_rank: list[Sections], hints: Hints, saved: Saved) -> list[StateDict]:
     """Each rank's, under the plain model's names."""
     first, path = by_rank[0], str(saved.ranks.paths[0])
-    states = [{unwrapped(key): value for key, value in each.weights.items()} for each in by_rank]
+    states = _renamed([each.weights for each in by_rank], unwrapped)
     if len(states[0]) != len(first.weights):
         raise ValueError("it has one weight under two wrappers' names")
     selected = hints.select.partition(".")[0]
-    if hints.select and type(first.extra.get(selected)) is dict and not any(is_within(k, selected) for k in states[0]):
-        states = [flattened(each.extra[selected], selected) for each in by_rank]  # such as an EMA beside the model
-        return [{unwrapped(key): value for key, value in state.items()} for state in states]
+    if hints.select and not any(is_within(key, selected) for key in states[0]):
+        extras = _extras(by_rank, saved)[: len(by_rank)]
+        if isinstance(extras[0], dict) and isinstance(extras[0].get(selected), dict):  # such as an EMA beside the model
+            return _renamed([flattened(extra[selected], selected) for extra in extras], unwrapped)
     if not any(isinstance(value, StoredTensor) for value in states[0].values()) or any(
         map(is_unreadable_tensor, states[0].values())
     ):
@@ -123,19 +163,20 @@ def _state_dicts(by_rank: list[Sections], hints: Hints, saved: Saved) -> list[di
         raise ShardingError(f"{path!r} holds no state dict.{keys} Pass the file or folder with the model's weights.")
     modules = hints.outline.modules if hints.outline else {}
     if all(key.startswith("module.") for key in states[0]) and "module" not in modules:  # DistributedDataParallel's
-        states = [{key.removeprefix("module."): value for key, value in state.items()} for state in states]
+        states = _renamed(states, lambda key: key.partition(".")[2])
     if len(first.containers) == 1:
         (container,) = first.containers
         is_child = container == selected or container in modules
         if is_child and not any(is_within(key, container) for key in states[0]):
-            states = [{dotted(container, key): value for key, value in state.items()} for state in states]
-    return states
+            states = _renamed(states, lambda key: dotted(container, key))
+    in_model = adapters.names_in_model(states[0], hints)
+    return _renamed(states, lambda key: in_model.get(key, key))
 
 
 def _tidied(extra: dict[Any, Any]) -> Any:
     """`convert` writes the extra under that key."""
     inner = extra["extra"] if list(extra) == ["extra"] else extra
-    return None if type(inner) is dict and not inner else inner
+    return None if isinstance(inner, dict) and not inner else inner
 
 
 def _in_order(table: NameTable, outline: Outline | None) -> dict[str, StoredTensor]:
@@ -147,7 +188,9 @@ def _in_order(table: NameTable, outline: Outline | None) -> dict[str, StoredTens
     return {name: tensor for name, tensor in tensors.items() if outline is None or name not in outline.transient}
 
 
-def _holders(table: NameTable, outline: Outline | None) -> tuple[list[StoredFlat], dict[str, StoredFlat]]:
+def _holders(
+    table: NameTable, outline: Outline | None, omitted: list[str]
+) -> tuple[list[StoredFlat], dict[str, StoredFlat]]:
     """What an optimizer may have had, in the order of the wrapped model's `parameters()`."""
     holders = [holder for holder in table.holders if outline is None or holder.key not in outline.buffers]
     if outline is not None:
@@ -167,14 +210,43 @@ def _holders(table: NameTable, outline: Outline | None) -> tuple[list[StoredFlat
             if name in known and not known[name].is_flat:
                 known[name] = by_first.setdefault(first, known[name])
         known = {name: by_first[first] for name, first in outline.first_name.items() if first in by_first} | known
+    if outline is not None:  # an optimizer may have been given the frozen model too
+        absent = {outline.first_name[name]: name for name in reversed(omitted) if name in outline.parameters}
+        known |= {name: StoredFlat(name, {name: outline.shape(name)}, (0,), frozen=True) for name in absent.values()}
     kept = set(known.values())
     return [holder for holder in holders if holder in kept], {holder.key: holder for holder in holders} | known
 
 
-def _add_optimizers(contents: Contents, optimizers: dict[str, SavedOptimizer], namer: Namer) -> None:
+def _record(optimizer: SavedOptimizer, given: list[list[str]] | None, namer: Namer, saved: Saved) -> OptimizerRecord:
+    if len(optimizer.files.paths) != len(saved.trees):  # saved in another way than the weights, so its state is whole
+        whole = {name: StoredFlat(name, {name: s}, (0,)) for each in namer.holders for name, s in each.shapes.items()}
+        known = {name: whole.get(name, whole.get(each.key, each)) for name, each in namer.known.items()}
+        namer = dataclasses.replace(namer, holders=list(whole.values()), known=known)
+    record = dataclasses.replace(namer, path=optimizer.files.paths[0]).record(optimizer, given)
+    if saved.drops_frozen and given is not None:
+        _add_untrained(record, given, namer)
+    return record
+
+
+def _add_untrained(record: OptimizerRecord, given: list[list[str]], namer: Namer) -> None:
+    """Gives each group its frozen parameters back, and the optimizer its groups that had no others."""
+    trained = {namer.known[name] for group in record.groups for name in group["params"]}
+    parameters = namer.hints.outline.parameters if namer.hints.outline else {}
+    for names in given:
+        ours = {namer.known.get(name) for name in names}
+        frozen = [name for name in names if namer.known.get(name) not in trained]
+        if not any(name in parameters and parameters[name].requires_grad for name in frozen):
+            same = [each for each in record.groups if set(map(namer.known.get, each["params"])) == ours & trained]
+            if not same and not ours & trained:
+                record.groups.append({**record.groups[0], "params": frozen})
+            elif same:
+                same[0]["params"] += frozen
+
+
+def _add_optimizers(contents: Contents, optimizers: dict[str, SavedOptimizer], namer: Namer, saved: Saved) -> None:
     wanted = namer.hints.groups
     if wanted is None or isinstance(wanted, str):
-        contents.optimizers = {key: namer.record(saved, None) for key, saved in optimizers.items()}
+        contents.optimizers = {key: _record(each, None, namer, saved) for key, each in optimizers.items()}
         return
     if len(wanted) == len(optimizers) == 1:  # whatever the trainer called it
         optimizers = dict(zip(wanted, optimizers.values()))
@@ -184,7 +256,7 @@ def _add_optimizers(contents: Contents, optimizers: dict[str, SavedOptimizer], n
         raise ShardingError(
             f"{str(namer.path)!r} has {has}, not {asked}. Give optimizers, or --groups, under those keys."
         )
-    contents.optimizers = {key: namer.record(optimizers[key], groups) for key, groups in wanted.items()}
+    contents.optimizers = {key: _record(optimizers[key], groups, namer, saved) for key, groups in wanted.items()}
     if left := [key for key in optimizers if key not in wanted]:
         contents.notes.append(f"The optimizers {some_of(left)} are left out, as no groups were given for them.")
 
@@ -203,5 +275,5 @@ def _format(saved: Saved, first: Sections, table: NameTable, state: dict[str, An
         return "fairscale consolidated"
     meta = first.extra.get("meta")
     return next(
-        (name for name in ("mmengine", "mmcv") if type(meta) is dict and f"{name}_version" in meta), "torch.save"
+        (name for name in ("mmengine", "mmcv") if isinstance(meta, dict) and f"{name}_version" in meta), "torch.save"
     )

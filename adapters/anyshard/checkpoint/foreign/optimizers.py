@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
-import torch
-
+from anyshard.checkpoint.adapters import saved_name
 from anyshard.checkpoint.contents import OptimizerRecord, in_memory
 from anyshard.checkpoint.equality import same_value
 from anyshard.checkpoint.foreign import consolidated, matching
@@ -19,9 +17,8 @@ from anyshard.checkpoint.foreign.matching import Match, MisfitError
 from anyshard.checkpoint.foreign.rankfiles import RankFiles
 from anyshard.checkpoint.foreign.sections import unwrapped
 from anyshard.checkpoint.hints import MODEL_ORDER, Hints, dotted
+from anyshard.checkpoint.storage import Location
 from anyshard.errors import ShardingError
-from anyshard.plan.units import has_forward
-from anyshard.plan.units import matching as units_matching
 
 _UNKNOWN_PARAMETERS = "The files do not tell its frozen parameters from buffers and ties. Pass --model."
 
@@ -30,7 +27,7 @@ class SavedOptimizer:
     """One optimizer's `state_dict` from each rank."""
 
     def __init__(self, by_rank: list[dict[str, Any]], files: RankFiles) -> None:
-        self.first = by_rank[0]
+        self.first, self.files = by_rank[0], files
         labels = [[list(group.get("params", ())) for group in each["param_groups"]] for each in by_rank]
         for rank, each in enumerate(labels):
             if each != labels[0]:
@@ -57,7 +54,7 @@ class Namer:
     prefixes: list[str]
     fairscale_metadata: Any
     hints: Hints
-    path: Path
+    path: Location
 
     def record(self, saved: SavedOptimizer, given: list[list[str]] | None) -> OptimizerRecord:
         if saved.strays:
@@ -74,7 +71,10 @@ class Namer:
                 state.update(entry.state_of(holder))
         names = [[name for holder in holders for name in holder.shapes] for holders in match]
         groups = list(map(_group, saved.first["param_groups"], names))
-        return OptimizerRecord(_regrouped(groups, given) if saved.first.get("is_ungrouped") else groups, state)
+        is_reordered = saved.first.get("is_reordered") or any(holder.is_flat for each in match for holder in each)
+        if saved.first.get("is_ungrouped"):
+            groups, is_reordered = _regrouped(groups, given), True
+        return OptimizerRecord(groups, state, is_ordered=not is_reordered)
 
     def _by_own_names(self, saved: SavedOptimizer) -> Match | None:
         labels = [group.get("param_names", group.get("params", [])) for group in saved.first["param_groups"]]
@@ -87,9 +87,10 @@ class Namer:
             names = [[dotted(prefix, unwrapped(name)) for name in group] for group in labels]
             if not any(name in self.known for group in names for name in group):
                 names = [[name.removeprefix("module.") for name in group] for group in names]
+            names = [[self._stored_name(name) for name in group] for group in names]
             known = dict(self.known)
             for entry, name in zip(saved.entries, (name for group in names for name in group)):
-                if entry.label == name and not entry.has_state:  # frozen, and left out of the weights
+                if type(entry.label) is str and not entry.has_state:  # frozen, and left out of the weights
                     known.setdefault(name, StoredFlat(name, {name: ()}, (0,)))
             try:
                 found.append(matching.by_names(saved.groups, names, self.holders, known))
@@ -98,6 +99,9 @@ class Namer:
         if not found and failure and all(type(entry.label) is str for entry in saved.entries):
             raise MisfitError(str(failure).replace("The given groups", "Its groups"))
         return found[0] if len(found) == 1 else None
+
+    def _stored_name(self, name: str) -> str:
+        return saved_name(name) if name not in self.known and saved_name(name) in self.known else name
 
     def _by_indices(self, groups: list[list[StoredEntry]], given: list[list[str]] | None) -> Match:
         try:
@@ -173,14 +177,19 @@ class Namer:
         elif given is None and len(holders) != len(entries):
             raise MisfitError(_UNKNOWN_PARAMETERS)
         state = {name: each for entry, holder in found.items() for name, each in entry.state_of(holder).items()}
+        import torch
+
         for each in state.values():
             if type(each.get("step")) is float:  # fairscale unpacked torch's tensor
                 each["step"] = torch.tensor(each["step"], dtype=torch.float32, device="cpu")
-        return OptimizerRecord([_group(saved.first["param_groups"][0], [holder.key for holder in holders])], state)
+        group = _group(saved.first["param_groups"][0], [holder.key for holder in holders])
+        return OptimizerRecord([group], state, is_ordered=False)
 
     def _match_units(
         self, entries: list[StoredEntry], unit_of: dict[int, Any], holders: list[StoredFlat]
     ) -> dict[StoredEntry, StoredFlat]:
+        from anyshard.plan.units import has_forward
+
         outline, trained = self.hints.outline, self._trained(holders)
         units: Mapping[str, Iterable[str]] | None
         if self.fairscale_metadata:
@@ -206,6 +215,8 @@ def _units_by_glob(patterns: list[str] | None, holders: list[StoredFlat]) -> dic
     """Without the model, units can only be globs of module names."""
     if patterns is None:
         return None
+    from anyshard.plan.units import matching as units_matching
+
     names = [holder.key.split(".") for holder in holders]
     paths = dict.fromkeys(".".join(name[:depth]) for name in names for depth in range(1, len(name)))
     try:

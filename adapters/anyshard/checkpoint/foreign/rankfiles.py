@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from pathlib import Path
 
 from anyshard.checkpoint.manifest import missing
+from anyshard.checkpoint.storage import Location, names_in
 from anyshard.errors import ShardingError
 
 MAX_RANKS = 1 << 16
@@ -29,14 +29,14 @@ def has_rank(name: str) -> bool:
 class RankFiles:
     """In rank order. A file with no rank in its name stands alone."""
 
-    paths: tuple[Path, ...]
+    paths: tuple[Location, ...]
 
     @classmethod
-    def around(cls, path: Path) -> RankFiles:
+    def around(cls, path: Location) -> RankFiles:
         if not has_rank(path.name):
             return cls((path,))
-        family, by_rank = family_of(path.name), dict[int, Path]()
-        for sibling in sorted(path.parent.iterdir()):
+        family, by_rank = family_of(path.name), dict[int, Location]()
+        for sibling in (path.with_name(name) for name in names_in(path.parent)):
             match = _RANKED.fullmatch(sibling.name)
             if match and family_of(sibling.name) == family and by_rank.setdefault(int(match[2]), sibling) != sibling:
                 raise ShardingError(f"{str(sibling)!r} and {by_rank[int(match[2])].name!r} name one rank. Remove one.")
@@ -55,6 +55,13 @@ class RankFiles:
             "one save. Put the files of one save in a folder of their own."
         )
 
+    def differing(self, rank: int, name: str, other: int = 0) -> ShardingError:
+        return ShardingError(
+            f"{str(self.paths[rank])!r} and {self.paths[other].name!r} have different values for the whole parameter "
+            f"{name!r}. Either each rank had its own expert under that name, which one model cannot hold, or they are "
+            "not shards of one save."
+        )
+
     def incomplete(self, name: str, ranks: int = 0) -> ShardingError:
         first, count = self.paths[0], len(self.paths)
         if not has_rank(first.name):
@@ -71,7 +78,7 @@ class RankFiles:
         )
 
 
-def _path_of(sibling: Path, rank: int) -> Path:
+def _path_of(sibling: Location, rank: int) -> Location:
     match = _RANKED.fullmatch(sibling.name)
     assert match is not None
     digits = len(match[2]) if match[2].startswith("0") else 1

@@ -9,13 +9,12 @@ import struct
 from pathlib import Path
 from typing import Any, Callable
 
-import torch
-
+from anyshard.checkpoint.contents import StateDict
+from anyshard.checkpoint.dtypes import WIDTHS, dtype_named
 from anyshard.checkpoint.foreign.spread import RankPart
 from anyshard.checkpoint.foreign.unpickle import Record, fields_of
 from anyshard.checkpoint.foreign.views import Storage, View, as_shape
 from anyshard.checkpoint.hints import dotted
-from anyshard.checkpoint.tensorfile import dtype_named
 from anyshard.errors import ShardingError
 
 #: The key under which an inert record has the name of its class.
@@ -36,7 +35,7 @@ _NUMPY_SCALARS = dict(zip(("f8", "f4", "f2", "i8", "i4", "i2", "i1", "u8", "u4",
 
 class TypedStorage:
     def __init__(self, storage: Storage, kind: Record) -> None:
-        self.storage, self.dtype = storage, dtype_named(STORAGE_DTYPES[kind.kind.removesuffix("Storage")])
+        self.storage, self.dtype_name = storage, STORAGE_DTYPES[kind.kind.removesuffix("Storage")]
 
 
 def size_of(size: Any) -> tuple[int, ...]:
@@ -45,6 +44,16 @@ def size_of(size: Any) -> tuple[int, ...]:
 
 def is_unreadable_tensor(value: Any) -> bool:
     return type(value) is dict and str(value.get(CLASS)).startswith(("torch._utils._rebuild", "torch._tensor._rebuild"))
+
+
+def as_versions(metadata: Any) -> dict[str, dict[str, Any]]:
+    """What any format can hold of a state dict's `_metadata`, which in torch's own modules is all of it."""
+    entries = metadata.items() if isinstance(metadata, dict) else ()
+    return {
+        path: {key: value for key, value in each.items() if type(key) is str and type(value) in (bool, int, str)}
+        for path, each in entries
+        if type(path) is str and isinstance(each, dict)
+    }
 
 
 class Settler:
@@ -77,7 +86,7 @@ class Settler:
         if type(value) in (list, tuple):
             return type(value)(map(self, value))
         if type(value) is TypedStorage:
-            return View(value.storage, torch.uint8, [value.storage.size])
+            return View(value.storage, "uint8", [value.storage.size])
         return self._record(value) if type(value) is Record else type(value)(map(self._key, value))
 
     def _key(self, key: Any) -> Any:
@@ -90,14 +99,18 @@ class Settler:
 
     def _record(self, record: Record) -> Any:
         if record.args is None:
-            dtype = vars(torch).get(record.kind) if record.name == f"torch.{record.kind}" else None
-            return dtype if isinstance(dtype, torch.dtype) else {CLASS: record.name}
+            is_dtype = record.name == f"torch.{record.kind}" and record.kind in WIDTHS
+            return dtype_named(record.kind) if is_dtype else {CLASS: record.name}
         if (tensor := _tensor(record)) is not None:
             return tensor
         if "_parameters" in record.fields and "_modules" in record.fields:
             return self._module(record)
         if record.kind == "OrderedDict" and record.args:  # as Python 2 wrote it
             return {self._key(key): self(item) for key, item in record.args[0]}
+        if record.kind == "OrderedDict" and "_metadata" in record.fields:
+            state = StateDict(self(record.entries or {}))
+            state.versions = as_versions(self(record.fields["_metadata"]))
+            return state
         if record.entries is not None or record.kind in ("OrderedDict", "defaultdict"):
             return self(record.entries or {})
         if record.items is not None:
@@ -178,7 +191,7 @@ def _tensor(record: Record) -> View | RankPart | None:
     if kind not in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
         return None
     typed, offset, shape, strides = args[:4]
-    dtype, flags = (dtype_named(args[6].kind), args[7:]) if kind.endswith("v3") else (typed.dtype, args[6:])
+    dtype, flags = (args[6].kind, args[7:]) if kind.endswith("v3") else (typed.dtype_name, args[6:])
     if flags and any(fields_of(flags[0]).values()):  # conjugated or negated lazily
         return None
     return View(typed.storage, dtype, size_of(shape), offset, strides)
@@ -205,7 +218,7 @@ def _dtensor(args: tuple[Any, ...], state: Any) -> RankPart:
                 )
             coordinates[dimension] = coordinate
     position = as_shape(coordinates.get(dimension, 0) for dimension in range(len(shape)))
-    return RankPart(shape, dtype_named(args[1].kind), position, [(None, _local(fields["_local_tensor"]))])
+    return RankPart(shape, args[1].kind, position, [(None, _local(fields["_local_tensor"]))])
 
 
 def _sharded_tensor(args: tuple[Any, ...], state: Any) -> RankPart:
@@ -213,4 +226,4 @@ def _sharded_tensor(args: tuple[Any, ...], state: Any) -> RankPart:
     dtype, _, requires_grad = metadata.fields["tensor_properties"].state[:3]
     boxes = [(size_of(s.fields["metadata"].fields["shard_offsets"]), _local(s.fields["tensor"])) for s in shards]
     rank, ranks = as_shape(group.fields[key] for key in ("local_rank", "local_world_size"))
-    return RankPart(size_of(metadata.fields["size"]), dtype_named(dtype.kind), (rank,), boxes, ranks, not requires_grad)
+    return RankPart(size_of(metadata.fields["size"]), dtype.kind, (rank,), boxes, ranks, not requires_grad)

@@ -6,13 +6,15 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from anyshard.checkpoint.contents import StoredTensor
+from anyshard.checkpoint.contents import StateDict, StoredTensor
 from anyshard.checkpoint.foreign.records import CLASS, is_unreadable_tensor
 from anyshard.checkpoint.hints import dotted
-from anyshard.guesses import has_word
+from anyshard.guesses import has_word, is_random_state
 
 _WEIGHTS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net", "network", "weights")
-_WRAPPERS = frozenset(("_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_orig_mod"))
+_WRAPPERS = frozenset(
+    ("_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_orig_mod", "_forward_module")
+)
 _FAIRSCALE_METADATA = ("shard_metadata", "fsdp_metadata")
 _OPTIMIZER = ("state", "param_groups", "param_id_map", "uncollected_local_ids")
 _SEARCH_DEPTH = 3
@@ -21,7 +23,7 @@ _SEARCH_DEPTH = 3
 @dataclasses.dataclass
 class Sections:
     #: The state dict, with names as saved.
-    weights: dict[str, Any]
+    weights: StateDict
     #: The keys of the state dicts, if they are none of the usual ones. With several, each prefixes its names.
     containers: list[str]
     optimizers: dict[str, dict[str, Any]]
@@ -35,7 +37,16 @@ def unwrapped(name: str) -> str:
 
 def split(tree: Any) -> Sections:
     """Takes `tree` apart."""
-    tree = tree if type(tree) is dict else {}
+    tree = tree if isinstance(tree, dict) else {}
+    if isinstance(tree.get("param_groups"), list) and not _usual_key(tree):  # an optimizer's file
+        tree = {"optimizer": tree}
+    optimizers = take_optimizers(tree)
+    metadata = next((tree.pop(key) for key in _FAIRSCALE_METADATA if isinstance(tree.get(key), dict)), None)
+    weights, containers = (StateDict(), []) if is_random_state(tree) else _take_weights(tree)
+    return Sections(weights, containers, optimizers, metadata, tree)
+
+
+def take_optimizers(tree: dict[Any, Any]) -> dict[str, dict[str, Any]]:
     found = dict(_take_optimizers(tree, ()))
     last_keys = [path[-1] for path in found]
     optimizers = {
@@ -43,19 +54,17 @@ def split(tree: Any) -> Sections:
     }
     if len(found) == 1 and next(iter(found))[-2:-1] != ("optimizer",):
         optimizers = {"": next(iter(found.values()))}
-    metadata = next((tree.pop(key) for key in _FAIRSCALE_METADATA if type(tree.get(key)) is dict), None)
-    weights, containers = _take_weights(tree)
-    return Sections(weights, containers, optimizers, metadata, tree)
+    return optimizers
 
 
 def _take_optimizers(parent: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
     """What else an optimizer's dict has, such as a loss scale, stays in the tree."""
-    for key, value in list(parent.items() if type(parent) is dict else enumerate(parent)):
-        if type(value) not in (dict, list) or not value or len(path) >= _SEARCH_DEPTH:
+    for key, value in list(parent.items() if isinstance(parent, dict) else enumerate(parent)):
+        if not isinstance(value, (dict, list)) or not value or len(path) >= _SEARCH_DEPTH:
             continue
-        if type(value) is dict and type(value.get("param_groups")) is list:
+        if isinstance(value, dict) and type(value.get("param_groups")) is list:
             yield (*path, str(key)), {"state": {}, **{name: value.pop(name) for name in _OPTIMIZER if name in value}}
-        elif type(value) is dict and all(str(name).startswith(("state.", "param_groups.")) for name in value):
+        elif isinstance(value, dict) and all(str(name).startswith(("state.", "param_groups.")) for name in value):
             yield (*path, str(key)), _unflattened(value)
             value.clear()
         elif type(value) is list or CLASS not in value:
@@ -63,7 +72,7 @@ def _take_optimizers(parent: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple
             yield from found
             if found and type(value) is list and all(item == {} for item in value):
                 value.clear()
-        if type(parent) is dict and not value:
+        if isinstance(parent, dict) and not value:
             del parent[key]
 
 
@@ -87,26 +96,32 @@ def _is_entry(key: Any, value: Any) -> bool:
 
 
 def _has_tensors(value: Any) -> bool:
-    if type(value) is not dict or CLASS in value or not all(type(key) is str for key in value):
+    if not isinstance(value, dict) or CLASS in value or not all(type(key) is str for key in value):
         return False
     return any(_is_tensor(item) or _has_tensors(item) for item in value.values())
 
 
-def flattened(state: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+def flattened(state: dict[str, Any], prefix: str = "") -> StateDict:
+    flat = StateDict()
+    if isinstance(state, StateDict):
+        flat.versions = {dotted(prefix, path): each for path, each in state.versions.items()}
+        flat.metadata = dict(state.metadata)
     for key, value in state.items():
-        is_nested = _has_tensors(value) and not key.endswith("_extra_state")
-        flat.update(flattened(value, dotted(prefix, key)) if is_nested else {dotted(prefix, key): value})
+        if _has_tensors(value) and not key.endswith("_extra_state"):
+            flat.update(inner := flattened(value, dotted(prefix, key)))
+            flat.versions.update(inner.versions)
+        else:
+            flat[dotted(prefix, key)] = value
     return flat
 
 
-def _take_weights(tree: dict[Any, Any]) -> tuple[dict[str, Any], list[str]]:
+def _take_weights(tree: dict[Any, Any]) -> tuple[StateDict, list[str]]:
     if key := _usual_key(tree):
         return flattened(tree.pop(key)), []
     direct = [key for key, value in tree.items() if _is_entry(key, value)]
     if not any("." in key for key in direct):
         # As in {"app": {"model": ...}}.
-        outer = [name for name, value in tree.items() if type(value) is dict and _usual_key(value)]
+        outer = [name for name, value in tree.items() if isinstance(value, dict) and _usual_key(value)]
         if len(outer) == 1:
             inner = tree[outer[0]]
             weights = flattened(inner.pop(_usual_key(inner)))
@@ -117,7 +132,10 @@ def _take_weights(tree: dict[Any, Any]) -> tuple[dict[str, Any], list[str]]:
         states = states or {key: tree.pop(key) for key, value in list(tree.items()) if _is_state_dict(key, value)}
         if states:
             return flattened(states if len(states) > 1 else next(iter(states.values()))), list(states)
-    return {key: tree.pop(key) for key in direct}, []
+    weights = StateDict({key: tree.pop(key) for key in direct})
+    if isinstance(tree, StateDict):
+        weights.versions, weights.metadata = tree.versions, tree.metadata
+    return weights, []
 
 
 def _usual_key(tree: dict[Any, Any]) -> str | None:

@@ -8,8 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.equality import same_bits
 from anyshard.checkpoint.foreign.assembled import Box, from_boxes
@@ -23,7 +21,7 @@ class RankPart:
     """What one file has of a distributed tensor."""
 
     shape: Shape
-    dtype: torch.dtype
+    dtype_name: str
     #: Replicas have the same. A DTensor's has one coordinate per dimension, from which its offsets follow.
     position: Shape
     boxes: Sequence[tuple[Shape | None, View]]
@@ -36,8 +34,10 @@ class Spread(StoredTensor):
     """A whole distributed tensor. The files `ranks` hold one copy of it, in that order."""
 
     def __init__(self, whole: StoredTensor, ranks: tuple[int, ...], frozen: bool, views: list[View]) -> None:
-        self.shape, self.dtype, self._whole = whole.shape, whole.dtype, whole
+        self.shape, self.dtype_name, self._whole = whole.shape, whole.dtype_name, whole
         self.ranks, self.frozen, self.views = ranks, frozen, views
+        #: If it is replicated and not cut, each rank's copy.
+        self.copies: dict[int, View] = {}
 
     def fill(self, target: memoryview, start: int) -> None:
         self._whole.fill(target, start)
@@ -48,16 +48,16 @@ def join_pieces(trees: list[Any], files: RankFiles) -> None:
     found: dict[tuple[Any, ...], dict[int, tuple[Any, RankPart]]] = {}
 
     def visit(parent: Any, path: tuple[Any, ...], rank: int) -> None:
-        for key, value in parent.items() if type(parent) is dict else enumerate(parent):
+        for key, value in parent.items() if isinstance(parent, dict) else enumerate(parent):
             if type(value) is tuple and _has_piece(value):
                 value = parent[key] = list(value)
             if type(value) is RankPart:
                 found.setdefault((*path, key), {})[rank] = parent, value
-            elif type(value) in (dict, list):
+            elif isinstance(value, (dict, list)):
                 visit(value, (*path, key), rank)
 
     for rank, tree in enumerate(trees):
-        visit(tree if type(tree) is dict else {}, (), rank)
+        visit(tree if isinstance(tree, dict) else {}, (), rank)
     for path, places in found.items():
         whole = _join({rank: piece for rank, (_, piece) in places.items()}, ".".join(map(str, path)), files)
         for parent, _ in places.values():
@@ -65,7 +65,7 @@ def join_pieces(trees: list[Any], files: RankFiles) -> None:
 
 
 def _has_piece(value: Any) -> bool:
-    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    items = value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else ()
     return type(value) is RankPart or any(map(_has_piece, items))
 
 
@@ -73,7 +73,7 @@ def _join(pieces: dict[int, RankPart], name: str, files: RankFiles) -> Spread:
     first = next(iter(pieces.values()))
     holders: dict[Shape, int] = {}
     for rank, piece in pieces.items():
-        if (piece.shape, piece.dtype, piece.positions) != (first.shape, first.dtype, first.positions):
+        if (piece.shape, piece.dtype_name, piece.positions) != (first.shape, first.dtype_name, first.positions):
             raise files.disagree(rank, f"the shape, dtype or rank count of {name!r}")
         holder = holders.setdefault(piece.position, rank)
         pairs = zip(piece.boxes, pieces[holder].boxes)
@@ -83,10 +83,12 @@ def _join(pieces: dict[int, RankPart], name: str, files: RankFiles) -> Spread:
     ranks = tuple(rank for _, rank in sorted(holders.items()))
     copy = [pieces[rank] for rank in ranks]
     boxes = _placed(copy)
-    whole = from_boxes(first.shape, first.dtype, boxes)
+    whole = from_boxes(first.shape, first.dtype_name, boxes)
     if whole is None or len(ranks) < first.positions:
         raise files.incomplete(name, first.positions)
-    return Spread(whole, ranks, first.frozen, [view for piece in copy for _, view in piece.boxes])
+    spread = Spread(whole, ranks, first.frozen, [view for piece in copy for _, view in piece.boxes])
+    spread.copies = {rank: view for rank, each in pieces.items() for _, view in each.boxes if view.shape == first.shape}
+    return spread
 
 
 def _placed(pieces: list[RankPart]) -> list[Box]:

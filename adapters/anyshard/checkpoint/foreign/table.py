@@ -21,6 +21,8 @@ class NameTable:
         self.holders: list[StoredFlat] = []
         #: Keys that need the model, and what it must tell.
         self.unresolved: dict[str, str] = {}
+        #: Buffers of which each rank has its own.
+        self.drifted: list[str] = []
         self._by_place: dict[object, str] = {}
 
     def add(self, holder: StoredFlat, pieces: Sequence[StoredTensor]) -> None:

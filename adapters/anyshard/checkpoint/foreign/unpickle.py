@@ -126,8 +126,8 @@ _CHANGERS = _codes(
 _DROPS = _codes(POP=1, POP_MARK=None)
 
 
-def unpickle(data: Any, at: int = 0, persistent: Callable[[Any], Any] = tuple) -> tuple[Any, int]:
-    """The value that starts at that position of `data`, which is bytes or a mapped file, and where it ends."""
+def unpickle(data: bytes, at: int = 0, persistent: Callable[[Any], Any] = tuple) -> tuple[Any, int]:
+    """The value that starts at that position of `data`, and where it ends."""
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[int, Any] = {}

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import mmap
 import struct
-import zlib
+import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import torch
-
-from anyshard.checkpoint.contents import StoredTensor, width_of
-from anyshard.checkpoint.manifest import reading
-from anyshard.checkpoint.tensorfile import BLOCK_BYTES, memory_of
+from anyshard.checkpoint.checksums import Checksum
+from anyshard.checkpoint.contents import StoredTensor
+from anyshard.checkpoint.dtypes import same_width
+from anyshard.checkpoint.manifest import damaged, reading
+from anyshard.checkpoint.memory import memory_of
+from anyshard.checkpoint.storage import Readable
 
 MAX_DIMENSIONS = 64
 #: How many elements a tensor may have beyond those that its file holds, as `expand` gives.
 MAX_REPEATED = 1 << 28
 _ZIP_HEADER = struct.Struct("<4s22xHH")
+_PREPARING = threading.Lock()
 
 
 def as_shape(lengths: Any) -> tuple[int, ...]:
@@ -34,49 +37,68 @@ def as_shape(lengths: Any) -> tuple[int, ...]:
 class Storage:
     """Bytes of a file. In a zip archive `start` is that of the entry's header, and all are checked on first use."""
 
-    __slots__ = ("_is_checked", "_is_zipped", "crc", "path", "size", "start")
+    __slots__ = ("_checksum", "_is_zipped", "crc", "path", "size", "start")
 
-    def __init__(self, path: Path, start: int, size: int, crc: int | None = None) -> None:
+    def __init__(self, path: Readable, start: int, size: int, crc: int | None = None) -> None:
         self.path, self.start, self.size = path, start, size
         self.crc = crc or None  # torch writes 0 when told not to compute it
-        self._is_zipped, self._is_checked = crc is not None, not crc
+        self._is_zipped = crc is not None
+        self._checksum: Checksum | None = None
 
     def fill(self, target: memoryview, start: int) -> None:
-        with reading(self.path), self.path.open("rb") as file:
-            is_all = len(target) == self.size
-            self._prepare(file, check=not is_all)
-            file.seek(self.start + start)
-            if file.readinto(target) != len(target):
-                raise ValueError("it is cut short")
-            if not self._is_checked:
-                self._compare(zlib.crc32(target))
+        checksum = self._prepare()
+        _read_into(self.path, self.start + start, target)
+        if checksum and not checksum.is_checked:
+            checksum.add(start, target)
 
-    def mapped(self, dtype: torch.dtype) -> torch.Tensor:
+    def mapped(self) -> memoryview:
+        if checksum := self._prepare():
+            checksum.check()
+        if not isinstance(self.path, Path):
+            return _downloaded(self)
         with reading(self.path), self.path.open("rb") as file:
-            self._prepare(file, check=True)
             skip = self.start % mmap.ALLOCATIONGRANULARITY
             pages = mmap.mmap(file.fileno(), skip + self.size, access=mmap.ACCESS_COPY, offset=self.start - skip)
-            return torch.frombuffer(pages, dtype=dtype, count=self.size // width_of(dtype), offset=skip)
+            return memoryview(pages)[skip:]
 
-    def _prepare(self, file: BinaryIO, check: bool) -> None:
+    def _prepare(self) -> Checksum | None:
         if self._is_zipped:
-            file.seek(self.start)
-            magic, name_length, extra_length = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
-            if magic != b"PK\x03\x04":
-                raise ValueError(f"no tensor starts at byte {self.start:,}")
-            self.start += _ZIP_HEADER.size + name_length + extra_length
-            self._is_zipped = False
-        if check and not self._is_checked:
-            file.seek(self.start)
-            crc = 0
-            for done in range(0, self.size, BLOCK_BYTES):
-                crc = zlib.crc32(file.read(min(BLOCK_BYTES, self.size - done)), crc)
-            self._compare(crc)
+            at = self.start
+            header = _read(self.path, at, 0, _ZIP_HEADER.size)
+            with _PREPARING:
+                if self._is_zipped and self.start == at:
+                    magic, name_length, extra_length = _ZIP_HEADER.unpack(header)
+                    if magic != b"PK\x03\x04":
+                        raise damaged(self.path, f"no tensor starts at byte {at:,}")
+                    self.start += _ZIP_HEADER.size + name_length + extra_length
+                    if self.crc:
+                        read = functools.partial(_read, self.path, self.start)
+                        fail = functools.partial(_refuse, self.path, self.start)
+                        self._checksum = Checksum(self.crc, self.size, read, fail)
+                    self._is_zipped = False
+        return self._checksum
 
-    def _compare(self, crc: int) -> None:
-        if crc != self.crc:
-            raise ValueError(f"the checksum of the tensor at byte {self.start:,} differs")
-        self._is_checked = True
+
+def _read_into(path: Readable, start: int, target: memoryview) -> None:
+    with reading(path), path.open("rb") as file:
+        file.seek(start)
+        if file.readinto(target) != len(target):  # type: ignore[attr-defined]
+            raise ValueError("it is cut short")
+
+
+def _read(path: Readable, base: int, start: int, stop: int) -> memoryview:
+    _read_into(path, base + start, data := memoryview(bytearray(stop - start)))
+    return data
+
+
+def _refuse(path: Readable, start: int) -> None:
+    raise damaged(path, f"the checksum of the tensor at byte {start:,} differs")
+
+
+@functools.lru_cache(1)
+def _downloaded(storage: Storage) -> memoryview:
+    """Each part of a transposed tensor needs bytes from all over it."""
+    return _read(storage.path, storage.start, 0, storage.size)
 
 
 def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -86,8 +108,8 @@ def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 class View(StoredTensor):
     __slots__ = ("offset", "storage", "strides")
 
-    def __init__(self, storage: Storage, dtype: torch.dtype, shape: Any, offset: int = 0, strides: Any = None) -> None:
-        self.storage, self.dtype, self.shape = storage, dtype, as_shape(shape)
+    def __init__(self, storage: Storage, dtype_name: str, shape: Any, offset: int = 0, strides: Any = None) -> None:
+        self.storage, self.dtype_name, self.shape = storage, dtype_name, as_shape(shape)
         (self.offset,) = as_shape([offset])
         dense = _dense_strides(self.shape)
         steps = dense if strides is None else tuple(as_shape([step])[0] for step in strides)
@@ -97,7 +119,7 @@ class View(StoredTensor):
         #: None if the elements lie in order.
         self.strides = None if is_dense or not self.numel else steps
         last = offset + sum((length - 1) * step for length, step in zip(self.shape, steps))
-        held = storage.size // width_of(dtype)
+        held = storage.size // self.width
         if self.numel and last >= held:
             raise ValueError("a tensor reaches past its data")
         if self.numel > held + MAX_REPEATED:
@@ -106,7 +128,7 @@ class View(StoredTensor):
     @property
     def place(self) -> tuple[Any, ...]:
         """Equal for two names of one tensor."""
-        return (self.storage, self.dtype, self.shape, self.offset, self.strides)
+        return (self.storage, self.dtype_name, self.shape, self.offset, self.strides)
 
     @property
     def fingerprint(self) -> object:
@@ -114,9 +136,12 @@ class View(StoredTensor):
 
     def fill(self, target: memoryview, start: int) -> None:
         if self.strides is None:
-            self.storage.fill(target, self.offset * width_of(self.dtype) + start)
+            self.storage.fill(target, self.offset * self.width + start)
             return
-        row = self.nbytes // self.shape[0]
-        rows = self.storage.mapped(self.dtype).as_strided(self.shape, self.strides, self.offset)
+        import torch
+
+        row, count = self.nbytes // self.shape[0], self.storage.size // self.width
+        flat = torch.frombuffer(self.storage.mapped(), dtype=same_width(self.dtype_name), count=count)
+        rows = flat.as_strided(self.shape, self.strides, self.offset)
         rows = rows[start // row : -(-(start + len(target)) // row)].contiguous()
         target[:] = memory_of(rows)[start % row :][: len(target)]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from anyshard.checkpoint import values, writer
-from anyshard.checkpoint.tensorfile import dtype_named
+from anyshard.checkpoint.dtypes import dtype_named
 from anyshard.config import dtype_name
 from anyshard.dropin.openmmlab.extras import extras_of, members_of
 from anyshard.errors import ShardingError

@@ -12,7 +12,7 @@ from typing import Any, Callable
 from transformers.utils.hub import cached_file
 
 from anyshard.checkpoint.contents import StoredTensor
-from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.checkpoint.detect import open_pretrained
 from anyshard.errors import ShardingError
 
 _FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -26,7 +26,7 @@ def open_weights(name: str, hub: Mapping[str, Any]) -> dict[str, StoredTensor]:
             if file.endswith(".json"):
                 for part in sorted(set(json.loads(Path(found).read_bytes())["weight_map"].values())):
                     cached_file(name, part, **hub)
-            return open_checkpoint(Path(found), Hints(weights_only=True)).tensors
+            return open_pretrained(Path(found)).tensors
     raise ShardingError(f"{name!r} has none of {', '.join(_FILES)}. Pass a model that has PyTorch weights.")
 
 

@@ -1,0 +1,99 @@
+"""Any other file, or one for each rank: those of fairscale, FSDP1, mmcv and plain scripts."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any
+
+from anyshard.checkpoint.foreign.companions import is_state
+from anyshard.checkpoint.foreign.pretrained import PART, set_of
+from anyshard.checkpoint.foreign.rankfiles import RankFiles, family_of
+from anyshard.checkpoint.foreign.spread import RankPart
+from anyshard.checkpoint.foreign.target import WEIGHTS_SUFFIXES, Saved, Target
+from anyshard.checkpoint.foreign.tensorfiles import is_safetensors, read_file
+from anyshard.checkpoint.foreign.views import View
+from anyshard.checkpoint.manifest import inside, reading
+from anyshard.checkpoint.storage import Location
+from anyshard.errors import ShardingError, some_of
+from anyshard.guesses import names_training_state
+
+ORDER = 100
+# DINOv2 and mmengine keep the newest file's name in this one.
+_POINTER = re.compile(r"last_checkpoint(\.rank_[0-9]+)?", re.IGNORECASE)
+_NEWEST = re.compile(r"latest\.pth|checkpoint_last(-shard[0-9]+)?\.pt", re.IGNORECASE)
+
+
+def read(target: Target) -> Saved | None:
+    files = [path for path in target.entries if path.suffix.lower() in WEIGHTS_SUFFIXES and not path.is_dir()]
+    saves = {_save_of(path): path for path in reversed(files) if not is_state(path.name)}
+    path, notes = target.named, []
+    if path is None and len(saves) > 1:
+        path = _newest(target, list(saves.values()))
+        notes.append(f"The folder has several saves. This is {path.name}, which the trainer marked as its last.")
+    elif path is None:
+        path = next(iter(saves.values()), None)
+    if target.matching(_POINTER) and (path is None or _POINTER.fullmatch(path.name)):
+        path = _follow_pointers(target)
+    if path is None:
+        return None
+    saved = _read_ranks(path, target)
+    if "-model_part-" in path.name:
+        notes.append(f"{path.name} is one part of a model-parallel run. Other parts are not joined to it.")
+    saved.notes += notes
+    if list(saves) == [_save_of(path)]:
+        saved.home = target
+    else:  # nothing says whose these are
+        saved.left_out = [each for each in files if each not in saved.files and names_training_state(each.name)]
+    return saved
+
+
+def _read_ranks(path: Location, target: Target) -> Saved:
+    kind = "safetensors" if is_safetensors(path) else None
+    try:
+        ranks = RankFiles.around(path)
+    except ShardingError:
+        # The number may be no process's, as in "lora_rank8.pt".
+        is_alone = sum(family_of(each.name) == family_of(path.name) for each in target.entries) == 1
+        with contextlib.suppress(ShardingError):
+            if (target.named or is_alone) and _is_unsharded(tree := read_file(path)):
+                note = f"{path.name} has a rank in its name, but no mark of being a shard. It is read alone."
+                return Saved.of(tree, [path], kind, notes=[note])
+        raise
+    return Saved([read_file(each) for each in ranks.paths], ranks, list(ranks.paths), kind)
+
+
+def _is_unsharded(tree: Any) -> bool:
+    entries = list(tree.items()) if isinstance(tree, dict) else []
+    for _, value in entries:
+        entries.extend(value.items() if isinstance(value, dict) else ())
+    if any(type(value) is RankPart or "flat_param" in str(key) or key == "param_metadata" for key, value in entries):
+        return False
+    return any(isinstance(value, View) and len(value.shape) > 1 and "weight" in str(key) for key, value in entries)
+
+
+def _save_of(path: Location) -> object:
+    part = PART.fullmatch(path.name)
+    return set_of(part) if part else family_of(path.name)
+
+
+def _newest(target: Target, saves: list[Location]) -> Location:
+    if newest := _follow_pointers(target) if target.matching(_POINTER) else target.pick(_NEWEST):
+        return newest
+    names = some_of(sorted(path.name for path in saves))
+    raise ShardingError(f"{str(target.folder)!r} holds several checkpoints: {names}. Pass one of those files.")
+
+
+def _follow_pointers(target: Target) -> Location:
+    saves = {}
+    for pointer in target.matching(_POINTER):
+        with reading(pointer), pointer.open("rb") as file:
+            # mmengine writes the whole path, on a machine that may be gone.
+            name = file.read(4096).decode("utf-8-sig").strip().replace("\\", "/").rpartition("/")[2]
+            saves[family_of(name)] = inside(target.folder, name)
+    if len(saves) > 1:
+        raise ShardingError(
+            f"The ranks' last_checkpoint files in {str(target.folder)!r} name different saves: "
+            f"{some_of(path.name for path in saves.values())}. Pass a file of the one that you want."
+        )
+    return next(iter(saves.values()))
