@@ -1,6 +1,7 @@
 """Time and peak memory of `anyshard convert`, as whole processes, beside the tools that it replaces.
 
     python benchmarks/checkpoints_convert.py            # 1 GiB, beside torch, fairscale and cp
+    python benchmarks/checkpoints_convert.py --copying  # 4 GiB, beside cp and a flush; needs 9 GiB of disk
     python benchmarks/checkpoints_convert.py --scaling  # up to 10 GiB and 256 rank files; needs 21 GiB of disk
 
 Only child processes import torch: a child's peak memory starts at its parent's.
@@ -106,6 +107,11 @@ def race(commands, out, rounds):
         seconds, cpu, memory = zip(*runs)
         spread = f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
         print(f"| {label} | {spread} | {statistics.median(cpu):.2f} s | {max(memory):,.0f} MiB |", flush=True)
+    return [statistics.median(seconds for seconds, _, _ in runs) for runs in results.values()]
+
+
+def copy_and_flush(source, out):
+    return ["sh", "-c", 'cp -r "$0" "$1" && sync "$1"/*/*', source, out]
 
 
 def compare(source, out, rounds):
@@ -116,13 +122,30 @@ def compare(source, out, rounds):
     ):
         measure(write)
         their_command = child(theirs, source, out / "out.pt")
-        commands = {"`anyshard convert`": ours, f"`{name}`": their_command, "`cp -r`": ["cp", "-r", source, out]}
-        race({f"{label}: {tool}": command for tool, command in commands.items()}, out, rounds)
+        commands = {
+            "`anyshard convert` to safetensors": ours,
+            "`anyshard convert` to `.pt`": anyshard("convert", source, out / "out.pt"),
+            f"`{name}`": their_command,
+            "`cp -r` and a flush": copy_and_flush(source, out),
+        }
+        seconds = race({f"{label}: {tool}": command for tool, command in commands.items()}, out, rounds)
+        print(f"{name} takes {seconds[2] / seconds[0]:.1f} and {seconds[2] / seconds[1]:.1f} times as long (target: 4)")
         out.mkdir()
         for command in (ours, their_command, anyshard("diff", out / "out.safetensors", out / "out.pt")):
             measure(command)  # the last fails if the two results differ
         shutil.rmtree(out)
         shutil.rmtree(source)
+
+
+def copying(source, out, rounds):
+    measure(child(write_dcp, source, 4, ranks=4))
+    commands = {
+        "4 GiB: `anyshard convert` to safetensors": anyshard("convert", source, out / "out.safetensors"),
+        "4 GiB: `anyshard convert` to our format": anyshard("convert", source, out / "out"),
+        "4 GiB: `cp -r` and a flush": copy_and_flush(source, out),
+    }
+    *ours, copy = race(commands, out, rounds)
+    print(f"anyshard takes {ours[0] / copy:.1f} and {ours[1] / copy:.1f} times as long as cp (target: at most 3)")
 
 
 def scale(source, out, rounds):
@@ -137,11 +160,13 @@ def scale(source, out, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--scaling", action="store_true")
+    parser.add_argument("--copying", action="store_true")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print("| Run | Median time (range) | CPU time | Peak memory |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        (scale if options.scaling else compare)(Path(scratch, "source"), Path(scratch, "out"), options.rounds)
+        run = scale if options.scaling else copying if options.copying else compare
+        run(Path(scratch, "source"), Path(scratch, "out"), options.rounds)
     print(f"Load average: {os.getloadavg()[1]:.1f} on {os.cpu_count()} cores")
 
 

@@ -88,7 +88,7 @@ def _doubt_last_rank(saved: Saved, weights: StateDict, pieces: dict[str, list[Bo
     if is_proven and not short:
         return
     doubt = f"{str(saved.files[0].parent)!r} does not record whether the files of a rank after number {ranks} are lost."
-    if not short and looks_whole([tensor.shape for tensor in weights.values()], ranks):
+    if not short and ranks > 1 and looks_whole([tensor.shape for tensor in weights.values()], ranks):
         saved.notes.append(f"{doubt} The tensors' shapes fit each other. To be sure, pass --model.")
     else:
         saved.weights_problem = ShardingError(f"{doubt} Pass --model file.py:factory, which builds the plain model.")
