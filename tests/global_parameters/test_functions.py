@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import anyshard
+from parity import TORCH
 from ranks import device, on_ranks, rank
 from under_ddp import assert_same, plain
 
@@ -112,9 +113,10 @@ DIFFERENTIABLE = [
     *("a.square().sum()", "(a * b).mean()", "a.norm()", "a.abs().sum()", "a.norm(1)", "(a - c).norm(3)", "a.amax()"),
     *("(a * x).sum()", "a[1].exp().sum()", "a.view(-1).sigmoid().mean()", "a.transpose(0, 1).cos()[0].sum()"),
     *("(a * 2).add_(b).tanh().sum()", "a.chunk(2)[0].square().sum()", "a.double().square().sum().float()"),
-    *("F.mse_loss(a, b)", "torch.stack(torch._foreach_mul([a, b], 2)).std()", "(a.detach() * b).sum()"),
+    *("F.mse_loss(a, b)", "(a.detach() * b).sum()"),
     "torch.autograd.grad(a.pow(3).sum(), a, create_graph=True)[0].square().sum()",
 ]
+DIFFERENTIABLE += ["torch.stack(torch._foreach_mul([a, b], 2)).std()"] * (TORCH >= (2, 1))
 SHAPES = [(5, 7), (2, 3, 3)]
 
 

@@ -18,6 +18,7 @@ from typing import Any, Callable
 import torch
 
 from anyshard.errors import ShardingError
+from anyshard.versions import groups
 
 THREAD_PREFIX = "anyshard-channel"
 _FOR_EVER = datetime.timedelta(days=365)
@@ -119,7 +120,9 @@ class Channel:
             self._sweep()
         self._is_closed = True
         self._jobs.put(None)
-        self._threads[1].join(5 if with_others else 0.1)
+        if not with_others:  # so that no send stays under way
+            groups.close_connections(self._group)
+        self._threads[1].join(5)
 
     def _on_leaving(self, peer: int, _: None) -> None:
         self._lost = self._lost or f"Rank {self.ranks[peer]}"
@@ -148,7 +151,7 @@ class Channel:
                     self._group.recv([torch.frombuffer(rest, dtype=torch.uint8)], peer, _REST_TAG).wait(_FOR_EVER)
                 kind, body = pickle.loads(memory[8:] + rest)
                 self.handlers[kind](peer, body)
-                if kind == "stop":
+                if kind in ("stop", "leaving"):
                     return
 
     def _work(self) -> None:

@@ -17,7 +17,7 @@ from anyshard.tensors.dispatch import refuse_transform
 from anyshard.tensors.tensor import GlobalTensor, tensors_in
 from anyshard.versions import one_thread
 from anyshard.versions.optim import allow_foreach
-from anyshard.versions.subclasses import read_data, write_data
+from anyshard.versions.subclasses import as_builtin, can_swap, read_data, write_data
 
 _COLLECTIVES = (
     *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "allgather", "_allgather_base", "gather", "scatter"),
@@ -62,6 +62,11 @@ def _start_ddp(stock: Any, wrapper: Any, module: nn.Module, *args: Any, **kwargs
     stock(wrapper, module, *args, **kwargs)
 
 
+def _tensor(stock: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    """Where the parameter object could not be given `__torch_dispatch__`."""
+    return stock(whole.value_of(data, "torch.tensor()") if isinstance(data, GlobalTensor) else data, *args, **kwargs)
+
+
 def _refusing(stock: Any, tensor: torch.Tensor, level: int) -> Any:
     if isinstance(tensor, GlobalTensor):
         raise refuse_transform(tensor)
@@ -78,5 +83,7 @@ def guard_doors() -> None:
     if transforms := sys.modules.get("torch._functorch.eager_transforms"):
         patches.set(transforms, "_wrap_for_grad", functools.partial(_refusing, transforms._wrap_for_grad))
     patches.wrap(nn.parallel.DistributedDataParallel, "__init__", _start_ddp)
+    if not can_swap():
+        patches.set(torch, "tensor", as_builtin(functools.partial(_tensor, torch.tensor), "aten::tensor"))
     one_thread.translate_inputs(protocols.graph_input)
     allow_foreach(GlobalTensor, also_in_clipping=True)

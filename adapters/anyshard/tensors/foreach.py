@@ -42,9 +42,14 @@ def run(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
             whole.run(one, name, row, kwargs, tensors_in(row, {}))
         return None
     if name.endswith("_") and not records and _edit_at_once(function, one, rows, args, kwargs):
-        return args[0]
+        return _edited(args[0])
     results = [run_one(one, name, row, kwargs) for row in rows]
-    return args[0] if name.endswith("_") else tuple(results)
+    return _edited(args[0]) if name.endswith("_") else tuple(results)
+
+
+def _edited(tensors: Any) -> Any:
+    """Old releases return nothing."""
+    return torch._foreach_zero_([torch.zeros(1, device="cpu")]) and tensors  # type: ignore[func-returns-value]
 
 
 def _edit_at_once(function: Any, one: Any, rows: list[list[Any]], args: Sequence[Any], kwargs: Any) -> bool:

@@ -172,6 +172,7 @@ def assign_in_place(tensor: GlobalTensor, value: torch.Tensor) -> None:
         raise whole.refuse_reshaping(str(storage.label), "Assigning to .data")
     if isinstance(value, GlobalTensor) and (other := value._anyshard_view).cell.storage is storage and not other.window:
         return
+    storage.take_in_mirrors()
     storage.mirrors.clear()
     old, view.cell = weakref.ref(view.cell), Cell(storage)
     detach_aliases(old())

@@ -70,6 +70,10 @@ class GlobalStorage:
         if self.before_write is not None:
             self.before_write()
 
+    def take_in_mirrors(self) -> None:
+        for mirror in list(self.mirrors):
+            mirror.take_in()
+
     def __del__(self) -> None:
         if self.on_death is not None and self.name is not None:
             self.on_death(self.name)

@@ -65,6 +65,7 @@ def value_of(tensor: torch.Tensor, call: str) -> torch.Tensor:
     if not isinstance(tensor, GlobalTensor):
         return tensor.detach()
     view = tensor._anyshard_view
+    view.cell.storage.take_in_mirrors()
     return view.of(read([view.cell.storage], call)[view.cell.storage]) if view.plain is None else view.plain.detach()
 
 

@@ -73,12 +73,14 @@ def is_alive(group: Any) -> bool:
 def hang_up() -> None:
     """Close gloo's connections as an exit would, so that ranks that wait in a collective get an error."""
     for group in list(_all_groups()):
-        with contextlib.suppress(RuntimeError):  # a receive that times out does that
-            if "gloo" in str(dist.get_backend(group)) and group.size() > 1:
-                nothing = torch.empty(1, device="cpu")
-                group.recv([nothing], (group.rank() + 1) % group.size(), 0x5A4E).wait(
-                    datetime.timedelta(milliseconds=1)
-                )
+        if "gloo" in str(dist.get_backend(group)) and group.size() > 1:
+            close_connections(group)
+
+
+def close_connections(group: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # a receive that times out does that
+        nothing = torch.empty(1, device="cpu")
+        group.recv([nothing], (group.rank() + 1) % group.size(), 0x7FFFFFFF).wait(datetime.timedelta(milliseconds=1))
 
 
 def means_lost_peer(error: RuntimeError) -> bool:

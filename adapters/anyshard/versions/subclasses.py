@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,16 @@ def hollow(cls: Any, shape: Sequence[int], stride: Sequence[int] | None, dtype: 
     if _FORBID_POINTERS is not None:  # before, only C++'s typed accessors raise
         _FORBID_POINTERS(tensor)
     return tensor
+
+
+def can_swap() -> bool:
+    return hasattr(torch._C, "_swap_tensor_impl")
+
+
+def as_builtin(function: Any, operator: str) -> Any:
+    """TorchScript knows torch's functions by their identity."""
+    importlib.import_module("torch.jit._builtins")._register_builtin(function, operator)
+    return function
 
 
 def try_swapping(first: torch.Tensor, second: torch.Tensor) -> bool:
