@@ -167,6 +167,7 @@ def test_an_optimizer_that_needs_whole_tensors_is_refused():
     result = plan("odd", "--world-size", 2, "--optimizer", "Adafactor")
     assert result.status == 2
     assert "Adafactor needs whole tensors" in result.err
+    assert plan("odd", "--world-size", 2, "--optimizer", "Adafactor", "--parameters", "global").status == 0
 
 
 def test_offloaded_bytes_are_not_in_the_total(tmp_path):

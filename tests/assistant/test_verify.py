@@ -15,7 +15,7 @@ from torch import nn
 import anyshard
 from anyshard import ShardingError
 from assistant.commands import anyshard_command
-from parity import BACKENDS, WIDTH, Net, generator_for
+from parity import BACKENDS, TORCH, WIDTH, Net, generator_for
 from ranks import on_ranks
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "verify_me.py"
@@ -102,7 +102,8 @@ def test_a_loss_that_counts_the_pieces_differs():
         return vector_loss(model, step, rank) / sum(parameter.numel() for parameter in model.parameters())
 
     with pytest.raises(ShardingError, match="fsdp1 differs at step 0: the gradient"):
-        verify(loss=per_element)
+        verify(loss=per_element, parameters="local")
+    assert verify(loss=per_element)["same"]
 
 
 def test_an_optimizer_that_loses_its_state_on_pieces_shows_after_the_resume():
@@ -113,7 +114,12 @@ def test_an_optimizer_that_loses_its_state_on_pieces_shows_after_the_resume():
                 super().load_state_dict(saved)
 
     with pytest.raises(ShardingError, match=r"\(resumed from fsdp1\) differs at step 1: the weight of '0\.weight'"):
-        verify(optimizer=functools.partial(Picky, lr=0.01, momentum=0.9))
+        verify(optimizer=functools.partial(Picky, lr=0.01, momentum=0.9), parameters="local")
+
+
+@pytest.mark.skipif(TORCH < (2, 5), reason="torch has Adafactor from 2.5 on")
+def test_an_optimizer_that_needs_whole_tensors_verifies():
+    assert verify(optimizer=torch.optim.Adafactor)["same"]
 
 
 class WithSpare(nn.Linear):

@@ -72,7 +72,8 @@ def command(
     # More copies of a hybrid group free no memory.
     fewest = cost.fewest_ranks(fits) if config.shard_size is None else group if fits(group) else None
     plan = plan_for(world_size or fewest or config.shard_size or cost.MAX_RANKS)
-    refuse_by_name(make_optimizer, [b.slots[0].name for b in plan.buckets() if b.trainable and b.shard_size > 1])
+    if config.parameters == "local":
+        _refuse_on_pieces(make_optimizer, plan)
     report = _report(module, plan, config, cost.memory_of(plan, config, buffers, state_size))
     report["optimizer"] = optimizer
     report["backends"] = {
@@ -82,6 +83,13 @@ def command(
     report["memory"] = None if memory is None else {"limit": memory, "fits": is_fine, "fewest_ranks": fewest}
     (print_json if as_json else show_plan)(report)
     sys.exit(0 if is_fine else 1)
+
+
+def _refuse_on_pieces(make_optimizer: Callable[..., Any], plan: Plan) -> None:
+    try:
+        refuse_by_name(make_optimizer, [b.slots[0].name for b in plan.buckets() if b.trainable and b.shard_size > 1])
+    except ShardingError as error:
+        raise ShardingError(f"{error} To plan for anyshard.shard(), pass --parameters global.") from None
 
 
 def _state_size(spec: str, make_optimizer: Callable[..., Any], dtype: torch.dtype) -> int:

@@ -20,10 +20,11 @@ _FLAGS = (
     click.option("--shard-size", type=int, metavar="N", help="For hybrid: the ranks that share one copy."),
     click.option("--param-dtype", metavar="DTYPE", help="The dtype to compute in, such as bf16."),
     click.option("--reduce-dtype", metavar="DTYPE", help="The dtype to average gradients in. By default fp32."),
+    click.option("--parameters", metavar="KIND", help="global, as from anyshard.shard, or local, as in ShardedModel."),
     click.option(
         "--config",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        help="A JSON or YAML file with options of ShardedModel. Flags override it.",
+        help="A JSON or YAML file with options of anyshard.shard. Flags override it.",
     ),
     click.option(
         "--optimizer",

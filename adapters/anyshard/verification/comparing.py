@@ -23,7 +23,9 @@ WORLD_SIZE, STEPS, TIMEOUT = 2, 3, 120.0
 
 
 def make_config(options: Mapping[str, Any]) -> ShardConfig:
-    config = ShardConfig(**{"timeout": TIMEOUT, **options})
+    """As `anyshard.shard` would. Only local parameters use `methods`, so naming some asks for those."""
+    parameters = "local" if options.get("methods") else "global"
+    config = ShardConfig(**{"timeout": TIMEOUT, "parameters": parameters, **options})
     for name in ("init", "process_group", "mesh"):
         if getattr(config, name) is not None:
             raise ShardingError(f"verify starts its own ranks, on a model with real weights. Drop the {name} option.")

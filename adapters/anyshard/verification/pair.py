@@ -12,8 +12,11 @@ import torch.distributed as dist
 
 from anyshard.errors import some_of
 from anyshard.model import ShardedModel
+from anyshard.tensors.whole import value_of
 from anyshard.verification.measures import Tolerance, size_of, squared_error, widened
 from anyshard.verification.twin import Twin
+
+_CALL = "verify()"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Pair:
         self.twin, setup = twin, twin.setup
         self.model = ShardedModel(setup.build(twin.device), setup.config, backend=backend, device=twin.device)
         self.optimizer = self.model.optimizer(setup.optimizer)
+        self._is_global = setup.config.parameters == "global"
         self._places = {slot.name: (bucket, slot) for bucket in self.model.plan.buckets() for slot in bucket.slots}
 
     def train(self, step: int) -> tuple[float, list[Comparison]]:
@@ -65,7 +69,8 @@ class Pair:
             whole = widened(torch.zeros_like(parameter)).reshape(-1)
             expected = whole[mine].clone() if parameter.grad is None else parameter.grad.reshape(-1)[mine]
             if gradient is not None:
-                whole[mine] = gradient.reshape(-1).to(whole)
+                flat = value_of(gradient, _CALL).reshape(-1)
+                whole[mine] = (flat[mine] if self._is_global else flat).to(whole)
             copies = twin.team.size // bucket.shard_size
             errors.append(squared_error(whole[mine], expected) / copies / max(slot.numel, 1))
             if parameter.grad is not None:
@@ -80,7 +85,7 @@ class Pair:
 
     def compare_weights(self, updates: dict[str, float] | None = None) -> list[Comparison]:
         """Buffers too. Afterwards the twin has the sharded model's. `updates` is how far a step has moved each."""
-        twin, state = self.twin, self.model.state_dict()
+        twin, state = self.twin, self._plain_state()
         plain = twin.module.state_dict(keep_vars=True)
         if odd := sorted(plain.keys() ^ state.keys()):
             return [Comparison("weight", odd[0], math.inf, 0, 0, f"Only one state dict has {some_of(odd)}.")]
@@ -101,6 +106,14 @@ class Pair:
             comparisons.append(Comparison("weight", key, error, size, allowed, advice))
         twin.module.load_state_dict(state)
         return comparisons
+
+    def _plain_state(self) -> dict[str, Any]:
+        """Each global tensor is gathered once, however often it is then read."""
+        state: dict[str, Any] = self.model.state_dict()
+        for key, value in state.items() if self._is_global else ():
+            if isinstance(value, torch.Tensor):
+                state[key] = value_of(value, _CALL).to("cpu", copy=True)
+        return state
 
 
 def _noise_floors(sizes: dict[str, float]) -> dict[str, float]:
