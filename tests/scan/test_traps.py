@@ -73,6 +73,15 @@ CASES = {
     "saves on fairscale": (FAIRSCALE, SAVES),
     "saves on FSDP2": (FSDP2, SAVES),
     "saves after a rewrite": (FAIRSCALE.replace("fairscale.nn", "anyshard.dropin.fairscale"), SAVES),
+    "global parameters": (
+        "from anyshard import ShardedModel\n",
+        """
+        model = ShardedModel(model, parameters="global")
+        if rank == 0:
+            torch.save(model.state_dict(), path)
+            model.save_pretrained(path)  #> rank-0-save
+        """,
+    ),
     "FSDP1 gathers its state": (FSDP1, unmarked(GATHER_THEN_SAVE)),
     "FSDP2 does not": (FSDP2, GATHER_THEN_SAVE),
     "groups of flat parameters": (FSDP1, GROUPS),

@@ -72,8 +72,8 @@ _EQUIVALENTS = {
     },
     "fsdp1": _each(
         {
-            "FullyShardedDataParallel": "anyshard.ShardedModel(module, ShardConfig.from_fsdp1(**arguments))",
-            "fully_shard": "anyshard.ShardedModel(module, units=...)",
+            "FullyShardedDataParallel": "anyshard.shard(module, ShardConfig.from_fsdp1(**arguments))",
+            "fully_shard": "anyshard.shard(module, units=...)",
             "ShardingStrategy": 'the option strategy: "full", "grad_op", "hybrid" or "none"',
             "MixedPrecision": "the options param_dtype, reduce_dtype, buffer_dtype and cast_inputs",
             "CPUOffload": "the option offload",
@@ -92,11 +92,11 @@ _EQUIVALENTS = {
     ),
     "fsdp2": _each(
         {
-            "fully_shard": "one anyshard.ShardedModel(root, ShardConfig.from_fsdp2(units=[...], **arguments))",
-            "FSDPModule": "anyshard.ShardedModel",
+            "fully_shard": "one anyshard.shard(root, ShardConfig.from_fsdp2(units=[...], **arguments))",
+            "FSDPModule": "anyshard.ShardedModel, which anyshard.shard returns",
             "MixedPrecisionPolicy": "the options param_dtype, reduce_dtype and cast_inputs",
             "OffloadPolicy CPUOffloadPolicy": "the option offload",
-            "register_fsdp_forward_method": "none is needed on the root; the option methods for inner units",
+            "register_fsdp_forward_method": "none is needed: with anyshard.shard any method works",
             "DataParallelMeshDims": 'the option mesh, with one axis such as mesh["dp"]',
             "UnshardHandle": "model.gathered()",
         }

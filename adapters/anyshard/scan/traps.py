@@ -101,6 +101,8 @@ class _File:
 
     def rank_zero_save(self, mention: Mention, backends: set[str]) -> Iterator[Finding]:
         *owners, method = mention.chain
+        if method == "state_dict" and any(code_of(each)[1:-1] == "global" for each in self._values_of("parameters")):
+            backends = backends - {"anyshard"}  # one rank may read global parameters alone
         owner = owners[-1] if owners else ""
         is_optimizer = bool(_OPTIMIZER.fullmatch(owner))
         is_wrapped = bool(owners) and any(each.place.target == tuple(owners) for each in self._wraps)
