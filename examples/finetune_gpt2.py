@@ -49,6 +49,12 @@ def groups(model):
     ]
 
 
+def share_of(model, rank):
+    """How much of the weights that rank stores. Parameters have their whole shape, so this asks the plan."""
+    spans = [bucket.span(slot, rank) for bucket in model.plan.buckets() for slot in bucket.slots]
+    return sum(stop - start for start, stop in spans) / model.num_parameters()
+
+
 def train_step(model, optimizer, batch):
     """The mean loss and the gradient norm. They stay on the device, so that the host can run ahead of it."""
     loss = model(input_ids=batch, labels=batch, use_cache=False).loss
@@ -75,15 +81,13 @@ def main():
     if BATCH % ranks:
         parser.error(f"the global batch of {BATCH} does not divide among {ranks} ranks")
     module, rows = load(args.model)
-    total = module.num_parameters()
 
-    model = anyshard.ShardedModel(module, backend=args.backend, device=device)
-    optimizer = model.optimizer(torch.optim.AdamW, groups(model), **SETTINGS)
+    model = anyshard.shard(module, backend=args.backend, device=device)
+    optimizer = torch.optim.AdamW(groups(model), **SETTINGS)
     checkpoint = args.output / "last"
     log = model.load(checkpoint, optimizer=optimizer)["log"] if checkpoint.exists() else []
 
-    shares = [None] * ranks
-    dist.all_gather_object(shares, sum(piece.numel() for piece in model.parameters()) / total)
+    shares = [share_of(model, each) for each in range(ranks)]
     for first in range(len(log), args.steps, STEPS_PER_REPORT):
         steps = range(first, min(first + STEPS_PER_REPORT, args.steps))
         batches = [global_batch(rows, step)[rank::ranks].to(device) for step in steps]

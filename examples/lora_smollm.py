@@ -44,10 +44,11 @@ def main():
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=32, target_modules=["q_proj", "v_proj"])
-    model = from_pretrained(args.model, prepare=lambda base: peft.get_peft_model(base, lora), backend=args.backend)
+    options = {"backend": args.backend, "parameters": "global"}
+    model = from_pretrained(args.model, prepare=lambda base: peft.get_peft_model(base, lora), **options)
     say(f"before: {reply(model, tokenizer, device)}")
 
-    optimizer = model.train().optimizer(torch.optim.AdamW, lr=2e-3)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=2e-3)
     answer = tokenizer(ANSWER + tokenizer.eos_token).input_ids
     for step in range(args.steps):
         asked = prompt(tokenizer, QUESTIONS[(step * ranks + rank) % len(QUESTIONS)])
@@ -61,7 +62,7 @@ def main():
     model.save_pretrained(args.output)
 
     reloaded = from_pretrained(
-        args.model, prepare=lambda base: peft.PeftModel.from_pretrained(base, args.output), backend=args.backend
+        args.model, prepare=lambda base: peft.PeftModel.from_pretrained(base, args.output), **options
     )
     say(f"after: {reply(reloaded, tokenizer, device)}")
     dist.destroy_process_group()

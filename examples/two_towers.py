@@ -103,19 +103,18 @@ def main():
     device = anyshard.init()
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
-    model = anyshard.ShardedModel(
+    model = anyshard.shard(
         TwoTowers(args.backbone),
         backend=args.backend,
         roots=["vision_backbone", "vision_head", "text_backbone", "text_head"],
         units=[Block, Projection, "Dinov2Layer"],
-        methods=["vision_backbone.get_intermediate_layers"],
         activation_checkpointing="selective",
         compile=args.compile,
         param_dtype=args.dtype,
         cast_inputs="all",
         init="init_weights",
     )
-    optimizer = model.optimizer(torch.optim.AdamW, lr=1e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     scaler = model.grad_scaler(enabled=args.dtype == "fp16")
     (images, labels), captions = digits(device), CAPTIONS.to(device)
 
