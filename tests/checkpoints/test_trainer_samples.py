@@ -50,6 +50,13 @@ def test_everything_comes_out_bit_for_bit_with_no_options(sample, tmp_path):
         assert found == [(group["params"], group["lr"]) for group in sample.about["param_groups"]]
 
 
+@pytest.mark.parametrize("kind", ["pt", "dcp"])
+def test_torchs_formats_keep_the_optimizer_and_each_ranks_extra(tmp_path, kind):
+    cli("convert", TRAINER.folder, tmp_path / "out", "--to", kind)
+    found = report("diff", TRAINER.folder, tmp_path / "out")
+    assert found["same"] and "not compared" not in str(found["notes"])
+
+
 def test_any_one_file_means_the_whole_and_every_file_is_read_or_named(sample):
     whole = open_checkpoint(sample.folder, Hints())
     for path in sample.folder.rglob("*"):
@@ -60,7 +67,7 @@ def test_any_one_file_means_the_whole_and_every_file_is_read_or_named(sample):
 
 def test_a_missing_file_is_named_or_costs_nothing_but_itself(sample, tmp_path):
     folder = sample.copy_to(tmp_path)
-    for path in [path for path in folder.rglob("*") if path.is_file() and path.name != "latest"]:
+    for path in [path for path in folder.rglob("*") if path.is_file()]:
         path.rename(tmp_path / "aside")
         try:
             found = flat_tensors(open_checkpoint(folder, Hints()))
@@ -77,6 +84,18 @@ def test_what_an_output_lacks_is_named(tmp_path):
     for words in ("left out: 'model.safetensors'", "the optimizer state", "'scheduler'", "without its optimizer"):
         assert words in message
     assert report("inspect", TRAINER.folder / "rng_state_0.pth")["left_out"] == ["model.safetensors"]
+
+
+def test_an_export_in_a_trainers_folder_stands_alone(tmp_path):
+    folder = Sample("accelerate_fsdp1_sharded_w2").copy_to(tmp_path)
+    cli("convert", folder, folder / "export.safetensors")
+    assert report("inspect", folder / "export.safetensors")["files"] == ["export.safetensors"]
+
+
+def test_lightnings_lost_meta_file_is_noted(tmp_path):
+    folder = Sample("lightning_trainer_fsdp2_w2").copy_to(tmp_path)
+    (folder / "meta.pt").unlink()
+    assert "meta.pt" in cli("convert", folder, tmp_path / "out")
 
 
 def test_an_optimizer_belongs_to_the_weights_beside_it(tmp_path):

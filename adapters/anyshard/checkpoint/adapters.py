@@ -52,6 +52,6 @@ def frozen_and_absent(names: Collection[str], outline: Outline, is_adapter: bool
     if not is_adapter:
         return frozen
     # For inference, the adapter is frozen too. What the files lack of it is still missing.
-    theirs = {name.split(".lora_")[-1].split(".")[1:2][0] for name in names if re.search(r"\.lora_\w+\.\w", name)}
+    theirs = {match[1][1:] for name in names if (match := _NAME.search(name)) and match[1]}
     buffers = [name for name in outline.buffers if name not in names and name not in outline.transient]
     return [name for name in frozen if not is_adapters(name) or theirs.isdisjoint(name.split("."))] + buffers

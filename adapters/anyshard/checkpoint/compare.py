@@ -8,10 +8,10 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor, as_stored
+from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor, as_stored, map_leaves
 from anyshard.checkpoint.dtypes import PACKED
 from anyshard.checkpoint.equality import same_value
-from anyshard.checkpoint.memory import is_tensor
+from anyshard.checkpoint.memory import is_instance, is_tensor
 
 # The conversion to doubles takes four times a part's memory.
 _PART_ELEMENTS = 1 << 20
@@ -37,6 +37,8 @@ def differences(first: Contents, second: Contents, atol: float, weights_only: bo
         yield from _between("optimizer", "", ours, theirs, atol)
     if first.has_extra and second.has_extra:
         extras = [dict(enumerate(each.extras)) if each.extras[1:] else each.extras[0] for each in (first, second)]
+        # A .pt file has lists in place of arrays, such as those in numpy's random state.
+        extras = map_leaves(extras, lambda leaf: leaf.tolist() if is_instance(leaf, "numpy", "ndarray") else leaf)
         yield from _between("extra", "", extras[0], extras[1], atol)
 
 

@@ -9,7 +9,7 @@ from anyshard.checkpoint.hints import MODEL_ORDER, Hints
 from anyshard.errors import some_of
 
 
-def order_groups(contents: Contents, hints: Hints) -> list[str]:
+def order_groups(contents: Contents, hints: Hints) -> str | None:
     """As the user gives them, or else as the plain optimizer had them. Returns what remains in doubt."""
     doubts, first = [], contents.first_names()
     in_model = _model_order(contents, hints)
@@ -27,7 +27,8 @@ def order_groups(contents: Contents, hints: Hints) -> list[str]:
                 group["params"] = ordered
             elif moved := [name for name, other in zip(group["params"], ordered) if name != other]:
                 doubts.append(f"The saved optimizer has {some_of(moved, 3)} in another order than the model.")
-    return doubts[:1]
+        record.is_ordered = True
+    return doubts[0] if doubts else None
 
 
 def _follow(record: OptimizerRecord, given: list[list[str]], first: dict[str, str]) -> bool:
@@ -41,7 +42,7 @@ def _follow(record: OptimizerRecord, given: list[list[str]], first: dict[str, st
         unmatched = [each for each in unmatched if each is not same]
         by_place = {places[first.get(name) or name]: name for name in same["params"]}
         groups.append({**same, "params": [by_place[place] for place in sorted(by_place)]})
-    record.groups = groups + unmatched
+    record.groups, record.is_ordered = groups + unmatched, True
     return True
 
 

@@ -24,8 +24,9 @@ def _create(path: Path) -> Iterator[Callable[[bytes | memoryview], None]]:
         nonlocal started
         file.write(data)
         if file.tell() - started >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # On Linux this sets the disk to work at once, so little is left for the last flush.
-            os.posix_fadvise(file.fileno(), started, file.tell() - started, os.POSIX_FADV_DONTNEED)
+            # On Linux this sets the disk to work at once, so little is left for the last flush. It also frees the
+            # pages that are written by now, and those are several times quicker to fill again than fresh ones.
+            os.posix_fadvise(file.fileno(), 0, file.tell(), os.POSIX_FADV_DONTNEED)
             started = file.tell()
 
     with path.open("xb") as file:

@@ -58,9 +58,11 @@ def command(
         contents = editing.cast(contents, new_dtype)
     if contents.omitted and to != "anyshard":
         contents.notes.append(f"The save left out the frozen {some_of(contents.omitted, 3)}. Load with strict=False.")
-    for doubt in order_groups(contents, hints) if to in ("pt", "anyshard") else ():
-        repair = "A plain optimizer's load_state_dict goes by the order. To set it, pass --groups."
-        contents.notes += [f"{doubt} {repair}"] * (to == "pt")
+    doubt = order_groups(contents, hints)
+    if doubt and (to == "pt" or not all(record.is_ordered for record in contents.optimizers.values())):
+        contents.notes.append(
+            f"{doubt} A plain optimizer's load_state_dict goes by the order. To set it, pass --groups."
+        )
     child = hints.outline.modules.get(select) if hints.outline else None
     options = {"model": child, "dtype_name": new_dtype} if to == "hf" else {}
     size = contents.weight_bytes(FORMATS[to].copies_ties) + contents.optimizer_bytes

@@ -18,7 +18,6 @@ HALF = {"bf16": {"enabled": True}}
 CASES = {
     "1 aligned": (3, {"stage": 1, "parameter_alignment": True}, HALF),
     "1 with fp32 gradients": (2, {"stage": 1}, {**HALF, "data_types": {"grad_accum_dtype": "fp32"}}),
-    "2 round robin": (3, {"stage": 2, "round_robin_gradients": True}, {}),
     "2 elastic": (2, {"stage": 2, "elastic_checkpoint": True}, {}),
     "2 on one rank": (1, {"stage": 2}, HALF),
     "3 in sub-groups": (3, {"stage": 3, "sub_group_size": 300}, {}),
@@ -73,11 +72,25 @@ def test_weights_and_moments_are_the_engines(tmp_path, case):
     run_on_ranks(2, resume, tmp_path / "run")
     found = flat_tensors(open_checkpoint(tmp_path / "ours", Hints()))
     assert_same_tensors(found, {key: tensor.float() for key, tensor in expected.items()})
+
+
+def test_a_plain_optimizer_resumes_from_a_round_robin_run(tmp_path):
+    """DeepSpeed's own accessors ignore that order, so an unsharded twin is the reference."""
+    run_on_ranks(3, train, tmp_path / "run", {"stage": 2, "round_robin_gradients": True}, {"gradient_clipping": 0})
+    twin, model = CODE["build"](), CODE["build"]()
+    theirs, ours = optimizer_of(twin), optimizer_of(model)
+    for step in range(2):
+        theirs.zero_grad()
+        (sum(CODE["loss"](twin, step, index) for index in range(3)) / 3).backward()
+        theirs.step()
     cli("convert", tmp_path / "run", tmp_path / "out.pt")
-    model = CODE["build"]()
-    order = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    for group in torch.load(tmp_path / "out.pt")["optimizer"]["param_groups"]:
-        assert group["params"] == [name for name in order if name in group["params"]]
+    saved = torch.load(tmp_path / "out.pt")
+    for group in ours.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+    ours.load_state_dict(saved["optimizer"])
+    torch.testing.assert_close(saved["model"], twin.state_dict(), atol=1e-4, rtol=0)
+    for parameter, other in zip(model.parameters(), twin.parameters()):
+        torch.testing.assert_close(ours.state[parameter], theirs.state[other], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -65,7 +65,7 @@ def save_sharded(folder, build, version, kind, use_dcp):
         optimizer.step()
     accelerate.PartialState(cpu=True)
     plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=version, state_dict_type=kind)
-    for config in (plugin.state_dict_config, plugin.optim_state_dict_config):
+    for config in filter(None, (plugin.state_dict_config, plugin.optim_state_dict_config)):
         config.offload_to_cpu = False
     # With more than one process, accelerate offloads a full state dict, and FSDP1 cannot do that from the CPU.
     ranks = types.SimpleNamespace(process_index=rank(), num_processes=1 if version == 1 else world())
@@ -74,7 +74,7 @@ def save_sharded(folder, build, version, kind, use_dcp):
     return state_of(twin, optimizers[1])
 
 
-@pytest.mark.parametrize(("build", "version"), [(llama, 1), (llama, 2), (lora, 2)])
+@pytest.mark.parametrize(("build", "version"), [(llama, 1), (llama, 2), (lora, 1), (lora, 2)])
 @pytest.mark.parametrize(
     ("kind", "use_dcp"), [("FULL_STATE_DICT", True), ("SHARDED_STATE_DICT", True), ("SHARDED_STATE_DICT", False)]
 )
@@ -84,6 +84,13 @@ def test_each_of_accelerates_layouts_resumes(tmp_path, build, version, kind, use
     for source in ("run", "converted"):
         run_on_ranks(3, resume, build, tmp_path / source, tmp_path / "ours")
         torch.testing.assert_close(flat_tensors(open_checkpoint(tmp_path / "ours", Hints())), expected)
+
+
+@pytest.mark.parametrize("use_dcp", [True, False])
+def test_accelerates_local_layout_resumes(tmp_path, use_dcp):
+    expected = run_on_ranks(2, save_sharded, tmp_path / "run", llama, 1, "LOCAL_STATE_DICT", use_dcp)[0]
+    run_on_ranks(3, resume, llama, tmp_path / "run", tmp_path / "ours")
+    torch.testing.assert_close(flat_tensors(open_checkpoint(tmp_path / "ours", Hints())), expected)
 
 
 def train(build, folder):

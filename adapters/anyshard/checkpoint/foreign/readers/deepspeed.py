@@ -13,11 +13,12 @@ from anyshard.checkpoint.contents import StateDict, StoredTensor
 from anyshard.checkpoint.equality import same_value
 from anyshard.checkpoint.foreign.archive import read_archive
 from anyshard.checkpoint.foreign.assembled import Joined
+from anyshard.checkpoint.foreign.companions import is_state
 from anyshard.checkpoint.foreign.entries import WITHOUT
 from anyshard.checkpoint.foreign.pretrained import WEIGHTS
 from anyshard.checkpoint.foreign.rankfiles import MAX_RANKS, RankFiles
 from anyshard.checkpoint.foreign.sections import flattened
-from anyshard.checkpoint.foreign.target import Saved, Target
+from anyshard.checkpoint.foreign.target import WEIGHTS_SUFFIXES, Saved, Target
 from anyshard.checkpoint.foreign.views import as_shape
 from anyshard.checkpoint.hints import Shape
 from anyshard.checkpoint.manifest import missing, reading
@@ -30,6 +31,7 @@ _FILE = re.compile(
 )
 _PIPELINE_OR_EXPERT = re.compile(r"(layer_[0-9]+[-_]|expp_rank_|expert_).*_states\.pt", re.IGNORECASE)
 _ELASTIC_STEP = "base_optimizer_state_step"
+_USUAL_TAG = re.compile(r"global_step[0-9]+", re.IGNORECASE)
 _LATEST = re.compile("latest", re.IGNORECASE)
 # How the weights lie, which is of no use once they are whole.
 _LAYOUT = (
@@ -67,9 +69,16 @@ def _find(target: Target) -> tuple[Target, Target, list[Location]] | None:
         pointer = list(target.above.matching(_LATEST))
         is_latest = bool(pointer) and _tag_in(pointer[0]) == target.folder.name
         return (target, target.above, pointer) if is_latest else (target, target, [])
-    # The Trainer leaves rounded weights for transformers beside the save.
     if not (pointer := list(target.matching(_LATEST))) or pointer[0].is_dir():
-        return None
+        # With save_latest=False, a lone save is still what the folder means.
+        tags = [Target(path, None, target.hints) for path in target.matching(_USUAL_TAG) if path.is_dir()]
+        is_lone = (
+            len(tags) == 1
+            and not target.named
+            and not any(p.suffix in WEIGHTS_SUFFIXES and not is_state(p.name) for p in target.entries)
+        )
+        return (tags[0], target, []) if is_lone and tags[0].matching(_FILE) else None
+    # The Trainer leaves rounded weights for transformers beside the save.
     if target.named and not (target.pick(_LATEST) or target.pick(WEIGHTS)):
         return None
     name = _tag_in(pointer[0])

@@ -11,4 +11,8 @@ ORDER = 40
 def read(target: Target) -> Saved | None:
     if target.pick(DCP_FILE) is None:
         return None
-    return Saved.of(*read_dcp(target.folder), "distributed checkpoint", home=target)
+    tree, files = read_dcp(target.folder)
+    saved = Saved.of(tree, files, "distributed checkpoint", home=target)
+    if "optimizer_0" in tree:
+        saved.notes.append("The keys are Lightning's, but its meta.pt, with the step and the schedulers, is not here.")
+    return saved

@@ -16,7 +16,7 @@ from anyshard.checkpoint.foreign.views import View
 from anyshard.checkpoint.manifest import inside, reading
 from anyshard.checkpoint.storage import Location
 from anyshard.errors import ShardingError, some_of
-from anyshard.guesses import names_training_state
+from anyshard.guesses import has_word, names_training_state
 
 ORDER = 100
 # DINOv2 and mmengine keep the newest file's name in this one.
@@ -41,7 +41,8 @@ def read(target: Target) -> Saved | None:
     if "-model_part-" in path.name:
         notes.append(f"{path.name} is one part of a model-parallel run. Other parts are not joined to it.")
     saved.notes += notes
-    if list(saves) == [_save_of(path)]:
+    has_rival = any(has_word(each.name, ("model",)) and each.is_dir() for each in target.entries)
+    if list(saves) == [_save_of(path)] and not has_rival:
         saved.home = target
     else:  # nothing says whose these are
         saved.left_out = [each for each in files if each not in saved.files and names_training_state(each.name)]
