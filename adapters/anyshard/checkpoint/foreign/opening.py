@@ -218,8 +218,11 @@ def _holders(
 
 
 def _record(optimizer: SavedOptimizer, given: list[list[str]] | None, namer: Namer, saved: Saved) -> OptimizerRecord:
-    if len(optimizer.files.paths) != len(saved.trees):  # saved in another way than the weights, so its state is whole
-        whole = {name: StoredFlat(name, {name: s}, (0,)) for each in namer.holders for name, s in each.shapes.items()}
+    ranks = tuple(range(len(optimizer.files.paths)))
+    is_named = all(type(entry.label) is str for entry in optimizer.entries)
+    # Saved in another way than the weights, its state is whole however they were cut.
+    if optimizer.files is not saved.ranks and (is_named or len(ranks) != len(saved.trees)):
+        whole = {name: StoredFlat(name, {name: s}, ranks) for each in namer.holders for name, s in each.shapes.items()}
         known = {name: whole.get(name, whole.get(each.key, each)) for name, each in namer.known.items()}
         namer = dataclasses.replace(namer, holders=list(whole.values()), known=known)
     record = dataclasses.replace(namer, path=optimizer.files.paths[0]).record(optimizer, given)
