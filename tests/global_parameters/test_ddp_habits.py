@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import threading
 
 import pytest
 import torch
@@ -277,6 +278,43 @@ def hooks(job):
     job.optimizer.step()
     handle.remove()
     return seen, found
+
+
+@script
+def hooks_that_keep_the_weight(job):
+    up, kept = job.module.blocks[1].up, []
+    names = {p: name for name, p in job.module.named_parameters()}
+    handle = up.register_forward_hook(
+        lambda layer, *_: kept.extend([names[layer.weight], layer.weight, layer.bias.detach()])
+    )
+    job.loss().backward()
+    handle.remove()
+    return kept, kept[1].norm().detach()
+
+
+@script
+def own_gradients_under_no_sync(job):
+    parameters, seen = list(job.model.parameters()), []
+    for keeps in (True, False):
+        with job.model.no_sync():
+            job.loss().backward()
+        seen += plain(gradients(job))
+        if not keeps:
+            job.optimizer.zero_grad()
+        job.loss().backward()
+        job.optimizer.step()
+    return seen, parameters
+
+
+@script
+def a_snapshot_that_a_thread_saves(job):
+    job.train(1)
+    snapshot, saved = copy.deepcopy(job.module.state_dict()), []
+    thread = threading.Thread(target=lambda: saved.extend(plain(snapshot) for _ in range(3 * (rank() == 0))))
+    thread.start()
+    job.train(4)
+    thread.join()
+    return saved
 
 
 @script

@@ -181,6 +181,8 @@ class GlobalStateDicts:
         has_state = sharded.topology.roll_call.exchange(_LOAD, bool(state))
         if has_state[0] and not all(has_state):
             state = _from_first(sharded, state, lambda param, whole: whole)
+        if state and "module" not in sharded.root._modules and all(key.startswith("module.") for key in state):
+            state = {key.removeprefix("module."): value for key, value in state.items()}  # as DDP's wrapper saves them
         return nn.Module.load_state_dict(sharded.root, state or {}, strict)
 
 

@@ -21,6 +21,7 @@ from anyshard.runtime.handle import Handle
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
+from anyshard.tensors.whole import value_of
 from anyshard.versions.autograd import (
     after_backward,
     backward_fills_every_leaf,
@@ -49,12 +50,13 @@ class Backward:
         self._finisher: weakref.ref[Any] | None = None
         self._is_full = True
         self._has_pending = False
+        self._own: dict[ShardedParam, None] = {}
         self._has_warned = False
 
     def watch(self, param: ShardedParam) -> None:
         on_gradient = self._on_global_gradient if param.is_global else self._on_local_gradient
-        hooks = {param.unsharded: self._on_unsharded_gradient, param.parameter: functools.partial(on_gradient, param)}
-        for tensor, hook in hooks.items():
+        hooks = (self._on_unsharded_gradient, functools.partial(on_gradient, param))
+        for tensor, hook in zip((param.unsharded, param.parameter), hooks):
             if tensor.is_floating_point() or tensor.is_complex():
                 with as_plain_tensors():
                     torch.Tensor.register_hook(tensor.requires_grad_(), hook)  # type: ignore[no-untyped-call]
@@ -87,6 +89,13 @@ class Backward:
             return
         self.recover()
         self._is_full = backward_fills_every_leaf()
+        if self._is_full and self._sharded.config.parameters == "global":
+            if torch.is_grad_enabled():
+                raise ShardingError(
+                    "A sharded .grad has no graph, so backward(create_graph=True) would lose it. Use "
+                    "torch.autograd.grad(loss, parameters, create_graph=True), and assign the results to .grad."
+                )
+            self._take_back_own()
         found = company.for_backward(self._sharded, "backward()", is_optional=not self._is_full)
         finisher = functools.partial(Backward._finish, self)
         self._finisher = weakref.ref(finisher)  # it dies with a pass that fails
@@ -116,8 +125,27 @@ class Backward:
                 self._collectives.reshard_if_idle(handle)
             self._pinned.clear()
 
-    def complete_gradients(self) -> None:
-        """Reduce what `no_sync` has left, so that whoever reads a gradient gets all of it."""
+    def _hand_out_pending(self) -> None:
+        """With global parameters, what `no_sync` has left is this rank's own gradient, as under DDP."""
+        self._has_pending = False
+        for handle in self._handles:
+            pending, used, handle.pending, handle.used = handle.pending, handle.used, None, set()
+            for param in (param for param in handle.params if pending is not None and param in used):
+                own = pending[param.slot.offset :][: param.slot.numel].view(param.shape)  # type: ignore[index]
+                own, earlier = own.to(param.shard.device, param.shard.dtype, copy=True), param.parameter.grad
+                param.parameter.grad = own if earlier is None else own.add_(value_of(earlier, "no_sync()"))
+                self._own[param] = None
+
+    def _take_back_own(self) -> None:
+        """The next reduction averages them with the new ones."""
+        own, self._own = self._own, {}
+        for param in own:
+            if (gradient := weight_of(param).take_gradient()) is not None:
+                self._collectives.handle_of[param].add_pending(param, gradient)
+                self._has_pending = True
+
+    def complete_gradients(self, averages: bool = False) -> None:
+        """Deal with what `no_sync` has left, so that whoever reads a gradient gets all of it."""
         if not self._has_pending and self._finisher is None:
             return
         if is_backward_running():  # a hook reads what has been reduced so far
@@ -125,7 +153,10 @@ class Backward:
             self._collectives.streams.wait_for_uploads()
         else:
             self.recover()
-            if self._has_pending:
+            if self._has_pending and self._sharded.config.parameters == "global" and not averages:
+                with outside_autograd():
+                    self._hand_out_pending()
+            elif self._has_pending:
                 call = "Reading gradients after no_sync()"
                 found = company.for_backward(self._sharded, call, is_optional=False)
                 self._collectives.order.open(self, call, (), is_routine=False)

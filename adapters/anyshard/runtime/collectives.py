@@ -88,6 +88,7 @@ class Collectives:
         handle.version = self._sharded.version
 
     def _reshard(self, handle: Handle) -> None:
+        handle.before_free()
         with tracing.label("free", handle.label):
             handle.reshard() if handle.is_fetched else self.streams.reshard(handle)
 
@@ -101,6 +102,7 @@ class Collectives:
             self._keep_edits(handle)
             gradients, used = handle.take_gradients(self.streams.gradient_buffer(handle), is_mine)
             receivers = self._receivers(handle, used)
+            handle.before_free()
             handle.is_unsharded = False
             self.streams.reduce(handle, gradients, receivers)
 

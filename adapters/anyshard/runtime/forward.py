@@ -234,8 +234,8 @@ class Runtime(Scheduler):
         pending = self.collectives.handle_of[param].pending
         return None if pending is None else pending.narrow(0, param.slot.offset, param.slot.numel).view(param.shape)
 
-    def finish_gradients(self) -> None:
-        self.backward.complete_gradients()
+    def finish_gradients(self, averages: bool = False) -> None:
+        self.backward.complete_gradients(averages)
 
     def awaits_gradient(self, param: ShardedParam) -> bool:
         return self.collectives.handle_of[param] in self.backward.awaited

@@ -12,6 +12,7 @@ from anyshard.runtime.edits import Edits, GlobalEdits
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import FlatGroup, ShardedState
+from anyshard.state.unsharded import after_gather, before_free
 from anyshard.versions import optim
 from anyshard.versions.autograd import storage_of
 from anyshard.versions.subclasses import read_grad, write_data, write_grad
@@ -40,7 +41,8 @@ class Handle:
         self.pending: torch.Tensor | None = None
         self.used: set[ShardedParam] = set()
         self._flat: torch.Tensor | None = None
-        self._edits_class = GlobalEdits if sharded.config.parameters == "global" else Edits
+        self._is_global = sharded.config.parameters == "global"
+        self._edits_class = GlobalEdits if self._is_global else Edits
         self._edits: Edits | GlobalEdits = Edits((), (), is_transient=False)
         ends = [slot.offset for slot in self.layout.slots[1:]] + [self.layout.length]
         self._gaps = [end - slot.offset - slot.numel for slot, end in zip(self.layout.slots, ends)]
@@ -65,6 +67,8 @@ class Handle:
         self._show(self._flat)
 
     def _show(self, flat: torch.Tensor) -> None:
+        if self._is_global:
+            after_gather(self.params)
         if self._flat is None or self._flat.data_ptr() != flat.data_ptr():
             self._flat = flat
             views = [flat.narrow(0, slot.offset, slot.numel).view(slot.shape) for slot in self.layout.slots]
@@ -80,6 +84,10 @@ class Handle:
         """What was fetched ahead of its use must be fetched again."""
         if not self.users:
             self.version = -1
+
+    def before_free(self) -> None:
+        if self._is_global and self._flat is not None and self._flat.data_ptr() != self.shard.data_ptr():
+            before_free(self.params)
 
     def reshard(self) -> None:
         if self.is_fetched and self._flat is not None:

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from anyshard.state.param import PARAM, ShardedParam, param_of
 from anyshard.state.sharded import ShardedState
+from anyshard.state.unsharded import UnshardedParameter, after_gather
 from anyshard.tensors import dispatch, protocols, whole
 from anyshard.tensors.doors import guard_doors
 from anyshard.tensors.ledger import ledger_of
@@ -23,7 +24,7 @@ from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, GlobalView, make
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.optim import allow_foreach
 from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad, try_swapping, write_data, write_grad
-from anyshard.versions.transforms import is_compiling, is_traced, outside_compiler
+from anyshard.versions.transforms import outside_compiler
 
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad
 GlobalTensor.dispatch = staticmethod(outside_compiler(dispatch.dispatch))  # type: ignore[assignment]
@@ -85,35 +86,11 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
     def retain_grad(self) -> None:
         """A leaf does so anyway."""
 
+    __hash__ = nn.Parameter.__hash__
 
-class UnshardedParameter(nn.Parameter):
-    """What a unit computes with. It shares its attributes and its gradient with the global parameter."""
-
-    _anyshard_view: Any
-
-    @property
-    def grad(self) -> torch.Tensor | None:
-        return read_grad(self) if is_compiling() else self._anyshard_view.weight.gradient()  # type: ignore[no-any-return]
-
-    @grad.setter
-    def grad(self, gradient: torch.Tensor | None) -> None:
-        self._anyshard_view.weight.set_gradient(gradient)
-
-    _grad = grad  # type: ignore[assignment]
-
-    @property
-    def data(self) -> torch.Tensor:
-        """Writes to this leave no trace, so the value is kept to compare with."""
-        if is_traced():
-            return self.detach()
-        param, data = param_of(self), read_data(self)
-        if param.before_edits is None:
-            param.before_edits = data.clone()
-        return data  # type: ignore[no-any-return]
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        write_data(self, whole.value_of(value, ".data"))
+    def __eq__(self, other: object) -> Any:
+        """What a hook sees of this parameter must find it in a dict."""
+        return True if other is param_of(self).unsharded else super().__eq__(other)
 
 
 class GlobalWeight:
@@ -142,6 +119,7 @@ class GlobalWeight:
         return bool(self.hooks or self.later_hooks)
 
     def leaf(self) -> torch.Tensor:
+        after_gather([self._param])  # autograd's functions must take it for a plain leaf
         self._param.mirror()
         if self._sharded.ledger is not None:
             self._sharded.ledger.is_irregular = True
@@ -181,11 +159,15 @@ class GlobalWeight:
         return self._gradient  # type: ignore[no-any-return]
 
     def set_gradient(self, value: torch.Tensor | None) -> None:
-        param, storage, ledger = self._param, self._gradient_storage, self._ledger
+        param = self._param
         if self._is_in_hook:
             write_grad(param.unsharded, value if value is None else whole.value_of(value, ".grad").to(param.unsharded))
             return
         self._sharded.scheduler.finish_gradients()
+        self._replace_gradient(value)
+
+    def _replace_gradient(self, value: torch.Tensor | None) -> None:
+        param, storage, ledger = self._param, self._gradient_storage, self._ledger
         if ledger is None:
             write_grad(param.local, whole.value_of(value, ".grad") if isinstance(value, GlobalTensor) else value)
             return
@@ -214,6 +196,14 @@ class GlobalWeight:
         elif value is not None:
             self.gradient().data.copy_(value.detach().to_dense() if value.is_sparse else value.detach())  # type: ignore[union-attr]
             protocols.adopt_aliases(self._gradient._anyshard_view, value)  # type: ignore[union-attr]
+
+    def take_gradient(self) -> torch.Tensor | None:
+        """Whole, leaving None."""
+        gradient, storage = read_grad(self._param.local), self._gradient_storage
+        if gradient is not None and self._ledger is not None:
+            gradient = self._ledger.read_alone(storage)
+        self._replace_gradient(None)
+        return gradient  # type: ignore[no-any-return]
 
     def add_hook(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> RemovableHandle:
         if not self._param.local.requires_grad:
@@ -285,7 +275,9 @@ def make_global(sharded: ShardedState) -> None:
             spans = tuple(param.layout.spans(param.slot))
             _convert(sharded, param, Split(param.slot.numel, spans, param.start, param.stop, topology, group_id))
     if ledger is not None:
-        ledger.slow_path.model_bytes += sum(param.slot.numel * param.shard.element_size() for param in split_params)
+        ledger.slow_path.add_model(
+            sharded, sum(param.slot.numel * param.shard.element_size() for param in split_params)
+        )
 
 
 def _convert(sharded: ShardedState, param: ShardedParam, split: Split) -> None:

@@ -76,6 +76,7 @@ class ShardedParam:
         self.unsharded = self.stand_in(torch.empty(0, dtype=layout.compute_dtype, device=self.topology.device))
         #: Its value when a unit first reached for its `.data`. With global parameters only.
         self.before_edits: torch.Tensor | None = None
+        self.unsharded_aliases: list[weakref.ref[torch.Tensor]] = []
         self._local_version = self.local._version
         self._strided = (self.local.shape, self.local.stride())
 
@@ -163,7 +164,7 @@ class ShardedParam:
         """If the shard was edited, let autograd refuse a backward that saved the old values, as it does unsharded."""
         if self.is_edited():
             self._local_version = self.local._version
-            self.unsharded.detach().as_strided((0,), (1,)).zero_()
+            torch.detach(self.unsharded).as_strided((0,), (1,)).zero_()
 
     def lend(self, alias: torch.Tensor) -> torch.Tensor:
         self.owner.before_edit(self)

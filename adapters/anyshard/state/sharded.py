@@ -56,8 +56,8 @@ class Scheduler:
     def unreduced_gradient(self, param: ShardedParam) -> torch.Tensor | None:
         """What this rank has set aside for a later reduction."""
 
-    def finish_gradients(self) -> None:
-        """Complete the gradients' shards."""
+    def finish_gradients(self, averages: bool = False) -> None:
+        """Global parameters' gradients stay each rank's own after `no_sync`, unless `averages`."""
 
     def awaits_gradient(self, param: ShardedParam) -> bool:
         return False
@@ -134,12 +134,12 @@ class ShardedState:
             summoned.close()
             self.version += 1
 
-    def together(self, call: str) -> contextlib.AbstractContextManager[object]:
+    def together(self, call: str, needs_gradients: bool = False) -> contextlib.AbstractContextManager[object]:
         """Around code that all ranks run and that writes to the shards, which other ranks may be reading."""
         if self.ledger is None:
             return contextlib.nullcontext()
-        self.scheduler.finish_gradients()
-        return self.ledger.together(call)
+        self.scheduler.settle()
+        return self.ledger.together(call, needs_gradients=needs_gradients)
 
     def require_all(self, call: str) -> None:
         """Before code that all ranks run and that reads the shards."""

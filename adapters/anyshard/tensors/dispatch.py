@@ -21,7 +21,7 @@ from anyshard.tensors.tensor import (
 )
 from anyshard.versions.subclasses import as_plain_tensors, is_transforming
 
-_DESCRIBING = frozenset(
+DESCRIBING = frozenset(
     """shape size dim ndim ndimension numel nelement __len__ dtype device layout is_cuda is_cpu is_meta is_sparse
     is_leaf is_sparse_csr is_quantized is_mkldnn is_nested is_mps is_xpu is_xla is_ipu is_mtia is_maia is_vulkan
     is_complex is_floating_point is_signed is_conj is_neg is_inference is_contiguous is_same_size element_size
@@ -41,7 +41,7 @@ _DRAWING = frozenset(("normal_", "uniform_", "random_", "exponential_", "kaiming
 
 def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_operator: bool = False) -> Any:
     name = name_of(function)
-    if name in _DESCRIBING or name == "__set__":
+    if name in DESCRIBING or name == "__set__":
         view = getattr(args[0], VIEW, None) if args else None
         if view is not None and view.plain is not None:
             result = function(view.plain, *args[1:], **kwargs)

@@ -15,6 +15,7 @@ from anyshard.versions.autograd import backward_fills_every_leaf
 
 def term_of(tensor: GlobalTensor) -> Formula | GlobalTensor:
     """What stands for it in a later formula. A step in between is computed again, and need not stay in memory."""
+    tensor._anyshard_view.is_bypassed = tensor._anyshard_view.formula is not None
     return tensor._anyshard_view.formula or tensor
 
 

@@ -10,9 +10,10 @@ import collections
 import contextlib
 import functools
 import itertools
+import math
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -90,6 +91,7 @@ class Ledger:
         storage = GlobalStorage(self, split, part, ABSENT)
         storage.is_gradient = is_gradient
         self._give_name(storage)
+        self.expect_direct_writes([storage])
         return storage
 
     def cost_of_writing(self, storage: GlobalStorage) -> int:
@@ -159,6 +161,18 @@ class Ledger:
         return storage.writes, self._direct_writes
 
     def read_alone(self, storage: GlobalStorage) -> torch.Tensor:
+        recipe = storage.recipe
+        try:
+            return self._replay(storage)
+        except ShardingError:
+            if threading.get_ident() == self._thread or storage.label is not None or isinstance(recipe, Agreed):
+                raise
+        # The training thread has met the others meanwhile, so this copy has a name of its own by now, or soon.
+        self._server.wait_for_publication()
+        return self._replay(storage)
+
+    def _replay(self, storage: GlobalStorage) -> torch.Tensor:
+        wanted_round = self._server.ready_round  # before the recipe, which a meeting on another thread may replace
         if storage.whole is not None:
             return storage.whole
         self.refuse_while_reducing(storage, "read by only some ranks")
@@ -166,7 +180,7 @@ class Ledger:
         with outside_autograd():
             for source in recipes.sources_of(recipe, set()):
                 if source.id not in fetched:
-                    fetched[source.id] = self._server.fetch(source, split, self.meetings.timeout)
+                    fetched[source.id] = self._server.fetch(source, split, wanted_round, self.meetings.timeout)
                 known[id(source)] = fetched[source.id]
             whole = recipes.replay(recipe, split.numel, known)
             return whole.to(storage.device, storage.dtype, copy=not isinstance(recipe, Agreed))  # type: ignore[no-any-return]
@@ -179,7 +193,10 @@ class Ledger:
 
     def try_writing(self, call: str, operands: Sequence[GlobalStorage], details: Any) -> bool:
         """As `try_together`. If so, write the parts directly, and then call `publish`."""
-        return self.meet(Point(Urgency.READ, call, _key(operands, details)), operands, publishes=False)
+        is_together = self.meet(Point(Urgency.READ, call, _key(operands, details)), operands, publishes=False)
+        for storage in operands if is_together else ():
+            self._note_change(storage.name)
+        return is_together
 
     def meet(
         self, point: Point, operands: Sequence[GlobalStorage] = (), publishes: bool = True, key: Any = None
@@ -213,7 +230,7 @@ class Ledger:
         self._server.publish(self._gradients if self._reducers else None)
 
     @contextlib.contextmanager
-    def together(self, call: str, key: Any = None) -> Iterator[bool]:
+    def together(self, call: str, key: Any = None, needs_gradients: bool = True) -> Iterator[bool]:
         """All ranks must come, with the same weights and gradients. In this block they may write the parts directly.
 
         It gives whether their keys are equal.
@@ -224,7 +241,8 @@ class Ledger:
             )
         self.meet(Point(Urgency.REQUIRED, call), publishes=False, key=key)
         try:
-            self.refuse_diverged(call)
+            if needs_gradients or self.has_diverged_weights:
+                self.refuse_diverged(call)
             self._direct_writes += 1
             yield self._keys_agree
         finally:
@@ -248,7 +266,8 @@ class Ledger:
             labels = [storage.label for _, storage in sorted(self._diverged.items())]
             raise ShardingError(
                 f"{call} finds that the ranks have different values of {some_of(labels)}, and a sharded model has "
-                "only one. Make the same edits with the same seed on every rank, or follow them with dist.broadcast."
+                "only one. Make the same edits with the same seed on every rank, or follow them with dist.broadcast. "
+                "Gradients differ after no_sync(), until a backward outside it."
             )
 
     def _can_meet(self) -> bool:
@@ -327,6 +346,7 @@ class Ledger:
             if self._deaths[name] == self._size:  # until then, another rank may read this one's part
                 del self._deaths[name]
                 self._server.parts.pop(name, None)
+                self._server.since.pop(name, None)
                 self._gradients.discard(name)
         self._new.clear()
         self._written.clear()
@@ -340,10 +360,17 @@ class Ledger:
             self._gradients.add(name)
         self.serve(storage)
 
+    def _note_change(self, name: Any) -> None:
+        self._server.since[name] = max(self._server.since.get(name, 0), self._server.round)
+
+    def expect_direct_writes(self, storages: Iterable[GlobalStorage]) -> None:
+        self._server.since.update(dict.fromkeys((each.name for each in storages), math.inf))  # type: ignore[arg-type]
+
     def serve(self, storage: GlobalStorage) -> None:
         """Its part is the agreed value from now on."""
         assert storage.name is not None
         self._server.parts[storage.name] = storage.part
+        self._note_change(storage.name)
         storage.recipe = ABSENT if storage.part is None else Agreed(storage.name, storage.dtype, storage.device)
 
     # While gradients are being reduced, their parts change with no meeting

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard.errors import ShardingError
 from anyshard.tensors import whole
 from anyshard.tensors.mirrors import Follower, Mirror
 from anyshard.tensors.tensor import Cell, GlobalTensor, GlobalView, make, replaced, requires_grad, storage_behind
@@ -70,8 +71,13 @@ def graph_input(tensor: Any) -> Any:
     return view.weight.leaf() if view.weight is not None else _in_a_graph(tensor)
 
 
-def _in_a_graph(tensor: GlobalTensor) -> torch.Tensor:
+def _in_a_graph(tensor: GlobalTensor, is_hooking: bool = False) -> torch.Tensor:
     plain = tensor._anyshard_view.plain
+    if plain is None and not tensor.is_leaf and (tensor._anyshard_view.is_bypassed or not is_hooking):
+        raise ShardingError(
+            "This tensor is computed from sharded parameters, and autograd does not keep it. To get its gradient, "
+            "call retain_grad() on it before you use it."
+        )
     return whole.stand_for_plain(tensor, whole.value_of(tensor, "autograd")) if plain is None else plain
 
 
@@ -235,6 +241,6 @@ HANDLERS: dict[str, Any] = {
     "record_stream": lambda *args: None,
     **dict.fromkeys(
         ("register_hook", "retain_grad", "register_post_accumulate_grad_hook"),
-        lambda function, tensor, *rest: function(_in_a_graph(tensor), *rest),
+        lambda function, tensor, *rest: function(_in_a_graph(tensor, True), *rest),
     ),
 }

@@ -9,7 +9,9 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -36,8 +38,10 @@ class Server:
         self._channel, self._lock, self._listing = channel, threading.Lock(), threading.Lock()
         self.parts: dict[int, torch.Tensor | None] = {}
         self.round = 0
+        #: The round since which each part has been as it is. Infinite for those that any step may write.
+        self.since: dict[int, float] = {}
         self._index_of = {rank: index for index, rank in enumerate(channel.ranks)}
-        self._ready_round, self._withheld = 0, set[int]()
+        self.ready_round, self._withheld = 0, set[int]()
         self._postponed: list[tuple[int, Any]] = []
         self._fetches: dict[int, _Fetch] = {}
         self._tags = itertools.count()
@@ -50,10 +54,15 @@ class Server:
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         with self._listing:
-            self._ready_round, self._withheld = self.round, withheld or set()
+            self.ready_round, self._withheld = self.round, withheld or set()
             postponed, self._postponed = self._postponed, []
         for request in postponed:
             self._on_request(*request)
+
+    def wait_for_publication(self) -> None:
+        wanted, deadline = self.round, time.monotonic() + 60
+        while self.ready_round < wanted and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def preserve(self, name: int) -> None:
         """Before this rank writes to a part that others may yet ask for."""
@@ -63,15 +72,17 @@ class Server:
         if self._stream is not None:
             torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
-    def fetch(self, source: Agreed, split: Split, timeout: float) -> torch.Tensor:
+    def fetch(self, source: Agreed, split: Split, wanted_round: int, timeout: float) -> torch.Tensor:
         whole, fetches = torch.empty(split.numel, dtype=source.dtype, device="cpu"), {}
         for rank, start, stop in split.spans:
             if rank != split.topology.shard.rank:
                 peer, tag = self._index_of[split.topology.shard.ranks[rank]], FIRST_FREE_TAG + next(self._tags) % _TAGS
                 fetches[peer] = self._fetches[tag] = _Fetch(whole[start:stop].view(torch.uint8))
-                self._channel.send(peer, "fetch", (tag, self.round, source.id))
+                self._channel.send(peer, "fetch", (tag, wanted_round, source.id))
         if split.stop > split.start:
-            whole[split.start : split.stop] = self._on_host(source.id)
+            if (part := self._on_host(source.id, wanted_round)) is None:
+                raise ShardingError(_unanswered([self._channel.ranks[self._channel.rank]], True, timeout))
+            whole[split.start : split.stop] = part
         for peer, fetch in fetches.items():
             if not self._channel.wait(fetch.answered, timeout) or fetch.finish is None:
                 raise ShardingError(_unanswered([self._channel.ranks[peer]], fetch.answered.is_set(), timeout))
@@ -81,23 +92,24 @@ class Server:
     def _on_own_stream(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
-    def _on_host(self, name: int) -> Any:
+    def _on_host(self, name: int, wanted_round: int) -> Any:
+        """None if it has changed since that round, which only a reader on another thread can ask for."""
         with self._lock, self._on_own_stream():
             part = self.parts.get(name)
-            return None if part is None else part.to("cpu", copy=True)
+            copy = None if part is None else part.to("cpu", copy=True)
+        return copy if wanted_round == self.round or self.since.get(name, math.inf) <= wanted_round else None
 
     def _on_request(self, peer: int, request: tuple[int, int, int]) -> None:
         with self._listing:
-            if request[1] > self._ready_round or request[2] in self._withheld:
+            if request[1] > self.ready_round or request[2] in self._withheld:
                 self._postponed.append((peer, request))
                 return
         self._channel.in_background(functools.partial(self._answer, peer, *request))
 
     def _answer(self, peer: int, tag: int, wanted_round: int, name: int) -> None:
-        part = self._on_host(name)
-        has_it = part is not None and wanted_round == self.round  # only a reader on another thread can be behind
-        self._channel.send(peer, "part", (tag, has_it))
-        if has_it:
+        part = self._on_host(name, wanted_round)
+        self._channel.send(peer, "part", (tag, part is not None))
+        if part is not None:
             self._channel.send_bytes(peer, tag, part.view(torch.uint8))
 
     def _on_answer(self, peer: int, answer: tuple[int, bool]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 
 from anyshard import guesses
 
@@ -14,6 +15,13 @@ class SlowPath:
     def __init__(self) -> None:
         self.model_bytes = 0
         self._gathered, self._steps, self._has_warned = 0, 0, False
+
+    def add_model(self, model: object, nbytes: int) -> None:
+        self._count(nbytes)
+        weakref.finalize(model, self._count, -nbytes)
+
+    def _count(self, nbytes: int) -> None:
+        self.model_bytes += nbytes
 
     def start_step(self) -> None:
         self._gathered, self._steps = 0, self._steps + 1

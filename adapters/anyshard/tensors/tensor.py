@@ -72,6 +72,8 @@ class GlobalView:
     #: It is a model's parameter or gradient itself, which must stay in its storage.
     is_fixed: bool = False
     formula: Formula | None = None
+    #: A later formula goes straight to the parameters, so no gradient passes through this tensor.
+    is_bypassed: bool = False
     #: Once it needs a place of its own in a graph, it stands for this plain tensor.
     plain: torch.Tensor | None = None
     gradient: torch.Tensor | None = None

@@ -21,8 +21,18 @@ _POINT_TO_POINT = {"isend": False, "send": False, "irecv": True, "recv": True}
 
 
 class _Transfer:
-    def __init__(self, work: Any, finish: Callable[[], None]) -> None:
-        self._work, self._finish = work, [finish]
+    def __init__(self, work: Any, finish: Callable[[], object], tensors: Sequence[torch.Tensor] = ()) -> None:
+        self._work, self._finish, self._tensors = work, [finish], tensors
+
+    def result(self) -> list[torch.Tensor]:
+        """Torch's would be the gathered copies."""
+        self.wait()
+        return list(self._tensors)
+
+    def get_future(self) -> Any:
+        future: Any = torch.futures.Future()
+        future.set_result(self.result())
+        return future
 
     def wait(self, *args: Any, **kwargs: Any) -> Any:
         result = self._work.wait(*args, **kwargs)
@@ -139,6 +149,8 @@ def run(
         return _Transfer(result, finish if _POINT_TO_POINT[name] else lambda: opened.clear())
     if hasattr(result, "is_completed"):  # a collective, which all ranks have started
         result.wait()
+        finish()
+        return _Transfer(result, tuple, tensors_in(args[:1], {}) or list(ours.values()))
     finish()
     return replaced(result, lambda plain: _as_result(plain, ours, opened, wholes), torch.Tensor)
 

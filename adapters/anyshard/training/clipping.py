@@ -38,12 +38,12 @@ def global_norm(
 
 @torch.no_grad()
 def clip_grad_norm(sharded: ShardedState, max_norm: float, order: float) -> torch.Tensor:
-    with sharded.together("clip_grad_norm_()"):
+    sharded.scheduler.finish_gradients(averages=True)
+    with sharded.together("clip_grad_norm_()", needs_gradients=True):
         return _clip(sharded, max_norm, order)
 
 
 def _clip(sharded: ShardedState, max_norm: float, order: float) -> torch.Tensor:
-    sharded.finish_gradients()
     gradients = [(param, gradient) for param in sharded.params if (gradient := read_grad(param.local)) is not None]
     sharded.announce("clip_grad_norm_()")
     norm = global_norm(sharded.topology, gradients, order)

@@ -11,7 +11,7 @@ import torch
 from anyshard.errors import ShardingError
 from anyshard.patching import Patches
 from anyshard.state import ShardedParam, as_global, find_param, sharded_states_among
-from anyshard.tensors.recipes import digest
+from anyshard.tensors.recipes import digest, spell
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
 from anyshard.versions.subclasses import means_missing_memory
 
@@ -73,7 +73,9 @@ def _on_shards(stock: Any) -> Any:
 
 def _step(optimizer: Any, step: Any) -> None:
     members = [each for group in optimizer.param_groups for each in group["params"]]
-    params = {each: param for each in members if (param := find_param(each)) and param.is_global}
+    params = {
+        each: param for each in members if (param := find_param(each)) and param.is_global and each is param.parameter
+    }
     states = sharded_states_among(params)
     for sharded in states:
         sharded.refuse_while_summoned("An optimizer")
@@ -85,11 +87,13 @@ def _step(optimizer: Any, step: Any) -> None:
     elif not ledgers:
         _step_on_shards(optimizer, step, params)
     else:
-        tensors = shard_state(optimizer)
+        tensors, ledger = shard_state(optimizer), ledgers.pop()
+        assert ledger is not None
         key = [(s.name, s.recipe.id) for s in (each._anyshard_view.cell.storage for each in (*params, *tensors))]
-        settings = [group["lr"] for group in optimizer.param_groups if isinstance(group["lr"], float)]
-        with ledgers.pop().together("optimizer.step()", digest((key, settings))) as is_alike:  # type: ignore[union-attr]
+        settings = [spell({k: v for k, v in group.items() if k != "params"}) for group in optimizer.param_groups]
+        with ledger.together("optimizer.step()", digest((key, settings))) as is_alike:
             if is_alike and all(map(storage_behind, tensors)):
+                ledger.expect_direct_writes(tensor._anyshard_view.cell.storage for tensor in tensors)
                 _step_on_shards(optimizer, step, params)
                 return
         step()  # the ranks have different optimizers, as under ZeRO

@@ -46,7 +46,8 @@ def from_pretrained(
 
     `model_class` defaults to the class that was saved. `dtype` is that of the stored weights. `prepare` gets the
     model before it is sharded and has values, and returns it, as to add adapters. `options` are those of
-    `ShardConfig`, of the hub, and of the model's configuration.
+    `ShardConfig`, of the hub, and of the model's configuration. Pass `parameters="global"` for the kind of
+    model that `anyshard.shard` gives.
     """
     config = ShardConfig(**{key: options.pop(key) for key in _SHARD_OPTIONS if key in options})
     team = topology.find_team(config)
