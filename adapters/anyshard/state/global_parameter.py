@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from anyshard.state.param import PARAM, ShardedParam, param_of
 from anyshard.state.sharded import ShardedState
-from anyshard.state.unsharded import UnshardedParameter, after_gather
+from anyshard.state.unsharded import UnshardedParameter
 from anyshard.tensors import dispatch, protocols, whole
 from anyshard.tensors.doors import guard_doors
 from anyshard.tensors.ledger import ledger_of
@@ -119,7 +119,6 @@ class GlobalWeight:
         return bool(self.hooks or self.later_hooks)
 
     def leaf(self) -> torch.Tensor:
-        after_gather([self._param])  # autograd's functions must take it for a plain leaf
         self._param.mirror()
         if self._sharded.ledger is not None:
             self._sharded.ledger.is_irregular = True

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from anyshard.tensors import whole
 from anyshard.tensors.dispatch import DESCRIBING
 from anyshard.tensors.recipes import name_of
 from anyshard.tensors.tensor import replaced
+from anyshard.versions.autograd import storage_of
 from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad, write_data
 from anyshard.versions.transforms import is_compiling, is_traced
 
@@ -70,6 +72,11 @@ class _Freed(UnshardedParameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            leaves: list[Any] = []
+            replaced((tuple(args), kwargs), leaves.append, _Freed)
+            with _as_plain_leaves(leaves):
+                return func(*args, **kwargs or {})
         if name_of(func) in _OF_THE_LEAF:
             with as_plain_tensors():
                 return func(*args, **kwargs or {})
@@ -85,6 +92,18 @@ class _Freed(UnshardedParameter):
         return repr(param_of(self).parameter)
 
 
+@contextlib.contextmanager
+def _as_plain_leaves(leaves: list[Any]) -> Iterator[None]:
+    for leaf in leaves:
+        leaf.__class__ = UnshardedParameter
+    try:
+        yield
+    finally:
+        for leaf in leaves:
+            with as_plain_tensors():
+                leaf.__class__ = UnshardedParameter if storage_of(leaf).size() else _Freed
+
+
 def before_free(params: Iterable[ShardedParam]) -> None:
     for param in params:
         if type(param.unsharded) is UnshardedParameter:
@@ -97,4 +116,4 @@ def before_free(params: Iterable[ShardedParam]) -> None:
 def after_gather(params: Iterable[ShardedParam]) -> None:
     for param in params:
         if type(param.unsharded) is _Freed:
-            param.unsharded.__class__ = UnshardedParameter
+            param.unsharded.__class__ = UnshardedParameter  # type: ignore[assignment]

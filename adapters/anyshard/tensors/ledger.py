@@ -364,7 +364,7 @@ class Ledger:
         self._server.since[name] = max(self._server.since.get(name, 0), self._server.round)
 
     def expect_direct_writes(self, storages: Iterable[GlobalStorage]) -> None:
-        self._server.since.update(dict.fromkeys((each.name for each in storages), math.inf))  # type: ignore[arg-type]
+        self._server.since.update(dict.fromkeys((each.name for each in storages), math.inf))  # type: ignore[arg-type, misc]
 
     def serve(self, storage: GlobalStorage) -> None:
         """Its part is the agreed value from now on."""
