@@ -17,7 +17,7 @@ _WRITEBACK_BYTES = 1 << 24
 
 
 @contextlib.contextmanager
-def _create(path: Path) -> Iterator[Callable[[bytes | memoryview], None]]:
+def _create(path: Path, stays_cached: bool) -> Iterator[Callable[[bytes | memoryview], None]]:
     started = 0
 
     def _write(data: bytes | memoryview) -> None:
@@ -26,7 +26,8 @@ def _create(path: Path) -> Iterator[Callable[[bytes | memoryview], None]]:
         if file.tell() - started >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
             # On Linux this sets the disk to work at once, so little is left for the last flush. It also frees the
             # pages that are written by now, and those are several times quicker to fill again than fresh ones.
-            os.posix_fadvise(file.fileno(), 0, file.tell(), os.POSIX_FADV_DONTNEED)
+            start = started if stays_cached else 0
+            os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
             started = file.tell()
 
     with path.open("xb") as file:
@@ -36,10 +37,12 @@ def _create(path: Path) -> Iterator[Callable[[bytes | memoryview], None]]:
 
 
 class Sink:
-    def __init__(self, path: Location) -> None:
+    def __init__(self, path: Location, stays_cached: bool = False) -> None:
         self.position = 0
         self._stack = contextlib.ExitStack()
-        self._write = self._stack.enter_context(_create(path) if isinstance(path, Path) else path.upload())
+        self._write = self._stack.enter_context(
+            _create(path, stays_cached) if isinstance(path, Path) else path.upload()
+        )
         self._stack.callback(self._wait)
         self._pool = self._stack.enter_context(concurrent.futures.ThreadPoolExecutor(1, "anyshard-write"))
         self._running: concurrent.futures.Future[None] | None = None

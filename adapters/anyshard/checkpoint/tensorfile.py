@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Mapping
 
 from anyshard.checkpoint.checksums import BLOCK_BYTES
-from anyshard.checkpoint.contents import StoredTensor
+from anyshard.checkpoint.contents import HeldTensor, StoredTensor
 from anyshard.checkpoint.dtypes import PACKED, SAFETENSORS_CODES
 from anyshard.checkpoint.sink import Sink
 from anyshard.checkpoint.storage import Location
@@ -50,7 +50,8 @@ def write_tensors(
     text = json.dumps({"__metadata__": {**(metadata or {}), "format": "pt"}, **header}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     written = [Written(8 + len(text) + start, []) for start in starts]
-    with Sink(path) as sink:
+    # A live model's save is often loaded again in the same job.
+    with Sink(path, stays_cached=all(isinstance(tensor, HeldTensor) for tensor in tensors.values())) as sink:
         sink.write(len(text).to_bytes(8, "little") + text)
         for index, part in stream(list(ordered.values())):
             sink.write(part)
