@@ -78,7 +78,7 @@ def _contents_of(saved: Saved, by_rank: list[Sections], hints: Hints) -> Content
     if (is_adapter or saved.drops_frozen) and hints.outline and not hints.select:
         absent = adapters.frozen_and_absent(contents.tensors, hints.outline, is_adapter)
         contents.omitted = list(dict.fromkeys(contents.omitted + absent))
-    if list(first.extra) == ["extra", "extra_by_rank"]:
+    if first.extra.keys() == {"extra", "extra_by_rank"}:
         contents.extras = list(first.extra["extra_by_rank"]) or [None]
     for key, problem in table.unresolved.items():
         unit = local.flat_unit(key)
