@@ -17,6 +17,7 @@ def sharding(backend, **given):
     return lambda module, **options: anyshard.shard(module, backend=backend, **given, **options)
 
 
+@torch.no_grad()
 def plain(value):
     """With every tensor copied to an ordinary one on the CPU, by way of Python's numbers."""
     if isinstance(value, torch.Tensor):
