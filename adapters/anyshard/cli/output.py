@@ -41,7 +41,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
-class _Log:
+class _ProgressLines:
     def __init__(self, action: str, total_bytes: int) -> None:
         self._action, self._total, self._done = action, total_bytes, 0
         self._lock, self._last = threading.Lock(), time.monotonic()
@@ -58,7 +58,7 @@ class _Log:
 def progress_bar(action: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
     """Gives a function that takes the bytes just done, on any thread. A terminal gets a bar, and a log gets lines."""
     if not sys.stderr.isatty():
-        yield _Log(action, total_bytes).advance
+        yield _ProgressLines(action, total_bytes).advance
         return
     from rich import progress
     from rich.console import Console

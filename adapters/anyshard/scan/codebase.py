@@ -19,7 +19,7 @@ _BACKEND_MODULE = re.compile(r"fairscale\b|torch\.distributed\.(fsdp|_composable
 _HINTS_OF_A_TRAP = ("clip_grad_norm", "GradScaler", "state_dict", "save_pretrained")
 
 
-class Target(NamedTuple):
+class Referent(NamedTuple):
     """What a name may stand for: a library's dotted path, or a top-level name in `source`."""
 
     path: str
@@ -40,7 +40,7 @@ class Codebase:
         self._modules = {key: source for source, key in reversed(self._keys.items())}  # x.py wins over x.pyi
         packages = {key for source, key in self._keys.items() if source.path.stem == "__init__"}
         self._import_roots = sorted({key[:-1] for key in packages if key[:-1] not in packages})
-        self._targets: dict[tuple[Scope, Chain], list[Target]] = {}
+        self._targets: dict[tuple[Scope, Chain], list[Referent]] = {}
         self._located: dict[tuple[Source, str], tuple[Source, Chain] | None] = {}
         #: The backends that a file shards with, and those that a top-level function wraps with.
         self._sharding: dict[Source, set[str]] = {}
@@ -54,13 +54,13 @@ class Codebase:
             self._survey()
             wanted = {each for each in (*self._importers(), *self._helpers()) if self._is_unread(each)}
 
-    def targets(self, source: Source, mention: Mention) -> list[Target]:
+    def targets(self, source: Source, mention: Mention) -> list[Referent]:
         key = (mention.place.scope, mention.chain)
         if key not in self._targets:
             self._targets[key] = list(dict.fromkeys(self._resolve(source, *key, set())))
         return self._targets[key]
 
-    def imported(self, source: Source, imported: Import) -> list[Target]:
+    def imported(self, source: Source, imported: Import) -> list[Referent]:
         return list(dict.fromkeys(self._follow(source, imported.path, set())))
 
     def symbols(self, source: Source, mention: Mention) -> list[Symbol]:
@@ -95,7 +95,7 @@ class Codebase:
                 if found and (level or found is not importer):
                     yield found, parts[length:]
 
-    def _resolve(self, source: Source, scope: Scope, chain: Chain, seen: set[Binding]) -> Iterator[Target]:
+    def _resolve(self, source: Source, scope: Scope, chain: Chain, seen: set[Binding]) -> Iterator[Referent]:
         top, length = self.outlines[source].scope, 2 if chain[0] == "self" else 1
         name, rest = ".".join(chain[:length]), chain[length:]
         bindings = scope.look_up(name)
@@ -105,10 +105,10 @@ class Codebase:
             yield from (each for each in starred if not each.symbol or each.symbol.is_listed)
             return
         if bindings is top.bindings.get(name):
-            yield Target(name, source)
+            yield Referent(name, source)
         yield from self._bound(source, bindings, rest, seen)
 
-    def _bound(self, source: Source, bindings: list[Binding], rest: Chain, seen: set[Binding]) -> Iterator[Target]:
+    def _bound(self, source: Source, bindings: list[Binding], rest: Chain, seen: set[Binding]) -> Iterator[Referent]:
         for binding in bindings:
             if binding in seen:
                 continue
@@ -119,22 +119,22 @@ class Codebase:
             else:
                 yield from self._through(source, binding, rest, seen)
 
-    def _through(self, source: Source, alias: Alias, rest: Chain, seen: set[Binding]) -> Iterator[Target]:
+    def _through(self, source: Source, alias: Alias, rest: Chain, seen: set[Binding]) -> Iterator[Referent]:
         for target in self._resolve(source, alias.scope, alias.chain + rest, seen):
             # After `strategy = ShardingStrategy.FULL_SHARD`, the variable is a value and not a name for the class.
             if not target.symbol or target.symbol.tail <= len(rest):
                 yield target._replace(is_subclass=target.is_subclass or alias.is_subclass)
 
-    def _follow(self, importer: Source, path: str, seen: set[Binding]) -> Iterator[Target]:
+    def _follow(self, importer: Source, path: str, seen: set[Binding]) -> Iterator[Referent]:
         found = None if path.partition(".")[0] in LIBRARIES else self.locate(importer, path)
         if found is None:
-            yield Target(path)
+            yield Referent(path)
             return
         source, chain = found
         if chain and source in self.outlines:
             yield from self._resolve(source, self.outlines[source].scope, chain, seen)
         elif chain:
-            yield Target(chain[0], source)
+            yield Referent(chain[0], source)
 
     def _survey(self) -> None:
         mentions = [(source, each) for source, outline in self.outlines.items() for each in outline.mentions]
@@ -189,7 +189,7 @@ class Codebase:
                 yield source
 
 
-def _symbols(targets: Iterable[Target]) -> list[Symbol]:
+def _symbols(targets: Iterable[Referent]) -> list[Symbol]:
     return list(dict.fromkeys(symbol for target in targets if (symbol := target.symbol)))
 
 

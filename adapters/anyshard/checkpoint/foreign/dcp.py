@@ -32,7 +32,7 @@ _ARCHIVE_BYTES, _MAX_VALUE_BYTES = 1 << 16, 1 << 28
 _UNPACKED_KEPT = 64
 
 
-class _Place(NamedTuple):
+class _ByteRange(NamedTuple):
     path: Location
     start: int
     size: int
@@ -47,13 +47,13 @@ class _Place(NamedTuple):
 
 
 #: By key and offsets. Without collectives, every rank that has an item saves it.
-_Places = dict[tuple[str, "Shape | None"], list[_Place]]
+_Places = dict[tuple[str, "Shape | None"], list[_ByteRange]]
 
 
 class _Chunk(StoredTensor):
     """An archive of one tensor. It is opened on first use, as a rank needs few of them."""
 
-    def __init__(self, shape: Shape, dtype_name: str, place: _Place, unpack: Callable[[_Chunk], View]) -> None:
+    def __init__(self, shape: Shape, dtype_name: str, place: _ByteRange, unpack: Callable[[_Chunk], View]) -> None:
         self.shape, self.dtype_name, self._place, self._unpack = shape, dtype_name, place, unpack
         self._lock = threading.Lock()
         self._view: View | None = None
@@ -133,7 +133,7 @@ def _add_places(places: _Places, folder: Location, storage: Any) -> None:
             )
         (start,), (size,) = as_shape([place["offset"]]), as_shape([place["length"]])
         key = f"{index.fields['fqn']:s}", None if offsets is None else size_of(offsets)
-        places.setdefault(key, []).append(_Place(path_of(place["relative_path"]), start, size, bool(transforms)))
+        places.setdefault(key, []).append(_ByteRange(path_of(place["relative_path"]), start, size, bool(transforms)))
 
 
 def _open_files(places: _Places, values: set[str]) -> dict[Location, dict[tuple[str, Shape], StoredTensor] | None]:
