@@ -162,11 +162,11 @@ def caller_keeps_records() -> bool:
     return sys._getframe(2).f_code.co_name in _BOOKKEEPING
 
 
-def users_line() -> tuple[str, int]:
-    """For a warning: the innermost line that is neither ours nor torch's."""
-    frame = sys._getframe(1)
+def users_line(frame: FrameType | None = None) -> tuple[str, int]:
+    """For a message: the innermost line that is neither ours nor torch's."""
+    frame = frame or sys._getframe(1)
     while frame.f_back and _is_within(
-        str(frame.f_globals.get("__name__")), ("anyshard", "torch", "copy", "contextlib")
+        str(frame.f_globals.get("__name__")), ("anyshard", "torch", "copy", "contextlib", "threading")
     ):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from anyshard.versions import groups
+
 from . import collectives, communicator, streams
 
 _METHODS = (
@@ -28,6 +30,15 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
 
     def __init__(self, store, rank, size, options):
         super().__init__(store, rank, size, timeout=options._timeout)
+
+    def abort(self):
+        """As NCCL's, it ends the calls that are under way."""
+        groups.close_connections(self)
+
+    def _group_start(self):
+        """Calls here do not wait for each other's kernels, so a batch of them is nothing special."""
+
+    _group_end = _group_start
 
     def _shutdown(self):
         """Old releases call this on NCCL's groups only. Gloo closes its sockets when it is dropped."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import uuid
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +12,11 @@ import torch
 import torch.distributed as dist
 
 from anyshard.ranks.rollcall import RollCall
+from anyshard.ranks.watchdog import Watchdog
 from anyshard.tracing import LOG
-from anyshard.versions import groups
+from anyshard.versions import gloo, groups
 
+NO_NETWORK = "gloo cannot connect the ranks. Set GLOO_SOCKET_IFNAME to an interface that all hosts share."
 _CALL = "ShardedModel()"
 _TIME_TO_CONNECT = datetime.timedelta(seconds=60)
 _BY_GROUP: weakref.WeakKeyDictionary[Any, Ballot] = weakref.WeakKeyDictionary()
@@ -25,19 +26,12 @@ class Ballot:
     def __init__(self, group: Any, device: torch.device, timeout: datetime.timedelta) -> None:
         # Weak, or this would keep the group alive past destroy_process_group().
         self._group: Any = weakref.proxy(group)
-        self._device = device
+        self._device, self._is_on_cpu_ranks = device, device.type == "cpu"
         self._options = dist.AllreduceOptions()  # type: ignore[attr-defined]
         self._options.reduceOp, self._options.timeout = dist.ReduceOp.MAX, timeout  # type: ignore[assignment]
 
-    def move_to_host(self, roll_call: RollCall) -> None:
-        """A job that runs on NCCL may have no network that gloo finds. It then votes on the GPU."""
-        try:
-            self._group, self._device = connect_hosts(roll_call), torch.device("cpu")
-        except ConnectionError as error:
-            warnings.warn(
-                f"anyshard: evaluation and find_unused_parameters will wait for the GPU at each unit. {error}",
-                stacklevel=2,
-            )
+    def move_to_host(self, group: Any) -> None:
+        self._group, self._device = group, torch.device("cpu")
 
     def maxima(self, values: Sequence[int]) -> list[int]:
         """The highest value that any rank has in each position."""
@@ -45,6 +39,8 @@ class Ballot:
             return list(values)
         LOG.debug("vote: %s", values)
         votes = torch.tensor(values, dtype=torch.int64, device=self._device)
+        if self._is_on_cpu_ranks:  # the group is the user's too
+            return gloo.exchange(votes, self._group, f"vote on {len(values)}").amax(0).tolist()
         self._group.allreduce([votes], self._options).wait()
         return votes.tolist()
 
@@ -57,18 +53,17 @@ def connect_hosts(roll_call: RollCall) -> Any:
     except RuntimeError as error:
         problem = str(error)
     if problem := next(filter(None, roll_call.exchange(_CALL, problem)), None):
-        raise ConnectionError(
-            f"gloo cannot connect the ranks. Set GLOO_SOCKET_IFNAME to an interface that all hosts share. {problem}"
-        )
+        raise ConnectionError(f"{NO_NETWORK} {problem}")
     return group
 
 
-def ballot_of(group: Any, device: torch.device, roll_call: RollCall) -> Ballot:
-    """Call it on all ranks of the group."""
-    if device.type == "cpu" or group.size() == 1:
+def ballot_of(group: Any, device: torch.device, roll_call: RollCall, watchdog: Watchdog) -> Ballot:
+    """Call it on all ranks of the group. GPU ranks that gloo cannot connect vote on the GPU."""
+    if device.type == "cpu" or watchdog.channel is None:
         return Ballot(group, device, groups.timeout_of(group, device))
     if group not in _BY_GROUP:
-        ballot = Ballot(group, device, groups.timeout_of(group, device))
-        ballot.move_to_host(roll_call)
+        ballot, hosts = Ballot(group, device, groups.timeout_of(group, device)), connect_hosts(roll_call)
+        ballot.move_to_host(hosts)
+        watchdog.cover(hosts)
         _BY_GROUP[group] = ballot
     return _BY_GROUP[group]

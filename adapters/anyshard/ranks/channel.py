@@ -1,7 +1,4 @@
-"""Messages between ranks that need no call on the other side: a thread on each rank listens, over a gloo group.
-
-A rank whose script has ended keeps listening until the others end too, since they may still need what it holds.
-"""
+"""Messages between ranks that need no call on the other side: a thread on each rank listens, over a gloo group."""
 
 from __future__ import annotations
 
@@ -25,7 +22,7 @@ _FOR_EVER = datetime.timedelta(days=365)
 # Most messages fit in one frame of this size, whose first eight bytes give their length.
 _FRAME = 256
 _FRAME_TAG, _REST_TAG, FIRST_FREE_TAG = 0, 1, 2
-_SECONDS_BETWEEN_PINGS = 1.0
+_SECONDS_BETWEEN_CHECKS = 0.1
 _SENDS_PER_SWEEP = 64
 
 
@@ -33,9 +30,11 @@ class Channel:
     def __init__(self, group: Any, ranks: tuple[int, ...], rank: int) -> None:
         self._group, self.ranks, self.rank, self.size = group, ranks, rank, len(ranks)
         #: By kind of message. They run on the listening thread, and must not wait.
-        self.handlers: dict[str, Callable[[int, Any], None]] = {"ping": _ignore, "leaving": self._on_leaving}
-        self._lost: str | None = None
-        self._is_closed = False
+        self.handlers: dict[str, Callable[[int, Any], None]] = {"leaving": self._on_leaving}
+        #: Why the ranks cannot go on, and whether this one has found that out by a broken connection.
+        self.problem: str | None = None
+        self.has_found_loss = False
+        self._is_closed = self._has_sent_stop = False
         self._process = os.getpid()
         self._sending = threading.Lock()
         self._sends: list[Any] = []
@@ -85,47 +84,60 @@ class Channel:
     def in_background(self, job: Callable[[], object]) -> None:
         self._jobs.put(job)
 
-    def wait(self, event: threading.Event, seconds: float) -> bool:
-        """Like `event.wait`, but a rank that has died ends it with an error."""
+    def wait(self, event: threading.Event, seconds: float, is_in_vain: Callable[[], object] = bool) -> bool:
+        """Like `event.wait`, but a problem ends it with an error."""
         deadline = time.monotonic() + seconds
-        while not event.wait(min(deadline - time.monotonic(), _SECONDS_BETWEEN_PINGS)):
-            if time.monotonic() >= deadline:
+        while not event.wait(min(deadline - time.monotonic(), _SECONDS_BETWEEN_CHECKS)):
+            self.check()
+            if time.monotonic() >= deadline or is_in_vain():
                 return False
-            self.tell_others("ping")
-            if not event.is_set():
-                self.check()
         return True
 
     def check(self) -> None:
+        if self.problem is not None:
+            raise ShardingError(self.problem)
         if self._is_closed:
             raise ShardingError(
                 "The other ranks have ended. Register exit handlers that use the model after anyshard.shard()."
             )
-        if self._lost is not None:
-            raise ShardingError(f"{self._lost} has died, and held a part of the model. See that rank's output.")
 
-    def tell_others(self, kind: str) -> None:
+    def tell_others(self, kind: str, body: Any = None) -> None:
         for peer in range(self.size):
             if peer != self.rank:
-                self.send(peer, kind)
+                self.send(peer, kind, body)
 
-    def close(self, with_others: bool) -> None:
-        """A thread that wakes while Python shuts down would abort the process. Only a message ends the listener."""
-        if with_others:
-            self.send((self.rank + 1) % self.size, "stop")
-        else:
-            self.tell_others("leaving")
-        self._threads[0].join(5 if with_others else 1)
+    def close(self, farewell: Any) -> None:
+        """A thread that wakes while Python shuts down would abort the process. Only a message ends a listener, so
+        one goes round all ranks.
+        """
+        self._pass_on_stop(farewell)
+        self._threads[0].join(5)
+        self._stop_working(5)
+
+    def abandon(self, problem: str) -> None:
+        """After a failure, of which the launcher must hear at once."""
+        self._has_sent_stop = True
+        self.tell_others("leaving", problem)
+        self._threads[0].join(1)
+        self._stop_working(0)
+
+    def _stop_working(self, seconds: float) -> None:
         with self._sending:
             self._sweep()
         self._is_closed = True
         self._jobs.put(None)
-        if not with_others:  # so that no send stays under way
-            groups.close_connections(self._group)
+        self._threads[1].join(0 if self._threads[0].is_alive() else seconds)
+        groups.close_connections(self._group)  # so that no send stays under way
         self._threads[1].join(5)
 
-    def _on_leaving(self, peer: int, _: None) -> None:
-        self._lost = self._lost or f"Rank {self.ranks[peer]}"
+    def _pass_on_stop(self, farewell: Any) -> None:
+        with self._sending:
+            has_sent, self._has_sent_stop = self._has_sent_stop, True
+        if not has_sent:
+            self.send((self.rank + 1) % self.size, "stop", farewell)
+
+    def _on_leaving(self, peer: int, problem: str) -> None:
+        self.problem = self.problem or problem
         self.send(peer, "stop")
 
     def _sweep(self) -> None:
@@ -137,7 +149,9 @@ class Channel:
         try:
             yield
         except RuntimeError:
-            self._lost = self._lost or ("Another rank" if peer is None else f"Rank {self.ranks[peer]}")
+            if self.problem is None and not self._has_sent_stop:
+                rank = "Another rank" if peer is None else f"Rank {self.ranks[peer]}"
+                self.has_found_loss, self.problem = True, f"{rank} has died. See that rank's output."
 
     def _listen(self) -> None:
         memory = bytearray(_FRAME)
@@ -151,6 +165,8 @@ class Channel:
                     self._group.recv([torch.frombuffer(rest, dtype=torch.uint8)], peer, _REST_TAG).wait(_FOR_EVER)
                 kind, body = pickle.loads(memory[8:] + rest)
                 self.handlers[kind](peer, body)
+                if kind == "stop":
+                    self._pass_on_stop(body)
                 if kind in ("stop", "leaving"):
                     return
 
@@ -158,10 +174,6 @@ class Channel:
         while (job := self._jobs.get()) is not None:
             job()
             del job  # it may hold a tensor
-
-
-def _ignore(peer: int, body: None) -> None:
-    pass
 
 
 def _finish_sends(sends: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Runs a function when this rank's script has ended, however it was started, and tells it whether that failed."""
+"""Runs a function when this rank's script has ended, however it was started, and tells whether that failed."""
 
 from __future__ import annotations
 
@@ -12,13 +12,12 @@ from typing import Callable, NoReturn
 
 from anyshard.patching import Patches
 from anyshard.ranks.channel import THREAD_PREFIX
-from anyshard.versions import groups
 
 _statuses: list[object] = []
 
 
 @functools.cache
-def _watch_exit_status() -> None:
+def watch_exit_status() -> None:
     """Python tells no exit handler the status. torch's `spawn` ends a rank that has raised with `sys.exit(1)`."""
     stock = sys.exit
 
@@ -29,16 +28,16 @@ def _watch_exit_status() -> None:
     Patches().set(sys, "exit", exit)
 
 
-def at_end(leave: Callable[[bool], None]) -> None:
+def has_failed() -> bool:
+    return hasattr(sys, "last_value") or any(_statuses)
+
+
+def at_end(leave: Callable[[], None]) -> None:
     process = os.getpid()
-    _watch_exit_status()
 
     def end() -> None:
         if os.getpid() == process:
-            has_failed = hasattr(sys, "last_value") or any(_statuses)
-            if not has_failed:
-                groups.hang_up()
-            leave(has_failed)
+            leave()
 
     def end_after_other_threads() -> None:
         threading.main_thread().join()

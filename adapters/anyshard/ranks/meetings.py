@@ -7,8 +7,6 @@ alone are let go, the least urgent first.
 from __future__ import annotations
 
 import collections
-import contextlib
-import datetime
 import enum
 import math
 import pickle
@@ -18,12 +16,15 @@ from typing import Any, NamedTuple
 
 from anyshard.errors import ShardingError, name_ranks
 from anyshard.ranks.channel import Channel
+from anyshard.ranks.watchdog import MOST_ASKED, Wait, Watchdog
 from anyshard.tracing import LOG
 
 #: The longest that a rank waits for company which it can do without.
 PATIENCE = 2.0
 # After waiting in vain, it spends at most this share of its time on waiting again.
 _SHARE_FOR_WAITING = 0.1
+# Past the timeout, the seconds in which the first rank must answer.
+_FOR_THE_REFEREE = 10.0
 
 
 class Urgency(enum.IntEnum):
@@ -83,22 +84,23 @@ class _Referee:
             del self._waiting[rank]
             self._channel.send(rank, "verdict", verdict)
 
-    def _whereabouts(self) -> str:
+    def _whereabouts(self) -> tuple[str, list[int]]:
+        """Where the ranks wait, and a few of those that do not."""
         ranks = self._channel.ranks
         places = [f"{name_ranks(ranks[each] for each in at)} at {point.call}" for point, at in self._at.items()]
         missing = [rank for index, rank in enumerate(ranks) if index not in self._waiting]
-        return "; ".join([*places, *[f"{name_ranks(missing)} elsewhere"] * bool(missing)])
+        return "; ".join([*places, *[f"{name_ranks(missing)} elsewhere"] * bool(missing)]), missing[:MOST_ASKED]
 
 
 class Meetings:
-    def __init__(self, channel: Channel, timeout: float) -> None:
-        self._channel, self.timeout = channel, timeout
+    def __init__(self, watchdog: Watchdog, channel: Channel, timeout: float) -> None:
+        self._watchdog, self._channel, self.timeout = watchdog, channel, timeout
         self._referee = _Referee(channel) if channel.rank == 0 else None
         self._answered, self._verdict = threading.Event(), tuple[Any, ...]()
         self._last_in_vain = -math.inf
         channel.handlers["verdict"] = self._hear
         # It may overtake the verdict that caused it.
-        channel.handlers["stop"] = lambda peer, _: self._hear(peer, ("together", [pickle.dumps(None)]))
+        channel.handlers["stop"] = lambda peer, _: self._hear(peer, ("together", [pickle.dumps((0, None))]))
 
     def _hear(self, peer: int, verdict: Any) -> None:
         self._verdict = verdict
@@ -106,6 +108,30 @@ class Meetings:
 
     def meet(self, point: Point, report: Any = None) -> list[Any] | None:
         """The ranks' reports, or only one if they are equal. None if this rank must manage alone."""
+        with self._watchdog.waiting(point.call) as wait:
+            outcome, details = self._attend(point, (self._watchdog.digest, report), wait)
+        LOG.debug("meeting at %s: %s", point.call, outcome)
+        if outcome == "together":
+            digests, reports = zip(*map(pickle.loads, details))
+            if len(set(digests)) > 1:
+                raise self._watchdog.refuse_other_trails(point.call)
+            self._watchdog.note_refusal(None)
+            return list(reports)
+        if outcome == "absent":
+            self._last_in_vain = time.monotonic()
+        if point.urgency >= Urgency.REQUIRED:
+            places, missing = details
+            waited = f" within {self.timeout:g} seconds" if outcome == "absent" and not wait.obstacle else ""
+            message = (
+                f"{point.call} must be called on every rank, and was not{waited}: {places}.{wait.obstacle}"
+                f"{self._watchdog.whereabouts(missing)} Move it out of any `if rank == 0`. If a rank skips a batch, "
+                "all must skip it."
+            )
+            self._watchdog.note_refusal(message)
+            raise ShardingError(message)
+        return None
+
+    def _attend(self, point: Point, report: Any, wait: Wait) -> tuple[Any, ...]:
         channel, is_required = self._channel, point.urgency >= Urgency.REQUIRED
         channel.check()
         self._answered.clear()
@@ -113,28 +139,20 @@ class Meetings:
         patience = min(PATIENCE, _SHARE_FOR_WAITING * (time.monotonic() - self._last_in_vain))
         if is_required or point.urgency == Urgency.TRAINING:
             patience = self.timeout if is_required else PATIENCE
-        if not channel.wait(self._answered, patience):
+        if not channel.wait(self._answered, patience, lambda: wait.obstacle):
             channel.send(0, "withdraw", False)
-            if not channel.wait(self._answered, self.timeout):
+            if not channel.wait(self._answered, 0 if is_required else self.timeout, lambda: wait.obstacle):
                 channel.send(0, "withdraw", True)
-                channel.wait(self._answered, math.inf)
-        outcome, details = self._verdict
-        LOG.debug("meeting at %s: %s", point.call, outcome)
-        if outcome == "together":
-            return [pickle.loads(each) for each in details or ()]
-        if outcome == "absent":
-            self._last_in_vain = time.monotonic()
-        if is_required:
-            waited = f" within {self.timeout:g} seconds" if outcome == "absent" else ""
-            raise ShardingError(
-                f"{point.call} must be called on every rank, and was not{waited}: {details}. Move it out of any "
-                "`if rank == 0`. If a rank skips a batch, all must skip it."
-            )
-        return None
+                if not channel.wait(self._answered, _FOR_THE_REFEREE):
+                    first = self._watchdog.whereabouts(channel.ranks[:1])
+                    self._watchdog.declare(f"{point.call} has waited {self.timeout:g} seconds in vain.{first}")
+                    channel.check()
+        return self._verdict
 
-    def leave(self, timeout: datetime.timedelta, has_failed: bool) -> None:
-        """At the end of the script. After a failure the launcher must hear of it at once."""
-        has_company, self.timeout = False, max(self.timeout, timeout.total_seconds())
-        with contextlib.suppress(ShardingError):
-            has_company = not has_failed and self.meet(Point(Urgency.EXIT, "the end of the script")) is not None
-        self._channel.close(has_company)
+    def linger(self, timeout: float) -> bool:
+        """At the end of the script, since the others may still need what this rank holds."""
+        self.timeout = max(self.timeout, timeout)
+        try:
+            return self.meet(Point(Urgency.EXIT, "the end of the script")) is not None
+        except ShardingError:
+            return False

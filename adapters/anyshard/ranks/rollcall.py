@@ -16,9 +16,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from anyshard.errors import ShardingError, name_ranks
+from anyshard.ranks.watchdog import MOST_ASKED, Wait, Watchdog
 from anyshard.versions import groups
 
 _PENDING, _PRESENT, _ABANDONED, _FAILED = "pending", "present", "abandoned:", "failed:"
+_OTHER_TRAILS = _FAILED + "The ranks are out of step."
 
 # Counted per set of ranks, not per model, so that ranks calling different models are told so.
 _ROUNDS: collections.Counter[str] = collections.Counter()
@@ -31,10 +33,15 @@ class RollCall:
         # torchrun keeps its store when it restarts the ranks.
         self._prefix = f"anyshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{team}/{channel}"
         self._store = groups.default_store()
+        #: From the first model of these ranks on.
+        self.watchdog: Watchdog | None = None
+        self._is_main = channel == "main"
 
     def on_channel(self, channel: str) -> RollCall:
         """A roll call with rounds of its own, for use in another thread."""
-        return RollCall(self.ranks, self.rank, self.timeout, channel)
+        other = RollCall(self.ranks, self.rank, self.timeout, channel)
+        other.watchdog = self.watchdog
+        return other
 
     def meet(self, call: str, failure: BaseException | None = None, advice: str = "") -> None:
         """Wait for every rank. If one brings a `failure`, all raise it."""
@@ -62,7 +69,7 @@ class RollCall:
         if len(self.ranks) == 1:
             return [value]
         slot = self._meet(call, None, json.dumps(value), "")
-        with _needing_the_store():
+        with self._needing_the_store():
             values = [json.loads(self._store.get(f"{slot}/{rank}")) for rank in ranks]
         self.meet(call)  # the store may live in a rank that exits right after this
         return values
@@ -70,7 +77,9 @@ class RollCall:
     def _meet(self, call: str, failure: BaseException | None, payload: str | None, advice: str) -> str:
         verdict = _PRESENT if failure is None else _FAILED + _describe(call, failure)
         slot = f"{self._prefix}/value"
-        with _needing_the_store():
+        watchdog = self.watchdog if self._is_main else None
+        waiting = contextlib.nullcontext(Wait(call)) if watchdog is None else watchdog.waiting(call)
+        with waiting as wait, self._needing_the_store():
             while len(self.ranks) > 1:
                 _ROUNDS[self._prefix] += 1
                 key = f"{self._prefix}/{_ROUNDS[self._prefix]}"
@@ -78,20 +87,28 @@ class RollCall:
                 if not self._verdict(key).startswith(_ABANDONED):
                     if payload is not None:
                         self._store.set(f"{slot}/{self.rank}", payload)
-                    verdict = self._attend(key, call, failure, advice)
+                    verdict = self._attend(key, wait, failure, advice, watchdog.digest if watchdog else 0)
                     break
+        if watchdog is not None and verdict == _OTHER_TRAILS:
+            raise _known_to_all(watchdog.refuse_other_trails(call))
+        if watchdog is not None:
+            watchdog.note_refusal(verdict.split(":", 1)[1] if verdict.startswith(_ABANDONED) else None)
         if verdict != _PRESENT:
             if isinstance(failure, ShardingError):
                 raise _known_to_all(failure)
             raise _known_to_all(ShardingError(verdict.split(":", 1)[1])) from failure
         return slot
 
-    def _attend(self, key: str, call: str, failure: BaseException | None, advice: str) -> str:
-        store, me = self._store, self.ranks[self.rank]
+    def _attend(self, key: str, wait: Wait, failure: BaseException | None, advice: str, trail: int) -> str:
+        store, me, call = self._store, self.ranks[self.rank], wait.call
+        if problem := self._problem():
+            return _ABANDONED + problem
         store.set(f"{self._prefix}/seen/{self.rank}", key)
-        first, first_call = store.compare_set(f"{key}/call", "", f"{me} {call}").decode().split(" ", 1)
-        problem = ""
-        if first_call != call:
+        arrival = store.compare_set(f"{key}/call", "", f"{me} {trail} {call}").decode()
+        first, first_trail, first_call = arrival.split(" ", 2)
+        if first_trail != str(trail):
+            store.set(f"{key}/problem", _OTHER_TRAILS)
+        elif first_call != call:
             problem = (
                 f"Rank {first} called {first_call} while rank {me} called {call}. All ranks must make the same calls."
             )
@@ -105,13 +122,19 @@ class RollCall:
         deadline, pause = time.monotonic() + self.timeout, 3e-4
         # Polled: on old torch a store's own wait breaks the connection when it times out.
         while (verdict := self._verdict(key)) == _PENDING:
-            if time.monotonic() > deadline:
-                self._decide(key, _ABANDONED + self._name_missing(key, call, advice))
+            if problem := self._problem():
+                self._decide(key, _ABANDONED + problem)
+            elif time.monotonic() > deadline or wait.obstacle:
+                self._decide(key, _ABANDONED + self._name_missing(key, wait, advice))
             time.sleep(pause)
             pause = min(pause * 1.3, 0.05)
         if verdict.startswith(_FAILED):
             self._wait_until_all_know(key)
         return verdict
+
+    def _problem(self) -> str | None:
+        """Another thread's calls go on after the script's end."""
+        return None if self.watchdog is None else self.watchdog.problem(counts_endings=self._is_main)
 
     def _forget_previous_round(self) -> None:
         """Every rank is past it. Without this the store would grow for as long as the run lasts."""
@@ -133,25 +156,28 @@ class RollCall:
     def _decide(self, key: str, verdict: str) -> None:
         self._store.compare_set(f"{key}/verdict", _PENDING, verdict)
 
-    def _name_missing(self, key: str, call: str, advice: str) -> str:
+    def _name_missing(self, key: str, wait: Wait, advice: str) -> str:
         missing = [
             rank
             for index, rank in enumerate(self.ranks)
             if self._store.compare_set(f"{self._prefix}/seen/{index}", "", "never").decode() != key
         ]
+        waited = "" if wait.obstacle else f" within {self.timeout:g} seconds"
+        places = self.watchdog.whereabouts(missing[:MOST_ASKED]) if self.watchdog else ""
+        advice = advice or f"Move it out of any `if rank == 0`{', or raise the timeout option' * bool(waited)}."
         return (
-            f"{call} must be called on every rank, but {name_ranks(missing)} did not call it within "
-            f"{self.timeout:g} seconds. {advice or 'Move it out of any `if rank == 0`, or raise the timeout option.'}"
+            f"{wait.call} must be called on every rank, but {name_ranks(missing)} did not call it{waited}."
+            f"{wait.obstacle}{places} {advice}"
         )
 
-
-@contextlib.contextmanager
-def _needing_the_store() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        lost = ShardingError("Lost contact with the other ranks. One of them has exited: see its output.")
-        raise _known_to_all(lost) from error
+    @contextlib.contextmanager
+    def _needing_the_store(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            cause = self.watchdog and self.watchdog.explanation()
+            lost = ShardingError(cause or "Lost contact with the other ranks. One of them has exited: see its output.")
+            raise _known_to_all(lost) from error
 
 
 def _known_to_all(error: ShardingError) -> ShardingError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import datetime
 import math
@@ -10,6 +11,7 @@ import os
 import socket
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,7 +19,10 @@ import torch.distributed as dist
 
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
+from anyshard.ranks.ballot import connect_hosts
+from anyshard.ranks.channel import Channel
 from anyshard.ranks.rollcall import RollCall
+from anyshard.ranks.watchdog import Watchdog, watchdog_of
 from anyshard.tracing import LOG
 from anyshard.versions import groups
 
@@ -91,15 +96,34 @@ class Team:
             return
         sent = tensor.detach().to(device).contiguous()
         LOG.debug("broadcast from rank %d: %d elements", self.ranks[source], sent.numel())
-        dist.broadcast(sent.view(-1).view(torch.uint8), self.ranks[source], group=self.group)
+        with self.explaining("exchange a tensor"):
+            dist.broadcast(sent.view(-1).view(torch.uint8), self.ranks[source], group=self.group)
         if sent.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(sent)
 
     def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         if self.size > 1:
             LOG.debug("all-reduce over %d ranks: %d elements", self.size, tensor.numel())
-            groups.all_reduce(tensor, op, self.group)
+            with self.explaining("reduce a tensor"):
+                groups.all_reduce(tensor, op, self.group)
         return tensor
+
+    @contextlib.contextmanager
+    def explaining(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.explain(error, action)
+            raise
+
+    def explain(self, error: RuntimeError, action: str) -> None:
+        """Raises a clearer error if a collective has failed because of another rank."""
+        if groups.means_lost_peer(error) and not isinstance(error, ShardingError):
+            watchdog = watchdog_of(self.group)
+            raise ShardingError(
+                (watchdog and watchdog.explanation())
+                or f"Another rank did not {action} with this one: see that rank's output. The transport said: {error}"
+            ) from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +135,7 @@ class Topology:
     shard: Team
     replicas: Team
     roll_call: RollCall
+    watchdog: Watchdog
 
 
 def find_team(config: ShardConfig) -> Team:
@@ -134,7 +159,22 @@ def roll_call_of(team: Team, config: ShardConfig) -> RollCall:
     """By default it gives up before the group's collectives do, since NCCL then ends the job without saying why."""
     patience = _OF_THE_GROUPS_TIMEOUT * groups.timeout_of(team.group).total_seconds()
     is_default = config.timeout == ShardConfig.timeout
-    return RollCall(team.ranks, team.rank, min(config.timeout, patience) if is_default else config.timeout)
+    roll_call = RollCall(team.ranks, team.rank, min(config.timeout, patience) if is_default else config.timeout)
+    roll_call.watchdog = watchdog_of(team.group)
+    return roll_call
+
+
+def _start_watchdog(team: Team, roll_call: RollCall) -> Watchdog:
+    """A job that runs on NCCL may have no network that gloo finds."""
+    try:
+        return Watchdog(team.group, Channel(connect_hosts(roll_call), team.ranks, team.rank) if team.size > 1 else None)
+    except ConnectionError as error:
+        warnings.warn(
+            "anyshard: a rank that dies or falls out of step will be noticed late, and evaluation and "
+            f"find_unused_parameters will wait for the GPU at each unit. {error}",
+            stacklevel=2,
+        )
+        return Watchdog(team.group, None)
 
 
 def find_device(config: ShardConfig, team: Team, module: torch.nn.Module) -> torch.device:
@@ -172,10 +212,11 @@ def find_shard_size(config: ShardConfig, team: Team, roll_call: RollCall) -> int
 
 def arrange(team: Team, shard_size: int, device: torch.device, roll_call: RollCall) -> Topology:
     alone = Team.of(None)
+    watchdog = roll_call.watchdog = watchdog_of(team.group) or _start_watchdog(team, roll_call)
     if shard_size == team.size:
-        return Topology(device, team, team, alone, roll_call)
+        return Topology(device, team, team, alone, roll_call, watchdog)
     if shard_size == 1:
-        return Topology(device, team, alone, team, roll_call)
+        return Topology(device, team, alone, team, roll_call, watchdog)
     splits = _SPLITS.setdefault(team.group, {})
     if shard_size not in splits:
         rows = [team.ranks[start : start + shard_size] for start in range(0, team.size, shard_size)]
@@ -184,4 +225,6 @@ def arrange(team: Team, shard_size: int, device: torch.device, roll_call: RollCa
             groups.split(team.group, list(zip(*rows)), device),
         )
     shard, replicas = splits[shard_size]
-    return Topology(device, team, Team.of(shard), Team.of(replicas), roll_call)
+    watchdog.cover(shard)
+    watchdog.cover(replicas)
+    return Topology(device, team, Team.of(shard), Team.of(replicas), roll_call, watchdog)

@@ -17,6 +17,7 @@ from anyshard.errors import ShardingError, some_of
 from anyshard.runtime import company
 from anyshard.runtime.calls import Call
 from anyshard.runtime.collectives import Collectives
+from anyshard.runtime.company import Company
 from anyshard.runtime.handle import Handle
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
@@ -48,7 +49,10 @@ class Backward:
         self._pinned: set[Handle] = set()
         self._pins_are_spent = False
         self._finisher: weakref.ref[Any] | None = None
-        self._is_full = True
+        self._is_full, self._owes_gradients = True, False
+        #: Since the last pass, all ranks have run a training forward of the wrapper together.
+        self.follows_joint_forward = False
+        self._reached: set[Company] = set()
         self._has_pending = False
         self._own: dict[ShardedParam, None] = {}
         self._has_warned = False
@@ -98,7 +102,8 @@ class Backward:
             self._take_back_own()
         found = company.for_backward(self._sharded, "backward()", is_optional=not self._is_full)
         finisher = functools.partial(Backward._finish, self)
-        self._finisher = weakref.ref(finisher)  # it dies with a pass that fails
+        self._finisher = weakref.ref(finisher, self._note_failure)  # it dies with a pass that fails
+        self._owes_gradients = self._is_full and found is not Company.ALONE
         after_backward(finisher)
         self._collectives.order.open_backward(finisher, (self.syncs, self._is_full, self._has_pending))
         self._collectives.order.note_company(found)
@@ -108,6 +113,7 @@ class Backward:
     def recover(self) -> None:
         """Forget a pass that an exception cut short, such as running out of memory."""
         if self._finisher is not None:
+            self._note_failure()
             self._collectives.order.abandon(self._finisher() or self)
             self._finisher = None
             self._collectives.streams.wait_for_reductions()
@@ -117,6 +123,12 @@ class Backward:
                 for param in handle.params:
                     write_grad(param.unsharded, None)
             self._active.clear()
+
+    def _note_failure(self, _: object = None) -> None:
+        """Some gradients have been averaged and others not, which is safe only if all ranks have failed alike."""
+        if self._owes_gradients:
+            self._owes_gradients = False
+            self._sharded.topology.watchdog.record_failure("backward()")
 
     def unpin(self, spent_only: bool = False) -> None:
         if self._pinned and (self._pins_are_spent or not spent_only):
@@ -173,6 +185,7 @@ class Backward:
             self._begin(call.parent)
         elif call.parent is None and not call.is_recomputed:
             call.method.is_routine = True
+            self._reached.add(call.company)
         left = [] if call.is_recomputed else [other for other in self._active if other.order > call.order]
         self._active.append(call)
         for handle in call.handles:
@@ -227,7 +240,16 @@ class Backward:
         finisher, self._finisher = self._finisher and self._finisher(), None
         if self._is_full:
             self._pins_are_spent = not torch.is_grad_enabled()
-        self._flush(finisher or self, self.syncs)
+        try:
+            self._flush(finisher or self, self.syncs)
+        except BaseException:
+            self._note_failure()
+            raise
+        if self._owes_gradients:
+            if self.follows_joint_forward and self._reached == {Company.ALONE}:
+                self._sharded.topology.watchdog.record("skip the backward of a batch", is_collective=False)
+            self._owes_gradients = self.follows_joint_forward = False
+        self._reached.clear()
         self.passes += 1
         self.awaited.clear()
         self._warn_of_zeros()

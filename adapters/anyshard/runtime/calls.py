@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 from torch import nn
 
+from anyshard.runtime.company import Company
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.unit import Unit
 
@@ -28,6 +29,8 @@ class Method:
     is_routine: bool = False
     #: It sets weights, and needs them in full precision.
     is_initialiser: bool = False
+    #: It is the call of the wrapper itself, and not of its module.
+    is_wrappers: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +44,7 @@ class Call:
     is_recomputed: bool
     #: The flat parameters that it used, in order.
     handles: dict[Handle, None] = dataclasses.field(default_factory=dict)
+    company: Company = Company.UNKNOWN
     is_running: bool = True
     is_in_graph: bool = False
     #: The call that ended just before this one, whose backward should come next.

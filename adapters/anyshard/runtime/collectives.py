@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+import torch
+
 from anyshard import tracing
 from anyshard.errors import ShardingError
 from anyshard.ranks.ballot import ballot_of
@@ -14,7 +16,7 @@ from anyshard.runtime.order import order_of
 from anyshard.runtime.streams import CpuStreams, CudaStreams
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
-from anyshard.versions import groups
+from anyshard.versions import gloo
 from anyshard.versions.autograd import outside_autograd
 
 
@@ -26,7 +28,7 @@ class Collectives:
         self.handle_of = {param: handle for handle in self.handles for param in handle.params}
         on_gpu = topology.device.type == "cuda"
         self.streams = CudaStreams(topology.device, config.limit_all_gathers) if on_gpu else CpuStreams()
-        self.ballot = ballot_of(topology.everyone.group, topology.device, topology.roll_call)
+        self.ballot = ballot_of(topology.everyone.group, topology.device, topology.roll_call, topology.watchdog)
         self.order = order_of(topology)
         self.number = self.order.enrol(self, always_votes=config.find_unused_parameters)
         #: In this backward pass, the weights that got a zero gradient, and those that got a real one.
@@ -101,7 +103,10 @@ class Collectives:
         with self._communicating("reduce", handle), self._traced("reduce", handle):
             self._keep_edits(handle)
             gradients, used = handle.take_gradients(self.streams.gradient_buffer(handle), is_mine)
-            receivers = self._receivers(handle, used)
+            receivers, everyone = self._receivers(handle, used), self.topology.everyone
+            if handle.layout.shard_size < everyone.size and self.topology.device.type == "cpu":
+                # gloo's own all-reduce follows, which would pair up with any other.
+                gloo.exchange(torch.zeros(1, device="cpu"), everyone.group, f"line up {self.number} {handle.index}")
             handle.before_free()
             handle.is_unsharded = False
             self.streams.reduce(handle, gradients, receivers)
@@ -145,17 +150,21 @@ class Collectives:
 
     def describe(self, wish: int) -> str:
         handle, reduces = self._meaning(wish)
-        return f"{'reduce' if reduces else 'gather'} {handle.label}"
+        if reduces:
+            return f"reduce the gradients of {handle.label}"
+        return f"gather {handle.label} for {'forward' if wish < 2 * len(self.handles) else 'backward'}"
 
     @contextlib.contextmanager
     def _communicating(self, action: str, handle: Handle) -> Iterator[None]:
+        watchdog, token = self.topology.watchdog, gloo.purpose.set(f"{action} {self.number} {handle.index}")
         try:
-            with outside_autograd():
+            with outside_autograd(), watchdog.communicating:
                 yield
-        except RuntimeError as error:
-            if not groups.means_lost_peer(error):
-                raise
-            raise ShardingError(
-                f"Another rank did not {action} {handle.label} with this one: see that rank's output. If ranks run "
-                f"different units, pass find_unused_parameters=True. The transport said: {error}"
-            ) from error
+        except BaseException as error:
+            if isinstance(error, RuntimeError):
+                self.topology.everyone.explain(error, f"{action} {handle.label}")
+            if self.order.company is not Company.ALONE and not isinstance(error, ShardingError):
+                watchdog.record_failure(f"the call to {action} {handle.label}", error)
+            raise
+        finally:
+            gloo.purpose.reset(token)

@@ -87,14 +87,19 @@ class Runtime(Scheduler):
         found = Company.UNKNOWN if order.is_open else company.for_forward(self.sharded, method.label, key)
         order.open(call, method.label, key, self._is_routine)
         order.note_company(found)
+        call.company = order.company
         if records:
             order.note_forward()
         try:
             result = self._run_call(call, args, kwargs)
-        except BaseException:
+        except BaseException as error:
+            self.sharded.topology.watchdog.note_mishap(method.label, error)
             order.abandon(call)
             raise
         order.close(call, self.collectives)
+        self.backward.follows_joint_forward |= (
+            found is Company.ALL and method.is_wrappers and call.is_in_graph and self.root.training
+        )
         if not method.is_routine:  # it may have kept what `parameters()` gave it
             for param in (param for handle in call.handles for param in handle.params):
                 retire(param.unsharded)
@@ -226,6 +231,9 @@ class Runtime(Scheduler):
             self.collectives.handle_of[param].expect_edit()
         self.collectives.streams.wait_for_uploads()
         self._expect_shard_edits()
+
+    def note_step(self) -> None:
+        self.collectives.order.note_step()
 
     def start_gradients(self) -> None:
         self.backward.start()

@@ -62,8 +62,10 @@ class Installed:
             if name != "forward" and module is not root:
                 self._install(module, name, getattr(module, name), config.cast_inputs in ("all", "units"))
         casts = config.cast_inputs in ("all", "root")
+        method = self._describe(root, "forward", root.__call__, casts)
+        method.is_wrappers = True
         #: Calls the root with its hooks inside our call, since those may compute with weights.
-        self.call_root = self._front(self._describe(root, "forward", root.__call__, casts))
+        self.call_root = self._front(method)
 
     def method(self, name: str, bound: Any) -> Function:
         """A method of the root. It is kept, for what we learn about it."""

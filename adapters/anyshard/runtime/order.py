@@ -18,13 +18,15 @@ from typing import Any, Protocol
 from anyshard.errors import ShardingError
 from anyshard.ranks.ballot import Ballot
 from anyshard.ranks.topology import Topology
+from anyshard.ranks.trail import out_of_step
+from anyshard.ranks.watchdog import Watchdog
 from anyshard.runtime.company import Company
-from anyshard.versions import groups
 
 #: The wish of a rank that needs nothing more. Lower wishes are served first.
 _DONE = 1 << 62
 _WISHES_PER_MEMBER = 1 << 24
 _MAX_REMEMBERED = 100_000
+_BACKWARD = "backward()"
 
 _ON_EVERY_RANK = (
     "Every rank must call the model equally often. For uneven batches, or work on one rank, put all ranks inside "
@@ -43,7 +45,9 @@ class Member(Protocol):
 
 
 class CollectiveOrder:
-    def __init__(self) -> None:
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog, self._has_stepped = watchdog, False
+        self._actions: dict[int, str] = {}
         self._members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._always_votes = False
@@ -86,7 +90,7 @@ class CollectiveOrder:
             self._forwards[self._key] = None
 
     def open_backward(self, owner: object, key: Any) -> None:
-        self.open(owner, "backward()", (key, *self._forwards), is_routine=True)
+        self.open(owner, _BACKWARD, (key, *self._forwards), is_routine=True)
         self._forwards.clear()
 
     def abandon(self, owner: object) -> None:
@@ -97,6 +101,14 @@ class CollectiveOrder:
         is_expected = self._has_joined or self._is_routine or self.company is Company.ALL
         if not self._owners and is_expected and self.company is not Company.ALONE:
             self._wait_for(_DONE, member)
+        if self._has_stepped:
+            self.note_step()
+
+    def note_step(self) -> None:
+        """A rank that skips an optimizer step leaves its shards behind. Within a sequence it has no fixed place."""
+        self._has_stepped = self.is_open
+        if not self._has_stepped:
+            self._watchdog.record_once("step an optimizer")
 
     def take_turn(self, wish: int, member: Member) -> bool:
         """True if all ranks wish the same, and the caller runs it. False if it has been served among others."""
@@ -106,20 +118,28 @@ class CollectiveOrder:
         topology = member.topology
         if topology.everyone.size == 1:
             return True
+        watchdog = self._watchdog
+        if watchdog.is_in_doubt:
+            self._meet_or_stop(topology, f"{self._call} after an error", "It is too late to join them.")
+            watchdog.is_in_doubt = False
         if not self._has_joined:
             self._join(topology)
         ways = self._ways
         if ways is not None and len(ways) == 1:
             if wish in ways:
                 self._ways = ways[wish]
+                if wish != _DONE:
+                    watchdog.record(self._describe(wish))
+                    watchdog.check()
                 return True
-            topology.roll_call.meet(
+            self._meet_or_stop(
+                topology,
                 f"A new path through {self._call}",
-                advice=f"This rank was about to {self._describe(wish)}, where earlier steps would "
-                f"{self._describe(next(iter(ways)))}. If ranks run different units, pass find_unused_parameters=True.",
+                f"Rank {topology.everyone.ranks[topology.everyone.rank]} was about to {self._describe(wish)}, where "
+                f"earlier steps would {self._describe(next(iter(ways)))}.",
             )
         while True:
-            lowest, is_agreed = self._vote(wish, member.ballot)
+            lowest, is_agreed = self._vote(wish, member)
             if is_agreed:
                 self._remember(wish)
                 return True
@@ -137,16 +157,23 @@ class CollectiveOrder:
         self._has_joined = True
         self._ways = self._paths.setdefault(self._key, {}) if follows_paths else None
 
-    def _vote(self, wish: int, ballot: Ballot) -> tuple[int, bool]:
+    def _meet_or_stop(self, topology: Topology, call: str, advice: str) -> None:
+        """Ranks that do not come have started a collective which this one will never join."""
         try:
-            highest, negated_lowest = ballot.maxima([wish, -wish])
-        except RuntimeError as error:
-            if not groups.means_lost_peer(error):
-                raise
-            raise ShardingError(
-                f"Another rank left {self._call} when this one was about to {self._describe(wish)}: see that rank's "
-                f"output. {_ON_EVERY_RANK} The transport said: {error}"
-            ) from error
+            topology.roll_call.meet(call, advice=advice)
+        except ShardingError as error:
+            self._watchdog.declare(self._watchdog.problem() or out_of_step(str(error)))
+            raise ShardingError(self._watchdog.problem()) from None
+
+    def _vote(self, wish: int, member: Member) -> tuple[int, bool]:
+        watchdog = self._watchdog
+        watchdog.record("run backward" if self._call == _BACKWARD else "run forward")
+        watchdog.check()
+        with member.topology.everyone.explaining(self._describe(wish)), watchdog.communicating:
+            trail = watchdog.digest
+            highest, negated_lowest, *trails = member.ballot.maxima([wish, -wish, trail, -trail])
+        if trails != [trail, -trail]:
+            raise watchdog.refuse_other_trails(self._call)
         return -negated_lowest, -negated_lowest == highest
 
     def _remember(self, wish: int) -> None:
@@ -158,8 +185,12 @@ class CollectiveOrder:
             self._paths, self._remembered = {}, 0
 
     def _describe(self, wish: int) -> str:
-        member = self._members.get(wish // _WISHES_PER_MEMBER)
-        return "finish" if member is None else member.describe(wish % _WISHES_PER_MEMBER)
+        if wish not in self._actions:
+            number, own = divmod(wish, _WISHES_PER_MEMBER)
+            if (member := self._members.get(number)) is None:
+                return "finish"
+            self._actions[wish] = member.describe(own) + f" (model {number + 1})" * bool(number)
+        return self._actions[wish]
 
     def _note_divergence(self, wish: int) -> None:
         self._ways = None
@@ -176,4 +207,4 @@ _BY_GROUP: weakref.WeakKeyDictionary[Any, CollectiveOrder] = weakref.WeakKeyDict
 
 
 def order_of(topology: Topology) -> CollectiveOrder:
-    return _BY_GROUP.setdefault(topology.everyone.group, CollectiveOrder())
+    return _BY_GROUP.setdefault(topology.everyone.group, CollectiveOrder(topology.watchdog))

@@ -59,7 +59,8 @@ def outline_states(team: Team, states: Mapping[ShardedParam, State]) -> dict[Sha
             mine[position] = StateOutline(dtypes, {k: _copied(v, "cpu") for k, v in state.items() if k not in dtypes})
     everyones = [mine] * team.size
     if team.size > 1:
-        dist.all_gather_object(everyones, mine, group=team.group)
+        with team.explaining("gather optimizer state"):
+            dist.all_gather_object(everyones, mine, group=team.group)
     return {params[position]: outline for position, outline in sorted(i for each in everyones for i in each.items())}
 
 

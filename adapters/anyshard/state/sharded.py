@@ -50,6 +50,9 @@ class Scheduler:
     def before_edit(self, param: ShardedParam | None) -> None:
         """User code may be about to write to this shard, or to any."""
 
+    def note_step(self) -> None:
+        """An optimizer has stepped on local parameters."""
+
     def start_gradients(self) -> None:
         """A gradient is about to arrive by no unit."""
 
@@ -154,6 +157,8 @@ class ShardedState:
         """Before a collective that training steps make. It is free once per step, and calls the roll otherwise."""
         if self.ledger is None and not self.scheduler.has_new_gradients(call):
             self.topology.roll_call.meet(call)
+        self.topology.watchdog.record(f"call {call}")
+        self.topology.watchdog.check()
 
     def before_edit(self, param: ShardedParam) -> None:
         self.scheduler.before_edit(param)

@@ -19,9 +19,8 @@ from typing import Any, NamedTuple
 import torch
 
 from anyshard.errors import ShardingError, some_of
-from anyshard.ranks.ballot import connect_hosts
-from anyshard.ranks.channel import Channel
-from anyshard.ranks.ending import at_end
+from anyshard.ranks.ballot import NO_NETWORK
+from anyshard.ranks.ending import watch_exit_status
 from anyshard.ranks.meetings import Meetings, Point, Urgency
 from anyshard.ranks.topology import Topology
 from anyshard.tensors import recipes
@@ -51,14 +50,15 @@ class Ledger:
 
     def __init__(self, topology: Topology) -> None:
         team = topology.everyone
-        try:
-            channel = Channel(connect_hosts(topology.roll_call), team.ranks, team.rank)
-        except ConnectionError as error:
-            raise ShardingError(f"Global parameters need a side channel between the ranks. {error}") from error
-        self.meetings, self._server = Meetings(channel, topology.roll_call.timeout), Server(channel, topology.device)
+        watchdog = topology.watchdog
+        if (channel := watchdog.channel) is None:
+            raise ShardingError(f"Global parameters need a side channel between the ranks. {NO_NETWORK}")
+        self.meetings = Meetings(watchdog, channel, topology.roll_call.timeout)
+        self._server = Server(channel, topology.device)
         self._group, self._size, self._thread = weakref.ref(team.group), team.size, threading.get_ident()
-        at_end(functools.partial(self.meetings.leave, groups.timeout_of(team.group)))
-        channel.start()
+        watch_exit_status()
+        watchdog.linger = functools.partial(self.meetings.linger, groups.timeout_of(team.group).total_seconds())
+        topology.roll_call.meet("anyshard.shard()")  # all handlers are in place
         self.slow_path = SlowPath()
         #: For a value of which nothing is known.
         self.own_recipe = Recipe(("own", team.rank))

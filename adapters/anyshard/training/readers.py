@@ -20,10 +20,11 @@ import torch.distributed as dist
 from anyshard import guesses
 from anyshard.guesses import Reader
 from anyshard.patching import Patches
-from anyshard.state import LocalParameter, ShardedParam, ShardedState, read_grad
+from anyshard.state import LocalParameter, ShardedParam, ShardedState, read_grad, sharded_states_among
 from anyshard.training.clipping import global_norm
 from anyshard.training.optimizers import check_optimizer
 from anyshard.versions.autograd import storage_of
+from anyshard.versions.optim import after_every_step
 
 _NORM_ORDER = {"norm": "p", "linalg_vector_norm": "ord"}
 _MODELS: weakref.WeakSet[ShardedState] = weakref.WeakSet()
@@ -79,6 +80,17 @@ def _patch_total_norm() -> None:
         Patches().set(clipping, "_group_tensors_by_device_and_dtype", lambda lists: stock([*map(_spanning, lists)]))
 
 
+@functools.cache
+def _watch_steps() -> None:
+    after_every_step(_note_step)
+
+
+def _note_step(optimizer: Any, *_: Any) -> None:
+    for sharded in sharded_states_among(each for group in optimizer.param_groups for each in group["params"][:1]):
+        if sharded in _MODELS:
+            sharded.scheduler.note_step()
+
+
 def _spanning(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Those that lie in the memory of a shard, or of its gradient, are parts of a whole."""
     split = [param for sharded in _MODELS for param in sharded.params if param.is_split]
@@ -100,6 +112,7 @@ class Readers:
         self._sharded.present_gradient = self.present
         _MODELS.add(self._sharded)
         _patch_total_norm()
+        _watch_steps()
 
     def present(self, param: ShardedParam, gradient: torch.Tensor | None, frame: FrameType) -> torch.Tensor | None:
         reader, is_empty = guesses.reader_in(frame), param.stop == param.start

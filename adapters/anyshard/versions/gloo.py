@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
+import zlib
 from typing import Any, Callable
 
 import torch
@@ -17,7 +18,9 @@ import torch.distributed as dist
 from anyshard.versions.threads import threads_named
 
 # Keeps our messages apart from the user's own sends on the same group.
-_TAG = 0x5A4D
+_FIRST_TAG = 1 << 30
+#: Transfers pair up only if they have one purpose. gloo ends the process over two of different sizes.
+purpose: contextvars.ContextVar[str] = contextvars.ContextVar("purpose", default="")
 _postponed: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("postponed", default=None)
 # A transfer that is collected before its end blocks the connection, so these outlive a model that is dropped.
 _under_way: dict[int, list[Any]] = {}
@@ -28,18 +31,26 @@ class _Finished:
         return True
 
 
-def _start_exchange(outgoing: Any, incoming: Any, group: Any) -> list[Any]:
+def _start_exchange(outgoing: Any, incoming: Any, group: Any, subject: str = "") -> list[Any]:
     """Send row `peer` of `outgoing` to each peer, and fill row `peer` of `incoming` from it."""
     rank, size = group.rank(), group.size()
+    tag = _FIRST_TAG + zlib.crc32((subject or purpose.get()).encode()) % (_FIRST_TAG - 1)
     peers = [(rank + step) % size for step in range(1, size)]
-    transfers = [group.recv([incoming[peer].view(torch.uint8)], peer, _TAG) for peer in peers]
-    return transfers + [group.send([outgoing[peer].view(torch.uint8)], peer, _TAG) for peer in peers]
+    transfers = [group.recv([incoming[peer].view(torch.uint8)], peer, tag) for peer in peers]
+    return transfers + [group.send([outgoing[peer].view(torch.uint8)], peer, tag) for peer in peers]
 
 
 def finish(transfers: list[Any]) -> None:
     _under_way.pop(id(transfers), None)
     for transfer in transfers:
         transfer.wait()
+
+
+def exchange(tensor: torch.Tensor, group: Any, subject: str) -> torch.Tensor:
+    """A row of each rank's flat tensor."""
+    rows = tensor.repeat(group.size(), 1)
+    finish(_start_exchange([tensor] * group.size(), rows, group, subject))
+    return rows
 
 
 def start_gathers(action: Callable[[], None]) -> list[Any]:

@@ -83,6 +83,33 @@ def close_connections(group: Any) -> None:
         group.recv([nothing], (group.rank() + 1) % group.size(), 0x7FFFFFFF).wait(datetime.timedelta(milliseconds=1))
 
 
+def interrupt(groups: Sequence[Any]) -> None:
+    """End every wait on these groups, for good. NCCL's can be ended from torch 2.6 on."""
+    on_gpu: list[Any] = []
+    for group in groups:
+        is_listed = is_alive(group)
+        name = str(dist.get_backend(group)) if is_listed else "gloo" * isinstance(group, dist.ProcessGroupGloo)  # type: ignore[attr-defined]
+        if "gloo" in name:
+            close_connections(group)
+        if is_listed and name != "gloo" and TORCH >= (2, 6):
+            on_gpu += filter(None, [_backend_of(group, torch.device("cuda"))])
+    if on_gpu:  # as one batch, or one communicator's end may wait for another's kernel
+        on_gpu[0]._group_start()
+        for backend in on_gpu:
+            backend.abort()
+        on_gpu[0]._group_end()
+
+
+def counts_collectives(group: Any) -> bool:
+    """Before torch 2.4, NCCL's count includes sends, which differ between ranks."""
+    name = str(dist.get_backend(group))
+    return name == "gloo" or ("nccl" in name and TORCH >= (2, 4))
+
+
+def collectives_started(group: Any) -> int:
+    return group._get_sequence_number_for_group()  # type: ignore[no-any-return]
+
+
 def means_lost_peer(error: RuntimeError) -> bool:
     """Whether a collective failed because another rank left or never came, and not for a reason of this rank's own."""
     return bool(_LOST_PEER.search(str(error)))

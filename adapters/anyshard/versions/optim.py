@@ -24,6 +24,12 @@ def allow_foreach(parameter_type: type, also_in_clipping: bool = False) -> None:
             Patches().prepend(module, name, parameter_type)
 
 
+def after_every_step(hook: Any) -> None:
+    """Of any optimizer. torch 1.13 has no such hook."""
+    if TORCH >= (2, 0):
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
+
+
 def fastest_flags(cls: type, parameters: Sequence[torch.Tensor]) -> dict[str, Any]:
     """The keyword that picks the fastest kernel of one of torch's optimizers for these parameters."""
     if cls not in (torch.optim.Adam, torch.optim.AdamW) or "fused" not in inspect.signature(cls).parameters:
