@@ -13,7 +13,6 @@ from anyshard import patching
 from anyshard.cli import run
 from anyshard.dropin import fairscale
 from anyshard.plan.meta import parameters_on_meta
-from anyshard.versions.one_thread import keep_backward_on_one_thread
 from parity import SHARDING_BACKENDS, pair, train_both
 from patch_tables import assert_table_is_true
 from ranks import on_gpu, run_on_ranks
@@ -35,7 +34,6 @@ def exercise():
     for backend in SHARDING_BACKENDS:
         train_both(*pair(backend=backend, offload=True), steps=[0])
     anyshard.shard(torch.nn.Linear(2, 2))
-    keep_backward_on_one_thread(torch.device("cuda"))
     with parameters_on_meta():
         assert torch.nn.Linear(1, 1).weight.is_meta
     fairscale.install()

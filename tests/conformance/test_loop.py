@@ -160,11 +160,3 @@ def test_optimizers_that_need_whole_tensors_are_refused_by_name(sharding_backend
 def test_they_give_the_plain_result_on_whole_parameters(backend):
     model, plain = pair(backend=backend, strategy="none")
     train_both(model, plain, optimizers=(model.optimizer(TrustRatio), TrustRatio(plain.parameters())))
-
-
-@on_ranks(2)
-def test_backward_restricted_to_pieces_is_not_silent():
-    model, _ = pair()
-    token_loss(model, 0, rank()).backward(inputs=list(model.parameters()))
-    with pytest.warns(UserWarning, match="no backward has reached"):
-        sgd(model).step()

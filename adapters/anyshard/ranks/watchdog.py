@@ -118,7 +118,8 @@ class Watchdog:
         self.is_in_doubt = True
 
     def note_mishap(self, place: str, error: BaseException) -> None:
-        self._mishap = (self._count, f"an error in {place} ({type(error).__name__}: {str(error)[:200]})")
+        # Not its text: a loop that retries on "out of memory" would take our error for that one.
+        self._mishap = (self._count, f"a {type(error).__name__} in {place}")
 
     def _started(self, default: float) -> float:
         group = self._group() if self._counts_collectives else None

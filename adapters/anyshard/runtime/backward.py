@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 import torch
 
@@ -30,10 +30,27 @@ from anyshard.versions.autograd import (
     is_backward_running,
     outside_autograd,
 )
-from anyshard.versions.subclasses import as_plain_tensors, write_grad
+from anyshard.versions.one_thread import is_accumulating
+from anyshard.versions.subclasses import as_plain_tensors, read_grad, write_grad
 
 # Uses handles on behalf of the graph that `create_graph=True` builds, which has none of our hooks.
 _SECOND_ORDER = object()
+_NO_GRAPH = (
+    "A sharded .grad has no graph, so backward(create_graph=True) would lose it. Wrap the model with anyshard.shard(), "
+    "use torch.autograd.grad(loss, parameters, create_graph=True), and assign the results to .grad."
+)
+
+
+class _Graphless(torch.autograd.Function):
+    """Marks a local `.grad` after `create_graph=True`. It can be read, and a loss that uses it gets an error."""
+
+    @staticmethod
+    def forward(context: Any, parameter: torch.Tensor) -> torch.Tensor:
+        return read_grad(parameter).data  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(context: Any, *_: Any) -> NoReturn:
+        raise ShardingError(_NO_GRAPH)
 
 
 class Backward:
@@ -53,7 +70,7 @@ class Backward:
         #: Since the last pass, all ranks have run a training forward of the wrapper together.
         self.follows_joint_forward = False
         self._reached: set[Company] = set()
-        self._has_pending = False
+        self._has_pending = self._has_lost_graph = False
         self._own: dict[ShardedParam, None] = {}
         self._has_warned = False
 
@@ -93,12 +110,10 @@ class Backward:
             return
         self.recover()
         self._is_full = backward_fills_every_leaf()
+        self._collectives.is_restricted = not self._is_full
         if self._is_full and self._sharded.config.parameters == "global":
             if torch.is_grad_enabled():
-                raise ShardingError(
-                    "A sharded .grad has no graph, so backward(create_graph=True) would lose it. Use "
-                    "torch.autograd.grad(loss, parameters, create_graph=True), and assign the results to .grad."
-                )
+                raise ShardingError(_NO_GRAPH)
             self._take_back_own()
         found = company.for_backward(self._sharded, "backward()", is_optional=not self._is_full)
         finisher = functools.partial(Backward._finish, self)
@@ -268,7 +283,13 @@ class Backward:
         self._collectives.order.close(sequence, self._collectives)
         self._collectives.streams.wait_for_reductions()
         self._collectives.streams.wait_for_uploads()
+        self._collectives.is_restricted = False
         company.end_backward(self._sharded)
+        if self._has_lost_graph and syncs:
+            self._has_lost_graph = False
+            with torch.enable_grad():  # type: ignore[no-untyped-call]
+                for local in (param.local for param in self._sharded.params if read_grad(param.local) is not None):
+                    write_grad(local, _Graphless.apply(local))  # type: ignore[no-untyped-call]
 
     def _warn_of_zeros(self) -> None:
         unused = self._collectives.zeroed - self._collectives.reached
@@ -284,10 +305,14 @@ class Backward:
 
     def _on_unsharded_gradient(self, gradient: torch.Tensor) -> None:
         self.start()
+        if torch.is_grad_enabled() and is_accumulating():
+            if self._sharded.config.parameters == "global":
+                raise ShardingError(_NO_GRAPH)
+            self._has_lost_graph = True
 
     def _on_local_gradient(self, param: ShardedParam, gradient: torch.Tensor | None) -> torch.Tensor | None:
         """A loss used the parameter outside any call, as CLIP does with its temperature."""
-        if gradient is None or not backward_fills_every_leaf():
+        if gradient is None or not is_accumulating():
             return None
         if param.is_split:
             raise ShardingError(

@@ -11,6 +11,7 @@ from anyshard import tracing
 from anyshard.errors import ShardingError
 from anyshard.ranks.ballot import ballot_of
 from anyshard.runtime.company import Company
+from anyshard.runtime.edits import Fingerprints
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.order import order_of
 from anyshard.runtime.streams import CpuStreams, CudaStreams
@@ -24,7 +25,11 @@ class Collectives:
     def __init__(self, sharded: ShardedState) -> None:
         topology, config = sharded.topology, sharded.config
         self._sharded, self.topology, self._finds_unused = sharded, topology, config.find_unused_parameters
-        self.handles = [Handle(sharded, index, group) for index, group in enumerate(sharded.groups)]
+        #: Of the weights that calls have edited since the ranks last compared them.
+        self._fingerprints: Fingerprints = {}
+        #: The running pass has `inputs`, so the other weights must keep their None.
+        self.is_restricted = False
+        self.handles = [Handle(sharded, index, group, self._fingerprints) for index, group in enumerate(sharded.groups)]
         self.handle_of = {param: handle for handle in self.handles for param in handle.params}
         on_gpu = topology.device.type == "cuda"
         self.streams = CudaStreams(topology.device, config.limit_all_gathers) if on_gpu else CpuStreams()
@@ -62,6 +67,11 @@ class Collectives:
             self.wait_for(handle)
             with outside_autograd():
                 self._reshard(handle)
+
+    def take_fingerprints(self) -> Fingerprints:
+        fingerprints = dict(self._fingerprints)
+        self._fingerprints.clear()
+        return fingerprints
 
     def find_buffers(self) -> None:
         """A rank that fetches weights alone must put them where the backend will, and one gather shows where."""
@@ -117,7 +127,7 @@ class Collectives:
             handle.keep_edits()
 
     def _receivers(self, handle: Handle, used: set[ShardedParam]) -> list[ShardedParam]:
-        if self._finds_unused:
+        if self._finds_unused or self.is_restricted:
             flags = self.ballot.maxima([param in used for param in handle.params])
             return [param for param, is_used in zip(handle.params, flags) if is_used]
         if self.topology.everyone.size == 1:

@@ -6,22 +6,35 @@ import warnings
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
 from anyshard.state.param import ShardedParam
+from anyshard.state.sharded import ShardedState
 from anyshard.tensors.whole import value_of
+from anyshard.versions.autograd import outside_autograd
 from anyshard.versions.subclasses import read_data, write_data
 
 # Looking for a rounded edit reads from the device, so it stops after this many looks.
 _LOOKS_FOR_ROUNDING = 3
+# Unlike processors may round the same edit differently.
+_TOLERANCE = 1e-5
+
+Fingerprints = dict[ShardedParam, torch.Tensor]
 
 
 class Edits:
     """One flat parameter's. `views` are its weights' places in the gathered buffer."""
 
-    def __init__(self, params: Sequence[ShardedParam], views: Sequence[torch.Tensor], is_transient: bool) -> None:
-        self._params, self._views, self._is_transient = params, views, is_transient
+    def __init__(
+        self,
+        fingerprints: Fingerprints,
+        params: Sequence[ShardedParam],
+        views: Sequence[torch.Tensor],
+        is_transient: bool,
+    ) -> None:
+        self._fingerprints, self._params, self._views, self._is_transient = fingerprints, params, views, is_transient
         self._versions: list[int] = []
         self._before: list[torch.Tensor] | None = None
         self._looks = 0
@@ -44,6 +57,8 @@ class Edits:
         has_looked = False
         for index, (param, view) in enumerate(zip(self._params, self._views)):
             is_marked = _take_back(param, view) or param.unsharded._version != self._versions[index]
+            if is_marked and (param.is_split or param.trainable):
+                self._fingerprints[param] = _fingerprint(view)
             if self._is_copy(param, view) and (is_marked or self._before is not None):
                 now = _own_part(param, view)
                 before = param.shard.to(now) if self._before is None else self._before[index]
@@ -92,6 +107,30 @@ class GlobalEdits:
                     _warn_of_rounding(param, view.dtype)
             elif self._is_transient or view.data_ptr() != param.shard.data_ptr():
                 data.copy_(now)
+
+
+def _fingerprint(view: torch.Tensor) -> torch.Tensor:
+    values = (view.real if view.is_complex() else view).float()
+    return torch.stack([values.sum(), torch.linalg.vector_norm(values)])
+
+
+def compare_edits(sharded: ShardedState, mine: Fingerprints) -> None:
+    """Each rank keeps its own range of an edit, so edits that differ would be mixed."""
+    topology = sharded.topology
+    if topology.everyone.size == 1:
+        return
+    topology.watchdog.record("compare the weights that the call has edited")
+    with outside_autograd(), topology.watchdog.communicating:
+        absent = torch.full((4,), -torch.inf, device=topology.device)
+        rows = [torch.cat([mine[param], -mine[param]]) if param in mine else absent for param in sharded.params]
+        extremes = topology.everyone.all_reduce(torch.stack(rows), dist.ReduceOp.MAX).cpu()
+    spreads, scales = (extremes[:, :2] + extremes[:, 2:]).amax(1), extremes[:, :2].abs().sum(1)
+    for param, differs in zip(sharded.params, (spreads > _TOLERANCE * scales).tolist()):
+        if differs:
+            raise ShardingError(
+                f"A call edited {param.name!r} differently on different ranks, as F.embedding(max_norm=...) does. "
+                "Edit it alike on all ranks, say after the optimizer's step, or make it a buffer."
+            )
 
 
 def _own_part(param: ShardedParam, view: torch.Tensor) -> torch.Tensor:

@@ -16,20 +16,24 @@ from anyshard.runtime.backward import Backward
 from anyshard.runtime.calls import Call, Method
 from anyshard.runtime.collectives import Collectives
 from anyshard.runtime.company import Company
+from anyshard.runtime.edits import compare_edits
 from anyshard.runtime.handle import Handle
+from anyshard.runtime.inputs import run_for_inputs
 from anyshard.runtime.outputs import Outputs, note_inner_result
+from anyshard.runtime.transformed import Transformed
 from anyshard.runtime.unit import Unit, cache_weights
 from anyshard.state.local import retire
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import Scheduler, ShardedState
 from anyshard.state.summon import Summoned
 from anyshard.versions.autograd import is_backward_running, outside_autograd
-from anyshard.versions.one_thread import keep_backward_on_one_thread
+from anyshard.versions.one_thread import take_over_engine
+from anyshard.versions.subclasses import is_transforming, outside_transforms
 
 
 class Runtime(Scheduler):
     def __init__(self, sharded: ShardedState) -> None:
-        keep_backward_on_one_thread(sharded.topology.device)
+        take_over_engine(run_for_inputs)
         self.sharded, self.root, self.config = sharded, sharded.root, sharded.config
         self.collectives = Collectives(sharded)
         self.handles = self.collectives.handles
@@ -42,6 +46,7 @@ class Runtime(Scheduler):
         self._is_routine = False
         self._may_have_edits = False
         self._passes_seen: dict[str, int] = {}
+        self._transformed = Transformed(sharded, self.run, self.collectives.handle_of)
         for param in sharded.params:
             self.backward.watch(param)
         self._is_global = sharded.config.parameters == "global"
@@ -64,6 +69,8 @@ class Runtime(Scheduler):
                 return method.function(*args, **kwargs)
             if parent.undo is not None and parent.method.unit is method.unit:
                 return note_inner_result(parent, method.function(*args, **kwargs))
+        if is_transforming():
+            return self._transformed.run(method, args, kwargs)
         is_recomputed = parent.is_recomputed if parent and not parent.method.is_step else is_backward_running()
         call = Call(method, parent, next(self._counter), is_recomputed)
         if is_recomputed:
@@ -96,7 +103,9 @@ class Runtime(Scheduler):
             self.sharded.topology.watchdog.note_mishap(method.label, error)
             order.abandon(call)
             raise
-        order.close(call, self.collectives)
+        fingerprints = self.collectives.take_fingerprints()
+        if order.close(call, self.collectives, has_edits=bool(fingerprints)):
+            compare_edits(self.sharded, fingerprints)
         self.backward.follows_joint_forward |= (
             found is Company.ALL and method.is_wrappers and call.is_in_graph and self.root.training
         )
@@ -187,6 +196,10 @@ class Runtime(Scheduler):
 
     def look_up(self, param: ShardedParam) -> torch.Tensor:
         """Within the forward of its own unit, a module does not ask."""
+        if is_transforming():
+            with outside_transforms():
+                copy = self._transformed.copies.get(param)
+                return self.look_up(param) if copy is None else copy
         call, handle = self._calls[-1] if self._calls else None, self.collectives.handle_of[param]
         if (call is None or call.method.is_step) and is_backward_running():
             self.backward.borrow(handle)
@@ -199,7 +212,7 @@ class Runtime(Scheduler):
         return param.unsharded
 
     def lists_unsharded(self) -> bool:
-        if self._calls and not self._calls[-1].method.is_step:
+        if self._transformed.copies or (self._calls and not self._calls[-1].method.is_step):
             return True
         self._expect_shard_edits()
         return torch.is_grad_enabled() and is_backward_running()
@@ -244,9 +257,6 @@ class Runtime(Scheduler):
 
     def finish_gradients(self, averages: bool = False) -> None:
         self.backward.complete_gradients(averages)
-
-    def awaits_gradient(self, param: ShardedParam) -> bool:
-        return self.collectives.handle_of[param] in self.backward.awaited
 
     def has_new_gradients(self, call: str) -> bool:
         seen, self._passes_seen[call] = self._passes_seen.get(call, self.backward.passes), self.backward.passes

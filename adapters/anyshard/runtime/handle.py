@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from anyshard.plan.cost import reduce_dtype_of
-from anyshard.runtime.edits import Edits, GlobalEdits
+from anyshard.runtime.edits import Edits, Fingerprints, GlobalEdits
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import FlatGroup, ShardedState
@@ -19,7 +20,7 @@ from anyshard.versions.subclasses import read_grad, write_data, write_grad
 
 
 class Handle:
-    def __init__(self, sharded: ShardedState, index: int, group: FlatGroup) -> None:
+    def __init__(self, sharded: ShardedState, index: int, group: FlatGroup, fingerprints: Fingerprints) -> None:
         self.index, self.label, self.device = index, group.label, sharded.topology.device
         self.layout, self.holder, self.shard, self.params = group.layout, group.holder, group.shard, group.params
         self.reduce_dtype = reduce_dtype_of(group.layout, sharded.config)
@@ -42,8 +43,8 @@ class Handle:
         self.used: set[ShardedParam] = set()
         self._flat: torch.Tensor | None = None
         self._is_global = sharded.config.parameters == "global"
-        self._edits_class = GlobalEdits if self._is_global else Edits
-        self._edits: Edits | GlobalEdits = Edits((), (), is_transient=False)
+        self._edits_class = GlobalEdits if self._is_global else functools.partial(Edits, fingerprints)
+        self._edits: Edits | GlobalEdits = self._edits_class((), (), False)
         ends = [slot.offset for slot in self.layout.slots[1:]] + [self.layout.length]
         self._gaps = [end - slot.offset - slot.numel for slot, end in zip(self.layout.slots, ends)]
 

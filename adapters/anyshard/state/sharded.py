@@ -62,9 +62,6 @@ class Scheduler:
     def finish_gradients(self, averages: bool = False) -> None:
         """Global parameters' gradients stay each rank's own after `no_sync`, unless `averages`."""
 
-    def awaits_gradient(self, param: ShardedParam) -> bool:
-        return False
-
     def has_new_gradients(self, call: str) -> bool:
         """Whether the ranks have reduced gradients since `call` last asked, and so are known to be in step."""
         return False

@@ -15,7 +15,6 @@ from anyshard.patching import Patches
 from anyshard.tensors import protocols, whole
 from anyshard.tensors.dispatch import refuse_transform
 from anyshard.tensors.tensor import GlobalTensor, tensors_in
-from anyshard.versions import one_thread
 from anyshard.versions.optim import allow_foreach
 from anyshard.versions.subclasses import as_builtin, can_swap, read_data, write_data
 
@@ -85,5 +84,4 @@ def guard_doors() -> None:
     patches.wrap(nn.parallel.DistributedDataParallel, "__init__", _start_ddp)
     if not can_swap():
         patches.set(torch, "tensor", as_builtin(functools.partial(_tensor, torch.tensor), "aten::tensor"))
-    one_thread.translate_inputs(protocols.graph_input)
     allow_foreach(GlobalTensor, also_in_clipping=True)

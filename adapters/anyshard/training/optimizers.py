@@ -15,6 +15,7 @@ from anyshard import guesses
 from anyshard.errors import ShardingError, did_you_mean
 from anyshard.state import ShardedState, cut_state, find_param
 from anyshard.training.local_state import check_state
+from anyshard.versions.groups import all_collectives_started
 from anyshard.versions.optim import fastest_flags
 
 
@@ -101,10 +102,9 @@ def _check_elementwise(optimizer: Any) -> None:
 
 
 def _trains_pieces_differently(optimizer: Any, settings: dict[str, Any]) -> bool:
-    """Runs a fresh optimizer of this kind on a small matrix, whole and in two pieces."""
+    """Runs fresh optimizers of this kind on a small matrix: whole, and on each of two pieces as two ranks would."""
     cls = type(optimizer)
-    accepted = inspect.signature(cls).parameters
-    defaults = {key: value for key, value in getattr(optimizer, "defaults", {}).items() if key in accepted}
+    arguments = _arguments_of(optimizer)
     if isinstance(settings.get("lr"), float):
         settings = {**settings, "lr": 0.05}
     device = optimizer.param_groups[0]["params"][0].device
@@ -114,17 +114,45 @@ def _trains_pieces_differently(optimizer: Any, settings: dict[str, Any]) -> bool
         with contextlib.suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             parameters = [nn.Parameter(part.clone()) for part in cut(values[0])]
-            trial = cls([{**settings, "params": parameters}], **defaults)
-            for gradient in values[1:]:
-                for parameter, part in zip(parameters, cut(gradient)):
-                    parameter.grad = part.clone()
-                trial.step()
-            return torch.cat([parameter.detach().view(-1) for parameter in parameters]) - values[0]
+            trial = cls([{**settings, "params": parameters}], **arguments)
+            for targets in map(cut, values[1:]):
+
+                def closure(targets: Any = targets) -> None:
+                    for parameter, target in zip(parameters, targets):
+                        parameter.grad = parameter.detach() - target
+
+                closure()
+                trial.step(*[closure] * _needs_closure(trial))
+            return torch.cat([parameter.detach().view(-1) for parameter in parameters])
         return None
 
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        started = all_collectives_started()
         whole, again = train(lambda flat: [flat.view(5, 6)]), train(lambda flat: [flat.view(5, 6)])
-        parameters = train(lambda flat: flat.view(-1, 1).split([7, 23]))
+        if started is not None and started == all_collectives_started():
+            parts = [train(lambda flat: [flat[:7].view(-1, 1)]), train(lambda flat: [flat[7:].view(-1, 1)])]
+        else:  # it may take its sums over the ranks
+            parts = [train(lambda flat: flat.view(-1, 1).split([7, 23]))]
     if whole is None or again is None or not torch.equal(whole, again):
         return False  # it cannot be tried this way, or it draws noise
-    return parameters is None or not torch.allclose(whole, parameters, rtol=1e-3, atol=1e-6)
+    trained = [part for part in parts if part is not None]
+    return len(trained) < len(parts) or not torch.allclose(
+        whole - values[0], torch.cat(trained) - values[0], rtol=1e-3, atol=1e-6
+    )
+
+
+def _arguments_of(optimizer: Any) -> dict[str, Any]:
+    """One that wraps another, as SAM does, takes that one's class."""
+    accepted = list(inspect.signature(type(optimizer)).parameters.values())[1:]
+    defaults = getattr(optimizer, "defaults", {})
+    inner = [type(each) for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
+    named = [each for each in accepted if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    missing = [each.name for each in named if each.default is each.empty and each.name not in defaults]
+    arguments = {each.name: defaults[each.name] for each in named if each.name in defaults}
+    if inner and missing:
+        arguments.update({missing[0]: inner[0], **{key: defaults[key] for key in defaults.keys() & {"lr"}}})
+    return arguments
+
+
+def _needs_closure(optimizer: Any) -> bool:
+    return "closure" in inspect.signature(optimizer.step).parameters

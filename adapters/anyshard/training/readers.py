@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import warnings
 import weakref
 from types import FrameType
 from typing import Any
@@ -106,7 +105,6 @@ class Readers:
         self._sharded = sharded
         #: Each optimizer's list of groups when it was checked. Loading a state dict replaces that list.
         self._checked: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._has_warned = False
 
     def start(self) -> None:
         self._sharded.present_gradient = self.present
@@ -117,27 +115,15 @@ class Readers:
     def present(self, param: ShardedParam, gradient: torch.Tensor | None, frame: FrameType) -> torch.Tensor | None:
         reader, is_empty = guesses.reader_in(frame), param.stop == param.start
         if reader is Reader.TORCHS_OPTIMIZER or reader is Reader.OTHER_OPTIMIZER:
-            self._check(param, gradient, guesses.optimizer_in(frame))
+            self._check(guesses.optimizer_in(frame))
             return None if is_empty and reader is Reader.TORCHS_OPTIMIZER else gradient
         if gradient is None or (reader is Reader.TORCHS_ZERO_GRAD and is_empty and not guesses.sets_to_none(frame)):
             return None
         spans_ranks = reader is Reader.LOSS_SCALER or (reader is Reader.CLIPPER and param.is_split)
         return _Spanning.of(gradient, param) if spans_ranks else gradient
 
-    def _check(self, param: ShardedParam, gradient: torch.Tensor | None, optimizer: Any) -> None:
+    def _check(self, optimizer: Any) -> None:
         self._sharded.refuse_while_summoned("An optimizer")
         if optimizer is not None and self._checked.get(optimizer) is not optimizer.param_groups:
             check_optimizer(optimizer)
             self._checked[optimizer] = optimizer.param_groups
-        if gradient is None and param.trainable and self._sharded.scheduler.awaits_gradient(param):
-            self._warn_of_missed_backward(param)
-
-    def _warn_of_missed_backward(self, param: ShardedParam) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"anyshard: the optimizer steps, but no backward has reached {param.name!r} since its forward. If you "
-                "call backward(inputs=...) or autograd.grad with a sharded model's parameters, they get no gradient: "
-                "call a plain backward(), and freeze what should not train.",
-                stacklevel=5,
-            )

@@ -110,6 +110,12 @@ def collectives_started(group: Any) -> int:
     return group._get_sequence_number_for_group()  # type: ignore[no-any-return]
 
 
+def all_collectives_started() -> int | None:
+    """On all of this rank's process groups, if they count them."""
+    known = dist.distributed_c10d._world.pg_map if TORCH >= (2, 0) else dist.distributed_c10d._pg_map
+    return sum(map(collectives_started, known)) if all(map(counts_collectives, known)) else None
+
+
 def means_lost_peer(error: RuntimeError) -> bool:
     """Whether a collective failed because another rank left or never came, and not for a reason of this rank's own."""
     return bool(_LOST_PEER.search(str(error)))

@@ -1,4 +1,4 @@
-"""Keeps each backward pass on one thread.
+"""Stands in front of the autograd engine, to see the `inputs` of a pass and to keep each pass on one thread.
 
 Autograd runs later operations first, but only within a thread, and it has one for the CPU and one for each GPU. One
 operation on the CPU would let timing decide when a unit is done, and in which order ranks make their collectives.
@@ -6,6 +6,7 @@ operation on the CPU would let timing decide when a unit is done, and in which o
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Callable, ClassVar
 
 import torch
@@ -15,14 +16,32 @@ from anyshard.patching import Patches
 from anyshard.versions.autograd import is_backward_running
 
 _HAS_SWITCH = hasattr(torch.autograd, "set_multithreading_enabled")
+#: Runs a pass for the given inputs, which are its first argument. The second says whether some may be unused.
+Pass = Callable[[Sequence[Any], bool], Any]
+#: Gets the pass, its own two arguments, and whether it writes `.grad`.
+Translation = Callable[[Pass, Sequence[Any], bool, bool], Any]
 
 
 class _OneThreadEngine(torch._C._ImperativeEngine):
-    graph_input: ClassVar[Callable[[Any], Any] | None] = None
+    translate: ClassVar[Translation | None] = None
+    is_accumulating: ClassVar[bool] = True
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        if (translate := type(self).graph_input) is not None and len(args) > 4 and args[4]:
-            args = (*args[:4], tuple(map(translate, args[4])), *args[5:])
+        cls, accumulates = type(self), kwargs.get("accumulate_grad", False)
+        was_accumulating, cls.is_accumulating = cls.is_accumulating, accumulates
+        try:
+            if cls.translate is None or len(args) < 5 or not args[4]:
+                return self._run(*args, **kwargs)
+            allows_unused = args[5] if len(args) > 5 else kwargs.get("allow_unreachable", False)
+
+            def run(inputs: Sequence[Any], allows_unused: bool) -> Any:
+                return self._run(*args[:4], tuple(inputs), allow_unreachable=allows_unused, accumulate_grad=accumulates)
+
+            return cls.translate(run, args[4], allows_unused, accumulates)
+        finally:
+            cls.is_accumulating = was_accumulating
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.cuda.is_initialized():
             return super().run_backward(*args, **kwargs)
         if not _HAS_SWITCH:
@@ -41,13 +60,13 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
         return results[0]
 
 
-def translate_inputs(graph_input: Callable[[Any], Any]) -> None:
-    """For `backward(inputs=...)`, whose tensors reach the engine with no call of `__torch_function__`."""
-    _OneThreadEngine.graph_input = graph_input
-    Patches().set(Variable, "_execution_engine", _OneThreadEngine())
+def is_accumulating() -> bool:
+    """Whether the running pass writes `.grad`. `torch.autograd.grad` does not."""
+    return _OneThreadEngine.is_accumulating
 
 
-def keep_backward_on_one_thread(device: torch.device) -> None:
+def take_over_engine(translate: Translation) -> None:
     """From now on, in this process: the pass is the user's call, and we hear of it only once it is under way."""
-    if device.type == "cuda" or torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+    _OneThreadEngine.translate = translate
+    if not isinstance(Variable._execution_engine, _OneThreadEngine):
         Patches().set(Variable, "_execution_engine", _OneThreadEngine())

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable
 
 import torch
 
 #: Within it, torch treats our subclasses as plain tensors.
 as_plain_tensors: Any = getattr(torch._C, "DisableTorchFunctionSubclass", torch._C.DisableTorchFunction)
 _FORBID_POINTERS = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
+_ARE_TRANSFORMS_ACTIVE: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
 _GRAD: Any = torch.Tensor.grad
 read_grad, write_grad = _GRAD.__get__, _GRAD.__set__
 _DATA: Any = torch.Tensor.data
@@ -50,5 +52,16 @@ def means_missing_memory(error: RuntimeError) -> bool:
 
 def is_transforming() -> bool:
     """Whether we are inside `torch.func.grad`, `vmap` or the like."""
-    active = getattr(torch._C, "_are_functorch_transforms_active", None)
-    return active is not None and bool(active())
+    return _ARE_TRANSFORMS_ACTIVE()
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    layers = []
+    while is_transforming():
+        layers.append(torch._C._functorch.pop_dynamic_layer_stack())
+    try:
+        yield
+    finally:
+        while layers:
+            torch._C._functorch.push_dynamic_layer_stack(layers.pop())

@@ -1,0 +1,42 @@
+"""`autograd.grad` and `backward(inputs=...)` name parameters, whose place in the graph the unsharded weights have."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anyshard.errors import ShardingError
+from anyshard.state.local import LocalParameter
+from anyshard.state.param import ShardedParam, param_of
+from anyshard.tensors.protocols import graph_input
+from anyshard.versions.one_thread import Pass
+
+
+def run_for_inputs(run: Pass, inputs: Sequence[Any], allows_unused: bool, accumulates: bool) -> Any:
+    inputs = [*map(graph_input, inputs)]
+    # A loss may also use a local parameter as it is, so both are asked for.
+    local = {at: param_of(each) for at, each in enumerate(inputs) if type(each) is LocalParameter}
+    for param in local.values():
+        param.mirror()
+    results = run([*inputs, *(param.unsharded for param in local.values())], allows_unused or bool(local))
+    if accumulates or not local:
+        return results
+    gradients = list(results[: len(inputs)])
+    for (at, param), whole in zip(local.items(), results[len(inputs) :]):
+        if whole is not None:
+            gradients[at] = _joined(param, gradients[at], whole)
+    if not allows_unused and any(gradient is None for gradient in gradients):
+        raise RuntimeError("One of the differentiated tensors was not used in the graph. Pass allow_unused=True.")
+    return tuple(gradients)
+
+
+def _joined(param: ShardedParam, direct: torch.Tensor | None, whole: torch.Tensor) -> torch.Tensor:
+    if param.is_split:
+        raise ShardingError(
+            f"torch.autograd.grad has no piece to give for {param.name!r}, since pieces come from averaging over the "
+            "ranks. Call backward(inputs=...) and read .grad, or wrap the model with anyshard.shard()."
+        )
+    whole = whole.to(param.shard)
+    return whole if direct is None else whole + direct
