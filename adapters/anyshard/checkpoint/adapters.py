@@ -11,20 +11,30 @@ CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."
 _MARK = re.compile(r"(?:^|\.)(?:(?:lora|ia3|hada|lokr|oft|boft|vera)_\w+|modules_to_save|trainable_tokens_delta)\b")
 _NAME = re.compile(_MARK.pattern + r"(\.(?!weight$|bias$)[^.]+)?")
+#: What prompt, prefix and p-tuning save, and the weight that a model without an encoder network has it in.
+PROMPT = "prompt_embeddings"
+_LIVE_PROMPT = re.compile(r"prompt_encoder\.[^.]+\.embedding\.weight")
 
 
 def is_adapters(name: str) -> bool:
-    return _MARK.search(name) is not None
+    return name == PROMPT or bool(_MARK.search(name) or _LIVE_PROMPT.fullmatch(name))
 
 
 def is_adapter_alone(names: Collection[str]) -> bool:
     """peft saves the frozen layer under an adapter too if that is an embedding, which may have been resized."""
+    if prompts := [name for name in names if saved_name(name) == PROMPT]:
+        # Beside it there may be a task's head, and the factors of multitask tuning.
+        rest = [name for name in names if name not in prompts and not name.startswith("prefix_task_")]
+        is_saved = prompts == [PROMPT]
+        return all(name.startswith("base_model.") and (is_saved or is_adapters(name)) for name in rest)
     layers = {name[: match.start()] for name in names if (match := _MARK.search(name)) and "modules_to" not in match[0]}
     return any(f"{layer}.base_layer.weight" not in names and f"{layer}.weight" not in names for layer in layers)
 
 
 def saved_name(name: str) -> str:
     """As peft's `save_pretrained` has that parameter of the live model."""
+    if _LIVE_PROMPT.fullmatch(name):
+        return PROMPT
     name = _NAME.sub(lambda match: match[0].removesuffix(match[1] or ""), name)
     return name.replace(".modules_to_save.", ".").replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
 

@@ -144,6 +144,8 @@ class Contents:
     folder: Location | None = None
     #: Files and folders that may belong to it, and were not read.
     left_out: list[Location] = dataclasses.field(default_factory=list)
+    #: What no output may replace, though it was not read.
+    protected: list[Location] = dataclasses.field(default_factory=list)
     #: As in `StateDict`.
     versions: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)

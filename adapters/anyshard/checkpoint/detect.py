@@ -8,7 +8,7 @@ from anyshard.checkpoint import adapters
 from anyshard.checkpoint.contents import Contents
 from anyshard.checkpoint.foreign.locate import read_saved, target_of
 from anyshard.checkpoint.foreign.opening import read_foreign
-from anyshard.checkpoint.foreign.pretrained import read_weights
+from anyshard.checkpoint.foreign.pretrained import index_of, read_weights
 from anyshard.checkpoint.foreign.target import Saved
 from anyshard.checkpoint.hints import Hints
 from anyshard.checkpoint.manifest import MANIFEST, OUR_FILE, reading
@@ -21,7 +21,12 @@ __all__ = ["Hints", "open_checkpoint", "open_pretrained", "survey_checkpoint"]
 
 def survey_checkpoint(path: Location, hints: Hints) -> Contents:
     """Goes as far as the hints allow. What they do not settle is in `weights_problem` and `optimizer_problem`."""
-    path = for_reading(path)
+    contents = _survey(for_reading(path), hints)
+    contents.protected.append(path)
+    return contents
+
+
+def _survey(path: Location, hints: Hints) -> Contents:
     with reading(path):
         if not path.exists():
             siblings = []
@@ -59,7 +64,7 @@ def open_pretrained(path: Location) -> Contents:
     """Those weights of a transformers folder, even if a trainer has left more exact ones beside them."""
     with reading(path):
         target = target_of(path, Hints(weights_only=True))
-        return read_foreign(Saved.of(*read_weights(path, target), None), target)
+        return read_foreign(Saved.of(*read_weights(path, target, index_of(path, target)), None), target)
 
 
 def open_checkpoint(path: Location, hints: Hints) -> Contents:

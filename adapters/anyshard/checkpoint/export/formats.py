@@ -74,7 +74,8 @@ def export(contents: Contents, path: Location, name: str, **options: Any) -> Non
 def _check_target(contents: Contents, path: Location, name: str) -> None:
     if not path.exists():
         return
-    if any(is_same(path, each) for each in {*contents.files, *(source.parent for source in contents.files)}):
+    sources = {*contents.files, *contents.protected, *(source.parent for source in contents.files)}
+    if any(each.exists() and is_same(path, each) for each in sources):
         raise ShardingError(f"{str(path)!r} is the source, or a part of it. Choose another path.")
     if FORMATS[name].suffixes:
         if not path.is_file():

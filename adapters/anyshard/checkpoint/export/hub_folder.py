@@ -31,7 +31,7 @@ def write_hub_folder(contents: Contents, folder: Location, model: Any = None, dt
     with tempfile.TemporaryDirectory() as scratch:
         sources = _beside(contents)
         files = sources | _from_model(model, Path(scratch))
-        is_adapter = adapters.is_adapter_alone(contents.tensors) or (
+        is_adapter = _is_adapter_alone(contents) or (
             adapters.CONFIG in files and any(map(adapters.is_adapters, contents.tensors))
         )
         config = adapters.CONFIG if is_adapter else CONFIG
@@ -52,6 +52,12 @@ def write_hub_folder(contents: Contents, folder: Location, model: Any = None, dt
         write_adapter(_adapter_of(contents, settings), folder)
     else:
         write_pretrained(contents, folder)
+
+
+def _is_adapter_alone(contents: Contents) -> bool:
+    """peft's own file is one, whatever names its method gives the tensors."""
+    is_pefts = any(path.name.lower().startswith("adapter_model.") for path in contents.files)
+    return (is_pefts and contents.folder is not None) or adapters.is_adapter_alone(contents.tensors)
 
 
 def _beside(contents: Contents) -> dict[str, Location]:
@@ -90,7 +96,12 @@ def _edited(settings: dict[str, Any], model: Any, dtype_name: str | None) -> byt
 def _adapter_of(contents: Contents, settings: dict[str, Any]) -> Contents:
     """What peft's `save_pretrained` would keep of it."""
     names = list(contents.tensors)
-    if not adapters.is_adapter_alone(names):
+    if not _is_adapter_alone(contents):
+        if any(name.startswith("prompt_encoder.") and not adapters.is_adapters(name) for name in names):
+            raise ShardingError(
+                "peft computes this adapter's prompt with a network when it saves. Load the checkpoint into the model, "
+                "and call its save_pretrained()."
+            )
         bias = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(settings.get("bias", ""), ())
         names = [name for name in names if adapters.is_adapters(name) or name.endswith(bias)]
         contents.notes.append("The frozen model under the adapter is left out. A .safetensors output has both.")

@@ -17,6 +17,13 @@ from anyshard.errors import ShardingError
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
+def is_archive(path: Readable) -> bool:
+    """Whether it starts as one does. An empty file is one that was cut short."""
+    with reading(path), path.open("rb") as file:
+        head = file.read(48)
+    return not head or head.startswith(b"PK") or _OLD_MAGIC in head
+
+
 def read_archive(path: Readable, start: int = 0, size: int | None = None, settler: type[Settler] = Settler) -> Any:
     """The saved value. A distributed checkpoint has many archives in one file, each of `size` bytes."""
     with reading(path), path.open("rb") as file:

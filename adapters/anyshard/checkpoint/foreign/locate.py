@@ -25,7 +25,9 @@ def _readers() -> list[Callable[[Target], Saved | None]]:
 def target_of(path: Location, hints: Hints) -> Target:
     folder = path if path.is_dir() else path.parent
     folder = folder.resolve() if folder.name in ("", "..") else folder  # its name may matter
-    return Target(folder, None if path.is_dir() or companions.is_companion(path.name) else folder / path.name, hints)
+    if path.is_dir():
+        return Target(folder, None, hints, folder)
+    return Target(folder, None if companions.is_companion(path) else folder / path.name, hints, folder / path.name)
 
 
 def read_saved(target: Target) -> Saved:
@@ -47,5 +49,5 @@ def _nothing_in(target: Target) -> ShardingError:
     hint = f" It has the folders {some_of(inner)}: pass one of those." if inner else ""
     return ShardingError(
         f"{where} holds no checkpoint: no {MANIFEST}, no .metadata, and no file that ends in "
-        f"{', '.join(WEIGHTS_SUFFIXES)}.{hint}"
+        f"{', '.join(WEIGHTS_SUFFIXES)}.{' '.join(['', *target.notes])}{hint}"
     )

@@ -9,12 +9,15 @@ from anyshard.checkpoint import adapters
 from anyshard.checkpoint.contents import Contents, OptimizerRecord, StateDict, StoredTensor, in_memory
 from anyshard.checkpoint.equality import same_value
 from anyshard.checkpoint.foreign import fairscale_shards, local
-from anyshard.checkpoint.foreign.companions import add_companions
+from anyshard.checkpoint.foreign.companions import add_companions, is_state
+from anyshard.checkpoint.foreign.entries import WITHOUT
+from anyshard.checkpoint.foreign.pairing import named_optimizer, paired
+from anyshard.checkpoint.foreign.pretrained import WEIGHTS
 from anyshard.checkpoint.foreign.holders import StoredFlat
 from anyshard.checkpoint.foreign.optimizers import Namer, SavedOptimizer
 from anyshard.checkpoint.foreign.rankfiles import RankFiles
 from anyshard.checkpoint.foreign.records import is_unreadable_tensor
-from anyshard.checkpoint.foreign.sections import Sections, flattened, split, unwrapped
+from anyshard.checkpoint.foreign.sections import Sections, flattened, split, tidied, unwrapped
 from anyshard.checkpoint.foreign.spread import Spread
 from anyshard.checkpoint.foreign.table import NameTable
 from anyshard.checkpoint.foreign.target import Saved, Target
@@ -28,12 +31,42 @@ _COUNTERS = ("iteration", "iterations", "iter", "step", "global_step", "epoch", 
 
 def read_foreign(saved: Saved, target: Target) -> Contents:
     with reading(saved.ranks.paths[0]):
+        saved = paired(saved)
+        saved.notes += target.notes
         by_rank = [split(tree) for tree in saved.trees]
         saved.writers = saved.writers or len(saved.trees)
-        add_companions(saved, has_optimizer=bool(by_rank[0].optimizers or saved.optimizers))
+        add_companions(saved, by_rank[0])
         contents = _contents_of(saved, by_rank, target.hints)
     contents.folder = (saved.home or target).folder
+    if saved.optimizer_doubt and not (contents.optimizer_problem or target.hints.weights_only):
+        if _needs_optimizer(saved.home or target) and not contents.optimizers:
+            contents.optimizer_problem = saved.optimizer_doubt
+        else:
+            _leave_out_optimizer(contents, saved)
+    if not target.named and target.given and target.given.is_file():
+        contents.left_out += {target.given} - {*contents.files, *contents.left_out}
+    # The copy that a trainer left for transformers belongs to its folder. A named file may be converted into it.
+    contents.protected = [
+        path for path in contents.left_out if is_state(path.name) or (not target.named and WEIGHTS.fullmatch(path.name))
+    ]
     return contents
+
+
+def _needs_optimizer(home: Target) -> bool:
+    """Whether the user asked for it, or it is the Trainer's. Any other may lie beside the weights by chance."""
+    names = {path.name.lower() for path in home.entries}
+    is_trainers = "optimizer.pt" in names and ("config.json" in names or (adapters.CONFIG in names and not home.named))
+    return home.hints.groups is not None or named_optimizer(home) is not None or is_trainers
+
+
+def _leave_out_optimizer(contents: Contents, saved: Saved) -> None:
+    contents.notes.append(f"An optimizer is left out. {str(saved.optimizer_doubt).removesuffix(WITHOUT).strip()}")
+    if not contents.optimizers:
+        contents.skips_optimizer = True
+        contents.files = [path for path in contents.files if path not in saved.optimizer_files]
+        contents.left_out += dict.fromkeys(
+            path if path.parent == contents.folder else path.parent for path in saved.optimizer_files
+        )
 
 
 def _contents_of(saved: Saved, by_rank: list[Sections], hints: Hints) -> Contents:
@@ -78,14 +111,12 @@ def _contents_of(saved: Saved, by_rank: list[Sections], hints: Hints) -> Content
     if (is_adapter or saved.drops_frozen) and hints.outline and not hints.select:
         absent = adapters.frozen_and_absent(contents.tensors, hints.outline, is_adapter)
         contents.omitted = list(dict.fromkeys(contents.omitted + absent))
-    if first.extra.keys() == {"extra", "extra_by_rank"}:
-        contents.extras = list(first.extra["extra_by_rank"]) or [None]
     for key, problem in table.unresolved.items():
         unit = local.flat_unit(key)
         if is_within(key, hints.select) or (unit is not None and is_within(hints.select, unit)):
             contents.weights_problem = contents.weights_problem or ShardingError(problem)
     if hints.weights_only:
-        contents.skips_optimizer = bool(optimizers)
+        contents.skips_optimizer = bool(optimizers or saved.optimizer_doubt)
         if saved.optimizer_problem:
             contents.notes.append(f"The weights are read, but not all that is beside them. {saved.optimizer_problem}")
         return contents
@@ -97,13 +128,19 @@ def _contents_of(saved: Saved, by_rank: list[Sections], hints: Hints) -> Content
         try:
             _add_optimizers(contents, optimizers, namer, saved)
         except ShardingError as error:
-            contents.optimizers, contents.optimizer_problem = {}, error
+            contents.optimizers = {}
+            if saved.optimizer_files:
+                saved.optimizer_doubt = error
+            else:
+                contents.optimizer_problem = error
     return contents
 
 
 def _extras(by_rank: list[Sections], saved: Saved) -> list[Any]:
-    count = max(len(by_rank), len(saved.extras))
-    inner, beside = [_tidied(each.extra) for each in by_rank], saved.extras
+    inner, beside = [tidied(each.extra) for each in by_rank], saved.extras
+    if by_rank[0].extra.keys() == {"extra", "extra_by_rank"}:
+        inner = list(by_rank[0].extra["extra_by_rank"]) or [None]
+    count = max(len(inner), len(beside))
     if not any(beside):
         return inner
     inner = [each if isinstance(each, dict) else {} if each is None else {"extra": each} for each in inner]
@@ -171,12 +208,6 @@ def _state_dicts(by_rank: list[Sections], hints: Hints, saved: Saved) -> list[St
             states = _renamed(states, lambda key: dotted(container, key))
     in_model = adapters.names_in_model(states[0], hints)
     return _renamed(states, lambda key: in_model.get(key, key))
-
-
-def _tidied(extra: dict[Any, Any]) -> Any:
-    """`convert` writes the extra under that key."""
-    inner = extra["extra"] if list(extra) == ["extra"] else extra
-    return None if isinstance(inner, dict) and not inner else inner
 
 
 def _in_order(table: NameTable, outline: Outline | None) -> dict[str, StoredTensor]:

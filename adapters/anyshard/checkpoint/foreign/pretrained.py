@@ -6,7 +6,7 @@ import re
 
 from anyshard.checkpoint.contents import StateDict
 from anyshard.checkpoint.foreign.rankfiles import MAX_RANKS
-from anyshard.checkpoint.foreign.target import Target
+from anyshard.checkpoint.foreign.target import WEIGHTS_SUFFIXES, Target
 from anyshard.checkpoint.foreign.tensorfiles import read_file
 from anyshard.checkpoint.manifest import damaged, inside, missing, read_json, reading
 from anyshard.checkpoint.storage import Location
@@ -15,8 +15,12 @@ from anyshard.errors import ShardingError
 INDEX_SUFFIX = ".index.json"
 #: A variant's name may come last, as in model.safetensors.index.fp16.json.
 INDEX = re.compile(r".*\.index(\.\w+)?\.json", re.IGNORECASE)
-# "rank-0-of-2" counts ranks, unless it is padded as parts are.
-PART = re.compile(r"(.*(?:(?<!rank)(?<!shard)|(?=-[0-9]{5})))-([0-9]{1,9})-of-([0-9]{1,9})((?:\.\w+)+)", re.IGNORECASE)
+# "rank-0-of-2" counts ranks, unless it is padded as parts are. A second download has " (1)" after the numbers.
+PART = re.compile(
+    r"((?:.*(?:(?<!rank)(?<!shard)|(?=.[0-9]{5}))[-_. ]|.*(?<!rank)(?<!shard)(?<=[a-z]))?)"
+    r"([0-9]{1,9})([-_]of[-_])([0-9]{1,9})(\D.*|)",
+    re.IGNORECASE,
+)
 #: What transformers, peft and accelerate call the weights. A second model's has a number.
 WEIGHTS = re.compile(
     r"(adapter_model|model|pytorch_model)(?:_([0-9]{1,3}))?(?:-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?",
@@ -24,12 +28,42 @@ WEIGHTS = re.compile(
 )
 
 
+def is_index(path: Location) -> bool:
+    """Data sets and search tools have files of such names too."""
+    if not INDEX.fullmatch(path.name) or WEIGHTS.fullmatch(path.name):
+        return bool(INDEX.fullmatch(path.name))
+    try:
+        listed = read_json(path)
+    except ShardingError:
+        return any(f"{suffix}.index" in path.name.lower() for suffix in WEIGHTS_SUFFIXES)
+    return isinstance(listed, dict) and "weight_map" in listed
+
+
 def index_of(path: Location, target: Target) -> Location | None:
     """The index that `path` is, or that lists it."""
-    if INDEX.fullmatch(path.name):
+    if is_index(path):
         return path
-    indexes = (index for index in target.matching(INDEX) if path.suffix.lower() in index.name.lower())
-    return next((index for index in indexes if path.name in _homes(index).values()), None)
+    for index in target.matching(INDEX):
+        try:
+            if path.suffix.lower() in index.name.lower() and is_index(index) and path.name in _homes(index).values():
+                return index
+        except ShardingError as error:
+            if PART.fullmatch(path.name):
+                raise
+            target.notes.append(f"{path.name} is read alone, as its index, if it has one, cannot be read. {error}")
+    return None
+
+
+def as_part(path: Location, target: Target) -> re.Match[str] | None:
+    """A name such as `epoch-3-of-10.pt` is that of a whole save. Parts have no tensor's name in common."""
+    part = PART.fullmatch(path.name)
+    if part is None or (len(part[4]) >= 5 and part[4].startswith("0")):  # as only parts are padded
+        return part
+    if other := next((each for each in _numbered(part, target).values() if each != path), None):
+        ours, theirs = read_file(path), read_file(other)
+        return part if isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys().isdisjoint(theirs) else None
+    is_padded = part[4].startswith("0") and path.suffix.lower() in (".safetensors", ".bin")
+    return part if is_padded or WEIGHTS.fullmatch(path.name) else None
 
 
 def _homes(index: Location) -> dict[str, str]:
@@ -37,15 +71,15 @@ def _homes(index: Location) -> dict[str, str]:
         return {name: f"{home:s}" for name, home in read_json(index)["weight_map"].items()}
 
 
-def read_weights(path: Location, target: Target) -> tuple[object, list[Location]]:
+def read_weights(path: Location, target: Target, index: Location | None) -> tuple[object, list[Location]]:
     """A file that stands alone, or all the parts that go with an index or with one of them."""
-    index, part = index_of(path, target), PART.fullmatch(path.name)
+    part = None if index else as_part(path, target)
     if index is None and part is None:
         return read_file(path), [path]
     homes = _homes(index) if index else {}
     with reading(index or path):
         listed = [inside(target.folder, name) for name in dict.fromkeys(homes.values())]
-        files = listed if index or not part else _numbered(part, target)
+        files = _all_parts(part, target) if part else listed
     weights = StateDict()
     for file in files:
         tensors = read_file(file)
@@ -63,16 +97,20 @@ def read_weights(path: Location, target: Target) -> tuple[object, list[Location]
 
 
 def set_of(part: re.Match[str]) -> tuple[str, int, str]:
-    return part[1].lower(), int(part[3]), part[4].lower()
+    return part[1].lower(), int(part[4]), part[5].lower()
 
 
-def _numbered(part: re.Match[str], target: Target) -> list[Location]:
-    found = {int(each[2]): path for path, each in target.matching(PART).items() if set_of(each) == set_of(part)}
-    first, count = int(0 not in found), int(part[3])
+def _numbered(part: re.Match[str], target: Target) -> dict[int, Location]:
+    return {int(each[2]): path for path, each in target.matching(PART).items() if set_of(each) == set_of(part)}
+
+
+def _all_parts(part: re.Match[str], target: Target) -> list[Location]:
+    found = _numbered(part, target)
+    first, count = int(0 not in found), int(part[4])
     if count > MAX_RANKS:
         raise ShardingError(f"{part[0]!r} is numbered past the limit of {MAX_RANKS:,} parts.")
     for number in range(first, first + count):
         if number not in found:
-            path = target.folder / f"{part[1]}-{number:0{len(part[2])}}-of-{part[3]}{part[4]}"
-            raise ShardingError(f"{missing(path)} It is part {number} of {count}.")
+            path = target.folder / f"{part[1]}{number:0{len(part[2])}}{part[3]}{part[4]}{part[5]}"
+            raise ShardingError(f"{missing(path)} It is part {number} of {count}, whose names may differ only in that.")
     return [path for _, path in sorted(found.items())]

@@ -12,7 +12,7 @@ from anyshard.errors import ShardingError
 MAX_RANKS = 1 << 16
 # The last such number: fairseq's experts are "checkpoint-rank-0-shard1.pt".
 _RANKED = re.compile(r"(.*(?<![a-z])(?:shard|rank)[-_]?)([0-9]{1,9})(?![0-9])(.*)", re.IGNORECASE | re.DOTALL)
-_WORLD = re.compile(r"(?:world_size_|[0-9]-of-)([0-9]{1,9})", re.IGNORECASE)
+_WORLD = re.compile(r"(?:world_size_|(?:shard|rank)[-_]?[0-9]+-of-)([0-9]{1,9})", re.IGNORECASE)
 
 
 def family_of(name: str) -> tuple[str, str]:

@@ -46,6 +46,12 @@ def split(tree: Any) -> Sections:
     return Sections(weights, containers, optimizers, metadata, tree)
 
 
+def tidied(extra: dict[Any, Any]) -> Any:
+    """`convert` writes the extra under that key."""
+    inner = extra["extra"] if extra.keys() in ({"extra"}, {"extra", "extra_by_rank"}) else extra
+    return None if isinstance(inner, dict) and not inner else inner
+
+
 def take_optimizers(tree: dict[Any, Any]) -> dict[str, dict[str, Any]]:
     found = dict(_take_optimizers(tree, ()))
     last_keys = [path[-1] for path in found]

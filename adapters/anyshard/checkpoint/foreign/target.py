@@ -19,9 +19,13 @@ STATE_SUFFIXES = (*WEIGHTS_SUFFIXES, ".pkl")
 @dataclasses.dataclass(frozen=True)
 class Target:
     folder: Location
-    #: The file in it that the user named. None if that was the folder, or a file that every format may have beside it.
+    #: The file in it that the user named. None if that was the folder, or a file that only goes with the weights.
     named: Location | None
     hints: Hints
+    #: What the user named, in either case.
+    given: Location | None = None
+    #: What a reader has to say about files that it passed over.
+    notes: list[str] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
     def entries(self) -> list[Location]:
@@ -34,7 +38,7 @@ class Target:
 
     @functools.cached_property
     def above(self) -> Target:
-        return Target(self.folder.parent, self.folder, self.hints)
+        return Target(self.folder.parent, self.folder, self.hints, self.given, self.notes)
 
     def matching(self, pattern: re.Pattern[str]) -> dict[Location, re.Match[str]]:
         return {path: match for path in self.entries if (match := pattern.fullmatch(path.name))}
@@ -57,8 +61,11 @@ class Saved:
     format: str | None = None
     #: The folder that is this checkpoint's alone. Optimizers, schedulers and the like that lie there are added.
     home: Target | None = None
-    #: If that folder has several models, this one's number, which its optimizer has too.
-    number: int | None = None
+    #: The models in that folder by accelerate's numbers, and which this is.
+    models: dict[int, Location] = dataclasses.field(default_factory=dict)
+    number: int = 0
+    #: The numbers of its optimizers there, if not all are its own.
+    own_optimizers: set[int] | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
     left_out: list[Location] = dataclasses.field(default_factory=list)
     #: Optimizers that are not in `trees`: each rank's state dict, and its file.
@@ -73,6 +80,9 @@ class Saved:
     omitted: list[str] = dataclasses.field(default_factory=list)
     weights_problem: ShardingError | None = None
     optimizer_problem: ShardingError | None = None
+    #: The files of the optimizers that were found beside the weights, and why one that is not damaged is of no use.
+    optimizer_files: list[Location] = dataclasses.field(default_factory=list)
+    optimizer_doubt: ShardingError | None = None
 
     @classmethod
     def of(cls, tree: Any, files: list[Location], kind: str | None, **more: Any) -> Saved:

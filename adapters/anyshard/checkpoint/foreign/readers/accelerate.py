@@ -7,7 +7,6 @@ import re
 from anyshard.checkpoint.foreign.archive import read_archive
 from anyshard.checkpoint.foreign.companions import OPTIMIZER
 from anyshard.checkpoint.foreign.dcp import read_dcp
-from anyshard.checkpoint.foreign.pretrained import WEIGHTS
 from anyshard.checkpoint.foreign.rankfiles import RankFiles
 from anyshard.checkpoint.foreign.target import Saved, Target
 from anyshard.errors import ShardingError, some_of
@@ -21,12 +20,11 @@ def read(target: Target) -> Saved | None:
         target = target.above if target.above.matching(_FSDP) else target
     found, named = target.matching(_FSDP), target.named
     # The Trainer resumes from these, and not from the copy that it leaves for transformers.
-    if not found or (named and not any(each.fullmatch(named.name) for each in (_FSDP, OPTIMIZER, WEIGHTS))):
+    if not found or (named and named not in found and not (OPTIMIZER.fullmatch(named.name) and named.is_dir())):
         return None
-    numbers = sorted({int(match[1] or 0) for match in found.values()})
-    asked = re.search(r"_([0-9]+)", named.name) if named else None
-    number = int(asked[1]) if asked and int(asked[1]) in numbers else numbers[0]
-    layouts = {re.sub("[0-9]", "", m[2] or ""): path for path, m in found.items() if int(m[1] or 0) == number}
+    models = {int(match[1] or 0): path for path, match in reversed(found.items())}
+    number = int(found[named][1] or 0) if named is not None and named in found else min(models)
+    layouts = {re.sub("[0-9]", "", m[2] or "").lower(): p for p, m in found.items() if int(m[1] or 0) == number}
     if len(layouts) > 1 and named not in found:
         names = some_of(path.name for path in layouts.values())
         raise ShardingError(f"{str(target.folder)!r} has {names}, of different saves. Pass the one that you want.")
@@ -37,9 +35,5 @@ def read(target: Target) -> Saved | None:
         ranks = RankFiles.around(path)
         kind = "accelerate, per rank" if len(ranks.paths) > 1 else "accelerate, full"
         saved = Saved([{"model": read_archive(each)} for each in ranks.paths], ranks, list(ranks.paths), kind)
-    saved.home, saved.number = target, number if numbers != [0] else None
-    if len(numbers) > 1:
-        saved.notes.append(
-            f"The folder has {len(numbers)} models. This is number {number}: for another, pass its file."
-        )
+    saved.home, saved.models, saved.number = target, dict(sorted({**models, number: path}.items())), number
     return saved

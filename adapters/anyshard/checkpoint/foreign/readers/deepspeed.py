@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import math
 import re
 import struct
@@ -31,7 +32,7 @@ _FILE = re.compile(
 )
 _PIPELINE_OR_EXPERT = re.compile(r"(layer_[0-9]+[-_]|expp_rank_|expert_).*_states\.pt", re.IGNORECASE)
 _ELASTIC_STEP = "base_optimizer_state_step"
-_USUAL_TAG = re.compile(r"global_step[0-9]+", re.IGNORECASE)
+_USUAL_TAG = re.compile(r"global_step([0-9]{1,18})", re.IGNORECASE)
 _LATEST = re.compile("latest", re.IGNORECASE)
 # How the weights lie, which is of no use once they are whole.
 _LAYOUT = (
@@ -60,39 +61,50 @@ def read(target: Target) -> Saved | None:
         saved = _read_zero(first, models, optimizers) if first.get("param_shapes") else _without_zero(first, models[0])
     saved.home, saved.files = home, saved.files + pointer
     saved.left_out += [path for path in tag.entries if path not in saved.files and home is not tag]
+    if home is tag and (_USUAL_TAG.fullmatch(tag.folder.name) or tag.above.matching(_LATEST)):
+        # What the trainer saved for another tag, or for this one.
+        saved.left_out += [path for path in tag.above.entries if is_state(path.name) or _LATEST.fullmatch(path.name)]
     return saved
 
 
 def _find(target: Target) -> tuple[Target, Target, list[Location]] | None:
     """The folder of one save; the folder in which the trainer has its own files for that save; and `latest`."""
     if target.pick(_FILE) or target.pick(_PIPELINE_OR_EXPERT):
-        pointer = list(target.above.matching(_LATEST))
-        is_latest = bool(pointer) and _tag_in(pointer[0]) == target.folder.name
-        return (target, target.above, pointer) if is_latest else (target, target, [])
-    if not (pointer := list(target.matching(_LATEST))) or pointer[0].is_dir():
-        # With save_latest=False, a lone save is still what the folder means.
-        tags = [Target(path, None, target.hints) for path in target.matching(_USUAL_TAG) if path.is_dir()]
-        is_lone = (
-            len(tags) == 1
-            and not target.named
-            and not any(p.suffix in WEIGHTS_SUFFIXES and not is_state(p.name) for p in target.entries)
-        )
-        return (tags[0], target, []) if is_lone and tags[0].matching(_FILE) else None
-    # The Trainer leaves rounded weights for transformers beside the save.
+        tag, pointer = _latest(target.above)
+        return (target, target.above, pointer) if tag and tag.folder == target.folder else (target, target, [])
     if target.named and not (target.pick(_LATEST) or target.pick(WEIGHTS)):
         return None
-    name = _tag_in(pointer[0])
-    tag = next((Target(path, None, target.hints) for path in target.entries if path.name == name), None)
-    if tag is None and not target.matching(WEIGHTS) and target.named:
-        raise ShardingError(f"{str(pointer[0])!r} names the folder {name!r}, which is not beside it.")
-    return (tag, target, pointer) if tag and tag.folder.is_dir() and tag.matching(_FILE) else None
+    tag, pointer = _latest(target)
+    if tag and target.pick(WEIGHTS) and target.named:
+        target.notes.append(f"DeepSpeed's fp32 weights and optimizer are in {tag.folder.name}. For those, pass that.")
+        return None
+    if pointer:
+        if tag is None and target.named in pointer and target.notes:
+            raise ShardingError(target.notes[-1])
+        return (tag, target, pointer) if tag else None
+    # With save_latest=False, a lone save is still what the folder means.
+    tags = [Target(path, None, target.hints) for path in target.matching(_USUAL_TAG) if path.is_dir()]
+    has_others = any(path.suffix.lower() in WEIGHTS_SUFFIXES and not is_state(path.name) for path in target.entries)
+    is_lone = len(tags) == 1 and not target.named and not has_others
+    return (tags[0], target, []) if is_lone and tags[0].matching(_FILE) else None
 
 
-def _tag_in(latest: Location) -> str:
-    if latest.is_dir():
-        return ""
-    with reading(latest), latest.open("rb") as file:
-        return file.read(4096).decode("utf-8-sig", "replace").strip()
+def _latest(home: Target) -> tuple[Target | None, list[Location]]:
+    """The save that `latest` names, if that is one of DeepSpeed's, and that file."""
+    pointer = [path for path in home.matching(_LATEST) if not path.is_dir()][:1]
+    if not pointer:
+        return None, []
+    with reading(pointer[0]), pointer[0].open("rb") as file:
+        data = file.read(4096)
+    name = data.decode(json.detect_encoding(data), "replace").strip().rstrip("/")  # a shell may have written UTF-16
+    folder = next((path for path in home.entries if path.name == name), None)
+    steps = {int(match[1]): path for path, match in home.matching(_USUAL_TAG).items()}
+    if folder is None and (steps or _USUAL_TAG.fullmatch(name) or home.named in pointer):
+        home.notes.append(f"{str(pointer[0])!r} names the folder {name[:200]!r}, which is not beside it.")
+    elif folder in steps.values() and (newest := steps[max(steps)]) != folder:
+        home.notes.append(f"{str(pointer[0])!r} names {name!r}, though {newest.name!r} is a later step.")
+    tag = Target(folder, None, home.hints) if folder and folder.is_dir() else None
+    return (tag if tag and tag.matching(_FILE) else None), pointer
 
 
 def _by_rank(matches: dict[Location, re.Match[str]], kind: str) -> dict[int, Location]:

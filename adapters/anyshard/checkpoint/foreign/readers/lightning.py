@@ -17,5 +17,5 @@ def read(target: Target) -> Saved | None:
     if meta is None or not target.matching(DCP_FILE) or not (target.pick(_META) or target.pick(DCP_FILE)):
         return None
     (tree, files), rest = read_dcp(target.folder), read_archive(meta)
-    extra = rest if isinstance(rest, dict) else {"meta": rest}
+    extra = rest if isinstance(rest, dict) and rest.keys().isdisjoint(tree) else {"meta": rest}
     return Saved.of(tree, [*files, meta], "Lightning", home=target, extras=[extra])

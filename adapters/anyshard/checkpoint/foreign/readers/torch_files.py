@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 from typing import Any
 
-from anyshard.checkpoint.foreign.companions import is_state
-from anyshard.checkpoint.foreign.pretrained import PART, set_of
+from anyshard.checkpoint.foreign.companions import holds_weights, is_state
+from anyshard.checkpoint.foreign.pretrained import PART
 from anyshard.checkpoint.foreign.rankfiles import RankFiles, family_of
 from anyshard.checkpoint.foreign.spread import RankPart
 from anyshard.checkpoint.foreign.target import WEIGHTS_SUFFIXES, Saved, Target
@@ -26,8 +27,9 @@ _NEWEST = re.compile(r"latest\.pth|checkpoint_last(-shard[0-9]+)?\.pt", re.IGNOR
 
 def read(target: Target) -> Saved | None:
     files = [path for path in target.entries if path.suffix.lower() in WEIGHTS_SUFFIXES and not path.is_dir()]
-    saves = {_save_of(path): path for path in reversed(files) if not is_state(path.name)}
     path, notes = target.named, []
+    weights = [each for each in files if not is_state(each.name) or each == path]
+    saves = {family_of(each.name): each for each in reversed(weights or list(filter(holds_weights, files)))}
     if path is None and len(saves) > 1:
         path = _newest(target, list(saves.values()))
         notes.append(f"The folder has several saves. This is {path.name}, which the trainer marked as its last.")
@@ -38,14 +40,17 @@ def read(target: Target) -> Saved | None:
     if path is None:
         return None
     saved = _read_ranks(path, target)
-    if "-model_part-" in path.name:
+    if PART.fullmatch(path.name):
+        notes.append(f"{path.name} is numbered like a part of a set, but no other file completes it. It is read alone.")
+    if "-model_part-" in path.name.lower():
         notes.append(f"{path.name} is one part of a model-parallel run. Other parts are not joined to it.")
     saved.notes += notes
-    has_rival = any(has_word(each.name, ("model",)) and each.is_dir() for each in target.entries)
-    if list(saves) == [_save_of(path)] and not has_rival:
+    folders = [each for each in target.entries if each.is_dir()]
+    if list(saves) == [family_of(path.name)] and not any(has_word(each.name, ("model",)) for each in folders):
         saved.home = target
     else:  # nothing says whose these are
-        saved.left_out = [each for each in files if each not in saved.files and names_training_state(each.name)]
+        others = (each for each in (*files, *folders) if each not in saved.files)
+        saved.left_out = [each for each in others if names_training_state(each.name) or is_state(each.name)]
     return saved
 
 
@@ -73,11 +78,6 @@ def _is_unsharded(tree: Any) -> bool:
     return any(isinstance(value, View) and len(value.shape) > 1 and "weight" in str(key) for key, value in entries)
 
 
-def _save_of(path: Location) -> object:
-    part = PART.fullmatch(path.name)
-    return set_of(part) if part else family_of(path.name)
-
-
 def _newest(target: Target, saves: list[Location]) -> Location:
     if newest := _follow_pointers(target) if target.matching(_POINTER) else target.pick(_NEWEST):
         return newest
@@ -90,7 +90,8 @@ def _follow_pointers(target: Target) -> Location:
     for pointer in target.matching(_POINTER):
         with reading(pointer), pointer.open("rb") as file:
             # mmengine writes the whole path, on a machine that may be gone.
-            name = file.read(4096).decode("utf-8-sig").strip().replace("\\", "/").rpartition("/")[2]
+            data = file.read(4096)
+            name = data.decode(json.detect_encoding(data)).strip().replace("\\", "/").rpartition("/")[2]
             saves[family_of(name)] = inside(target.folder, name)
     if len(saves) > 1:
         raise ShardingError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anyshard.checkpoint.foreign.pretrained import INDEX, PART, WEIGHTS, index_of, read_weights, set_of
+from anyshard.checkpoint.foreign.pretrained import PART, WEIGHTS, as_part, index_of, is_index, read_weights, set_of
 from anyshard.checkpoint.foreign.target import WEIGHTS_SUFFIXES, Saved, Target
 from anyshard.checkpoint.foreign.tensorfiles import is_safetensors
 from anyshard.checkpoint.storage import Location
@@ -11,28 +11,34 @@ ORDER = 60
 
 
 def read(target: Target) -> Saved | None:
-    usual = target.matching(WEIGHTS)
-    # accelerate numbers its models from the second on. Without the first, such numbers are a script's steps.
-    usual = usual if any(match[2] is None for match in usual.values()) else {}
-    # As transformers prefers them.
-    preferred = sorted(
-        usual, key=lambda p: (int(usual[p][2] or 0), "adapter" in p.name, ".bin" in p.name, "-" in p.name)
-    )
+    usual = {path: int(match[2] or 0) for path, match in target.matching(WEIGHTS).items()}
+    # accelerate numbers its models from the second on, without gaps. Other numbers are a script's steps.
+    count = min(set(range(len(usual) + 1)) - set(usual.values()))
+    usual = {path: number for path, number in usual.items() if number < count}
+    preferred = sorted(usual, key=lambda path: (usual[path], _preference(path.name)))
     path = target.named or next(iter(preferred), None) or _only_set(target)
-    if path is None or not (path in usual or PART.fullmatch(path.name) or index_of(path, target)):
+    if path is None or not ((index := index_of(path, target)) or path in usual or as_part(path, target)):
         return None
-    tree, files = read_weights(path, target)
-    is_folder = len(files) > 1 or any(each.name.endswith("config.json") for each in target.entries)
+    tree, files = read_weights(path, target, index)
+    is_folder = len(files) > 1 or any(each.name.lower().endswith("config.json") for each in target.entries)
     kind = "transformers" if is_folder else "safetensors" if is_safetensors(path) else None
     is_alone = path in usual or (not usual and _only_set(target) is not None)
     saved = Saved.of(tree, files, kind, home=target if is_alone else None)
-    if path in usual and any(match[2] for match in usual.values()):
-        saved.number = int(usual[path][2] or 0)
+    if path in usual:
+        saved.number = usual[path]
+        saved.models = dict(sorted({usual[each]: each for each in (*reversed(preferred), path)}.items()))
     return saved
 
 
+def _preference(name: str) -> tuple[bool, ...]:
+    """As transformers prefers them."""
+    lower = name.lower()
+    is_its_own = "adapter" in lower or lower.startswith("pytorch_model") == (".bin" in lower)
+    return "adapter" in lower, not is_its_own, ".bin" in lower, "-" in lower, "index" in lower, name != lower
+
+
 def _only_set(target: Target) -> Location | None:
-    indexes, parts = target.matching(INDEX), target.matching(PART)
-    sets = {set_of(match): path for path, match in parts.items() if path.suffix.lower() in WEIGHTS_SUFFIXES}
-    found = list(indexes or sets.values())
+    parts = {path: match for path, match in target.matching(PART).items() if path.suffix.lower() in WEIGHTS_SUFFIXES}
+    sets = {set_of(match): path for path, match in parts.items()}
+    found = list(filter(is_index, target.entries)) or [path for path in sets.values() if as_part(path, target)]
     return found[0] if len(found) == 1 else None
