@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
+import math
 import os
 from collections.abc import Mapping
 from typing import Any, Callable
 
 import torch
 
-from anyshard.errors import ShardingError, did_you_mean
+from anyshard.errors import ShardingError, brief, did_you_mean
 from anyshard.translate import fairscale, flags, fsdp1, fsdp2
 
 _DTYPES = {
@@ -69,7 +71,7 @@ class ShardConfig:
         for name in options:
             if name not in defaults:
                 hint = did_you_mean(name, defaults) or f" The options are {', '.join(defaults)}."
-                raise ShardingError(f"Unknown option {name!r}.{hint}")
+                raise ShardingError(f"Unknown option {brief(name)}.{hint}")
         for name, value in (defaults | options).items():
             object.__setattr__(self, name, _normalise(name, value))
         if self.shard_size is not None and self.strategy != "hybrid":
@@ -139,7 +141,7 @@ def _plain(value: Any) -> Any:
 
 
 def _refuse(name: str, value: object, expected: str, hint: str = "") -> ShardingError:
-    return ShardingError(f"{name}={value!r} is not valid: it must be {expected}.{hint}")
+    return ShardingError(f"{name}={brief(value)} is not valid: it must be {expected}.{hint}")
 
 
 def _normalise(name: str, value: Any) -> Any:
@@ -171,7 +173,7 @@ def _choice(name: str, value: Any) -> str | None:
 def _dtype(name: str, value: Any) -> torch.dtype | None:
     if value is None:
         return torch.float32 if name == "reduce_dtype" else None
-    dtype = _DTYPES.get(str(value).lower().removeprefix("torch."))
+    dtype = _DTYPES.get(str(value).lower().removeprefix("torch.")) if not isinstance(value, (list, dict)) else None
     if dtype is None:
         raise _refuse(name, value, "'bf16', 'fp16', 'fp32', 'fp64' or such a torch dtype", did_you_mean(value, _DTYPES))
     return dtype
@@ -188,9 +190,18 @@ def _sequence(name: str, value: Any, kinds: tuple[type, ...], expected: str) -> 
 def _count(name: str, value: Any) -> int | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, (int, float)) or not value >= 1 or value % 1 != 0:
+    number = _number(value)
+    if not number >= 1 or number % 1 != 0:
         raise _refuse(name, value, "a whole number from 1 up")
-    return int(value)
+    return int(number)
+
+
+def _number(value: Any) -> float:
+    """NaN if it is none. PyYAML reads 1e8 as text."""
+    if isinstance(value, (str, int, float)) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError, OverflowError):
+            return float(value)
+    return math.nan
 
 
 def _backend(value: Any) -> str:
@@ -237,9 +248,9 @@ def _device(value: Any) -> torch.device | None:
 
 
 def _timeout(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, (int, float)) or not value > 0:
+    if not _number(value) > 0:
         raise _refuse("timeout", value, "a number of seconds above 0")
-    return float(value)
+    return _number(value)
 
 
 def _backend_options(value: Any) -> dict[str, Any]:

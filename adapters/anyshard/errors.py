@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import reprlib
 from collections.abc import Iterable
 
 
@@ -10,10 +11,24 @@ class ShardingError(RuntimeError):
     """A request that cannot give the plain model's result. The message has the cause and the repair."""
 
 
+class _BriefRepr(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring, self.maxother = 2, 200, 200
+
+    def repr_int(self, x: int, level: int) -> str:
+        return super().repr_int(x, level) if x.bit_length() < 4096 else "a huge number"  # which repr() refuses
+
+
+def brief(value: object) -> str:
+    """Its repr, cut short at little cost, however large the value."""
+    return _BriefRepr().repr(value)
+
+
 def did_you_mean(word: object, known: Iterable[str]) -> str:
     """A sentence with the closest known words, or nothing. It starts with a space."""
     by_lower_case = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(str(word).lower(), by_lower_case, n=3)
+    close = difflib.get_close_matches((word if isinstance(word, str) else brief(word)).lower(), by_lower_case, n=3)
     return f" Did you mean {' or '.join(repr(by_lower_case[name]) for name in close)}?" if close else ""
 
 

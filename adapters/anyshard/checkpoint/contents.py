@@ -140,6 +140,8 @@ class Contents:
     #: How many ranks wrote files.
     ranks: int = 1
     files: list[Location] = dataclasses.field(default_factory=list)
+    #: Of our manifest, which has the checksums of all else.
+    digest: str | None = None
     #: Where its config and tokenizer would be.
     folder: Location | None = None
     #: Files and folders that may belong to it, and were not read.

@@ -10,6 +10,7 @@ import torch
 from anyshard.checkpoint.contents import Contents
 from anyshard.checkpoint.detect import Hints, open_checkpoint
 from anyshard.checkpoint.loading import check_fit, load_module_state, stored_for, warn_of_notes
+from anyshard.checkpoint.sameness import require_same_save, require_unchanged
 from anyshard.checkpoint.storage import Location, as_location, is_url
 from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.ranks.agreement import CALL
@@ -32,8 +33,9 @@ def plan_filling(prepared: Prepared) -> Callable[[ShardedState], None]:
                 f"init={init!r} is neither a checkpoint's path nor a method of {type(root).__name__}."
                 + did_you_mean(init, dir(type(root)))
             )
-        return functools.partial(_read, _open(prepared, as_location(init)))
-    raise AssertionError("a failed roll call raises")
+        path = as_location(init)
+        contents = _open(prepared, path)
+    return functools.partial(_read, contents, require_same_save(prepared.topology.roll_call, CALL, contents, path))
 
 
 def _refuse_unfilled(names: list[str], repair: str) -> None:
@@ -59,7 +61,7 @@ def _open(prepared: Prepared, path: Location) -> Contents:
 
 
 @torch.no_grad()
-def _read(contents: Contents, sharded: ShardedState) -> None:
+def _read(contents: Contents, identity: str, sharded: ShardedState) -> None:
     with sharded.topology.roll_call.together(CALL):
         for param in sharded.params:
             if (stored := stored_for(contents, param)) is not None:
@@ -68,6 +70,7 @@ def _read(contents: Contents, sharded: ShardedState) -> None:
             if name in contents.tensors:
                 buffer.copy_(contents.tensors[name].whole())
         load_module_state(sharded, contents)
+        require_unchanged(contents, identity)
 
 
 def _run_initialiser(prepared: Prepared, initialise: Callable[[], Any], sharded: ShardedState) -> None:

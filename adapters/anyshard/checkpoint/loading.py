@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from anyshard.checkpoint.background import BACKGROUND
 from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor, in_memory
 from anyshard.checkpoint.detect import Hints, open_checkpoint
 from anyshard.checkpoint.equality import same_value
 from anyshard.checkpoint.foreign.target import STATE_SUFFIXES
 from anyshard.checkpoint.live import buffers_of, by_key, group_names, groups_of, stateful_modules
-from anyshard.checkpoint.saving import BACKGROUND
+from anyshard.checkpoint.sameness import require_same_save, require_unchanged
 from anyshard.checkpoint.storage import Location, as_location
 from anyshard.config import class_path
 from anyshard.errors import ShardingError, did_you_mean, some_of
@@ -29,8 +30,8 @@ _TELLING_SETTINGS = ("betas", "momentum", "alpha", "rho", "lr_decay")
 
 def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any) -> Any:
     roll_call = sharded.topology.roll_call
+    BACKGROUND.finish(roll_call, _CALL)
     with roll_call.together(_CALL):
-        BACKGROUND.wait()
         sharded.settle()
     with roll_call.together(_CALL):
         path, optimizers = as_location(source), by_key(optimizer)
@@ -38,6 +39,8 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any) 
         units = [unit.name for unit in sharded.plan.units if unit.name]
         hints = Hints(lambda: skeleton_of(sharded.root), units, groups, weights_only=not optimizers)
         contents = open_checkpoint(path, hints)
+    identity = require_same_save(roll_call, _CALL, contents, path)
+    with roll_call.together(_CALL):
         warn_of_notes(contents, roll_call.rank)
         extra = in_memory(contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0])
         buffers = buffers_of(sharded)
@@ -50,6 +53,7 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any) 
         states = {
             key: _stage_optimizer(sharded, each, _record(contents, key, path)) for key, each in optimizers.items()
         }
+        require_unchanged(contents, identity)
     with roll_call.together(_CALL), sharded.together(_CALL), torch.no_grad():
         for param, data in ranges.items():
             param.local.view(-1).copy_(data)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import json
 import math
 import zlib
 from typing import Any
@@ -111,6 +113,7 @@ def _contents_of(manifest: dict[str, Any], folder: Location) -> Contents:
         list(manifest["omitted"]),
         ranks=max(len(manifest["files"]), len(manifest["extras"])),
         files=[folder / name for name in (MANIFEST, *manifest["files"])],
+        digest=hashlib.sha256(json.dumps(manifest).encode()).hexdigest(),
         folder=folder,
         versions={path: dict(each) for path, each in decoded(manifest.get("versions", {})).items()},
         metadata={key: f"{text:s}" for key, text in manifest.get("metadata", {}).items()},

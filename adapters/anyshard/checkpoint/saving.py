@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import hashlib
 import json
 import os
@@ -12,36 +13,17 @@ from typing import Any
 import torch
 
 from anyshard.checkpoint import values, writer
+from anyshard.checkpoint.background import BACKGROUND
 from anyshard.checkpoint.live import buffers_of, by_key, group_names, groups_of, stateful_modules
 from anyshard.checkpoint.manifest import writing
 from anyshard.checkpoint.memory import memory_of, plain
 from anyshard.checkpoint.storage import Location, as_location
 from anyshard.config import class_path
+from anyshard.errors import ShardingError
 from anyshard.ranks.rollcall import RollCall
 from anyshard.state import ShardedState, split_entries
 
 _CALL = "save()"
-
-
-class Background:
-    """At most one save runs behind the training loop, so that saves finish in order."""
-
-    def __init__(self) -> None:
-        self._running: concurrent.futures.Future[None] | None = None
-
-    def wait(self) -> None:
-        running, self._running = self._running, None
-        if running is not None:
-            running.result()
-
-    def start(self, *arguments: Any) -> concurrent.futures.Future[None]:
-        pool = concurrent.futures.ThreadPoolExecutor(1, "anyshard-save")
-        self._running = pool.submit(_write, *arguments)
-        pool.shutdown(wait=False)
-        return self._running
-
-
-BACKGROUND = Background()
 
 
 def save(
@@ -49,12 +31,17 @@ def save(
 ) -> concurrent.futures.Future[None] | None:
     roll_call = sharded.topology.roll_call
     sharded.require_all(_CALL)
+    BACKGROUND.finish(roll_call, _CALL)
     with roll_call.together(_CALL):
-        BACKGROUND.wait()
         sharded.settle()
         folder, digest = as_location(path), _digest(extra)
-    save_ids, digests = zip(*roll_call.exchange(_CALL, (writer.new_save_id(), digest)))
+        request = (
+            f"blocking={bool(blocking)}, trained_only={bool(trained_only)}, optimizers {sorted(by_key(optimizer))}"
+        )
+    save_ids, digests, requests = zip(*roll_call.exchange(_CALL, (writer.new_save_id(), digest, request)))
     with roll_call.together(_CALL):
+        if request != requests[0]:
+            raise ShardingError(f"{_CALL} got {request}, and on the first rank {requests[0]}. Pass the same on all.")
         share = writer.Share(save_ids[0], roll_call.rank, copies=not blocking)
         _add_model(share, sharded, trained_only)
         for key, each in by_key(optimizer).items():
@@ -62,7 +49,8 @@ def save(
         if roll_call.rank == 0 or len(set(digests)) > 1:
             share.index["extras"] = [share.encode(extra, "extra")]
     if not blocking:
-        return BACKGROUND.start(share, folder.absolute(), save_ids[0], roll_call.on_channel("background"))
+        arguments = (share, folder.absolute(), save_ids[0], roll_call.on_channel("background"))
+        return BACKGROUND.start(functools.partial(_write_behind, *arguments), str(folder))
     _write(share, folder, save_ids[0], roll_call)
     return None
 
@@ -77,6 +65,15 @@ def _write(share: writer.Share, folder: Location, save_id: str, roll_call: RollC
     with roll_call.together(_CALL), writing(folder):
         if roll_call.rank == 0:
             writer.commit(folder, save_id, len(roll_call.ranks))
+
+
+def _write_behind(share: writer.Share, folder: Location, save_id: str, roll_call: RollCall) -> None:
+    try:
+        _write(share, folder, save_id, roll_call)
+    except ShardingError:
+        # At the end of a job the first rank may exit, with the store, before this one has heard that all went well.
+        if not writer.is_committed(folder, save_id):
+            raise
 
 
 def _digest(extra: Any) -> str:

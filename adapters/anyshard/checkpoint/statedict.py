@@ -14,6 +14,7 @@ from torch import nn
 
 from anyshard import guesses
 from anyshard.checkpoint.dtypes import dtype_named
+from anyshard.checkpoint.sameness import require_same_weights
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
 from anyshard.state import ShardedParam, ShardedState, find_param
@@ -138,6 +139,8 @@ class StateDicts:
         has_state = roll_call.exchange(_LOAD, bool(state))
         if has_state[0] and not all(has_state):
             state = _from_first(sharded, state, lambda param, whole: _Cut(param.cut(whole).clone()))
+        elif all(has_state):
+            _require_same(sharded, state)
         with self._undone_on_failure(), roll_call.together(_LOAD):
             try:
                 return nn.Module.load_state_dict(sharded.root, state or {}, strict)
@@ -181,9 +184,23 @@ class GlobalStateDicts:
         has_state = sharded.topology.roll_call.exchange(_LOAD, bool(state))
         if has_state[0] and not all(has_state):
             state = _from_first(sharded, state, lambda param, whole: whole)
+        elif all(has_state):
+            _require_same(sharded, state)
         if state and "module" not in sharded.root._modules and all(key.startswith("module.") for key in state):
             state = {key.removeprefix("module."): value for key, value in state.items()}  # as DDP's wrapper saves them
         return nn.Module.load_state_dict(sharded.root, state or {}, strict)
+
+
+def _require_same(sharded: ShardedState, state: Any) -> None:
+    """Buffers may differ between ranks, and what is not a plain, whole weight is for the loading code to judge."""
+    shapes = {name: param.shape for param in sharded.params for name in param.slot.names}
+    weights = {
+        key: value
+        for key, value in (state.items() if isinstance(state, Mapping) else ())
+        if type(value) in (torch.Tensor, nn.Parameter) and not value.is_meta and value.layout is torch.strided
+        if value.shape == shapes.get(key, shapes.get(str(key).removeprefix("module.")))
+    }
+    require_same_weights(sharded.topology.roll_call, _LOAD, weights)
 
 
 def _from_first(sharded: ShardedState, state: Any, keep: Callable[[ShardedParam, torch.Tensor], Any]) -> dict[str, Any]:

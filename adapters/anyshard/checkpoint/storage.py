@@ -116,10 +116,12 @@ class RangeFile(io.RawIOBase):
 class _Status(NamedTuple):
     st_size: int
     is_dir: bool
+    #: All that the store says, such as its ETag.
+    stamp: str
 
     @classmethod
     def of(cls, info: dict[str, Any]) -> _Status:
-        return cls(info.get("size") or 0, info["type"] == "directory")
+        return cls(info.get("size") or 0, info["type"] == "directory", repr(sorted(info.items())))
 
 
 class _Seen:
@@ -274,6 +276,14 @@ def is_same(first: Location, second: Location) -> bool:
     if isinstance(first, Path) and isinstance(second, Path):
         return first.samefile(second)
     return str(first) == str(second)
+
+
+def stamp_of(path: Location) -> str:
+    """Differs for a copy of the file, and changes when it is written. A URL's is that of when it was first seen."""
+    if isinstance(path, Url):
+        return path.stat().stamp
+    status = path.stat()
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
 
 
 def names_in(folder: Location) -> list[str]:

@@ -109,6 +109,12 @@ def commit(folder: Location, save_id: str, ranks: int) -> None:
     clear_debris(folder)
 
 
+def is_committed(folder: Location, save_id: str) -> bool:
+    with contextlib.suppress(ShardingError, OSError):
+        return any(save_id in name for name in read_manifest(folder)["files"])
+    return False
+
+
 def flush_names(folder: Path) -> None:
     with contextlib.suppress(OSError):  # some file systems cannot flush a folder
         descriptor = os.open(folder, os.O_RDONLY)

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import collections
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from anyshard.scan import sources
 from anyshard.scan.catalog import LIBRARIES, Symbol, may_matter, symbol_at
+from anyshard.scan.nesting import MAX_NESTING
 from anyshard.scan.outline import Alias, Binding, FileOutline, Import, Mention, Scope
 from anyshard.scan.sources import Source
 from anyshard.scan.syntax import Chain
 
 _BACKEND_MODULE = re.compile(r"fairscale\b|torch\.distributed\.(fsdp|_composable)\b")
+#: How many bindings may be tried for the names of a file: this many, and some more for each of its characters.
+_FREE_STEPS, _STEPS_PER_CHARACTER = 100_000, 2
 _HINTS_OF_A_TRAP = ("clip_grad_norm", "GradScaler", "state_dict", "save_pretrained")
 
 
@@ -31,6 +35,25 @@ class Referent(NamedTuple):
         return None if self.source else symbol_at(self.path)
 
 
+class _TangledError(Exception):
+    """Following a file's names would pass a limit."""
+
+
+class _Search:
+    """For what one name stands for."""
+
+    def __init__(self, steps_left: int) -> None:
+        self.steps_left, self.depth = steps_left, 0
+        self.seen: set[Binding] = set()
+
+    def spend(self, steps: int) -> None:
+        self.steps_left -= steps
+        if self.depth > MAX_NESTING:
+            raise _TangledError(f"it has a name that leads through more than {MAX_NESTING} others")
+        if self.steps_left < 0:
+            raise _TangledError("its names are bound to each other in too many ways")
+
+
 class Codebase:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -41,6 +64,7 @@ class Codebase:
         packages = {key for source, key in self._keys.items() if source.path.stem == "__init__"}
         self._import_roots = sorted({key[:-1] for key in packages if key[:-1] not in packages})
         self._targets: dict[tuple[Scope, Chain], list[Referent]] = {}
+        self._steps_left: dict[Source, int] = {}
         self._located: dict[tuple[Source, str], tuple[Source, Chain] | None] = {}
         #: The backends that a file shards with, and those that a top-level function wraps with.
         self._sharding: dict[Source, set[str]] = {}
@@ -51,17 +75,18 @@ class Codebase:
         while wanted:
             self.outlines.update({each: FileOutline(module) for each in wanted if (module := each.parse())})
             self._targets.clear()
+            self._steps_left.clear()
             self._survey()
             wanted = {each for each in (*self._importers(), *self._helpers()) if self._is_unread(each)}
 
     def targets(self, source: Source, mention: Mention) -> list[Referent]:
         key = (mention.place.scope, mention.chain)
         if key not in self._targets:
-            self._targets[key] = list(dict.fromkeys(self._resolve(source, *key, set())))
+            self._targets[key] = self._search(source, functools.partial(self._resolve, source, *key))
         return self._targets[key]
 
     def imported(self, source: Source, imported: Import) -> list[Referent]:
-        return list(dict.fromkeys(self._follow(source, imported.path, set())))
+        return self._search(source, functools.partial(self._follow, source, imported.path))
 
     def symbols(self, source: Source, mention: Mention) -> list[Symbol]:
         return _symbols(self.targets(source, mention))
@@ -82,6 +107,16 @@ class Codebase:
             self._located[importer, path] = next(self._candidates(importer, path), None)
         return self._located[importer, path]
 
+    def _search(self, source: Source, start: Callable[[_Search], Iterator[Referent]]) -> list[Referent]:
+        """Past a limit the file counts as skipped, and its names stand for nothing."""
+        search = _Search(self._steps_left.get(source, _FREE_STEPS + _STEPS_PER_CHARACTER * len(source.text)))
+        try:
+            found = [] if source.problem else list(dict.fromkeys(start(search)))
+        except _TangledError as error:
+            found, source.problem = [], str(error)
+        self._steps_left[source] = search.steps_left
+        return found
+
     def _candidates(self, importer: Source, path: str) -> Iterator[tuple[Source, Chain]]:
         folder = self._keys[importer] if importer.path.stem == "__init__" else self._keys[importer][:-1]
         level, parts = len(path) - len(path.lstrip(".")), tuple(path.lstrip(".").split("."))
@@ -95,44 +130,48 @@ class Codebase:
                 if found and (level or found is not importer):
                     yield found, parts[length:]
 
-    def _resolve(self, source: Source, scope: Scope, chain: Chain, seen: set[Binding]) -> Iterator[Referent]:
+    def _resolve(self, source: Source, scope: Scope, chain: Chain, search: _Search) -> Iterator[Referent]:
         top, length = self.outlines[source].scope, 2 if chain[0] == "self" else 1
         name, rest = ".".join(chain[:length]), chain[length:]
         bindings = scope.look_up(name)
         if bindings is None:
             # A builtin looks the same as a name from a star import, so a library's must be one that is known.
-            starred = self._bound(source, top.bindings.get("*", []), chain, seen)
+            starred = self._bound(source, top.bindings.get("*", []), chain, search)
             yield from (each for each in starred if not each.symbol or each.symbol.is_listed)
             return
         if bindings is top.bindings.get(name):
             yield Referent(name, source)
-        yield from self._bound(source, bindings, rest, seen)
+        yield from self._bound(source, bindings, rest, search)
 
-    def _bound(self, source: Source, bindings: list[Binding], rest: Chain, seen: set[Binding]) -> Iterator[Referent]:
+    def _bound(self, source: Source, bindings: list[Binding], rest: Chain, search: _Search) -> Iterator[Referent]:
         for binding in bindings:
-            if binding in seen:
+            search.spend(1 + len(rest))
+            if binding in search.seen:
                 continue
-            seen.add(binding)
+            search.seen.add(binding)
+            search.depth += 1
             if isinstance(binding, Import):
                 separator = "" if binding.bound_path.endswith(".") or not rest else "."
-                yield from self._follow(source, binding.bound_path + separator + ".".join(rest), seen)
+                yield from self._follow(source, binding.bound_path + separator + ".".join(rest), search)
             else:
-                yield from self._through(source, binding, rest, seen)
+                yield from self._through(source, binding, rest, search)
+            search.depth -= 1
 
-    def _through(self, source: Source, alias: Alias, rest: Chain, seen: set[Binding]) -> Iterator[Referent]:
-        for target in self._resolve(source, alias.scope, alias.chain + rest, seen):
+    def _through(self, source: Source, alias: Alias, rest: Chain, search: _Search) -> Iterator[Referent]:
+        for target in self._resolve(source, alias.scope, alias.chain + rest, search):
             # After `strategy = ShardingStrategy.FULL_SHARD`, the variable is a value and not a name for the class.
             if not target.symbol or target.symbol.tail <= len(rest):
                 yield target._replace(is_subclass=target.is_subclass or alias.is_subclass)
 
-    def _follow(self, importer: Source, path: str, seen: set[Binding]) -> Iterator[Referent]:
+    def _follow(self, importer: Source, path: str, search: _Search) -> Iterator[Referent]:
+        search.spend(len(path) // 16)
         found = None if path.partition(".")[0] in LIBRARIES else self.locate(importer, path)
         if found is None:
             yield Referent(path)
             return
         source, chain = found
         if chain and source in self.outlines:
-            yield from self._resolve(source, self.outlines[source].scope, chain, seen)
+            yield from self._resolve(source, self.outlines[source].scope, chain, search)
         elif chain:
             yield Referent(chain[0], source)
 
@@ -161,15 +200,14 @@ class Codebase:
     def _importers(self) -> Iterator[Source]:
         """The files that may take a backend's name, or a function that wraps, from a parsed one."""
         for home, outline in self.outlines.items():
-            names = [name for name in outline.scope.bindings if self._is_of_interest(home, name)]
+            names = {name for name in outline.scope.bindings if self._is_of_interest(home, name)}
             if not names:
                 continue
-            has_name = re.compile(rf"\b({'|'.join(map(re.escape, names))})\b|import \*").search
             # An import names the module, unless it is a relative one from within that package.
             key = self._keys[home]
             for source in filter(self._is_unread, self.sources):
                 may_import = key[-1] in source.text or self._keys[source][: len(key)] == key
-                if may_import and any(name in source.text for name in (*names, "import *")) and has_name(source.text):
+                if may_import and ("import *" in source.text or not source.words.isdisjoint(names)):
                     yield source
 
     def _is_of_interest(self, home: Source, name: str) -> bool:
@@ -177,7 +215,7 @@ class Codebase:
         if name == "*":
             stars = [self.locate(home, each.path) for each in scope.bindings[name] if isinstance(each, Import)]
             return any(found and found[0] in self._sharding for found in stars)
-        targets = list(self._resolve(home, scope, (name,), set()))
+        targets = self._search(home, functools.partial(self._resolve, home, scope, (name,)))
         if any(not each.source and _BACKEND_MODULE.match(each.path) for each in targets):
             return True
         return bool(_symbols(targets)) or any((each.source, each.path) in self._wrapping for each in targets)

@@ -13,6 +13,7 @@ from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
 from anyshard.scan.syntax import Chain, Ranks, chain_of, children, ranks_that_pass, split_chain, word_in
 
+_SURROUNDINGS = frozenset(("save", "summon_full_params", "gathered"))
 _ON_FIRST_RANK = re.compile(r"master_only|rank_?(zero|0)_only|on_(local_)?main_process")
 
 
@@ -60,9 +61,14 @@ class Place(NamedTuple):
     ranks: Ranks = Ranks.ALL
     #: What the statement assigns to.
     target: Chain = ()
-    #: The last names of the calls and `with` blocks around it.
-    within: tuple[str, ...] = ()
+    #: The last name of the call or `with` block right around it, and those of `_SURROUNDINGS` at any distance.
+    innermost: str | None = None
+    within: frozenset[str] = frozenset()
     is_annotation: bool = False
+
+    def inside(self, *names: str) -> Place:
+        within = self.within if _SURROUNDINGS.isdisjoint(names) else self.within | _SURROUNDINGS.intersection(names)
+        return self._replace(innermost=names[-1], within=within) if names else self
 
 
 class Mention(NamedTuple):
@@ -128,7 +134,7 @@ class FileOutline:
         for item in node.items:
             self._walk(item, place)
         entered = (chain_of(each.item.func)[-1] for each in node.items if isinstance(each.item, cst.Call))
-        self._walk(node.body, place._replace(within=(*place.within, *entered)))
+        self._walk(node.body, place.inside(*entered))
 
     def _function(self, node: cst.FunctionDef | cst.Lambda, place: Place) -> None:
         inner = Place(Scope(place.scope), place.owner, place.ranks)
@@ -231,7 +237,7 @@ class FileOutline:
     def _call(self, node: cst.Call, place: Place) -> None:
         callee = self._mention(node.func, place, node)
         for argument in node.args:
-            self._walk(argument, place._replace(within=(*place.within, callee.chain[-1])))
+            self._walk(argument, place.inside(callee.chain[-1]))
         values = {each.keyword.value: each.value for each in node.args if each.keyword}
         self.keywords.append(Keywords(values, callee, all(each.star != "**" for each in node.args)))
 

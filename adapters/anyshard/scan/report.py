@@ -16,6 +16,7 @@ from anyshard.errors import ShardingError
 from anyshard.scan import sources
 from anyshard.scan.codebase import Codebase
 from anyshard.scan.findings import USE, find_uses
+from anyshard.scan.nesting import MAX_NESTING
 from anyshard.scan.obstacles import Obstacle, find_obstacles
 from anyshard.scan.rewrite import Rewrite
 from anyshard.scan.traps import find_traps
@@ -28,7 +29,7 @@ class Report:
         if not root.is_dir() and (not root.is_file() or root.suffix not in (*sources.SUFFIXES, "")):
             raise ShardingError(f"{str(root)!r} is not a Python file. Pass a .py file, or a folder that has some.")
         limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(limit + _FRAMES_PER_LEVEL * sources.MAX_NESTING)
+        sys.setrecursionlimit(limit + _FRAMES_PER_LEVEL * MAX_NESTING)
         gc.disable()  # the syntax trees are millions of objects, and none is garbage
         try:
             self._scan(root)
@@ -39,13 +40,18 @@ class Report:
     def _scan(self, root: Path) -> None:
         codebase = Codebase(root)
         self.file_count, self.parsed_count = len(codebase.sources), len(codebase.outlines)
+        found = {*find_uses(codebase), *find_traps(codebase)}
         self.skipped = {str(each.path): each.problem for each in codebase.sources if each.problem}
         if self.skipped and not root.is_dir():
             raise ShardingError(f"{str(root)!r} was not scanned: {self.skipped[str(root)]}.")
-        self.findings = sorted({*find_uses(codebase), *find_traps(codebase)}, key=lambda f: (*f[:2], f.kind != USE, f))
+        self.findings = sorted(
+            (each for each in found if each.file not in self.skipped), key=lambda f: (*f[:2], f.kind != USE, f)
+        )
         rewrites = []
         if any(each.backend == "fairscale" and each.kind == USE for each in self.findings):
-            rewrites = [Rewrite(codebase, each) for each in codebase.sources if each in codebase.outlines]
+            rewrites = [
+                Rewrite(codebase, each) for each in codebase.sources if each in codebase.outlines and not each.problem
+            ]
         changes = [each for each in rewrites if each.data != each.source.data]
         obstacles = {obstacle for each in rewrites for obstacle in each.obstacles}
         if rewrites:

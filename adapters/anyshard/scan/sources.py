@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import io
-import keyword
+import functools
 import os
+import re
 import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 
 import libcst as cst
 
+from anyshard.scan.nesting import nesting_problem
+
 MAX_BYTES = 1 << 20
-#: libcst's parser recurses without a check, and would take the process down.
-MAX_NESTING = 200
+#: A file up to this size is read, to see whether it matters.
+MAX_SEARCHED_BYTES = 1 << 24
 
 SUFFIXES = (".py", ".pyi", ".pyw")
 _FOREIGN_FOLDERS = {".git", ".hg", ".svn", ".tox", ".nox", ".ipynb_checkpoints", "node_modules", "site-packages"}
@@ -30,6 +32,10 @@ class Source:
     #: Why it was skipped.
     problem: str | None = None
 
+    @functools.cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(re.findall(r"\w+", self.text))
+
     def parse(self) -> cst.Module | None:
         """None if that fails, and then `problem` says why."""
         if self.problem:
@@ -37,8 +43,8 @@ class Source:
         try:
             if len(self.data) > MAX_BYTES:
                 self.problem = f"it is over {MAX_BYTES:,} bytes"
-            elif line := _line_nested_too_deeply(self.text):
-                self.problem = f"line {line} nests or chains more than {MAX_NESTING} levels"
+            elif problem := nesting_problem(self.text):
+                self.problem = problem
             else:
                 return cst.parse_module(self.text)
         except cst.ParserSyntaxError as error:
@@ -51,8 +57,11 @@ class Source:
 def read(path: Path) -> Source:
     source = Source(path)
     try:
+        if path.stat().st_size > MAX_SEARCHED_BYTES:
+            return Source(path, problem=f"it is over {MAX_BYTES:,} bytes")
         source.data = path.read_bytes()
-        source.encoding, _ = tokenize.detect_encoding(iter(source.data.splitlines(keepends=True)).__next__)
+        lines = source.data[:MAX_BYTES].splitlines(keepends=True)
+        source.encoding, _ = tokenize.detect_encoding(iter(lines).__next__)
         source.text = source.data.decode(source.encoding)
     except OSError as error:
         source.problem = f"it cannot be read: {error.strerror}"
@@ -75,38 +84,3 @@ def find(root: Path) -> Iterator[Source]:
         paths = (Path(folder, name) for name in sorted(names) if name.endswith(SUFFIXES))
         yield from (read(path) for path in paths if os.path.isfile(path))
     yield from (Source(Path(error.filename), problem=f"it cannot be listed: {error.strerror}") for error in errors)
-
-
-def _line_nested_too_deeply(text: str) -> int | None:
-    """Each block, `elif`, bracket, operator and adjacent string makes the syntax tree one level deeper."""
-    branches, operators, starts_line = [0], [0], True
-    for token in tokenize.generate_tokens(io.StringIO(text, newline=None).readline):
-        if token.type in (tokenize.NL, tokenize.COMMENT):
-            continue
-        if token.type == tokenize.INDENT:
-            branches.append(0)
-        elif token.type == tokenize.DEDENT:
-            branches.pop()
-        elif token.type == tokenize.NEWLINE:
-            operators, starts_line = [0], True
-        else:
-            if starts_line:
-                branches[-1] = branches[-1] + 1 if token.string in ("elif", "else") else 0
-            starts_line = False
-            _count(token, operators)
-            if len(branches) + sum(branches) + sum(operators) > MAX_NESTING:
-                return token.start[0]
-    return None
-
-
-def _count(token: tokenize.TokenInfo, operators: list[int]) -> None:
-    """`operators` has, for each open bracket, how many came since its last comma."""
-    word = token.string
-    if word in (",", ";"):
-        operators[-1] = 0
-    elif word in (")", "]", "}"):
-        del operators[max(1, len(operators) - 1) :]
-    elif token.type in (tokenize.OP, tokenize.STRING) or keyword.iskeyword(word):
-        operators[-1] += 1
-        if word in ("(", "[", "{"):
-            operators.append(0)

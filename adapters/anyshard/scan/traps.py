@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Iterable, Iterator
 
@@ -14,7 +15,7 @@ from anyshard.scan.defaults import DEFAULTS
 from anyshard.scan.findings import Finding
 from anyshard.scan.outline import Keywords, Mention
 from anyshard.scan.sources import Source
-from anyshard.scan.syntax import Ranks, code_of, is_off
+from anyshard.scan.syntax import Ranks, code_of, is_off, word_in
 
 _FLAT = {"fairscale", "fsdp1"}
 _PLAIN_CLIPPER = re.compile(r"torch\.nn\.utils(\.clip_grad)?\.clip_grad_norm_?")
@@ -48,9 +49,26 @@ class _File:
         self._codebase, self._source, self.outline = codebase, source, codebase.outlines[source]
         self._backends = codebase.backends(source)
         self.calls = [each for each in self.outline.mentions if each.call]
-        self._wraps = [each for each in self.calls if codebase.wraps(source, each)]
+        #: By what the result is assigned to, the first call that wraps.
+        self._wraps = {each.place.target: each for each in reversed(self.calls) if codebase.wraps(source, each)}
+        self._keywords = {id(each.callee): each.values for each in self.outline.keywords}
         self._last_names = {each.chain[-1] for each in self.outline.mentions}
         self._own_names = self.outline.defined | {each.chain[-1] for each in self.outline.mentions if each.is_assigned}
+        # What the checks ask about the whole file, so that none goes through it again for each call.
+        self._has_weight_decay = "weight_decay" in source.text
+        self._has_sharded_scaler = any(
+            symbol.name == "ShardedGradScaler" for each in self.calls for symbol in codebase.symbols(source, each)
+        )
+        self._may_be_unflattened = any(map(is_off, self._values_of("flatten_parameters")))
+        self._may_keep_names = not all(map(is_off, self._values_of("use_orig_params")))
+        self._has_global_parameters = any(word_in(each) == "global" for each in self._values_of("parameters"))
+        clippers = (each for each in self.calls if each.chain[-1] == "clip_grad_norm_")
+        self._with_other_clipper = {each.place.scope for each in clippers if not self._is(each, _PLAIN_CLIPPER)}
+        self._called_by_others = collections.Counter(
+            (each.place.scope, each.chain[-1]) for each in self.calls if each.place.ranks is Ranks.OTHERS
+        )
+        saved = (each for each in self.outline.mentions if "save" in each.place.within)
+        self._saved_by_first = {(each.place.scope, each.chain) for each in saved if each.place.ranks is Ranks.FIRST}
 
     def _report(self, node: cst.CSTNode, kind: str, backends: Iterable[str], what: str, fix: str) -> Iterator[Finding]:
         for backend in backends:
@@ -60,10 +78,6 @@ class _File:
         targets = self._codebase.targets(self._source, mention)
         return any(pattern.fullmatch(each.path) and not each.is_subclass for each in targets)
 
-    def _beside(self, mention: Mention) -> list[Mention]:
-        """The other calls in the same function."""
-        return [each for each in self.calls if each.place.scope is mention.place.scope and each is not mention]
-
     def _values_of(self, keyword: str) -> list[cst.BaseExpression]:
         return [each.values[keyword] for each in self.outline.keywords if keyword in each.values]
 
@@ -71,29 +85,27 @@ class _File:
         if not self._is(mention, _PLAIN_CLIPPER):
             return
         # Code that also calls the wrapper's method has another branch for models that are not sharded.
-        if all(self._is(each, _PLAIN_CLIPPER) for each in self._beside(mention) if each.chain[-1] == "clip_grad_norm_"):
+        if mention.place.scope not in self._with_other_clipper:
             what = "torch's clip_grad_norm_ sees one rank's flat shards, so each rank clips by another, too small norm"
             yield from self._report(mention.node, "plain-clipping", backends, what, "model.clip_grad_norm_(max_norm)")
 
     def plain_scaler(self, mention: Mention, backends: set[str]) -> Iterator[Finding]:
         if not self._is(mention, _PLAIN_SCALER):
             return
-        given = next(each.values for each in self.outline.keywords if each.callee is mention)
-        called = (symbol for each in self.calls for symbol in self._codebase.symbols(self._source, each))
-        has_other_branch = any(symbol.name == "ShardedGradScaler" for symbol in called)
-        if not has_other_branch and not ("enabled" in given and is_off(given["enabled"])):
+        given = self._keywords[id(mention)]
+        if not self._has_sharded_scaler and not ("enabled" in given and is_off(given["enabled"])):
             what = "torch's GradScaler sees one rank's flat shards, so after an overflow the ranks' scales diverge"
             yield from self._report(mention.node, "plain-scaler", backends, what, "model.grad_scaler()")
 
     def parameter_groups(self, mention: Mention, backends: set[str]) -> Iterator[Finding]:
-        if mention.chain[-1] != "named_parameters" or "weight_decay" not in self._source.text:
+        if mention.chain[-1] != "named_parameters" or not self._has_weight_decay:
             return
-        wraps = [each for each in self._wraps if each.place.target == mention.chain[:-1]]
-        if not any(self.outline.line_of(each.node) < self.outline.line_of(mention.node) for each in wraps):
+        wrap = self._wraps.get(mention.chain[:-1])
+        if wrap is None or self.outline.line_of(wrap.node) >= self.outline.line_of(mention.node):
             return
-        if any(map(is_off, self._values_of("flatten_parameters"))):
+        if self._may_be_unflattened:
             backends = backends - {"fairscale"}
-        if not all(map(is_off, self._values_of("use_orig_params"))):
+        if self._may_keep_names:
             backends = backends - {"fsdp1"}
         what = "after wrapping, named_parameters() has only flat parameters, so groups by name or ndim match nothing"
         fix = "model.named_parameters() keeps the plain names and ndim, so such groups start to work"
@@ -101,11 +113,11 @@ class _File:
 
     def rank_zero_save(self, mention: Mention, backends: set[str]) -> Iterator[Finding]:
         *owners, method = mention.chain
-        if method == "state_dict" and any(code_of(each)[1:-1] == "global" for each in self._values_of("parameters")):
+        if method == "state_dict" and self._has_global_parameters:
             backends = backends - {"anyshard"}  # one rank may read global parameters alone
         owner = owners[-1] if owners else ""
         is_optimizer = bool(_OPTIMIZER.fullmatch(owner))
-        is_wrapped = bool(owners) and any(each.place.target == tuple(owners) for each in self._wraps)
+        is_wrapped = bool(owners) and tuple(owners) in self._wraps
         is_model = is_wrapped or (bool(_MODEL.fullmatch(owner)) and not is_optimizer)
         local, collective = set(), set()
         if method == "local_state_dict" or (method == "state_dict" and is_optimizer):
@@ -116,7 +128,7 @@ class _File:
             collective = backends
         if not (local or collective):
             return
-        if any(each.chain[-1] == method and each.place.ranks is Ranks.OTHERS for each in self._beside(mention)):
+        if self._called_by_others[mention.place.scope, method] > (mention.place.ranks is Ranks.OTHERS):
             return
         call = f"{'.'.join(filter(None, mention.chain))}()"
         if mention.place.ranks is Ranks.FIRST:
@@ -135,11 +147,8 @@ class _File:
     def _is_saved_by_rank_zero(self, mention: Mention) -> bool:
         """Its result goes straight into a variable, which rank 0 passes to a `save`."""
         place = mention.place
-        return set(place.within[-1:]) <= {"dict", "state_dict_type"} and any(
-            (each.chain, each.place.scope, each.place.ranks) == (place.target, place.scope, Ranks.FIRST)
-            and "save" in each.place.within
-            for each in self.outline.mentions
-        )
+        is_direct = place.innermost in (None, "dict", "state_dict_type")
+        return is_direct and (place.scope, place.target) in self._saved_by_first
 
     def removed_names(self) -> Iterator[Finding]:
         paths: list[tuple[cst.CSTNode, str]] = [(each.node, each.path) for each in self.outline.imports]

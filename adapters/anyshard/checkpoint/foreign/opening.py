@@ -11,10 +11,10 @@ from anyshard.checkpoint.equality import same_value
 from anyshard.checkpoint.foreign import fairscale_shards, local
 from anyshard.checkpoint.foreign.companions import add_companions, is_state
 from anyshard.checkpoint.foreign.entries import WITHOUT
-from anyshard.checkpoint.foreign.pairing import named_optimizer, paired
-from anyshard.checkpoint.foreign.pretrained import WEIGHTS
 from anyshard.checkpoint.foreign.holders import StoredFlat
 from anyshard.checkpoint.foreign.optimizers import Namer, SavedOptimizer
+from anyshard.checkpoint.foreign.pairing import named_optimizer, paired
+from anyshard.checkpoint.foreign.pretrained import WEIGHTS
 from anyshard.checkpoint.foreign.rankfiles import RankFiles
 from anyshard.checkpoint.foreign.records import is_unreadable_tensor
 from anyshard.checkpoint.foreign.sections import Sections, flattened, split, tidied, unwrapped
@@ -154,18 +154,18 @@ def _check_one_save(by_rank: list[Sections], files: RankFiles) -> None:
             raise files.disagree(rank, f"having {some_of(sorted(odd), 3)}")
         if first.optimizers.keys() != other.optimizers.keys():
             raise files.disagree(rank, "which optimizers they have")
-        ours, theirs = _counters(first.extra, ""), _counters(other.extra, "")
+        ours, theirs = counters_in(first.extra), counters_in(other.extra)
         for key in ours.keys() & theirs.keys():
             if ours[key] != theirs[key]:
                 raise files.disagree(rank, f"{key!r} ({theirs[key]} and {ours[key]})")
 
 
-def _counters(extra: Any, prefix: str) -> dict[str, int]:
+def counters_in(extra: Any, prefix: str = "") -> dict[str, int]:
     found = {dotted(prefix, key): extra[key] for key in _COUNTERS if type(extra.get(key)) is int}
     for key in () if prefix else ("meta", "lr_scheduler", "scheduler", "optimizer_history"):
         inner = extra.get(key)
         inner = inner[-1] if type(inner) is list and inner else inner
-        found.update(_counters(inner, key) if isinstance(inner, dict) else {})
+        found.update(counters_in(inner, key) if isinstance(inner, dict) else {})
     return found
 
 

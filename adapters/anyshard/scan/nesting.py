@@ -1,0 +1,113 @@
+"""How deep a file's syntax tree would be, told from its tokens before it is parsed."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import keyword
+import re
+import tokenize
+
+#: libcst's parser recurses without a check, and would take the process down.
+MAX_NESTING = 200
+#: It also copies each node once for every level above it. This is the most for the sum of all tokens' levels.
+MAX_WEIGHT = 3_000_000
+
+_CLOSERS = {"(": ")", "[": "]", "{": "}", "lambda": ":", "for": "in"}
+_FORMATTED = re.compile(r"[rR]?[fFtT]")
+_IN_FIELD = re.compile(r"\w+|\S")
+_SKIPPED = (tokenize.NL, tokenize.COMMENT)
+_STRING_STARTS = ("STRING", "FSTRING_START", "TSTRING_START")
+
+
+@dataclasses.dataclass
+class _Level:
+    """A statement, an open bracket, or the names of a `lambda` or a `for`, whose commas end nothing outside."""
+
+    closer: str = ""
+    #: Since the last comma: the operators, the deepest closed bracket, and the tokens, with those in brackets.
+    operators: int = 0
+    inner: int = 0
+    tokens: int = 0
+    #: Of what came before that comma.
+    deepest: int = 0
+    earlier_tokens: int = 0
+
+    def end_item(self) -> None:
+        self.deepest, self.earlier_tokens = (
+            max(self.deepest, self.operators + self.inner),
+            self.earlier_tokens + self.tokens,
+        )
+        self.operators = self.inner = self.tokens = 0
+
+
+class _Gauge:
+    """Each block, `elif`, bracket, operator and adjacent string makes the syntax tree one level deeper."""
+
+    def __init__(self) -> None:
+        self.weight = 0
+        self._branches, self._levels, self._starts_line = [0], [_Level()], True
+        self._blocks = self._operators = 0
+
+    @property
+    def depth(self) -> int:
+        return self._blocks + self._operators + self._levels[-1].inner
+
+    def add(self, token: tokenize.TokenInfo) -> None:
+        kind = tokenize.tok_name[token.type]
+        if kind == "INDENT":
+            self._branches.append(0)
+        elif kind == "DEDENT":
+            self._branches.pop()
+        elif kind == "NEWLINE":
+            self._levels, self._operators, self._starts_line = [_Level()], 0, True
+        else:
+            if self._starts_line:
+                self._branches[-1] = self._branches[-1] + 1 if token.string in ("elif", "else") else 0
+                self._blocks, self._starts_line = len(self._branches) + sum(self._branches), False
+            word = token.string if kind in ("OP", "NAME") else ""
+            self._add_word(word, kind == "OP" or kind in _STRING_STARTS or keyword.iskeyword(word))
+            if kind == "STRING" and _FORMATTED.match(token.string):
+                self._add_fields(token.string)
+
+    def _add_fields(self, text: str) -> None:
+        """Before Python 3.12 an f-string is one token. Each of its fields is taken for one chain."""
+        level, braces, length = self._levels[-1], 0, 0
+        for word in _IN_FIELD.findall(text):
+            braces = max(braces + (word == "{") - (word == "}"), 0)
+            if braces:
+                length += keyword.iskeyword(word) or not (word[0].isalnum() or word[0] in "_,")
+                level.inner, level.tokens = max(level.inner, length), level.tokens + 1
+                self.weight += self._blocks + self._operators + length
+            else:
+                length = 0
+
+    def _add_word(self, word: str, is_operator: bool) -> None:
+        level = self._levels[-1]
+        level.tokens += 1
+        self.weight += self._blocks + self._operators
+        if word in (",", ";") or (word and word == level.closer):
+            self._operators -= level.operators
+            level.end_item()
+            if word == level.closer:
+                self._levels.pop()
+                outer = self._levels[-1]
+                outer.inner, outer.tokens = max(outer.inner, level.deepest), outer.tokens + level.earlier_tokens
+        elif is_operator:
+            self.weight += level.tokens  # what came before may end up below it
+            level.operators += 1
+            self._operators += 1
+            if word in _CLOSERS:
+                self._levels.append(_Level(_CLOSERS[word]))
+
+
+def nesting_problem(text: str) -> str | None:
+    gauge = _Gauge()
+    for token in tokenize.generate_tokens(io.StringIO(text, newline=None).readline):
+        if token.type not in _SKIPPED:
+            gauge.add(token)
+            if gauge.depth > MAX_NESTING:
+                return f"line {token.start[0]} nests or chains more than {MAX_NESTING} levels"
+            if gauge.weight > MAX_WEIGHT:
+                return f"by line {token.start[0]}, the levels at which its tokens lie add up to over {MAX_WEIGHT:,}"
+    return None
