@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import subprocess
@@ -6,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from anyshard.scan.sources import MAX_BYTES, MAX_NESTING
+from anyshard.scan.nesting import MAX_NESTING, MAX_TOKENS
+from anyshard.scan.sources import MAX_BYTES
 from scan.scanning import FAIRSCALE, FSDP1, report_of, scan, write
 
 UNREADABLE = {
@@ -17,7 +19,48 @@ UNREADABLE = {
     "line 2 nests": "(" * 5000 + ")" * 5000,
     "chains": "x = 1" + " + 1" * 5000,
     "more than": "if a: pass\n" + "elif a: pass\n" * 5000,
+    "tokens": "\n" * MAX_TOKENS,
+    "leads through more than 200": "".join(f"a{i + 1} = a{i}\n" for i in range(300)),
+    "too many ways": "".join(f"a = b\na.c{i}\n" for i in range(400)),
 }
+DEEP = {
+    "lambdas": "lambda a, b: " * 20000 + "1",
+    "defaults": "lambda a, b=" * 5000 + "1" + ": 1" * 5000,
+    "loops": "[a " + "for a, b in c " * 5000 + "]",
+    "chains in brackets": "(" * 90 + "a" + (" + 1" * 90 + ")") * 90,
+    "an f-string": 'f"{' + "-" * 20000 + 'a}"',
+    "after a quoted brace": "f\"{'}' + " + "-" * 20000 + 'a}"',
+}
+
+
+@pytest.mark.parametrize("kind", DEEP)
+def test_no_kind_of_depth_reaches_the_parser(kind, tmp_path):
+    write(tmp_path, {"deep.py": FSDP1 + DEEP[kind]})
+    result = scan(tmp_path / "deep.py")
+    assert (result.exit_code, "line 2 nests" in result.output) == (2, True)
+
+
+def test_wide_code_is_not_deep(tmp_path):
+    lines = ["[" + "lambda a, b: a + b, " * 300 + "]", "f'{{" + "[a]: {a.b}, " * 300 + "}}'", "FSDP"]
+    write(tmp_path, {"wide.py": FSDP1 + "\n".join(lines)})
+    assert [each["line"] for each in report_of(tmp_path / "wide.py")["findings"]] == [1, 4]
+
+
+def calls_made(*arguments):
+    counter = itertools.count()
+    sys.setprofile(lambda *event: next(counter))
+    try:
+        scan(*arguments)
+    finally:
+        sys.setprofile(None)
+    return next(counter)
+
+
+def test_the_work_grows_in_step_with_the_file(tmp_path):
+    traps = "m = FSDP(m)\ns = m.state_dict()\ntorch.nn.utils.clip_grad_norm_(m.named_parameters())\ntorch.amp.GradScaler()\n"
+    write(tmp_path, {f"{count}.py": f"{FSDP1}import torch  # weight_decay\n{traps * count}" for count in (1, 20, 100)})
+    _, small, large = (calls_made(tmp_path / f"{count}.py") for count in (1, 20, 100))
+    assert large < 5.2 * small
 
 
 @pytest.mark.parametrize("reason", UNREADABLE)

@@ -35,9 +35,7 @@ def save(
     with roll_call.together(_CALL):
         sharded.settle()
         folder, digest = as_location(path), _digest(extra)
-        request = (
-            f"blocking={bool(blocking)}, trained_only={bool(trained_only)}, optimizers {sorted(by_key(optimizer))}"
-        )
+        request = f"blocking={bool(blocking)}, trained_only={bool(trained_only)}, optimizer={sorted(by_key(optimizer))}"
     save_ids, digests, requests = zip(*roll_call.exchange(_CALL, (writer.new_save_id(), digest, request)))
     with roll_call.together(_CALL):
         if request != requests[0]:

@@ -1,4 +1,4 @@
-"""How deep a file's syntax tree would be, told from its tokens before it is parsed."""
+"""How deep and large a file's syntax tree would be, told from its tokens before it is parsed."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import tokenize
 
 #: libcst's parser recurses without a check, and would take the process down.
 MAX_NESTING = 200
-#: It also copies each node once for every level above it. This is the most for the sum of all tokens' levels.
-MAX_WEIGHT = 3_000_000
+#: It needs some kilobytes for each token.
+MAX_TOKENS = 250_000
 
 _CLOSERS = {"(": ")", "[": "]", "{": "}", "lambda": ":", "for": "in"}
 _FORMATTED = re.compile(r"[rR]?[fFtT]")
-_IN_FIELD = re.compile(r"\w+|\S")
+_IN_STRING = re.compile(r"\{\{|\w+|\S")
 _SKIPPED = (tokenize.NL, tokenize.COMMENT)
 _STRING_STARTS = ("STRING", "FSTRING_START", "TSTRING_START")
 
@@ -25,27 +25,18 @@ class _Level:
     """A statement, an open bracket, or the names of a `lambda` or a `for`, whose commas end nothing outside."""
 
     closer: str = ""
-    #: Since the last comma: the operators, the deepest closed bracket, and the tokens, with those in brackets.
+    #: Since the last comma: the operators, and the depth of the deepest closed bracket.
     operators: int = 0
     inner: int = 0
-    tokens: int = 0
-    #: Of what came before that comma.
+    #: The depth of what came before that comma.
     deepest: int = 0
-    earlier_tokens: int = 0
-
-    def end_item(self) -> None:
-        self.deepest, self.earlier_tokens = (
-            max(self.deepest, self.operators + self.inner),
-            self.earlier_tokens + self.tokens,
-        )
-        self.operators = self.inner = self.tokens = 0
 
 
 class _Gauge:
     """Each block, `elif`, bracket, operator and adjacent string makes the syntax tree one level deeper."""
 
     def __init__(self) -> None:
-        self.weight = 0
+        self.tokens = 0
         self._branches, self._levels, self._starts_line = [0], [_Level()], True
         self._blocks = self._operators = 0
 
@@ -72,29 +63,29 @@ class _Gauge:
 
     def _add_fields(self, text: str) -> None:
         """Before Python 3.12 an f-string is one token. Each of its fields is taken for one chain."""
-        level, braces, length = self._levels[-1], 0, 0
-        for word in _IN_FIELD.findall(text):
-            braces = max(braces + (word == "{") - (word == "}"), 0)
-            if braces:
-                length += keyword.iskeyword(word) or not (word[0].isalnum() or word[0] in "_,")
-                level.inner, level.tokens = max(level.inner, length), level.tokens + 1
-                self.weight += self._blocks + self._operators + length
-            else:
-                length = 0
+        level, braces, length, quote = self._levels[-1], 0, 0, ""
+        for word in _IN_STRING.findall(text):
+            if not braces:
+                braces, length = int(word == "{"), 0
+                continue
+            if word in "'\"":
+                quote = "" if word == quote else quote or word
+            elif not quote:
+                braces += word.count("{") - (word == "}")
+            length += keyword.iskeyword(word) or not (word[0].isalnum() or word[0] in "_,'\"")
+            level.inner = max(level.inner, length)
+            self.tokens += 1
 
     def _add_word(self, word: str, is_operator: bool) -> None:
         level = self._levels[-1]
-        level.tokens += 1
-        self.weight += self._blocks + self._operators
         if word in (",", ";") or (word and word == level.closer):
             self._operators -= level.operators
-            level.end_item()
+            level.deepest = max(level.deepest, level.operators + level.inner)
+            level.operators = level.inner = 0
             if word == level.closer:
                 self._levels.pop()
-                outer = self._levels[-1]
-                outer.inner, outer.tokens = max(outer.inner, level.deepest), outer.tokens + level.earlier_tokens
+                self._levels[-1].inner = max(self._levels[-1].inner, level.deepest)
         elif is_operator:
-            self.weight += level.tokens  # what came before may end up below it
             level.operators += 1
             self._operators += 1
             if word in _CLOSERS:
@@ -104,10 +95,11 @@ class _Gauge:
 def nesting_problem(text: str) -> str | None:
     gauge = _Gauge()
     for token in tokenize.generate_tokens(io.StringIO(text, newline=None).readline):
+        gauge.tokens += 1
         if token.type not in _SKIPPED:
             gauge.add(token)
-            if gauge.depth > MAX_NESTING:
-                return f"line {token.start[0]} nests or chains more than {MAX_NESTING} levels"
-            if gauge.weight > MAX_WEIGHT:
-                return f"by line {token.start[0]}, the levels at which its tokens lie add up to over {MAX_WEIGHT:,}"
+        if gauge.depth > MAX_NESTING:
+            return f"line {token.start[0]} nests or chains more than {MAX_NESTING} levels"
+        if gauge.tokens > MAX_TOKENS:
+            return f"it has over {MAX_TOKENS:,} tokens"
     return None

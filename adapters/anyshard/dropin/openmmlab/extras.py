@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 
 from anyshard.config import ShardConfig
-from anyshard.errors import ShardingError, did_you_mean
+from anyshard.errors import ShardingError, brief, did_you_mean
 from anyshard.state import ShardedParam, ShardedState
 
 _FORMATS = ("stock", "sharded")
@@ -34,7 +34,7 @@ def split_options(options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     spelled = rest.pop("checkpoint_format", "stock")
     if str(spelled).lower() not in _FORMATS:
         raise ShardingError(
-            f"checkpoint_format={spelled!r} is not valid: it must be 'stock' or 'sharded'."
+            f"checkpoint_format={brief(spelled)} is not valid: it must be 'stock' or 'sharded'."
             + did_you_mean(spelled, _FORMATS)
         )
     ShardConfig(**rest)
