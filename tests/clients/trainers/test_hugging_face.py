@@ -124,6 +124,18 @@ def test_peft_loads_the_adapter(tmp_path):
         )
 
 
+@pytest.mark.parametrize("method", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_peft_loads_a_tuned_prompt(tmp_path, method):
+    model = peft.get_peft_model(llama(), method(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    model.save_pretrained(tmp_path / "own")
+    model.peft_config["default"].save_pretrained(tmp_path / "whole")
+    torch.save(model.state_dict(), tmp_path / "whole" / "model.pt")
+    for name in ("own", "whole"):
+        cli("convert", tmp_path / name, tmp_path / f"{name} out", "--to", "hf")
+        loaded = peft.PeftModel.from_pretrained(llama(), tmp_path / f"{name} out")
+        assert_same_tensors(peft.get_peft_model_state_dict(loaded), peft.get_peft_model_state_dict(model))
+
+
 def test_transformers_finds_every_chat_template(tmp_path):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
