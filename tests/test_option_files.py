@@ -28,8 +28,6 @@ REFUSED = {
     "long.json": (json.dumps({"units": [1] * 9000}), "units=.1, 1"),
     "format.json": (json.dumps({"checkpoint_format": ["x" * 4000] * 200}), "checkpoint_format="),
     "name.json": (json.dumps({"x" * 4000: 1}), "Unknown option"),
-    "twice.yaml": ("strategy: full\nstrategy: none", "'strategy' more than once"),
-    "twice.json": ('{"strategy": "full", "strategy": "none"}', "'strategy' more than once"),
     "code.yaml": ("init: !!python/name:os.getcwd", "cannot be read"),
     "fraction.yaml": ("min_params: 15e-1", "whole number"),
 }

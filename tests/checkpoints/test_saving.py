@@ -125,7 +125,7 @@ def test_a_full_disk_fails_on_every_rank_and_keeps_the_old_save(tmp_path, full_o
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert value_in(tmp_path) == 1
     # Whoever ignores the future hears of the failure at the next save.
-    with pytest.raises(ShardingError, match="background save .* failed.*File too large"):
+    with pytest.raises(ShardingError, match=r"background save .* failed.*File too large"):
         model.save(tmp_path, optimizer=optimizer, extra=2)
     model.save(tmp_path, optimizer=optimizer, extra=2)
     assert value_in(tmp_path) == 2 and not strangers_in(tmp_path)

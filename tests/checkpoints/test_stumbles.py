@@ -89,6 +89,11 @@ def test_a_forked_job_ends_with_its_save(tmp_path, parameters, ending, status):
         assert_same_tensors(saved, seeded(lambda: nn.Linear(2048, 2048)).state_dict())
 
 
+def catch(future):
+    with pytest.raises(ShardingError, match="is a file"):
+        future.result()
+
+
 @KINDS
 @on_ranks(2)
 def test_after_a_handled_failure_the_next_call_goes_ahead(tmp_path, parameters):
@@ -96,7 +101,7 @@ def test_after_a_handled_failure_the_next_call_goes_ahead(tmp_path, parameters):
     (tmp_path / "bad").touch()
     heard = threading.Event()
     ways = {
-        "result": lambda future: pytest.raises(ShardingError, future.result),
+        "result": catch,
         "one rank": lambda future: rank() == 0 or future.exception(),
         "callback": lambda future: future.add_done_callback(lambda done: done.exception() and heard.set()),
     }

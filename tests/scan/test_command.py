@@ -57,7 +57,8 @@ def calls_made(*arguments):
 
 
 def test_the_work_grows_in_step_with_the_file(tmp_path):
-    traps = "m = FSDP(m)\ns = m.state_dict()\ntorch.nn.utils.clip_grad_norm_(m.named_parameters())\ntorch.amp.GradScaler()\n"
+    traps = "m = FSDP(m)\ns = m.state_dict()\ntorch.nn.utils.clip_grad_norm_(m.named_parameters())\n"
+    traps += "torch.amp.GradScaler()\n"
     write(tmp_path, {f"{count}.py": f"{FSDP1}import torch  # weight_decay\n{traps * count}" for count in (1, 20, 100)})
     _, small, large = (calls_made(tmp_path / f"{count}.py") for count in (1, 20, 100))
     assert large < 5.2 * small

@@ -83,6 +83,7 @@ class Background:
             ending.at_end(lambda *_: self._report())
 
     def _report(self) -> None:
+        self._join()
         if self._failure and not self._future.is_heard:
             print(f"anyshard: {self._failure}", file=sys.stderr, flush=True)
             _exit_with_failure()

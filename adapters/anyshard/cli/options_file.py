@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import importlib
 import json
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from anyshard.errors import ShardingError, brief
+from anyshard.errors import ShardingError
 
 MAX_BYTES = 1 << 20
 #: With each YAML alias written out.
@@ -29,7 +27,7 @@ def read_options_file(path: Path, hint: str = "") -> dict[str, Any]:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         _limit(len(data), MAX_BYTES, "bytes")
-        options = json.loads(data, object_pairs_hook=_as_dict) if suffix == ".json" else _parse_yaml(data)
+        options = json.loads(data) if suffix == ".json" else _parse_yaml(data)
         _check_size(options)
     except ImportError as error:
         raise ShardingError(f"Reading {str(path)!r} needs PyYAML. Install that, or use a .json file.") from error
@@ -44,17 +42,6 @@ def read_options_file(path: Path, hint: str = "") -> dict[str, Any]:
 def _limit(count: int, most: int, what: str) -> None:
     if count > most:
         raise ValueError(f"it has over {most:,} {what}, too many for a file of options.")
-
-
-def _refuse_repeats(keys: Iterable[str]) -> None:
-    for key, count in collections.Counter(keys).items():
-        if count > 1:
-            raise ValueError(f"it gives {brief(key)} more than once. Keep the one that you mean.")
-
-
-def _as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    _refuse_repeats(key for key, _ in pairs)
-    return dict(pairs)
 
 
 def _check_size(options: Any) -> None:
@@ -88,8 +75,6 @@ def _parse_yaml(data: bytes) -> Any:
             _limit(self.values, MAX_VALUES, "values with its aliases written out")
             if isinstance(node, yaml.ScalarNode):
                 _limit(len(node.value), MAX_LENGTH, "characters in one value")
-            elif isinstance(node, yaml.MappingNode):
-                _refuse_repeats(key.value for key, _ in node.value if isinstance(key.value, str) and key.value != "<<")
             return node
 
     OptionsLoader.add_implicit_resolver("tag:yaml.org,2002:float", _WITH_EXPONENT, list("-+.0123456789"))
