@@ -140,10 +140,14 @@ class Contents:
     #: How many ranks wrote files.
     ranks: int = 1
     files: list[Location] = dataclasses.field(default_factory=list)
+    #: Of our manifest, which has the checksums of all else.
+    digest: str | None = None
     #: Where its config and tokenizer would be.
     folder: Location | None = None
     #: Files and folders that may belong to it, and were not read.
     left_out: list[Location] = dataclasses.field(default_factory=list)
+    #: What no output may replace, though it was not read.
+    protected: list[Location] = dataclasses.field(default_factory=list)
     #: As in `StateDict`.
     versions: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
