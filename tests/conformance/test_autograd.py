@@ -133,7 +133,7 @@ class ForceField(nn.Module):
         self.energy, self.scale = smooth_stack(), nn.Parameter(torch.ones(WIDTH))
 
     def forward(self, x):
-        return torch.func.grad(lambda x: (self.energy(x * self.scale) * self.energy[0].down.bias).sum())(x)
+        return torch.func.grad(lambda x: (self.energy(x * self.scale).square() * self.energy[0].down.bias).sum())(x)
 
 
 @needs_func
