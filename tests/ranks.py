@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import sys
 import time
 import traceback
@@ -90,8 +91,15 @@ def _run_rank(function, index, count, ports, pipe):
     time.sleep(TIMEOUT)  # the others may still need this rank's store; the parent ends us
 
 
-def run_on_ranks(count, function, *args, timeout=TIMEOUT, **kwargs):
-    """Each rank's result, with its tensors on the host. If one rank fails, dies or hangs, so does the test."""
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_on_ranks(count, function, *args, timeout=TIMEOUT, may_die=(), **kwargs):
+    """Each rank's result, with its tensors on the host. If one rank fails, dies or hangs, so does the test.
+
+    A rank in `may_die` can call `die()`, and its result is then None.
+    """
     gc.freeze()
     ports, processes, waiting, results = _FORK.SimpleQueue(), [], {}, {}
     try:
@@ -112,6 +120,9 @@ def run_on_ranks(count, function, *args, timeout=TIMEOUT, **kwargs):
                 passed, payload = ready[0].recv()
             except EOFError:
                 processes[index].join()
+                if index in may_die and processes[index].exitcode == -signal.SIGKILL:
+                    results[index] = None
+                    continue
                 passed, payload = False, f"died with status {processes[index].exitcode}"
             if not passed:
                 pytest.fail(f"rank {index} of {count}: {payload}", pytrace=False)

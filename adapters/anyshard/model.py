@@ -155,6 +155,11 @@ class ShardedModel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._installed.call_root(*args, **kwargs)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._forward_hooks or self._forward_pre_hooks:
+            return self._installed.with_hooks(super().__call__)(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
     def optimizer(
         self, cls: Callable[..., _Optimizer], groups: Iterable[Any] | None = None, **options: Any
     ) -> _Optimizer:

@@ -203,3 +203,13 @@ def test_an_optimizer_that_takes_a_norm_of_pieces_is_refused_unless_it_sums_over
     model.optimizer(Sharpness, inner=torch.optim.SGD, over_ranks=True, lr=0.1)
     with pytest.raises(ShardingError, match="Sharpness needs whole tensors"):
         model.optimizer(Sharpness, inner=torch.optim.SGD, lr=0.1)
+
+
+@both_kinds
+@on_ranks(2)
+def test_hooks_on_the_wrapper_see_whole_weights(sharding_backend, parameters):
+    model, plain = pair(stack, backend=sharding_backend, parameters=parameters, units=[Block])
+    for each in model, plain:
+        each.register_forward_pre_hook(lambda module, args: args[0] + module.get_submodule("1.norm").bias)
+        each.register_forward_hook(lambda module, _, output: output * module.get_submodule("2.up").weight.norm())
+    step_both(model, plain, lambda each, index, scale: (vector_loss(each, 0, index) * scale / 10).backward())

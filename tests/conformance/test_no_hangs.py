@@ -1,7 +1,6 @@
 """A rank that is left alone gets an error that says why."""
 
 import contextlib
-import datetime
 import sys
 
 import pytest
@@ -10,7 +9,7 @@ import torch.distributed as dist
 
 from anyshard import ShardedModel, ShardingError
 from parity import Block, Net, assert_close, pair, token_loss, tokens, train_both, vectors
-from ranks import on_gpu, on_ranks, rank, run_on_ranks
+from ranks import on_ranks, rank
 
 
 def impatient(model):
@@ -104,31 +103,14 @@ def test_all_ranks_may_change_their_path_together(sharding_backend):
     train_both(model, plain, lambda each, step, index: each(vectors(step, index), index == 0))
 
 
+@on_ranks(2)
 def test_a_rank_that_leaves_the_usual_path_alone_names_the_unit(sharding_backend):
     """The units have one size, so without the check their weights would mix silently."""
-    message = r"gather unit 'blocks\.[12]'.*find_unused_parameters=True"
-
-    def settled():
-        model, plain = pair(Branching, backend=sharding_backend)
-        train_both(model, plain, lambda each, step, index: each(vectors(step, index), False))
-        return impatient(model)
-
-    def fails_on_both_ranks():
-        model = settled()
-        with pytest.raises(ShardingError, match=message):
-            try:
-                model(vectors(), rank() == 0).backward()
-            finally:
-                if rank() == 0:
-                    group = model._sharded.topology.everyone.group
-                    with contextlib.suppress(RuntimeError):  # drops the connection, as this rank's exit would
-                        group.recv([torch.zeros(1)], 1, 7).wait(datetime.timedelta(milliseconds=1))
-
-    if on_gpu():  # NCCL does not tell the other rank, so the launcher has to end it
-        with pytest.raises(pytest.fail.Exception, match=rf"(?s)^rank 0 of 2: .*ShardingError: .*{message}"):
-            run_on_ranks(2, lambda: settled()(vectors(), rank() == 0).backward())
-    else:
-        run_on_ranks(2, fails_on_both_ranks)
+    model, plain = pair(Branching, backend=sharding_backend)
+    train_both(model, plain, lambda each, step, index: each(vectors(step, index), False))
+    with pytest.raises(ShardingError, match=r"gather unit 'blocks\.[12]'.*find_unused_parameters=True"):
+        model(vectors(), rank() == 0).backward()
+        model.state_dict()  # on a GPU the host runs ahead, and may hear of it only here
 
 
 @on_ranks(2)

@@ -78,6 +78,15 @@ class Installed:
             )
         return self._methods[name][1]
 
+    def with_hooks(self, call: Function) -> Function:
+        """The wrapper's call. In its hooks a module's weights are whole, and `parameters()` gives what it always does."""
+        if self._is_global:
+            return call
+        root = self._runtime.root
+        method = Method("forward()", root, call, self._units[root], False, is_step=True, is_routine=True)
+        method.is_wrappers = True
+        return self._front(method)
+
     def _describe(self, module: nn.Module, name: str, function: Function, casts: bool) -> Method:
         config, is_root = self._runtime.config, module is self._runtime.root
         label = f"{self._names[module]}.{name}()".lstrip(".")
