@@ -79,7 +79,7 @@ class Installed:
         return self._methods[name][1]
 
     def with_hooks(self, call: Function) -> Function:
-        """The wrapper's call. In its hooks a module's weights are whole, and `parameters()` gives what it always does."""
+        """The wrapper's call. Its hooks see whole weights, while `parameters()` gives them the local ones."""
         if self._is_global:
             return call
         root = self._runtime.root

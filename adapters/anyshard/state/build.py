@@ -23,7 +23,8 @@ from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.ranks.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
 from anyshard.ranks.topology import Topology, arrange, find_device, find_shard_size, find_team, roll_call_of
 from anyshard.state.blanks import mark_blank
-from anyshard.state.local import guard_normalised_weights, refuse_hook
+from anyshard.state.local import refuse_hook
+from anyshard.state.normalised import guard_normalised_weights
 from anyshard.state.param import ShardedParam, find_param
 from anyshard.state.sharded import FlatGroup, ShardedState
 from anyshard.state.tables import ParameterTable
@@ -124,8 +125,7 @@ def shard(prepared: Prepared) -> ShardedState:
             table = {name: find_param(parameter) for name, parameter in module._parameters.items()}
             vars(module)["_parameters"] = ParameterTable(sharded, table)
     sharded.take_stock()
-    if prepared.config.parameters == "local":
-        guard_normalised_weights(root)
+    guard_normalised_weights(root)
     _warn_of_low_precision(plan)
     LOG.info(
         "Sharded %s on %s. Rank %d has:\n%s",

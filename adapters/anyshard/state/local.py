@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import nn
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
 from anyshard import guesses
 from anyshard.errors import ShardingError
@@ -91,24 +88,6 @@ def retire(parameter: nn.Parameter) -> None:
 
 
 allow_foreach(LocalParameter)
-
-
-def guard_normalised_weights(root: nn.Module) -> None:
-    """`remove_weight_norm` would hand pieces to a kernel that trusts their shapes, and writes past their end."""
-    for name, module in root.named_modules():
-        for hook in module._forward_pre_hooks.values():
-            if isinstance(hook, (WeightNorm, SpectralNorm)):
-                vars(hook)["compute_weight"] = functools.partial(_compute_weight, hook, f"{name}.{hook.name}")
-
-
-def _compute_weight(hook: Any, name: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    parts = [getattr(module, key) for key in module._parameters if key.startswith(f"{hook.name}_")]
-    if any(type(each) is LocalParameter and each._anyshard_param.is_split for each in parts):
-        raise ShardingError(
-            f"{name.lstrip('.')!r} is normalised from sharded parameters, which are only pieces here. Remove the "
-            "norm before wrapping, or from a plain model that has loaded this one's state_dict()."
-        )
-    return type(hook).compute_weight(hook, module, *args, **kwargs)
 
 
 def refuse_hook(name: str) -> ShardingError:
