@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +47,8 @@ class _FairscaleHolder(WrapperHolder):
         team, stored = spec.topology.shard, flat.dtype
         module = FlatModule(flat.float())
         self._flat = module.flat
-        with self.device_support:
+        with self.device_support, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # fairscale's doing. torch says it once
             wrapper = self.wrapper = _wrapper_class()(
                 module,
                 process_group=team.group,

@@ -49,6 +49,7 @@ class _Fsdp1Holder(WrapperHolder):
             )
         fsdp1.skip_order_check(self.wrapper)
         self._handle = fsdp1.handle_of(self.wrapper)
+        fsdp1.untie_at_end_of(self, self.wrapper)
         self._first_forward()
         self.free()
         streams.join(self.wrapper)

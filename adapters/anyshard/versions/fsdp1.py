@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Callable
 
 import torch
@@ -49,3 +50,9 @@ def skip_order_check(wrapper: Any) -> None:
     """Old releases spend a collective per gather on the order of units, and each wrapper here has one."""
     if TORCH < (2, 1):
         wrapper.eval()
+
+
+def untie_at_end_of(owner: object, wrapper: Any) -> None:
+    """torch 1.13 prints a warning if the garbage collector finds a flat parameter together with a view of it."""
+    if TORCH < (2, 0):
+        weakref.finalize(owner, vars(wrapper.module).pop, "flat", None).atexit = False
