@@ -213,3 +213,17 @@ def test_hooks_on_the_wrapper_see_whole_weights(sharding_backend, parameters):
         each.register_forward_pre_hook(lambda module, args: args[0] + module.get_submodule("1.norm").bias)
         each.register_forward_hook(lambda module, _, output: output * module.get_submodule("2.up").weight.norm())
     step_both(model, plain, lambda each, index, scale: (vector_loss(each, 0, index) * scale / 10).backward())
+
+
+@pytest.mark.core
+@pytest.mark.filterwarnings("error:anyshard")
+@on_ranks(2)
+def test_an_edit_of_a_local_state_dict_warns_unless_it_is_loaded():
+    model, plain = pair(stack)
+    (state := model.state_dict())["0.up.weight"].mul_(2)
+    model.load_state_dict(state)
+    plain.state_dict()["0.up.weight"].mul_(2)
+    assert_same_weights(model, plain)
+    model.state_dict()["1.up.bias"].zero_()
+    with pytest.warns(UserWarning, match=r"'1\.up\.bias' was edited in the state dict, and the model has not changed"):
+        model(vectors())

@@ -78,6 +78,8 @@ class StateDicts:
                 whole = self._tied.get(param)
                 if whole is None:
                     whole = self._whole(param).requires_grad_(destination[prefix + name].requires_grad)
+                    if self._sharded.summoned is None:
+                        self._sharded.handed_out.add(param.name, whole)
                 destination[prefix + name] = self._tied[param] = whole
 
     def _join(self, destination: Any) -> None:
@@ -113,6 +115,7 @@ class StateDicts:
     def _cut(self, params: Mapping[str, ShardedParam], state: dict[str, Any], prefix: str, *rest: Any) -> None:
         errors, summoned = rest[-1], self._sharded.summoned
         self._sharded.version += 1
+        self._sharded.handed_out.forget()
         for name, param in params.items():
             value = state.get(prefix + name)
             if not isinstance(value, (torch.Tensor, _Cut)):
@@ -135,6 +138,7 @@ class StateDicts:
 
     def load_state_dict(self, state: Mapping[str, Any] | None, strict: bool) -> Any:
         sharded, roll_call = self._sharded, self._sharded.topology.roll_call
+        sharded.handed_out.forget()
         sharded.settle()
         has_state = roll_call.exchange(_LOAD, bool(state))
         if has_state[0] and not all(has_state):

@@ -16,6 +16,7 @@ from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.ranks.topology import Topology
+from anyshard.state.handed_out import HandedOut
 from anyshard.state.param import ShardedParam, find_param, refuse_change
 from anyshard.state.summon import Summoned
 from anyshard.tensors.ledger import Ledger
@@ -89,12 +90,14 @@ class ShardedState:
         #: Decides what a reader of a local parameter's `.grad` gets, given the gradient and the reader's frame.
         self.present_gradient: Callable[[ShardedParam, torch.Tensor | None, FrameType], torch.Tensor | None] | None
         self.present_gradient = None
+        self.handed_out = HandedOut()
         self._modules: list[nn.Module] = []
         self._members = 0
 
     def settle(self) -> None:
         """Take in whatever happened to the model since the last call."""
         self.scheduler.settle()
+        self.handed_out.warn_of_edits()
         self.version += 1
         if self._count_members() != self._members:
             self.take_stock()
