@@ -11,7 +11,7 @@ import torch
 import anyshard
 from anyshard import patching
 from anyshard.cli import run
-from anyshard.dropin import fairscale
+from anyshard.dropin import ddp, fairscale
 from anyshard.plan.meta import parameters_on_meta
 from anyshard.versions.one_thread import keep_backward_on_one_thread
 from parity import SHARDING_BACKENDS, pair, train_both
@@ -39,8 +39,9 @@ def exercise():
     with parameters_on_meta():
         assert torch.nn.Linear(1, 1).weight.is_meta
     fairscale.install()
+    ddp.install()
     patching.Patches().after_import("not_imported_yet", print)
-    run._install_in_spawned_processes({})
+    run._install_in_spawned_processes({}, Path())
     assert "anyshard" in multiprocessing.spawn.get_preparation_data("name")
     return patching.MADE
 

@@ -26,6 +26,7 @@ from anyshard.state.sharded import ShardedState
 from anyshard.tensors.doors import make_copies_plain
 from anyshard.training import clipping, ema, optimizers, recompute
 from anyshard.training.on_shards import patch_optimizers
+from anyshard.training.other_wrappers import guard_other_wrappers
 from anyshard.training.readers import Readers
 from anyshard.training.scaler import GradScaler
 
@@ -120,6 +121,7 @@ class ShardedModel(nn.Module):
         options = {**given, **options}
         if isinstance(module, nn.Module):
             make_copies_plain(module)
+        guard_other_wrappers()
         prepared = build.prepare(module, options)
         fill = filling.plan_filling(prepared)
         sharded = build.shard(prepared)
@@ -172,16 +174,23 @@ class ShardedModel(nn.Module):
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """A backward in this block adds to whole local gradients. The next one outside reduces them."""
-        backward = self._runtime.backward
-        syncs, backward.syncs = backward.syncs, False
+        syncs, self._is_syncing = self._is_syncing, False
         try:
             yield
         finally:
-            backward.syncs = syncs
+            self._is_syncing = syncs
 
     @property
     def _is_syncing(self) -> bool:
         return self._runtime.backward.syncs
+
+    @_is_syncing.setter
+    def _is_syncing(self, syncs: bool) -> None:
+        self._runtime.backward.syncs = syncs
+
+    @property
+    def _backward_passes(self) -> int:
+        return self._runtime.backward.passes
 
     def grad_scaler(self, **options: Any) -> GradScaler:
         """An fp16 loss scaler on which all ranks agree. It takes the options of torch's."""

@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.util
 import multiprocessing.spawn
+import multiprocessing.util
 import os
 import re
 import runpy
@@ -19,10 +20,12 @@ import click
 
 from anyshard.backends import registry
 from anyshard.cli.options_file import read_options_file
-from anyshard.dropin import fairscale, mmcv, mmengine
+from anyshard.cli.run_report import RunReport
+from anyshard.dropin import ddp, fairscale, mmcv, mmengine
 from anyshard.dropin.openmmlab.extras import split_options
 from anyshard.errors import ShardingError
 from anyshard.patching import Patches
+from anyshard.state import LISTENERS
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -33,7 +36,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.argument("script", type=_FILE)
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def command(backend: str | None, config: Path | None, script: Path, args: tuple[str, ...]) -> None:
-    """Run SCRIPT with ARGS, so that code for mmcv 1.x, mmengine or fairscale trains a sharded model.
+    """Run SCRIPT with ARGS, so that code for DDP, FSDP1, FSDP2, fairscale, mmcv or mmengine trains a sharded model.
 
     \b
     On several ranks:
@@ -42,20 +45,28 @@ def command(backend: str | None, config: Path | None, script: Path, args: tuple[
     from_file = read_options_file(config, hint=" The script's own config goes after the script.") if config else {}
     options = {**from_file, **({"backend": backend} if backend else {})}
     registry.find(split_options(options)[1].get("backend", "auto").lower())
-    _install(options)
-    _install_in_spawned_processes(options)
     sys.argv = [str(script), *_launcher_arguments(script, args), *args]
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = str(script.resolve().parent)  # as Python does for a script
+    marker = Path(multiprocessing.util.get_temp_dir()) / "sharded"  # which goes when this process ends
+    report = _install(options, marker)
+    _install_in_spawned_processes(options, marker)
     try:
         runpy.run_path(str(script), run_name="__main__")
     except ShardingError:  # the user needs to see where in their code it arose
         traceback.print_exc()
         sys.exit(1)
+    except SystemExit as exit:
+        if exit.code:
+            raise
+    report.warn_if_nothing_was_sharded(script)
 
 
-def _install(options: dict[str, Any]) -> None:
-    """Each waits for its package to be imported, and imports none."""
+def _install(options: dict[str, Any], marker: Path) -> RunReport:
+    """Those for other packages than torch wait until these are imported."""
+    report = RunReport(marker)
+    LISTENERS.append(report.note)
+    ddp.install(**split_options(options)[1])
     install_fairscale = functools.partial(fairscale.install, **split_options(options)[1])
     if importlib.util.find_spec("fairscale"):
         Patches().after_import("fairscale", lambda package: install_fairscale())
@@ -64,22 +75,23 @@ def _install(options: dict[str, Any]) -> None:
     mmengine.install(**options)
     with contextlib.suppress(ShardingError):  # mmcv 2.x, whose code bases use mmengine
         mmcv.install(**options)
+    return report
 
 
 class _InstallsWhenUnpickled:
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
+    def __init__(self, options: dict[str, Any], marker: Path) -> None:
+        self._arguments = options, marker
 
     def __reduce__(self) -> Any:
-        return _install, (self._options,)
+        return _install, self._arguments
 
 
-def _install_in_spawned_processes(options: dict[str, Any]) -> None:
+def _install_in_spawned_processes(options: dict[str, Any], marker: Path) -> None:
     """A spawned rank or data worker imports the script afresh, right after it has unpickled this data."""
     stock = multiprocessing.spawn.get_preparation_data
 
     def with_drop_ins(name: str) -> dict[str, Any]:
-        return {**stock(name), "anyshard": _InstallsWhenUnpickled(options)}
+        return {**stock(name), "anyshard": _InstallsWhenUnpickled(options, marker)}
 
     Patches().set(multiprocessing.spawn, "get_preparation_data", with_drop_ins)
 

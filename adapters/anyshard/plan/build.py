@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from anyshard.plan.units import choose_units, has_forward, matching
 _ALIGNMENT = 16
 #: A drop-in sets this attribute on modules whose own weights and buffers must not be cast.
 KEEPS_PRECISION = "_anyshard_keeps_precision"
+_IGNORED = "_anyshard_ignored"
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -42,6 +43,20 @@ class _Kind(NamedTuple):
 def keeps_precision(module: nn.Module) -> bool:
     """Running statistics drift in low precision, and their kernels take such inputs with fp32 weights."""
     return isinstance(module, _NormBase) or KEEPS_PRECISION in vars(module)
+
+
+def ignore(parameters: Iterable[torch.Tensor]) -> None:
+    """For the drop-ins. Such parameters stay as they are: each rank has its own, with a gradient of its own."""
+    for parameter in parameters:
+        vars(parameter)[_IGNORED] = True
+
+
+def is_ignored(parameter: torch.Tensor) -> bool:
+    return _IGNORED in vars(parameter)
+
+
+def managed_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in root.named_parameters() if not is_ignored(parameter)}
 
 
 def is_castable(dtype: torch.dtype) -> bool:
@@ -124,7 +139,7 @@ def _find_parameters(root: nn.Module, units: set[nn.Module]) -> dict[nn.Paramete
     def visit(module: nn.Module, prefix: str, within: list[nn.Module]) -> None:
         within = [*within, module] if module in units else within
         for name, parameter in module._parameters.items():
-            if parameter is not None:
+            if parameter is not None and not is_ignored(parameter):
                 place = found.setdefault(parameter, _Found([], within, keeps_precision(module)))
                 place.names.append(prefix + name)
                 place.units = [unit for unit in place.units if unit in within]

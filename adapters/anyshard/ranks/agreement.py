@@ -11,6 +11,7 @@ from torch import nn
 
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
+from anyshard.plan.build import managed_parameters
 from anyshard.plan.layout import Plan
 from anyshard.ranks.rollcall import RollCall
 
@@ -28,7 +29,7 @@ def describe_options(config: ShardConfig) -> Iterator[str]:
 
 
 def describe_model(root: nn.Module, plan: Plan) -> Iterator[str]:
-    for name, parameter in root.named_parameters():
+    for name, parameter in managed_parameters(root).items():
         state = "trainable" if parameter.requires_grad else "frozen"
         yield f"{state} parameter {name!r} of shape {tuple(parameter.shape)} in {parameter.dtype}"
     for name, buffer in root.named_buffers():

@@ -78,6 +78,8 @@ class Runtime(Scheduler):
         method, order, records = call.method, self.collectives.order, torch.is_grad_enabled()
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise ShardingError("A sharded model cannot be traced. Trace a plain one that has loaded its state_dict().")
+        while self.sharded.on_first_call:
+            self.sharded.on_first_call.pop()()
         self.sharded.settle()
         self.backward.unpin(spent_only=True)
         self._last_in_graph = self._last_unit = None

@@ -27,8 +27,7 @@ class Unit:
         self.name, self.modules, self.is_root = name, modules, is_root
         tables = {module: table for module in modules if isinstance(table := module._parameters, ParameterTable)}
         self._tables = [
-            (vars(module), table, {name: param and param.unsharded for name, param in table.params.items()})
-            for module, table in tables.items()
+            (vars(module), table, {name: table.unsharded(name) for name in table}) for module, table in tables.items()
         ]
         used = (handle_of[param] for table in tables.values() for param in table.params.values() if param)
         #: Its own, and those of outer units that hold weights tied to these.
@@ -74,9 +73,8 @@ class Unit:
     def check_tables(self) -> None:
         for _, table, plain in self._tables:
             for name, parameter in plain.items():
-                param = table.params.get(name)
-                if parameter is not (param and param.unsharded):
-                    plain[name] = param and param.unsharded
+                if parameter is not table.unsharded(name):
+                    param, plain[name] = table.params.get(name), table.unsharded(name)
                     raise refuse_change(param.name if param else name)
 
     def replace_in_attributes(self, replace: Callable[[Any], Any]) -> None:

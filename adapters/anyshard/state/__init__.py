@@ -4,7 +4,7 @@ Checkpoints, training helpers, verification and drop-ins use only the names here
 """
 
 from anyshard.state.blanks import is_blank
-from anyshard.state.build import Prepared, broadcast_buffers
+from anyshard.state.build import LISTENERS, Prepared, broadcast_buffers
 from anyshard.state.local import LocalParameter
 from anyshard.state.optimizer import (
     STAMP,
@@ -18,6 +18,7 @@ from anyshard.state.optimizer import (
     split_entries,
 )
 from anyshard.state.param import ShardedParam, find_param, param_of
+from anyshard.state.release import release
 from anyshard.state.sharded import (
     ShardedState,
     parameters_of,
@@ -30,8 +31,8 @@ from anyshard.state.summon import Summoned
 from anyshard.versions.subclasses import read_grad
 
 __all__ = [
-    "STAMP", "LocalParameter", "Prepared", "ShardedParam", "ShardedState", "Summoned", "as_global",
+    "LISTENERS", "STAMP", "LocalParameter", "Prepared", "ShardedParam", "ShardedState", "Summoned", "as_global",
     "broadcast_buffers", "cut_state", "find_param", "gather_states", "is_blank", "local_state_dict",
-    "make_state_global", "outline_states", "param_of", "parameters_of", "part_of_state", "read_grad",
+    "make_state_global", "outline_states", "param_of", "parameters_of", "part_of_state", "read_grad", "release",
     "sharded_state_of", "sharded_states_among", "sharded_states_in", "skeleton_of", "split_entries",
 ]  # fmt: skip

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import nn
@@ -17,7 +17,7 @@ from anyshard.backends.rehearsal import rehearse
 from anyshard.backends.whole import WholeHolder
 from anyshard.config import ShardConfig, dtype_name
 from anyshard.errors import ShardingError
-from anyshard.plan.build import cast_buffer_dtype, is_castable, make_plan
+from anyshard.plan.build import cast_buffer_dtype, is_castable, make_plan, managed_parameters
 from anyshard.plan.cost import reduce_dtype_of
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.ranks.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
@@ -32,6 +32,8 @@ from anyshard.versions import gloo
 from anyshard.versions.autograd import outside_autograd, storage_of
 
 _OTHER_WRAPPERS = ("FullyShardedDataParallel", "FSDPModule", "DistributedDataParallel", "DataParallel", "ShardedModel")
+#: Each hears of every model that is sharded.
+LISTENERS: list[Callable[[ShardedState], None]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +65,7 @@ def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
     with roll_call.together(CALL):
         plan = make_plan(root, config, backend.name, team.size, shard_size, notes)
     require_same(roll_call, describe_model(root, plan))
-    named = [*root.named_parameters(), *root.named_buffers()]
+    named = [*managed_parameters(root).items(), *root.named_buffers()]
     blank = roll_call.from_first(CALL, [index for index, (_, tensor) in enumerate(named) if tensor.is_meta])
     topology = arrange(team, shard_size, device, roll_call)
     if device.type == "cpu" and team.size > 1:
@@ -83,7 +85,7 @@ def _check_module(root: nn.Module, config: ShardConfig) -> None:
                 f"{repr(name) if name else 'This model'} is already wrapped by {wrapper or 'ShardedModel'}, and a "
                 "model can be wrapped only once. Wrap the outermost plain module, and choose its parts with units."
             )
-    for name, parameter in root.named_parameters():
+    for name, parameter in managed_parameters(root).items():
         has_hooks = parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None)
         if has_hooks and (config.parameters == "local" or parameter.is_meta):
             raise refuse_hook(name)
@@ -98,7 +100,7 @@ def _try_backend(prepared: Prepared) -> None:
 def shard(prepared: Prepared) -> ShardedState:
     root, plan = prepared.root, prepared.plan
     sharded = ShardedState(root, prepared.config, plan, prepared.topology)
-    originals, postponed = dict(root.named_parameters()), []
+    originals, postponed = managed_parameters(root), []
     with outside_autograd():
         for unit in plan.units:
             for layout in unit.buckets:
@@ -120,10 +122,11 @@ def shard(prepared: Prepared) -> ShardedState:
     by_name = {param.name: param for group in sharded.groups for param in group.params}
     sharded.params.extend(by_name[name] for name in originals)
     for module in root.modules():
-        if any(parameter is not None for parameter in module._parameters.values()):
-            table = {name: find_param(parameter) for name, parameter in module._parameters.items()}
-            vars(module)["_parameters"] = ParameterTable(sharded, table)
+        if any(map(find_param, module._parameters.values())):
+            vars(module)["_parameters"] = ParameterTable(sharded, module._parameters)
     sharded.take_stock()
+    for listener in LISTENERS:
+        listener(sharded)
     _warn_of_low_precision(plan)
     LOG.info(
         "Sharded %s on %s. Rank %d has:\n%s",

@@ -26,6 +26,8 @@ from anyshard.versions.optim import allow_foreach
 from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad, try_swapping, write_data, write_grad
 from anyshard.versions.transforms import outside_compiler
 
+#: Where a `GlobalWeight` keeps each kind of hook, and where torch does.
+HOOKS = (("hooks", "_backward_hooks"), ("later_hooks", "_post_accumulate_grad_hooks"))
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad
 GlobalTensor.dispatch = staticmethod(outside_compiler(dispatch.dispatch))  # type: ignore[assignment]
 
@@ -286,7 +288,7 @@ def _convert(sharded: ShardedState, param: ShardedParam, split: Split) -> None:
     weight = GlobalWeight(sharded, param, split)
     view = GlobalView(Cell(weight.storage), param.shape, base=weight, weight=weight, is_fixed=True)
     # The dicts stay, so that the handles of hooks from before wrapping still remove them.
-    for ours, theirs in (("hooks", "_backward_hooks"), ("later_hooks", "_post_accumulate_grad_hooks")):
+    for ours, theirs in HOOKS:
         if hooks := getattr(parameter, theirs, None):
             setattr(weight, ours, hooks)
             setattr(parameter, theirs, collections.OrderedDict())

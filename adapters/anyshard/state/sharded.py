@@ -14,6 +14,7 @@ from torch import nn
 from anyshard.backends.protocol import Holder
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
+from anyshard.plan.build import is_ignored
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.ranks.topology import Topology
 from anyshard.state.param import ShardedParam, find_param, refuse_change
@@ -89,6 +90,8 @@ class ShardedState:
         #: Decides what a reader of a local parameter's `.grad` gets, given the gradient and the reader's frame.
         self.present_gradient: Callable[[ShardedParam, torch.Tensor | None, FrameType], torch.Tensor | None] | None
         self.present_gradient = None
+        #: Each is called once, before the model first runs.
+        self.on_first_call: list[Callable[[], None]] = []
         self._modules: list[nn.Module] = []
         self._members = 0
 
@@ -109,7 +112,7 @@ class ShardedState:
         for prefix, module in self.root.named_modules():
             if getattr(module._parameters, "sharded", None) is None:
                 for name, parameter in module.named_parameters(prefix, recurse=False):
-                    if find_param(parameter) is None or not self.scheduler.is_busy:
+                    if not is_ignored(parameter) and (find_param(parameter) is None or not self.scheduler.is_busy):
                         raise refuse_change(name)
         self._modules = list(self.root.modules())
         self._members = self._count_members()

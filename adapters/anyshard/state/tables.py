@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from anyshard import guesses
-from anyshard.state.param import ShardedParam, find_param, refuse_change
+from anyshard.state.param import find_param, refuse_change
 from anyshard.state.sharded import ShardedState
 
 
 class ParameterTable(dict):  # type: ignore[type-arg]
     """As a plain dict it holds what is there at rest."""
 
-    def __init__(self, sharded: ShardedState, params: dict[str, ShardedParam | None]) -> None:
-        super().__init__((name, param and param.parameter) for name, param in params.items())
-        self.sharded, self.params = sharded, params
+    def __init__(self, sharded: ShardedState, parameters: Mapping[str, Any]) -> None:
+        #: None where the module has None, or a parameter that is ignored.
+        self.sharded, self.params = sharded, {name: find_param(parameter) for name, parameter in parameters.items()}
+        super().__init__((name, param.parameter if param else parameters[name]) for name, param in self.params.items())
+
+    def unsharded(self, name: str) -> Any:
+        param = self.params.get(name)
+        return super().get(name) if param is None else param.unsharded
 
     def __getitem__(self, name: str) -> Any:
         param = self.params[name]
         if param is None:
-            return None
+            return super().__getitem__(name)
         if self.sharded.summoned is not None:
             return self.sharded.summoned.look_up(param)
         if self.sharded.shows_shapes:
@@ -43,9 +48,9 @@ class ParameterTable(dict):  # type: ignore[type-arg]
 
     def __setitem__(self, name: str, parameter: Any) -> None:
         param = self.params.get(name)
-        if param is None and parameter is None:
+        if param is None and parameter is super().get(name):
             self.params[name] = None
-            super().__setitem__(name, None)
+            super().__setitem__(name, parameter)
         elif param is None or find_param(parameter) is not param:
             summoned = self.sharded.summoned
             if param is None or summoned is None or parameter is None or parameter.shape != param.shape:

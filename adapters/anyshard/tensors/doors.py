@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from anyshard.errors import ShardingError
 from anyshard.patching import Patches
 from anyshard.tensors import protocols, whole
 from anyshard.tensors.dispatch import refuse_transform
@@ -52,16 +51,6 @@ def make_copies_plain(root: nn.Module) -> None:
                 setattr(module, name, plain[parameter])
 
 
-def _start_ddp(stock: Any, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-    make_copies_plain(module)
-    for name, parameter in module.named_parameters():
-        if isinstance(parameter, GlobalTensor):
-            raise ShardingError(
-                f"{name!r} is sharded, and its gradient averaged already. Drop DistributedDataParallel."
-            )
-    stock(wrapper, module, *args, **kwargs)
-
-
 def _tensor(stock: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
     """Where the parameter object could not be given `__torch_dispatch__`."""
     return stock(whole.value_of(data, "torch.tensor()") if isinstance(data, GlobalTensor) else data, *args, **kwargs)
@@ -82,7 +71,6 @@ def guard_doors() -> None:
             patches.wrap(dist.ProcessGroup, name, functools.partial(_collective, name))
     if transforms := sys.modules.get("torch._functorch.eager_transforms"):
         patches.set(transforms, "_wrap_for_grad", functools.partial(_refusing, transforms._wrap_for_grad))
-    patches.wrap(nn.parallel.DistributedDataParallel, "__init__", _start_ddp)
     if not can_swap():
         patches.set(torch, "tensor", as_builtin(functools.partial(_tensor, torch.tensor), "aten::tensor"))
     one_thread.translate_inputs(protocols.graph_input)

@@ -21,14 +21,11 @@ from torch import nn
 from anyshard.config import ShardConfig
 from anyshard.dropin.fairscale import local_state, optimizer_state, settings
 from anyshard.dropin.fairscale.front import FlattenParamsWrapper, Front, without_fronts
-from anyshard.dropin.fairscale.sharding import Sharding, refill
-from anyshard.dropin.hollow import hollow
+from anyshard.dropin.sharding import Convert, Sharding, convert_parked, refill
 from anyshard.errors import ShardingError
 from anyshard.ranks import topology
 from anyshard.state import ShardedParam, find_param, param_of
 from anyshard.translate.fairscale import DEFAULTS, WRAPPER_ONLY
-
-Convert = Callable[[torch.Tensor], torch.Tensor]
 
 _FROM_SHARDED_MODEL = ("save", "load", "plan", "backend")
 _BACKWARD_HOOK = "_post_backward_hook"
@@ -111,14 +108,9 @@ class FullyShardedDataParallel(Front):
         config, wrappers = settings.merge(self._units()), get_fsdp_instances(self)
         parked = _undo([wrapper._sharding for wrapper in wrappers if wrapper._is_root and wrapper._sharding])
         with without_fronts(self._plain):
-            try:
-                if convert is not None:
-                    _convert_hollow(self._plain, convert)
-                sharding = Sharding(self._plain, config)
-            except ShardingError:
-                refill(parked)
-                raise
-        refill(parked)
+            if convert is not None:
+                convert_parked(self._plain, convert)
+            sharding = Sharding(self._plain, config, parked)
         for wrapper in wrappers:
             wrapper._sharding, wrapper._is_root = sharding, wrapper is self
             wrapper.compute_device = sharding.sharded.topology.device
@@ -199,16 +191,8 @@ class FullyShardedDataParallel(Front):
         """`to`, `cuda`, `half` and the like. A new dtype, or a move to a GPU, shards the model afresh."""
         if self._sharding is None:
             return super()._apply(fn)
-        sharded = self._sharding.sharded
-        probes = [
-            torch.empty(0, dtype=bucket.dtype, device=sharded.topology.device) for bucket in sharded.plan.buckets()
-        ]
-        changes = [(probe, new) for probe in probes if (new := fn(probe)) is not probe]
-        changes = [(old, new) for old, new in changes if old.dtype != new.dtype or not self.cpu_offload]
-        if changes and self._is_root and all(new.is_cuda or new.device == old.device for old, new in changes):
+        if self._sharding.needs_new_shards(fn, may_change=bool(self._is_root)):
             self._shard(fn)
-        elif changes:
-            self._sharding.model._apply(fn)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -299,14 +283,6 @@ def _undo(shardings: list[Sharding]) -> dict[nn.Parameter, ShardedParam]:
         if wrapper._sharding in shardings:
             wrapper._sharding = wrapper._is_root = None
     return {parameter: param for sharding in shardings for parameter, param in sharding.undo().items()}
-
-
-def _convert_hollow(root: nn.Module, convert: Convert) -> None:
-    for parameter in root.parameters():
-        probe = convert(parameter.new_empty(0))
-        parameter.data = hollow(parameter.shape, probe.dtype, probe.device)
-    for module in root.modules():
-        module._buffers.update({name: convert(value) for name, value in module._buffers.items() if value is not None})
 
 
 def _label(param: ShardedParam, world_size: int) -> None:

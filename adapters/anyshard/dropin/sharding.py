@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import nn
@@ -12,10 +12,13 @@ from anyshard.config import ShardConfig
 from anyshard.dropin.hollow import hollow
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
-from anyshard.state import ShardedParam, find_param, param_of, sharded_state_of
+from anyshard.plan.build import is_ignored
+from anyshard.state import ShardedParam, ShardedState, find_param, param_of, release, sharded_state_of
 
 _ABSENT = object()
+_SHARDING = "_dropin_sharding"
 
+Convert = Callable[[torch.Tensor], torch.Tensor]
 #: Hollow parameters, each with the `ShardedParam` whose shards still hold its values.
 Parked = Mapping[nn.Parameter, ShardedParam]
 
@@ -27,11 +30,23 @@ def _hooks_of(module: nn.Module) -> Iterable[dict[int, Any]]:
 class Sharding:
     """A `ShardedModel`, with a record of what it changed in the modules."""
 
-    def __init__(self, root: nn.Module, config: ShardConfig) -> None:
+    def __init__(self, root: nn.Module, config: ShardConfig, parked: Parked, syncs_buffers: bool = True) -> None:
+        """`parked` gets its values back, also if the model is refused."""
         before = {module: dict(vars(module)) for module in root.modules()}
         known_hooks = {key for module in before for hooks in _hooks_of(module) for key in hooks}
-        self.model = ShardedModel(root, config)
+        own = {name: buffer.clone() for name, buffer in root.named_buffers() if not (syncs_buffers or buffer.is_meta)}
+        try:
+            self.model = ShardedModel(root, config)
+        except ShardingError:
+            refill(parked)
+            raise
         self.sharded = sharded_state_of(self.model)
+        vars(self.sharded)[_SHARDING] = self
+        with self.sharded.together("Wrapping"):
+            refill(parked)
+        for name, buffer in root.named_buffers():
+            if name in own:
+                buffer.data.copy_(own[name])
         self._replaced = [
             (module, name, attributes.get(name, _ABSENT), value)
             for module, attributes in before.items()
@@ -39,6 +54,23 @@ class Sharding:
             if value is not attributes.get(name, _ABSENT)
         ]
         self._hooks = [(hooks, set(hooks) - known_hooks) for module in before for hooks in _hooks_of(module)]
+
+    @property
+    def latest(self) -> Sharding:
+        """This one, or the one that has taken its parameters over."""
+        param = find_param(self.sharded.params[0].parameter)
+        return (param and sharding_of(param.owner)) or self  # type: ignore[arg-type]
+
+    def needs_new_shards(self, convert: Convert, may_change: bool) -> bool:
+        """For `to`, `cuda`, `half` and the like. A move off the GPU is refused."""
+        sharded = self.sharded
+        probes = [torch.empty(0, dtype=each.dtype, device=sharded.topology.device) for each in sharded.plan.buckets()]
+        pairs = [(probe, convert(probe)) for probe in probes]
+        if all(old.dtype == new.dtype and (old.device == new.device or sharded.config.offload) for old, new in pairs):
+            return False
+        if not may_change or not all(new.is_cuda or new.device == old.device for old, new in pairs):
+            self.model._apply(convert)
+        return True
 
     def check_undoable(self) -> None:
         for module, name, _, ours in self._replaced:
@@ -51,7 +83,10 @@ class Sharding:
     def undo(self) -> Parked:
         """Leaves plain modules with hollow parameters. No rank gathers anything."""
         sharded = self.sharded
+        self.check_undoable()
+        sharded.require_all("Wrapping")
         sharded.settle()
+        sharded.on_first_call.clear()
         self.model.reshard()
         for module, name, original, _ in self._replaced:
             if original is _ABSENT:
@@ -66,13 +101,13 @@ class Sharding:
             buffers: Any = sharded.root.get_submodule(owner)._buffers
             buffers[name] = buffers[name].to(dtype)
         for param in sharded.params:
-            parameter = param.local
-            parameter.__class__ = nn.Parameter
-            del parameter._anyshard_param
-            (parameter._backward_hooks or {}).clear()
-            parameter.grad = None
-            parameter.data = hollow(param.shape, param.shard.dtype, sharded.topology.device)
-        return {param.local: param for param in sharded.params}
+            release(param, hollow(param.shape, param.shard.dtype, sharded.topology.device))
+        return {param.parameter: param for param in sharded.params}
+
+
+def sharding_of(sharded: ShardedState) -> Sharding | None:
+    """None for a model that no drop-in has sharded."""
+    return vars(sharded).get(_SHARDING)
 
 
 @torch.no_grad()
@@ -85,3 +120,12 @@ def refill(parked: Parked) -> None:
         else:
             new = param_of(parameter)
             new.shard.copy_(new.cut(whole))
+
+
+def convert_parked(root: nn.Module, convert: Convert) -> None:
+    """`to`, `half` and the like, for a model that has just been undone."""
+    for parameter in root.parameters():
+        probe = convert(parameter.data if is_ignored(parameter) else parameter.new_empty(0))
+        parameter.data = probe if is_ignored(parameter) else hollow(parameter.shape, probe.dtype, probe.device)
+    for module in root.modules():
+        module._buffers.update({name: convert(value) for name, value in module._buffers.items() if value is not None})
