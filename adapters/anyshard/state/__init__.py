@@ -18,7 +18,7 @@ from anyshard.state.optimizer import (
     split_entries,
 )
 from anyshard.state.param import ShardedParam, find_param, param_of
-from anyshard.state.release import release
+from anyshard.state.releasing import release
 from anyshard.state.sharded import (
     ShardedState,
     parameters_of,
