@@ -8,13 +8,14 @@ import functools
 import inspect
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, Callable, NoReturn, TypeVar
+from typing import Any, Callable, TypeVar
 
 import torch
 from torch import nn
 
 from anyshard.checkpoint import filling, loading, pretrained, saving
-from anyshard.checkpoint.statedict import GlobalStateDicts, StateDicts
+from anyshard.checkpoint.statedict import GlobalStateDicts, StateDicts, refuse_other_dtypes
+from anyshard.checkpoint.torch_api import serve_torchs_functions
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.plan.layout import Plan
@@ -22,7 +23,7 @@ from anyshard.runtime.forward import Runtime
 from anyshard.runtime.install import Installed
 from anyshard.state import build, copies
 from anyshard.state.global_parameter import make_global
-from anyshard.state.sharded import ShardedState
+from anyshard.state.sharded import ShardedState, parameters_of
 from anyshard.tensors.doors import make_copies_plain
 from anyshard.training import clipping, ema, optimizers, recompute
 from anyshard.training.on_shards import patch_optimizers
@@ -122,6 +123,7 @@ class ShardedModel(nn.Module):
         if isinstance(module, nn.Module):
             make_copies_plain(module)
         guard_other_wrappers()
+        serve_torchs_functions()
         prepared = build.prepare(module, options)
         fill = filling.plan_filling(prepared)
         sharded = build.shard(prepared)
@@ -139,6 +141,8 @@ class ShardedModel(nn.Module):
         vars(self).update({name: vars(module)[name] for name in copies.SHARED})
         vars(self).update(_sharded=sharded, _runtime=runtime, _installed=installed, _state_dicts=state_dicts)
         del vars(self)["training"]  # the module's flag serves
+        if type(self).forward is ShardedModel.forward:  # trainers choose their batches' fields by its signature
+            vars(self)["forward"] = installed.call_root
 
     @property
     def module(self) -> nn.Module:
@@ -192,6 +196,14 @@ class ShardedModel(nn.Module):
     def _backward_passes(self) -> int:
         return self._runtime.backward.passes
 
+    def _keep_gathered(self, modules: Collection[nn.Module]) -> None:
+        """The units whose weights stay from forward to backward, in place of those that the strategy names."""
+        self._runtime.kept_units = {self._installed.unit_of(module).name for module in modules}
+
+    def _as_forward(self, module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Another method of that module, with the unit gathered as for its forward."""
+        return self._installed.as_forward(module, method)
+
     def grad_scaler(self, **options: Any) -> GradScaler:
         """An fp16 loss scaler on which all ranks agree. It takes the options of torch's."""
         return GradScaler(self._sharded.topology, **options)
@@ -217,8 +229,14 @@ class ShardedModel(nn.Module):
         """The plain model's state dict, on the CPU. Call it on all ranks; with `rank0_only` the others get {}."""
         return self._state_dicts.state_dict(rank0_only, *args, **kwargs)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any] | None, strict: bool = True) -> Any:  # type: ignore[override]
-        """Call it on all ranks, with the plain model's state dict on each, or on rank 0 alone."""
+    def load_state_dict(self, state_dict: Mapping[str, Any] | None, strict: bool = True, assign: bool = False) -> Any:
+        """Call it on all ranks, with the plain model's state dict on each, or on rank 0 alone.
+
+        The values are copied, also with `assign`, which therefore needs the model's dtypes.
+        """
+        if assign:
+            with self._sharded.topology.roll_call.together("load_state_dict()"):
+                refuse_other_dtypes(parameters_of(self.module), state_dict or {})
         return self._state_dicts.load_state_dict(state_dict, strict)
 
     def save(
@@ -253,9 +271,6 @@ class ShardedModel(nn.Module):
     def train(self, mode: bool = True) -> ShardedModel:
         self.module.train(mode)
         return self
-
-    def compile(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ShardingError("A sharded model is compiled unit by unit. Pass compile=True when you wrap it.")
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> ShardedModel:
         """`to`, `cuda`, `half` and the like: fine where they ask for what is so already."""

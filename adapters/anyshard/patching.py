@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import inspect
 import sys
 import types
 from importlib.machinery import ModuleSpec
@@ -57,17 +58,18 @@ class Patches:
         _note(owner, name)
         stock = getattr(owner, name)
         if isinstance(owner, types.ModuleType):
-            self._redirect(stock, replacement)
+            self._redirect(inspect.unwrap(stock, stop=lambda each: not each.__closure__), replacement)
             return
 
         @functools.wraps(stock)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return replacement(stock, *args, **kwargs)
 
-        self._set(owner, name, patched)
+        is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+        self._set(owner, name, staticmethod(patched) if is_static else patched)
 
     def _redirect(self, function: Any, replacement: Function) -> None:
-        """Code bases import functions by name, so the function object itself has to change. It has no closure."""
+        """Code bases import functions by name, so the function object itself has to change, below any decorators."""
         stock = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
         stock.__kwdefaults__ = function.__kwdefaults__
         self._set(function, "__code__", _redirected.__code__)

@@ -82,7 +82,6 @@ def test_what_cannot_work_on_pieces_is_refused():
         "cannot change to torch.float16": model.half,
         "'head.bias' was added, replaced": lambda: setattr(model.head, "bias", nn.Parameter(torch.zeros(11))),
         "used 'embed.weight' outside the model": lambda: model.embed.weight.norm().backward(),
-        "Pass compile=True": model.compile,
     }
     for message, mistake in mistakes.items():
         with pytest.raises(ShardingError, match=message):

@@ -9,9 +9,10 @@ import torch
 
 from anyshard.checkpoint.contents import Contents
 from anyshard.checkpoint.detect import Hints, open_checkpoint
-from anyshard.checkpoint.loading import check_fit, load_module_state, stored_for, warn_of_notes
+from anyshard.checkpoint.loading import check_fit, load_module_state, stored_for, warn_of_notes, with_names_of
 from anyshard.checkpoint.storage import Location, as_location, is_url
 from anyshard.errors import ShardingError, did_you_mean, some_of
+from anyshard.plan.names import plain_name
 from anyshard.ranks.agreement import CALL
 from anyshard.state import Prepared, ShardedState, broadcast_buffers, is_blank
 
@@ -43,12 +44,14 @@ def _refuse_unfilled(names: list[str], repair: str) -> None:
 
 def _open(prepared: Prepared, path: Location) -> Contents:
     root = prepared.root
-    contents = open_checkpoint(path, Hints(root, weights_only=True))
+    contents = with_names_of(root, open_checkpoint(path, Hints(root, weights_only=True)))
     warn_of_notes(contents, prepared.topology.roll_call.rank)
     shapes = {slot.names: slot.shape for bucket in prepared.plan.buckets() for slot in bucket.slots}
     persistent = root.state_dict(keep_vars=True)
-    parameters = {name for names in shapes for name in names}
-    buffers = {(n,): t.shape for n, t in persistent.items() if n not in parameters and isinstance(t, torch.Tensor)}
+    parameters = {plain_name(name) for names in shapes for name in names}
+    paths = {plain_name(path): path for path, _ in root.named_buffers()}
+    others = ((plain_name(name), value) for name, value in persistent.items() if isinstance(value, torch.Tensor))
+    buffers = {(paths.get(name, name),): value.shape for name, value in others if name not in parameters}
     check_fit(contents, shapes | buffers, path)
     stored = {names[0] for names in (*shapes, *buffers) if any(name in contents.tensors for name in names)}
     _refuse_unfilled(

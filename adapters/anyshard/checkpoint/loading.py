@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor, in_memory
 from anyshard.checkpoint.detect import Hints, open_checkpoint
@@ -18,6 +19,7 @@ from anyshard.checkpoint.saving import BACKGROUND
 from anyshard.checkpoint.storage import Location, as_location
 from anyshard.config import class_path
 from anyshard.errors import ShardingError, did_you_mean, some_of
+from anyshard.plan.names import plain_name
 from anyshard.state import ShardedParam, ShardedState, local_state_dict, make_state_global, skeleton_of
 
 _CALL = "load()"
@@ -37,7 +39,7 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any) 
         groups = {key: group_names(sharded, each) for key, each in optimizers.items()}
         units = [unit.name for unit in sharded.plan.units if unit.name]
         hints = Hints(lambda: skeleton_of(sharded.root), units, groups, weights_only=not optimizers)
-        contents = open_checkpoint(path, hints)
+        contents = with_names_of(sharded.root, open_checkpoint(path, hints))
         warn_of_notes(contents, roll_call.rank)
         extra = in_memory(contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0])
         buffers = buffers_of(sharded)
@@ -62,6 +64,24 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any) 
         for key, each in optimizers.items():
             each.load_state_dict(states.pop(key))
     return extra
+
+
+def with_names_of(root: nn.Module, contents: Contents) -> Contents:
+    """The model, or an older checkpoint, may have names with parts from wrappers for recomputation or compiling."""
+    modules = root.named_modules(remove_duplicate=False)
+    paths = {plain_name(path): path for path, _ in modules}  # a wrapper's child comes after it
+
+    def renamed(name: str) -> str:
+        owner, _, last = plain_name(name).rpartition(".")
+        return f"{paths[owner]}.{last}".lstrip(".") if owner in paths else name
+
+    contents.tensors = {renamed(name): tensor for name, tensor in contents.tensors.items()}
+    contents.module_state = {renamed(name): state for name, state in contents.module_state.items()}
+    contents.omitted = [*map(renamed, contents.omitted)]
+    for record in contents.optimizers.values():
+        record.state = {renamed(name): state for name, state in record.state.items()}
+        record.groups = [{**group, "params": [*map(renamed, group["params"])]} for group in record.groups]
+    return contents
 
 
 def warn_of_notes(contents: Contents, rank: int) -> None:

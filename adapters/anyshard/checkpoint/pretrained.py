@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from anyshard.errors import ShardingError
+from anyshard.plan.names import drop_wrappers
 from anyshard.state import ShardedParam, ShardedState, skeleton_of
 
 _CALL = "save_pretrained()"
@@ -32,6 +33,7 @@ def save_pretrained(sharded: ShardedState, *args: Any, **kwargs: Any) -> None:
         for name, buffer in module._buffers.items():
             if dtype := sharded.buffer_dtypes.get(f"{prefix}.{name}".lstrip(".")):
                 module._buffers[name] = buffer.to(dtype)
+    twin = drop_wrappers(twin)
     with topology.roll_call.together(_CALL):
         if topology.everyone.ranks[0] != 0 and hasattr(twin, "should_save_on_this_rank"):
             vars(twin)["should_save_on_this_rank"] = bool  # transformers would leave it to the job's rank 0

@@ -17,6 +17,7 @@ from anyshard.checkpoint.manifest import writing
 from anyshard.checkpoint.memory import memory_of, plain
 from anyshard.checkpoint.storage import Location, as_location
 from anyshard.config import class_path
+from anyshard.plan.names import plain_name
 from anyshard.ranks.rollcall import RollCall
 from anyshard.state import ShardedState, split_entries
 
@@ -90,27 +91,29 @@ def _add_model(share: writer.Share, sharded: ShardedState, trained_only: bool) -
     names: dict[str, str] = {}
     omitted: list[str] = []
     for param in sharded.params:
+        name, aliases = plain_name(param.name), map(plain_name, param.slot.names)
         if trained_only and not param.local.requires_grad:
-            omitted += param.slot.names
+            omitted += aliases
             continue
-        names.update(dict.fromkeys(param.slot.names, param.name))
+        names.update(dict.fromkeys(aliases, name))
         if param.is_first_copy:
-            share.index["tensors"][param.name] = share.add_range(param.name, param.shape, param.start, param.shard)
+            share.index["tensors"][name] = share.add_range(name, param.shape, param.start, param.shard)
     if sharded.topology.everyone.rank == 0:
         first_names: dict[int, str] = {}
-        for name, buffer in buffers_of(sharded).items():
+        for path, buffer in buffers_of(sharded).items():
+            name = plain_name(path)
             names[name] = first_names.setdefault(id(buffer), name)
             if names[name] == name:
-                data = buffer.to(sharded.buffer_dtypes.get(name, buffer.dtype))
+                data = buffer.to(sharded.buffer_dtypes.get(path, buffer.dtype))
                 share.index["tensors"][name] = share.add_range(name, buffer.shape, 0, data)
-        state = {key: module.get_extra_state() for key, module in stateful_modules(sharded).items()}
+        state = {plain_name(key): module.get_extra_state() for key, module in stateful_modules(sharded).items()}
         share.index.update(names=names, omitted=omitted, module_state=share.encode(state, "module_state"))
 
 
 def _optimizer_entry(share: writer.Share, sharded: ShardedState, optimizer: Any, key: str) -> dict[str, Any]:
     where = f"optimizer[{key!r}]" if key else "optimizer"
     groups = [
-        {**group, "params": names} for group, names in zip(optimizer.param_groups, group_names(sharded, optimizer))
+        {**group, "params": [*map(plain_name, names)]} for group, names in zip(optimizer.param_groups, group_names(sharded, optimizer))
     ]
     states = {}
     for members in groups_of(sharded, optimizer):
@@ -118,10 +121,10 @@ def _optimizer_entry(share: writer.Share, sharded: ShardedState, optimizer: Any,
             state: Mapping[str, Any] = optimizer.state.get(param.parameter, {})
             if state and param.shard.numel() and param.is_first_copy:
                 ranged = split_entries(param, state)
-                states[param.name] = {
+                states[plain_name(param.name)] = {
                     "values": share.encode({name: state[name] for name in state if name not in ranged}, where),
                     "tensors": {
-                        name: share.add_range(f"{where}/{param.name}/{name}", param.shape, param.start, value)
+                        name: share.add_range(f"{where}/{plain_name(param.name)}/{name}", param.shape, param.start, value)
                         for name, value in ranged.items()
                     },
                 }

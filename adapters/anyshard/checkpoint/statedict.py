@@ -13,14 +13,16 @@ import torch
 from torch import nn
 
 from anyshard import guesses
+from anyshard.checkpoint import boxes
 from anyshard.checkpoint.dtypes import dtype_named
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
-from anyshard.state import ShardedParam, ShardedState, find_param
+from anyshard.state import Form, ShardedParam, ShardedState, find_param, in_form
 from anyshard.tensors.tensor import GlobalTensor
 from anyshard.tensors.whole import value_of
 
 _LOAD = "load_state_dict()"
+_ASSIGN = "assign_to_params_buffers"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,6 @@ def _hook(method: Callable[..., None], *first: Any) -> Callable[..., None]:
 class StateDicts:
     def __init__(self, sharded: ShardedState) -> None:
         self._sharded = sharded
-        self._keeps_weights = True
         self._destination: weakref.ref[Any] | None = None
         self._tied: weakref.WeakValueDictionary[ShardedParam, torch.Tensor] = weakref.WeakValueDictionary()
         for name, module in sharded.root.named_modules():
@@ -76,14 +77,15 @@ class StateDicts:
                 self._join(destination)
                 whole = self._tied.get(param)
                 if whole is None:
-                    whole = self._whole(param).requires_grad_(destination[prefix + name].requires_grad)
+                    whole = self._entry(param, destination[prefix + name].requires_grad)
                 destination[prefix + name] = self._tied[param] = whole
 
     def _join(self, destination: Any) -> None:
         """Once per state dict."""
         if self._destination is None or self._destination() is not destination:
             self._sharded.settle()
-            if self._sharded.topology.shard.size > 1 and not self._is_all_open():
+            gathers = self._sharded.topology.shard.size > 1 and self._sharded.form is not Form.SHARDED
+            if gathers and not self._is_all_open():
                 self._sharded.topology.roll_call.meet("state_dict()")
             self._destination = None if type(destination) is dict else weakref.ref(destination)
             self._tied.clear()
@@ -91,23 +93,24 @@ class StateDicts:
     def _is_all_open(self) -> bool:
         return self._sharded.summoned is not None and self._sharded.summoned.is_all_open
 
-    def _whole(self, param: ShardedParam) -> torch.Tensor:
-        summoned = self._sharded.summoned
+    def _entry(self, param: ShardedParam, requires_grad: bool) -> torch.Tensor:
+        summoned, form = self._sharded.summoned, self._sharded.form
+        if form is Form.SHARDED:
+            return boxes.sharded_copy(param, param.cut(summoned.look_up(param)) if summoned else param.shard)  # type: ignore[no-any-return]
         whole = summoned.look_up(param).detach() if summoned else param.gather()
-        return whole.cpu() if self._keeps_weights else torch.empty_like(whole, device="meta")
+        is_kept = form is Form.WHOLE or self._sharded.topology.everyone.rank == 0
+        return (whole.cpu() if is_kept else torch.empty_like(whole, device="meta")).requires_grad_(requires_grad)
 
     def state_dict(self, rank0_only: bool, *args: Any, **kwargs: Any) -> Any:
-        self._keeps_weights = not rank0_only or self._sharded.topology.everyone.rank == 0
-        try:
-            state = self._sharded.root.state_dict(*args, **kwargs)
-            if args or kwargs.get("destination") is not None:
-                return state
-            for key, value in state.items():
-                if isinstance(value, torch.Tensor) and value.is_cuda:
-                    state[key] = value.cpu()
-            return state if self._keeps_weights else collections.OrderedDict()
-        finally:
-            self._keeps_weights = True
+        sharded = self._sharded
+        with in_form([sharded], Form.FIRST_RANK if rank0_only else sharded.form):
+            state = sharded.root.state_dict(*args, **kwargs)
+        if args or kwargs.get("destination") is not None or sharded.form is Form.SHARDED:
+            return state
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and value.is_cuda:
+                state[key] = value.cpu()
+        return state if not rank0_only or sharded.topology.everyone.rank == 0 else collections.OrderedDict()
 
     def _cut(self, params: Mapping[str, ShardedParam], state: dict[str, Any], prefix: str, *rest: Any) -> None:
         errors, summoned = rest[-1], self._sharded.summoned
@@ -116,7 +119,9 @@ class StateDicts:
             value = state.get(prefix + name)
             if not isinstance(value, (torch.Tensor, _Cut)):
                 continue
-            if isinstance(value, torch.Tensor) and value.is_meta:  # the module's own code chose to keep its weight
+            if boxes.is_spread(value) and value.shape == param.shape and summoned is None:  # type: ignore[union-attr]
+                value = _Cut(boxes.own_elements(param, value))
+            elif isinstance(value, torch.Tensor) and value.is_meta:  # the module's own code chose to keep its weight
                 if find_param(value) is not param:
                     errors.append(f"{prefix + name} is on the meta device, and has no values.")
                 value = _Cut(param.shard)
@@ -184,6 +189,27 @@ class GlobalStateDicts:
         if state and "module" not in sharded.root._modules and all(key.startswith("module.") for key in state):
             state = {key.removeprefix("module."): value for key, value in state.items()}  # as DDP's wrapper saves them
         return nn.Module.load_state_dict(sharded.root, state or {}, strict)
+
+
+def refuse_other_dtypes(parameters: Mapping[str, Any], state: Mapping[str, Any], prefix: str = "") -> None:
+    """With `assign`, a plain model would take on the dtypes of the state dict."""
+    for name, parameter in parameters.items():
+        value = state.get(prefix + name)
+        if isinstance(value, torch.Tensor) and parameter is not None and value.dtype != parameter.dtype:
+            raise ShardingError(
+                f"assign=True would make {prefix + name!r} a {value.dtype}, and it is sharded as a {parameter.dtype}. "
+                "Convert the model before wrapping it, or drop assign."
+            )
+
+
+def load_without_assigning(
+    stock: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any
+) -> None:
+    """Sharded parameters stay the objects that they are, and get the values."""
+    if len(args) > 2 and args[2].get(_ASSIGN) and getattr(module._parameters, "sharded", None) is not None:
+        refuse_other_dtypes(dict(dict.items(module._parameters)), *args[:2])
+        args = (*args[:2], {**args[2], _ASSIGN: False}, *args[3:])
+    stock(module, *args, **kwargs)
 
 
 def _from_first(sharded: ShardedState, state: Any, keep: Callable[[ShardedParam, torch.Tensor], Any]) -> dict[str, Any]:

@@ -14,3 +14,10 @@ def plain_name(name: str) -> str:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     return next((unwrapped(child) for name, child in module.named_children() if name in WRAPPED), module)
+
+
+def drop_wrappers(root: nn.Module) -> nn.Module:
+    """In place."""
+    root = unwrapped(root)
+    root._modules.update({name: drop_wrappers(child) for name, child in root._modules.items() if child is not None})
+    return root

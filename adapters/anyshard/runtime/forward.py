@@ -34,7 +34,7 @@ class Runtime(Scheduler):
         self.collectives = Collectives(sharded)
         self.handles = self.collectives.handles
         self.backward = Backward(sharded, self.collectives, self._note_inner_backward)
-        self._kept_units = kept_units(sharded.plan, sharded.config)
+        self.kept_units = kept_units(sharded.plan, sharded.config)
         self._calls: list[Call] = []
         self._counter = itertools.count()
         self._last_in_graph: Call | None = None
@@ -156,7 +156,7 @@ class Runtime(Scheduler):
         call.is_running, call.inner_nodes = False, []
         if torch.is_grad_enabled() and not call.is_in_graph and call.method.unit.leaks is None:
             call.method.unit.leaks = False
-        stays = call.is_in_graph and call.method.unit.name in self._kept_units
+        stays = call.is_in_graph and call.method.unit.name in self.kept_units
         if call.is_in_graph and not call.is_recomputed:
             call.previous, self._last_in_graph = self._last_in_graph, call
             for handle in call.handles:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Iterator
@@ -12,10 +13,11 @@ from torch import nn
 from anyshard import guesses
 from anyshard.plan.build import find_methods
 from anyshard.plan.units import has_forward
+from anyshard.runtime import compiling
 from anyshard.runtime.calls import Method
 from anyshard.runtime.forward import Runtime
 from anyshard.runtime.unit import Unit
-from anyshard.versions.transforms import is_compiled, never_compile
+from anyshard.versions.transforms import is_compiled, skip_frame
 
 Function = Callable[..., Any]
 #: Given a unit and its forward, returns what to run in place of that.
@@ -41,9 +43,7 @@ class Installed:
         for module, unit in units.items():
             self._units[module] = unit
             if config.compile or any(map(is_compiled, unit.modules)):
-                unit.leaks = False  # a compiler would trip over the methods that look for leaks
-                for param in (param for handle in unit.handles for param in handle.params):
-                    param.unsharded.__class__ = nn.Parameter  # and over a subclass. It counts edits of `.data` itself
+                unit.expect_compiler()
             for member in unit.modules[1:]:
                 self._units.setdefault(member, unit)
                 if member not in inner and has_forward(member) and next(member.parameters(), None) is not None:
@@ -55,15 +55,24 @@ class Installed:
             casts = config.cast_inputs in ("all", "root" if unit.is_root else "units")
             if has_forward(module):
                 is_block = module is not root or len(units) == 1
-                self._install(
-                    module, "forward", transform(module, module.forward) if is_block else module.forward, casts
-                )
+                forward = module.forward
+                if is_block:
+                    forward = transform(module, forward if config.compile else compiling.resuming(forward, unit))
+                self._install(module, "forward", forward, casts)
         for module, name in () if self._is_global else find_methods(root, config):
             if name != "forward" and module is not root:
                 self._install(module, name, getattr(module, name), config.cast_inputs in ("all", "units"))
         casts = config.cast_inputs in ("all", "root")
         #: Calls the root with its hooks inside our call, since those may compute with weights.
         self.call_root = self._front(self._describe(root, "forward", root.__call__, casts))
+        with contextlib.suppress(ValueError):  # a builtin may have none
+            self.call_root.__signature__ = inspect.signature(root.forward)  # type: ignore[attr-defined]
+
+    def unit_of(self, module: nn.Module) -> Unit:
+        return self._units[module]
+
+    def as_forward(self, module: nn.Module, function: Function) -> Function:
+        return self._front(self._describe(module, "forward", function, casts=False))
 
     def method(self, name: str, bound: Any) -> Function:
         """A method of the root. It is kept, for what we learn about it."""
@@ -98,13 +107,9 @@ class Installed:
         return front
 
     def _front(self, method: Method, looks_like: Function | None = None) -> Function:
-        run = self._runtime.run
-
-        def front(*args: Any, **kwargs: Any) -> Any:
-            return run(method, args, kwargs)
-
+        front = compiling.pausing(functools.partial(self._runtime.run, method), method.unit)
         # No attributes are copied: those of a compiled function would lead torch.compile around us.
-        wrapper: Any = functools.update_wrapper(never_compile(front), looks_like or front, updated=())
+        wrapper: Any = functools.update_wrapper(front, looks_like or front, updated=())
         if hasattr(looks_like, "__wrapped__"):  # old Pythons would follow that to the unbound function
             wrapper.__signature__ = inspect.signature(looks_like)  # type: ignore[arg-type]
         return wrapper  # type: ignore[no-any-return]
@@ -116,6 +121,7 @@ class _Copyable:
     def __init__(self, front: Function, module: nn.Module, own: Function | None) -> None:
         functools.update_wrapper(self, front, updated=())
         self.__signature__ = inspect.signature(front)
+        skip_frame(_Copyable.__call__)
         self._front, self._plain = front, (getattr, (module, "forward")) if own is None else (functools.partial, (own,))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

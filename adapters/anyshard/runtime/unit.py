@@ -37,12 +37,19 @@ class Unit:
         self.inner_methods: list[tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = []
         #: Whether a backward has entered it other than through a result that we saw. None before the first one.
         self.leaks: bool | None = None
+        #: Whether a caller's torch.compile goes on within its forward.
+        self.resumes_compiler = False
         #: The unit that ran after this one last time, by whether the call was routine. In others, ranks may differ.
         self.followers: dict[bool, Unit] = {}
 
     @functools.cached_property
     def touches_data(self) -> bool:
         return any(guesses.touches_data(type(module)) for module in self.modules)  # type: ignore[arg-type]
+
+    def expect_compiler(self) -> None:
+        self.leaks = False  # a compiler would trip over the methods that look for leaks
+        for param in (param for handle in self.handles for param in handle.params):
+            param.unsharded.__class__ = nn.Parameter  # and over a subclass. It counts edits of `.data` itself
 
     def open(self) -> list[Any]:
         """Swap in plain dicts of whole weights, which are fast and which torch.compile can trace."""

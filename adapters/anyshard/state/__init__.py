@@ -20,8 +20,12 @@ from anyshard.state.optimizer import (
 from anyshard.state.param import ShardedParam, find_param, param_of
 from anyshard.state.releasing import release
 from anyshard.state.sharded import (
+    STAND_IN,
+    Form,
     ShardedState,
+    in_form,
     parameters_of,
+    shard_what_waits,
     sharded_state_of,
     sharded_states_among,
     sharded_states_in,
@@ -31,8 +35,9 @@ from anyshard.state.summon import Summoned
 from anyshard.versions.subclasses import read_grad
 
 __all__ = [
-    "LISTENERS", "STAMP", "LocalParameter", "Prepared", "ShardedParam", "ShardedState", "Summoned", "as_global",
-    "broadcast_buffers", "cut_state", "find_param", "gather_states", "is_blank", "local_state_dict",
-    "make_state_global", "outline_states", "param_of", "parameters_of", "part_of_state", "read_grad", "release",
-    "sharded_state_of", "sharded_states_among", "sharded_states_in", "skeleton_of", "split_entries",
+    "LISTENERS", "STAMP", "STAND_IN", "Form", "LocalParameter", "Prepared", "ShardedParam", "ShardedState", "Summoned",
+    "as_global", "broadcast_buffers", "cut_state", "find_param", "gather_states", "in_form", "is_blank",
+    "local_state_dict", "make_state_global", "outline_states", "param_of", "parameters_of", "part_of_state",
+    "read_grad", "release", "shard_what_waits", "sharded_state_of", "sharded_states_among", "sharded_states_in",
+    "skeleton_of", "split_entries",
 ]  # fmt: skip

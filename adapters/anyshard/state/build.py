@@ -25,7 +25,7 @@ from anyshard.ranks.topology import Topology, arrange, find_device, find_shard_s
 from anyshard.state.blanks import mark_blank
 from anyshard.state.local import refuse_hook
 from anyshard.state.param import ShardedParam, find_param
-from anyshard.state.sharded import FlatGroup, ShardedState
+from anyshard.state.sharded import STAND_IN, FlatGroup, ShardedState
 from anyshard.state.tables import ParameterTable
 from anyshard.tracing import LOG
 from anyshard.versions import gloo
@@ -79,7 +79,7 @@ def _check_module(root: nn.Module, config: ShardConfig) -> None:
     if not isinstance(root, nn.Module):
         raise ShardingError(f"ShardedModel wraps an nn.Module, and got {root!r}. Pass the model itself.")
     for name, module in root.named_modules():
-        wrapper = guesses.base_named(module, _OTHER_WRAPPERS)
+        wrapper = STAND_IN not in vars(module) and guesses.base_named(module, _OTHER_WRAPPERS)
         if wrapper or any(map(find_param, module.parameters(recurse=False))):
             raise ShardingError(
                 f"{repr(name) if name else 'This model'} is already wrapped by {wrapper or 'ShardedModel'}, and a "

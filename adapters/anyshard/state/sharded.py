@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Callable
@@ -21,6 +22,18 @@ from anyshard.state.param import ShardedParam, find_param, refuse_change
 from anyshard.state.summon import Summoned
 from anyshard.tensors.ledger import Ledger
 from anyshard.versions.subclasses import read_grad
+
+
+#: Where a module that stands in for one of torch's wrappers keeps its record. An outer wrap may shard such a module.
+STAND_IN = "_anyshard_wrap"
+
+
+class Form(enum.Enum):
+    """Of a state dict's sharded tensors."""
+
+    WHOLE = enum.auto()
+    FIRST_RANK = enum.auto()
+    SHARDED = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,6 +100,10 @@ class ShardedState:
         self.summoned: Summoned | None = None
         #: While a module runs loading code of its own, which may look at its weights' shapes.
         self.shows_shapes = False
+        #: What local parameters become in a state dict.
+        self.form = Form.WHOLE
+        #: Until the next call, the modules show these global parameters in the dtype that they compute in.
+        self.shown_cast: set[ShardedParam] = set()
         #: Decides what a reader of a local parameter's `.grad` gets, given the gradient and the reader's frame.
         self.present_gradient: Callable[[ShardedParam, torch.Tensor | None, FrameType], torch.Tensor | None] | None
         self.present_gradient = None
@@ -99,6 +116,7 @@ class ShardedState:
         """Take in whatever happened to the model since the last call."""
         self.scheduler.settle()
         self.version += 1
+        self.shown_cast.clear()
         if self._count_members() != self._members:
             self.take_stock()
         for param in self.params:
@@ -193,3 +211,19 @@ def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:
 def sharded_states_in(model: object) -> list[ShardedState]:
     """There are several where a code base wraps each child by itself."""
     return sharded_states_among(parameters_of(model).values()) if isinstance(model, nn.Module) else []
+
+
+def shard_what_waits(model: nn.Module) -> None:
+    """`fully_shard` leaves a module on the meta device as it is, until something needs its memory."""
+    for module in model.modules():
+        if STAND_IN in vars(module):
+            vars(module)[STAND_IN].sharding()
+
+
+@contextlib.contextmanager
+def in_form(states: Iterable[ShardedState], form: Form) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for sharded in states:
+            stack.callback(setattr, sharded, "form", sharded.form)
+            sharded.form = form
+        yield

@@ -32,6 +32,8 @@ class ParameterTable(dict):  # type: ignore[type-arg]
             return self.sharded.summoned.look_up(param)
         if self.sharded.shows_shapes:
             return param.stand_in(torch.empty(param.shape, dtype=param.shard.dtype, device="meta"))
+        if param in self.sharded.shown_cast:
+            return param.parameter.to(param.layout.compute_dtype)
         return self.sharded.scheduler.look_up(param)
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -39,7 +41,7 @@ class ParameterTable(dict):  # type: ignore[type-arg]
 
     def items(self) -> Any:
         is_whole = self.sharded.summoned is not None or self.sharded.scheduler.lists_unsharded()
-        if not is_whole or guesses.caller_keeps_records():
+        if not (is_whole or self.sharded.shown_cast) or guesses.caller_keeps_records():
             return super().items()
         return ((name, self[name]) for name in self)
 

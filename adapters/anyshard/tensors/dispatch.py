@@ -15,11 +15,12 @@ from anyshard.tensors.tensor import (
     VIEW,
     Formula,
     GlobalTensor,
+    replaced,
     requires_grad,
     storage_behind,
     tensors_in,
 )
-from anyshard.versions.subclasses import as_plain_tensors, is_transforming
+from anyshard.versions.subclasses import as_plain_tensors, is_dtensor, is_transforming
 
 DESCRIBING = frozenset(
     """shape size dim ndim ndimension numel nelement __len__ dtype device layout is_cuda is_cpu is_meta is_sparse
@@ -88,6 +89,9 @@ def _run(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     ours = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
     if not ours:
         return function(*args, **kwargs)
+    if len(ours) < len(tensors) and tensors[0] is ours[0] and any(map(is_dtensor, tensors)):  # as FSDP2 code loads weights
+        args = replaced(tuple(args), lambda each: each.full_tensor() if is_dtensor(each) else each, torch.Tensor)
+        tensors = tensors_in(args, kwargs)
     records = torch.is_grad_enabled() and any(map(requires_grad, tensors))
     in_place = name in elementwise.IN_PLACE_OPERATORS or name == "__setitem__" or (name[-1:] == "_" != name[-2:-1])
     target = (args[0] if args else kwargs.get("tensor")) if in_place else None

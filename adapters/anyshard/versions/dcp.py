@@ -8,6 +8,7 @@ from typing import Any
 from anyshard.versions.release import TORCH, private
 
 _PACKAGE = "torch.distributed.checkpoint" if TORCH >= (2, 0) else "torch.distributed._shard.checkpoint"
+HAS_STATE_DICT_API = TORCH >= (2, 2)
 _CLASSES = (
     *("Metadata", "MetadataIndex", "TensorProperties"),
     *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),

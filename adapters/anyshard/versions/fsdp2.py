@@ -13,6 +13,7 @@ from anyshard.versions.autograd import storage_of
 from anyshard.versions.release import NEWEST_KNOWN, TORCH, private
 
 PACKAGE = "torch.distributed.fsdp._fully_shard" if TORCH >= (2, 6) else "torch.distributed._composable.fsdp"
+PUBLIC = "torch.distributed.fsdp" if TORCH >= (2, 6) else PACKAGE
 
 
 def why_missing() -> str | None:
@@ -25,7 +26,7 @@ def is_stable() -> bool:
 
 
 def api() -> Any:
-    return importlib.import_module("torch.distributed.fsdp" if is_stable() else PACKAGE)
+    return importlib.import_module(PUBLIC)
 
 
 def mesh_of(group: Any, device: torch.device) -> Any:

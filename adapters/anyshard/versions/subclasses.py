@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,3 +53,8 @@ def is_transforming() -> bool:
     """Whether we are inside `torch.func.grad`, `vmap` or the like."""
     active = getattr(torch._C, "_are_functorch_transforms_active", None)
     return active is not None and bool(active())
+
+
+def is_dtensor(value: object) -> bool:
+    package = sys.modules.get("torch.distributed.tensor") or sys.modules.get("torch.distributed._tensor")
+    return isinstance(value, getattr(package, "DTensor", ()))

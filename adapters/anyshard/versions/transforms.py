@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from anyshard.versions.release import TORCH
+from anyshard.versions.release import TORCH, private
 
 # Results that cost more to compute again than to keep.
 _KEPT_OPERATORS = (
@@ -46,6 +46,18 @@ def can_compile() -> bool:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
+def frame_switch() -> Any:
+    """A function that sets what torch.compile does with this thread's new frames, and returns what it did so far."""
+    if not can_compile():
+        return lambda compiler: None
+    return private(torch._C, "_dynamo.eval_frame.set_eval_frame")
+
+
+def skip_frame(function: Any) -> Any:
+    """torch.compile runs it as it is, and still compiles what it calls."""
+    return private("torch._dynamo.decorators", "skip")(function) if can_compile() else function
 
 
 #: True only in code that the compiler traces.

@@ -1,0 +1,118 @@
+"""A rank's range of a tensor as torch's `ShardedTensor`, which knows only boxes. N dimensions need at most 2N - 1."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Callable
+
+import torch
+from torch.distributed._shard.sharded_tensor import (
+    Shard,
+    ShardedTensor,
+    ShardedTensorMetadata,
+    ShardMetadata,
+    TensorProperties,
+)
+from torch.distributed._shard.sharding_spec import EnumerableShardingSpec
+
+from anyshard.errors import ShardingError
+from anyshard.ranks.topology import Team
+from anyshard.state import ShardedParam
+from anyshard.versions.subclasses import is_dtensor
+
+#: The offsets, and the sizes.
+Box = tuple[list[int], list[int]]
+
+
+def boxes_of(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """In the order of the elements."""
+    row = math.prod(shape[1:])
+    while start < stop:
+        index, within = divmod(start, row)
+        if not within and (rows := (stop - start) // row):
+            yield [index, *[0] * len(shape[1:])], [rows, *shape[1:]]
+            start += rows * row
+        else:
+            end = min(row, within + stop - start)
+            yield from (([index, *offsets], [1, *sizes]) for offsets, sizes in boxes_of(shape[1:], within, end))
+            start += end - within
+
+
+def in_boxes(part: torch.Tensor, shape: torch.Size, spans: Iterable[tuple[int, int, int]], team: Team) -> Any:
+    """It shares the memory of `part`. `spans` says which elements each of the team's ranks has."""
+    everyones, own, rest = [], [], part.detach().view(-1)
+    for rank, start, stop in spans:
+        for offsets, sizes in boxes_of(shape, start, stop):
+            everyones.append(ShardMetadata(offsets, sizes, f"rank:{team.ranks[rank]}/{part.device}"))
+            if rank == team.rank:
+                own.append(Shard(rest[: math.prod(sizes)].view(sizes), everyones[-1]))
+                rest = rest[math.prod(sizes) :]
+    return _assembled(own, everyones, shape, part.dtype)
+
+
+def _assembled(own: list[Shard], everyones: list[ShardMetadata], shape: torch.Size, dtype: torch.dtype) -> Any:
+    properties = TensorProperties(dtype, pin_memory=any(shard.tensor.is_pinned() for shard in own))
+    return ShardedTensor._init_from_local_shards_and_global_metadata(
+        own, ShardedTensorMetadata(everyones, shape, properties), sharding_spec=EnumerableShardingSpec(everyones)
+    )
+
+
+def sharded_copy(param: ShardedParam, part: torch.Tensor) -> Any:
+    """Of a tensor that is split as `param` is."""
+    if not param.is_split or not param.slot.numel:
+        return part.detach().reshape(param.shape).clone()
+    return in_boxes(part.detach().clone(), param.shape, param.layout.spans(param.slot), param.topology.shard)
+
+
+def on_cpu(tensor: Any, copy: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.cpu) -> Any:
+    def moved(box: ShardMetadata) -> ShardMetadata:
+        return ShardMetadata(box.shard_offsets, box.shard_sizes, f"rank:{box.placement.rank()}/cpu")  # type: ignore[union-attr]
+
+    own = [Shard(copy(shard.tensor), moved(shard.metadata)) for shard in tensor.local_shards()]
+    return _assembled(own, [*map(moved, tensor.metadata().shards_metadata)], tensor.size(), tensor.dtype)
+
+
+def is_spread(value: object) -> bool:
+    """Whether it is one of torch's two kinds of tensor of which a rank has a part."""
+    return isinstance(value, ShardedTensor) or is_dtensor(value)
+
+
+def own_elements(param: ShardedParam, value: Any) -> torch.Tensor:
+    """This rank's range of a tensor with the parameter's shape. One that is spread otherwise needs all ranks."""
+    if not isinstance(value, ShardedTensor):
+        return param.cut((value.full_tensor() if is_dtensor(value) else value).detach())
+    ranks = param.topology.shard.ranks
+    spans = param.layout.spans(param.slot) if param.is_split else []
+    ours = [(ranks[rank], *box) for rank, start, stop in spans for box in boxes_of(param.shape, start, stop)]
+    boxes: Any = value.metadata().shards_metadata
+    if ours != [(box.placement.rank(), box.shard_offsets, box.shard_sizes) for box in boxes]:
+        return param.cut(gathered(value, param.topology.device))
+    parts = [shard.tensor.view(-1) for shard in value.local_shards()]
+    return torch.cat(parts) if parts else param.shard.new_empty(0, dtype=value.dtype)
+
+
+def _within(whole: torch.Tensor, box: ShardMetadata) -> torch.Tensor:
+    return whole[tuple(slice(at, at + size) for at, size in zip(box.shard_offsets, box.shard_sizes))]
+
+
+def filled(tensor: Any, whole: torch.Tensor) -> Any:
+    for shard in tensor.local_shards():
+        shard.tensor.copy_(_within(whole, shard.metadata))
+    return tensor
+
+
+def gathered(tensor: Any, device: torch.device) -> torch.Tensor:
+    """On all ranks of the tensor's process group."""
+    team, whole = Team.of(tensor._process_group), torch.zeros(tensor.size(), dtype=tensor.dtype, device=device)
+    owners = {box.placement.rank() for box in tensor.metadata().shards_metadata}
+    for shard in tensor.local_shards():
+        _within(whole, shard.metadata).copy_(shard.tensor)
+    count = torch.tensor(sum(shard.tensor.numel() for shard in tensor.local_shards()), device=device)
+    if team.all_reduce(count) != whole.numel():
+        raise ShardingError(
+            f"A ShardedTensor of ranks {sorted(owners)} has copies on other ranks, and is not split as this model is. "
+            "Save and load it with torch.distributed.checkpoint."
+        )
+    team.all_reduce(whole.view(-1).view(torch.uint8))  # each byte is zero on all ranks but one
+    return whole
