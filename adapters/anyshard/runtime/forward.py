@@ -38,7 +38,7 @@ class Runtime(Scheduler):
         self.collectives = Collectives(sharded)
         self.handles = self.collectives.handles
         self.backward = Backward(sharded, self.collectives, self._note_inner_backward)
-        self._kept_units = kept_units(sharded.plan, sharded.config)
+        self.kept_units = kept_units(sharded.plan, sharded.config)
         self._calls: list[Call] = []
         self._counter = itertools.count()
         self._last_in_graph: Call | None = None
@@ -85,6 +85,8 @@ class Runtime(Scheduler):
         method, order, records = call.method, self.collectives.order, torch.is_grad_enabled()
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise ShardingError("A sharded model cannot be traced. Trace a plain one that has loaded its state_dict().")
+        while self.sharded.on_first_call:
+            self.sharded.on_first_call.pop()()
         self.sharded.settle()
         self.backward.unpin(spent_only=True)
         self._last_in_graph = self._last_unit = None
@@ -168,7 +170,7 @@ class Runtime(Scheduler):
         call.is_running, call.inner_nodes = False, []
         if torch.is_grad_enabled() and not call.is_in_graph and call.method.unit.leaks is None:
             call.method.unit.leaks = False
-        stays = call.is_in_graph and call.method.unit.name in self._kept_units
+        stays = call.is_in_graph and call.method.unit.name in self.kept_units
         if call.is_in_graph and not call.is_recomputed:
             call.previous, self._last_in_graph = self._last_in_graph, call
             for handle in call.handles:

@@ -27,8 +27,7 @@ class Unit:
         self.name, self.modules, self.is_root = name, modules, is_root
         tables = {module: table for module in modules if isinstance(table := module._parameters, ParameterTable)}
         self._tables = [
-            (vars(module), table, {name: param and param.unsharded for name, param in table.params.items()})
-            for module, table in tables.items()
+            (vars(module), table, {name: table.unsharded(name) for name in table}) for module, table in tables.items()
         ]
         used = (handle_of[param] for table in tables.values() for param in table.params.values() if param)
         #: Its own, and those of outer units that hold weights tied to these.
@@ -38,12 +37,19 @@ class Unit:
         self.inner_methods: list[tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = []
         #: Whether a backward has entered it other than through a result that we saw. None before the first one.
         self.leaks: bool | None = None
+        #: Whether a caller's torch.compile goes on within its forward.
+        self.resumes_compiler = False
         #: The unit that ran after this one last time, by whether the call was routine. In others, ranks may differ.
         self.followers: dict[bool, Unit] = {}
 
     @functools.cached_property
     def touches_data(self) -> bool:
         return any(guesses.touches_data(type(module)) for module in self.modules)  # type: ignore[arg-type]
+
+    def expect_compiler(self) -> None:
+        self.leaks = False  # a compiler would trip over the methods that look for leaks
+        for param in (param for handle in self.handles for param in handle.params):
+            param.unsharded.__class__ = nn.Parameter  # and over a subclass. It counts edits of `.data` itself
 
     def open(self) -> list[Any]:
         """Swap in plain dicts of whole weights, which are fast and which torch.compile can trace."""
@@ -74,9 +80,8 @@ class Unit:
     def check_tables(self) -> None:
         for _, table, plain in self._tables:
             for name, parameter in plain.items():
-                param = table.params.get(name)
-                if parameter is not (param and param.unsharded):
-                    plain[name] = param and param.unsharded
+                if parameter is not table.unsharded(name):
+                    param, plain[name] = table.params.get(name), table.unsharded(name)
                     raise refuse_change(param.name if param else name)
 
     def replace_in_attributes(self, replace: Callable[[Any], Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Callable
@@ -14,6 +15,7 @@ from torch import nn
 from anyshard.backends.protocol import Holder
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
+from anyshard.plan.build import is_ignored
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.ranks.topology import Topology
 from anyshard.state.handed_out import HandedOut
@@ -21,6 +23,17 @@ from anyshard.state.param import ShardedParam, find_param, refuse_change
 from anyshard.state.summon import Summoned
 from anyshard.tensors.ledger import Ledger
 from anyshard.versions.subclasses import read_grad
+
+#: Where a module that stands in for one of torch's wrappers keeps its record. An outer wrap may shard such a module.
+STAND_IN = "_anyshard_wrap"
+
+
+class Form(enum.Enum):
+    """Of a state dict's sharded tensors."""
+
+    WHOLE = enum.auto()
+    FIRST_RANK = enum.auto()
+    SHARDED = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,10 +100,16 @@ class ShardedState:
         self.summoned: Summoned | None = None
         #: While a module runs loading code of its own, which may look at its weights' shapes.
         self.shows_shapes = False
+        #: What local parameters become in a state dict.
+        self.form = Form.WHOLE
+        #: Until the next call, the modules show these global parameters in the dtype that they compute in.
+        self.shown_cast: set[ShardedParam] = set()
         #: Decides what a reader of a local parameter's `.grad` gets, given the gradient and the reader's frame.
         self.present_gradient: Callable[[ShardedParam, torch.Tensor | None, FrameType], torch.Tensor | None] | None
         self.present_gradient = None
         self.handed_out = HandedOut()
+        #: Each is called once, before the model first runs.
+        self.on_first_call: list[Callable[[], None]] = []
         self._modules: list[nn.Module] = []
         self._members = 0
 
@@ -99,6 +118,7 @@ class ShardedState:
         self.scheduler.settle()
         self.handed_out.warn_of_edits()
         self.version += 1
+        self.shown_cast.clear()
         if self._count_members() != self._members:
             self.take_stock()
         for param in self.params:
@@ -112,7 +132,7 @@ class ShardedState:
         for prefix, module in self.root.named_modules():
             if getattr(module._parameters, "sharded", None) is None:
                 for name, parameter in module.named_parameters(prefix, recurse=False):
-                    if find_param(parameter) is None or not self.scheduler.is_busy:
+                    if not is_ignored(parameter) and (find_param(parameter) is None or not self.scheduler.is_busy):
                         raise refuse_change(name)
         self._modules = list(self.root.modules())
         self._members = self._count_members()
@@ -195,3 +215,19 @@ def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:
 def sharded_states_in(model: object) -> list[ShardedState]:
     """There are several where a code base wraps each child by itself."""
     return sharded_states_among(parameters_of(model).values()) if isinstance(model, nn.Module) else []
+
+
+def shard_what_waits(model: nn.Module) -> None:
+    """`fully_shard` leaves a module on the meta device as it is, until something needs its memory."""
+    for module in model.modules():
+        if STAND_IN in vars(module):
+            vars(module)[STAND_IN].sharding()
+
+
+@contextlib.contextmanager
+def in_form(states: Iterable[ShardedState], form: Form) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for sharded in states:
+            stack.callback(setattr, sharded, "form", sharded.form)
+            sharded.form = form
+        yield

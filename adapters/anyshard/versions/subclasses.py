@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable
 
@@ -65,3 +66,10 @@ def outside_transforms() -> Iterator[None]:
     finally:
         while layers:
             torch._C._functorch.push_dynamic_layer_stack(layers.pop())
+    active = getattr(torch._C, "_are_functorch_transforms_active", None)
+    return active is not None and bool(active())
+
+
+def is_dtensor(value: object) -> bool:
+    package = sys.modules.get("torch.distributed.tensor") or sys.modules.get("torch.distributed._tensor")
+    return isinstance(value, getattr(package, "DTensor", ()))
