@@ -30,6 +30,8 @@ _CHOICES = {
     "prefetch": ("pre", "post", None),
 }
 _SWITCHES = ("find_unused_parameters", "offload", "limit_all_gathers", "reshard_root")
+#: These name parts of the whole model, so a drop-in cannot shard an inner wrap with them.
+WHOLE_MODEL_OPTIONS = ("units", "min_params", "exclude", "roots", "methods", "init")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)

@@ -66,21 +66,25 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return found
 
 
-def cast_floats(value: Any, dtype: torch.dtype, depth: int = 0) -> Any:
-    """The caller's containers stay as they are: one that has something to cast is copied."""
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    return converted(value, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
+def converted(value: Any, change: Change, depth: int = 0) -> Any:
+    """The caller's containers stay as they are: one that has something to change is copied."""
     if isinstance(value, torch.Tensor):
-        return value.to(dtype) if value.is_floating_point() else value
+        return change(value)
     if isinstance(value, _OPAQUE) or depth > _MAX_DEPTH:
         return value
     if isinstance(value, tuple):
-        return _rebuilt(value, [cast_floats(item, dtype, depth + 1) for item in value])
+        return _rebuilt(value, [converted(item, change, depth + 1) for item in value])
     if isinstance(value, (dict, list, collections.UserDict)):
         items, put = list(enumerate(value) if isinstance(value, list) else value.items()), type(value).__setitem__
     elif dataclasses.is_dataclass(value):
         items, put = list(_attributes(value).items()), object.__setattr__  # type: ignore[assignment]
     else:
         return value
-    changed = [(key, new) for key, item in items if (new := cast_floats(item, dtype, depth + 1)) is not item]
+    changed = [(key, new) for key, item in items if (new := converted(item, change, depth + 1)) is not item]
     result = copy.copy(value) if changed else value
     for key, new in changed:
         put(result, key, new)  # type: ignore[arg-type, call-overload]

@@ -21,11 +21,12 @@ import click
 from anyshard.backends import registry
 from anyshard.cli.options_file import read_options_file
 from anyshard.cli.run_report import RunReport
-from anyshard.dropin import ddp, fairscale, mmcv, mmengine
+from anyshard.dropin import fairscale, mmcv, mmengine
 from anyshard.dropin.openmmlab.extras import split_options
 from anyshard.errors import ShardingError
 from anyshard.patching import Patches
 from anyshard.state import LISTENERS
+from anyshard.versions import fsdp2
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -66,7 +67,8 @@ def _install(options: dict[str, Any], marker: Path) -> RunReport:
     """Those for other packages than torch wait until these are imported."""
     report = RunReport(marker)
     LISTENERS.append(report.note)
-    ddp.install(**split_options(options)[1])
+    for name in "ddp", "fsdp1", *["fsdp2"] * (not fsdp2.why_missing()):
+        importlib.import_module(f"anyshard.dropin.{name}").install(**split_options(options)[1])
     install_fairscale = functools.partial(fairscale.install, **split_options(options)[1])
     if importlib.util.find_spec("fairscale"):
         Patches().after_import("fairscale", lambda package: install_fairscale())

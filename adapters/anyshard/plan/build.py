@@ -45,14 +45,14 @@ def keeps_precision(module: nn.Module) -> bool:
     return isinstance(module, _NormBase) or KEEPS_PRECISION in vars(module)
 
 
-def ignore(parameters: Iterable[torch.Tensor]) -> None:
+def ignore(parameters: Iterable[torch.Tensor], is_on: bool = True) -> None:
     """For the drop-ins. Such parameters stay as they are: each rank has its own, with a gradient of its own."""
     for parameter in parameters:
-        vars(parameter)[_IGNORED] = True
+        vars(parameter)[_IGNORED] = is_on
 
 
 def is_ignored(parameter: torch.Tensor) -> bool:
-    return _IGNORED in vars(parameter)
+    return vars(parameter).get(_IGNORED, False)  # type: ignore[no-any-return]
 
 
 def managed_parameters(root: nn.Module) -> dict[str, nn.Parameter]:

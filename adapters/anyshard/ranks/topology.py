@@ -126,7 +126,7 @@ class Team:
             ) from error
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Topology:
     """`everyone` trains one model; `shard` holds one copy of it; `replicas` hold the same range."""
 

@@ -89,9 +89,7 @@ def _run(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     ours = [tensor for tensor in tensors if isinstance(tensor, GlobalTensor)]
     if not ours:
         return function(*args, **kwargs)
-    if (
-        len(ours) < len(tensors) and tensors[0] is ours[0] and any(map(is_dtensor, tensors))
-    ):  # as FSDP2 code loads weights
+    if tensors[0] is ours[0] and any(map(is_dtensor, tensors[1:])):  # as FSDP2 code loads weights
         args = replaced(tuple(args), lambda each: each.full_tensor() if is_dtensor(each) else each, torch.Tensor)
         tensors = tensors_in(args, kwargs)
     records = torch.is_grad_enabled() and any(map(requires_grad, tensors))

@@ -89,6 +89,9 @@ class GlobalView:
 class GlobalTensor(torch.Tensor):
     _anyshard_view: GlobalView
     dispatch: ClassVar[Callable[..., Any]]
+    #: Gives a class that `isinstance` accepts beside the real one.
+    passes_for: ClassVar[Callable[[Any], type]] = type
+    __class__ = property(lambda self: GlobalTensor.passes_for(self), vars(object)["__class__"].__set__)  # type: ignore[assignment]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -37,18 +37,23 @@ def global_norm(
 
 
 @torch.no_grad()
-def clip_grad_norm(sharded: ShardedState, max_norm: float, order: float) -> torch.Tensor:
+def clip_grad_norm(
+    sharded: ShardedState, max_norm: float, order: float, others: Sequence[torch.Tensor] = ()
+) -> torch.Tensor:
+    """`others` are plain gradients that count too."""
     sharded.scheduler.finish_gradients(averages=True)
     with sharded.together("clip_grad_norm_()", needs_gradients=True):
-        return _clip(sharded, max_norm, order)
+        return _clip(sharded, max_norm, order, others)
 
 
-def _clip(sharded: ShardedState, max_norm: float, order: float) -> torch.Tensor:
+def _clip(sharded: ShardedState, max_norm: float, order: float, others: Sequence[torch.Tensor]) -> torch.Tensor:
     gradients = [(param, gradient) for param in sharded.params if (gradient := read_grad(param.local)) is not None]
     sharded.announce("clip_grad_norm_()")
     norm = global_norm(sharded.topology, gradients, order)
+    if others:
+        norms = [norm, *(each.to(norm) for each in optim.norms(others, order))]
+        norm = torch.linalg.vector_norm(torch.stack(norms), order)
     if max_norm != math.inf:
-        optim.scale_(
-            [gradient for _, gradient in gradients if gradient.numel()], (max_norm / (norm + 1e-6)).clamp(max=1)
-        )
+        scaled = [*(gradient for _, gradient in gradients if gradient.numel()), *others]
+        optim.scale_(scaled, (max_norm / (norm + 1e-6)).clamp(max=1))
     return norm

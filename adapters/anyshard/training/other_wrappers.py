@@ -19,6 +19,7 @@ from anyshard.state import (
     find_param,
     parameters_of,
     read_grad,
+    shard_what_waits,
     sharded_states_among,
     sharded_states_in,
 )
@@ -52,6 +53,7 @@ def _start_fsdp2(stock: Function, module: Any, *args: Any, **kwargs: Any) -> Any
 
 def _summon_full_params(stock: Function, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    shard_what_waits(given["module"])
     return summon_full_params(**given) if sharded_states_in(given["module"]) else stock(*args, **kwargs)
 
 
@@ -67,7 +69,7 @@ def summon_full_params(
     if writeback and rank0_only:
         raise ShardingError("summon_full_params cannot write back with rank0_only. Pass writeback=False.")
     wraps = [vars(each)[STAND_IN] for each in module.modules() if STAND_IN in vars(each)]
-    inner = {each for wrap in wraps if not recurse for child in wrap.inner() for each in child.parameters()}
+    inner = {each for wrap in wraps if not recurse and wrap.outer in wraps for each in wrap.parameters()}
     parameters = [parameter for parameter in parameters_of(module).values() if parameter not in inner]
     with contextlib.ExitStack() as stack:
         held = []  # so that one rank can read them alone

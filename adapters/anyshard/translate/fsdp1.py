@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from anyshard.errors import ShardingError
-from anyshard.translate.meshes import options_for_mesh
+from anyshard.translate.meshes import options_for_groups, options_for_mesh
 
 _STRATEGIES = {"FULL_SHARD": "full", "SHARD_GRAD_OP": "grad_op", "NO_SHARD": "none", "HYBRID_SHARD": "hybrid"}
 _PREFETCH = {"BACKWARD_PRE": "pre", "BACKWARD_POST": "post"}
@@ -38,12 +38,14 @@ def options_for(
     for name, repair in _REFUSED.items():
         if others.pop(name, None):
             raise ShardingError(f"FSDP1's {name} has no equivalent here. {repair}")
-    if isinstance(others.get("process_group"), tuple):
-        raise ShardingError("process_group is a pair of groups. Pass the group of all their ranks, and shard_size.")
     strategy = _spelled("sharding_strategy", sharding_strategy or "FULL_SHARD", _STRATEGIES)
-    placement = options_for_mesh(device_mesh)
+    is_pair = isinstance(others.get("process_group"), tuple)
+    placement = options_for_groups(*others.pop("process_group")) if is_pair else options_for_mesh(device_mesh)
     if placement.get("strategy", strategy) != strategy:
-        raise ShardingError("A device_mesh with two axes needs sharding_strategy=HYBRID_SHARD. Pass that, or one axis.")
+        raise ShardingError(
+            "A device_mesh with two axes, or a pair of process groups, needs sharding_strategy=HYBRID_SHARD. Pass "
+            "that, or one axis."
+        )
     return {
         "units": auto_wrap_policy or ([] if "min_params" not in others else None),
         "strategy": strategy,

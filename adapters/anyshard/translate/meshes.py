@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from anyshard.errors import ShardingError
+from anyshard.versions.groups import global_ranks
 
 
 def options_for_mesh(mesh: Any) -> dict[str, Any]:
@@ -19,3 +20,15 @@ def options_for_mesh(mesh: Any) -> dict[str, Any]:
             "mesh, with strategy='hybrid' and shard_size."
         )
     return {"strategy": "hybrid", "shard_size": mesh.size(1), "device": mesh.device_type}
+
+
+def options_for_groups(shard: Any, replicas: Any) -> dict[str, Any]:
+    """FSDP1's pair of process groups."""
+    size = shard.size()
+    first = dist.get_rank() // size * size
+    if size * replicas.size() != dist.get_world_size() or global_ranks(shard) != tuple(range(first, first + size)):
+        raise ShardingError(
+            "process_group is a pair of groups, which must span all ranks and shard over neighbours. Pass the group "
+            "of all their ranks, and shard_size."
+        )
+    return {"strategy": "hybrid", "shard_size": size}

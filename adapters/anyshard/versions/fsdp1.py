@@ -9,6 +9,8 @@ import torch
 
 from anyshard.versions.release import TORCH, private
 
+_PACKAGE = "torch.distributed.fsdp"
+
 
 def handle_of(wrapper: Any) -> Any:
     """The object that owns a wrapper's one flat parameter."""
@@ -56,3 +58,25 @@ def untie_at_end_of(owner: object, wrapper: Any) -> None:
     """torch 1.13 prints a warning if the garbage collector finds a flat parameter together with a view of it."""
     if TORCH < (2, 0):
         weakref.finalize(owner, vars(wrapper.module).pop, "flat", None).atexit = False
+
+
+#: Before, `param_init_fn` and `reset_parameters` are called on the wrapped module alone.
+INITIALISES_EACH_MODULE = TORCH >= (2, 1)
+
+
+def idle_state() -> Any:
+    return private(f"{_PACKAGE}.fully_sharded_data_parallel", "TrainingState", "TrainingState_").IDLE
+
+
+def wrap_children(
+    module: Any, policy: Any, cls: type, ignored_modules: set[Any], ignored_params: set[Any], arguments: dict[str, Any]
+) -> None:
+    """torch's own walk, so that the wrappers are where its own would be."""
+    if hasattr(policy, "_run_policy"):
+        chosen = policy._run_policy(module, ignored_modules, arguments)
+        wrap = private(f"{_PACKAGE}.wrap", "_construct_wrap_fn")(module, chosen, cls)
+        private(f"{_PACKAGE}.wrap", "_post_order_apply")(module, wrap)
+    else:
+        policy = getattr(policy, "policy", policy)  # those classes on torch 2.0
+        walk = private(f"{_PACKAGE}.wrap", "_recursive_wrap")
+        walk(module, policy, cls, ignored_modules, ignored_params, only_wrap_children=True, **arguments)

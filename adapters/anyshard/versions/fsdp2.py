@@ -29,6 +29,10 @@ def api() -> Any:
     return importlib.import_module(PUBLIC)
 
 
+def dtensors() -> Any:
+    return importlib.import_module("torch.distributed.tensor" if TORCH >= (2, 5) else "torch.distributed._tensor")
+
+
 def mesh_of(group: Any, device: torch.device) -> Any:
     return private("torch.distributed.device_mesh", "DeviceMesh.from_group")(group, device.type)
 

@@ -66,10 +66,8 @@ def outside_transforms() -> Iterator[None]:
     finally:
         while layers:
             torch._C._functorch.push_dynamic_layer_stack(layers.pop())
-    active = getattr(torch._C, "_are_functorch_transforms_active", None)
-    return active is not None and bool(active())
 
 
 def is_dtensor(value: object) -> bool:
     package = sys.modules.get("torch.distributed.tensor") or sys.modules.get("torch.distributed._tensor")
-    return isinstance(value, getattr(package, "DTensor", ()))
+    return issubclass(type(value), getattr(package, "DTensor", ()))  # ours can pass `isinstance` too

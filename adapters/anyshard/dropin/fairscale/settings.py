@@ -18,8 +18,6 @@ from anyshard.versions.groups import global_ranks
 
 #: What `install()` was given.
 INSTALLED: dict[str, Any] = {}
-#: These name parts of the whole model, so no inner wrap can be sharded with them.
-WHOLE_MODEL_OPTIONS = ("units", "min_params", "exclude", "roots", "methods", "init")
 
 _PRECISION = {
     "param_dtype": "mixed_precision or compute_dtype",

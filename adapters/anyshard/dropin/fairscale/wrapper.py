@@ -18,7 +18,7 @@ from typing import Any, Callable, ClassVar, NoReturn
 import torch
 from torch import nn
 
-from anyshard.config import ShardConfig
+from anyshard.config import WHOLE_MODEL_OPTIONS, ShardConfig
 from anyshard.dropin.fairscale import local_state, optimizer_state, settings
 from anyshard.dropin.fairscale.front import FlattenParamsWrapper, Front, without_fronts
 from anyshard.dropin.sharding import Convert, Sharding, convert_parked, refill
@@ -99,7 +99,7 @@ class FullyShardedDataParallel(Front):
         if others := self._sharded_elsewhere():
             # Only a wrap around both can own the tied parameter. Both wait for it, whole.
             refill(_undo(list(others)))
-        elif not any(self._options.get(option) for option in settings.WHOLE_MODEL_OPTIONS):
+        elif not any(self._options.get(option) for option in WHOLE_MODEL_OPTIONS):
             self._shard()
 
     def _shard(self, convert: Convert | None = None) -> Sharding:

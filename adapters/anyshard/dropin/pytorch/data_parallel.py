@@ -21,7 +21,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel as TorchDataParallel
 
 from anyshard.config import ShardConfig
-from anyshard.dropin.pytorch.installation import Installation, is_a_backends, split_keywords
+from anyshard.dropin.pytorch.installation import Installation, either, is_a_backends, split_keywords
 from anyshard.dropin.sharding import Sharding, sharding_of
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
@@ -180,16 +180,10 @@ def _set_state(stock: Function, wrapper: Any, state: Mapping[str, Any]) -> None:
 @functools.cache
 def _serve_methods() -> None:
     """These would hand our reducer to C++. They are changed in torch's class, so that `type(model)` stays."""
-
-    def either(ours: Function) -> Function:
-        return lambda stock, wrapper, *args, **kwargs: (ours if _OPTIONS in vars(wrapper) else stock)(
-            wrapper, *args, **kwargs
-        )
-
-    patches = Patches()
-    patches.wrap(TorchDataParallel, "register_comm_hook", either(_register_comm_hook))
-    patches.wrap(TorchDataParallel, "_register_builtin_comm_hook", either(_register_builtin_comm_hook))
-    patches.wrap(TorchDataParallel, "join_hook", either(lambda wrapper, **_: _EvenInputs(wrapper)))
+    patches, is_ours = Patches(), lambda wrapper: _OPTIONS in vars(wrapper)
+    patches.wrap(TorchDataParallel, "register_comm_hook", either(is_ours, _register_comm_hook))
+    patches.wrap(TorchDataParallel, "_register_builtin_comm_hook", either(is_ours, _register_builtin_comm_hook))
+    patches.wrap(TorchDataParallel, "join_hook", either(is_ours, lambda wrapper, **_: _EvenInputs(wrapper)))
     patches.wrap(TorchDataParallel, "__setstate__", _set_state)
 
 

@@ -1,0 +1,16 @@
+"""torch's FSDP2, on any backend. `FSDPModule` and the policies are torch's own."""
+
+from typing import Any
+
+from anyshard.dropin.pytorch.fully_shard import API, INSTALLATION, fully_shard, register_fsdp_forward_method
+
+install, uninstall = INSTALLATION.install, INSTALLATION.uninstall
+
+__all__ = ["fully_shard", "install", "register_fsdp_forward_method", "uninstall"]
+
+
+def __getattr__(name: str) -> Any:
+    """So that one changed import line can bring the other names of torch's module along."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(API, name)

@@ -1,0 +1,266 @@
+"""torch's `fully_shard`, with global parameters."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from anyshard import nested
+from anyshard.config import ShardConfig
+from anyshard.dropin.hollow import hollow
+from anyshard.dropin.pytorch import as_dtensor
+from anyshard.dropin.pytorch.installation import Installation, is_a_backends, split_keywords
+from anyshard.dropin.pytorch.wraps import Wrap
+from anyshard.dropin.sharding import Convert, Sharding
+from anyshard.errors import ShardingError
+from anyshard.patching import Function, Patches
+from anyshard.state import STAND_IN, find_param, mark_blank, parameters_of
+from anyshard.versions import fsdp2
+from anyshard.versions.autograd import is_backward_running
+from anyshard.versions.transforms import outside_compiler, skip_frame
+
+if reason := fsdp2.why_missing():
+    raise ShardingError(f"anyshard.dropin.fsdp2 needs torch's own names, and {reason}.")
+
+API = fsdp2.api()
+_SIGNATURE = inspect.signature(API.fully_shard)
+#: These choose when and where torch's communication runs, and change no value.
+_HINTS = """
+    set_is_last_backward set_requires_all_reduce set_reshard_after_backward set_modules_to_forward_prefetch
+    set_modules_to_backward_prefetch set_post_optim_event set_unshard_in_backward set_force_sum_reduction_for_comms
+    set_allocate_memory_from_process_group_for_comm set_symm_mem_for_comm set_reduce_scatter_unused_params
+    set_reduce_scatter_max_input_buffers set_separate_reduce_scatter_group set_unshard_in_current_stream
+    set_keep_unsharded_storage reset_iter_state _set_unshard_async_op""".split()  # noqa: SIM905
+
+
+class _Wrap(Wrap):
+    def __init__(self, module: nn.Module, given: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        self.policy, self.reshards = given["mp_policy"], given["reshard_after_forward"]
+        asked = {name: given[name] for name in given.keys() - {"ignored_params", "reshard_after_forward"}}
+        asked["mp_policy"] = types.SimpleNamespace(**{**vars(self.policy), "output_dtype": None})
+        config = ShardConfig.from_fsdp2(**asked, parameters="global")
+        super().__init__(module, config, options, given.get("ignored_params") or ())
+        self.mesh = given["mesh"] or DeviceMesh.from_group(self.team.group, self.device.type)
+        self.syncs, self.divisor = True, None
+        self._scalings: list[Any] = []
+
+    def stays_gathered(self) -> bool:
+        return self.outer is None if self.reshards is None else self.reshards is False
+
+    def shard(self, convert: Convert | None = None) -> Sharding:
+        """Parameters from the meta device get memory, and NaN. Buffers stay there, for the script to fill."""
+        blank = {module: dict(module._buffers) for module in self.module.modules()}
+        blank = {m: {k: v for k, v in each.items() if v is not None and v.is_meta} for m, each in blank.items()}
+        for module, buffers in blank.items():
+            module._buffers.update({k: mark_blank(torch.empty_like(v, device=self.device)) for k, v in buffers.items()})
+        for each in (each for wrap in self.family() for each in wrap.parameters()):
+            as_dtensor.forget_waiting(each)
+            if each.is_meta:
+                placed = nn.Parameter(hollow(each.shape, each.dtype, self.device), each.requires_grad)
+                torch._C._swap_tensor_impl(each, placed)
+        sharding = super().shard(convert)
+        for module, buffers in blank.items():
+            module._buffers.update(buffers)
+        as_dtensor.serve(sharding.sharded.topology, self.mesh)
+        return sharding
+
+    def configure(self) -> None:
+        super().configure()
+        if self.is_sharded:
+            family: list[Any] = list(self.root.family())
+            self.sharding().model._is_syncing = any(wrap.syncs for wrap in family)
+            for wrap in family:
+                wrap._scale_gradients()
+
+    def _scale_gradients(self) -> None:
+        while self._scalings:
+            self._scalings.pop().remove()
+        if self.divisor is not None:
+            scale = functools.partial(torch.mul, other=self.team.size / self.divisor)
+            self._scalings = [each.register_hook(scale) for each in self.parameters() if each.requires_grad]
+
+    def convert(self, convert: Convert) -> None:
+        super().convert(convert)
+        for each in parameters_of(self.holder).values():
+            if each.is_meta:  # an ignored one
+                torch._C._swap_tensor_impl(each, nn.Parameter(convert(each), each.requires_grad))
+
+    @outside_compiler
+    def start_forward(self, inputs: Any) -> Any:
+        if not self.is_sharded:
+            for name in (name for name, each in parameters_of(self.root.module).items() if each.is_meta):
+                raise ShardingError(f"{name!r} is on the meta device. Call to_empty() on the model, and initialise it.")
+            self.sharding()
+        return self.prepare_inputs(inputs)
+
+    @outside_compiler
+    def end_forward(self, result: Any) -> Any:
+        return result if self.policy.output_dtype is None else nested.cast_floats(result, self.policy.output_dtype)
+
+
+def _wrap_of(module: Any) -> _Wrap:
+    return vars(module)[STAND_IN]  # type: ignore[no-any-return]
+
+
+def _leaves_meta(convert: Convert) -> bool:
+    """The same on each rank, whatever its module holds."""
+    try:
+        return not convert(torch.empty(0, device="meta")).is_meta
+    except NotImplementedError:  # a copy
+        return True
+
+
+class _State:
+    """As much of torch's private state, and of its group of parameters, as frozen towers reach for."""
+
+    def __init__(self, wrap: _Wrap) -> None:
+        vars(self).update(_wrap=wrap, _mp_policy=wrap.policy, _is_root=wrap.outer is None, _device=wrap.device)
+        vars(self).update(_fsdp_param_group=self if wrap.parameters() else None)
+        vars(self).update(post_forward_mesh_info=None if wrap.reshards is False else wrap.mesh)
+
+    def _lazy_init(self) -> None:
+        self._wrap.sharding()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise ShardingError(f"FSDP2's private state has no {name!r} here. Use the public methods of FSDPModule.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "post_forward_mesh_info":
+            raise ShardingError(f"FSDP2's private {name!r} cannot be set here. Use the public methods of FSDPModule.")
+        self._wrap.holder.set_reshard_after_forward(value is not None, recurse=False)
+
+
+class _Methods:
+    """They go into a class whose bases are torch's `FSDPModule` and the module's own, which libraries count on."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        wrap = vars(self)[STAND_IN]
+        args, kwargs = wrap.start_forward((args, kwargs))
+        return wrap.end_forward(super(API.FSDPModule, self).__call__(*args, **kwargs))
+
+    def _apply(self, fn: Convert, recurse: bool = True) -> Any:
+        if not _wrap_of(self).is_sharded and not _leaves_meta(fn):
+            return super(API.FSDPModule, self)._apply(fn, recurse)
+        _wrap_of(self).convert(fn)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        _wrap_of(self).sharding()
+        return super(API.FSDPModule, self).state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        _wrap_of(self).sharding()
+        super(API.FSDPModule, self)._load_from_state_dict(*args, **kwargs)
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        raise ShardingError("A module cannot be copied after fully_shard, as in torch. Copy it first.")
+
+    def unshard(self, async_op: bool = False) -> Any:
+        """The parameters are whole already. Between calls they now show the dtype that they compute in."""
+        sharded = _wrap_of(self).sharding().sharded
+        if not sharded.scheduler.is_busy and not is_backward_running():
+            params = filter(None, map(find_param, _wrap_of(self).parameters()))
+            sharded.shown_cast.update(each for each in params if each.layout.compute_dtype != each.layout.dtype)
+        return types.SimpleNamespace(wait=lambda: None) if async_op else None
+
+    def reshard(self) -> None:
+        if _wrap_of(self).is_sharded:
+            sharding = _wrap_of(self).sharding()
+            sharding.sharded.shown_cast.difference_update(map(find_param, _wrap_of(self).parameters()))
+            if not sharding.sharded.scheduler.is_busy and not is_backward_running():
+                sharding.model.reshard()
+
+    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+        _set(self, recurse, syncs=requires_gradient_sync)
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        _set(self, recurse, reshards=reshard_after_forward)
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        _set(self, False, divisor=factor)
+
+    set_reduce_scatter_divide_factor = set_gradient_divide_factor
+
+    def _get_fsdp_state(self) -> _State:
+        return _State(_wrap_of(self))
+
+
+def _set(module: Any, recurse: bool, **settings: Any) -> None:
+    for wrap in _wrap_of(module).family() if recurse else [_wrap_of(module)]:
+        vars(wrap).update(settings)
+    _wrap_of(module).configure()
+
+
+def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise ShardingError(f"FSDPModule.{name} has no equivalent here, since the backend communicates. Drop the call.")
+
+
+@functools.cache
+def _class_for(cls: type) -> type:
+    public = (name for name, each in vars(API.FSDPModule).items() if inspect.isfunction(each) and name[0] != "_")
+    methods: dict[str, Any] = {name: functools.partial(_refuse, name) for name in public}
+    methods |= dict.fromkeys(_HINTS, lambda *args, **kwargs: None)
+    methods |= {name: each for name, each in vars(_Methods).items() if inspect.isfunction(each)}
+    skip_frame(_Methods.__call__)
+    return type(f"FSDP{cls.__name__}", (API.FSDPModule, cls), methods)
+
+
+def fully_shard(module: Any, **kwargs: Any) -> Any:
+    """Takes torch's arguments, and any option of `ShardConfig`, such as `backend`."""
+    kwargs, own = split_keywords(kwargs)
+    bound = _SIGNATURE.bind(module, **kwargs)
+    bound.apply_defaults()
+    given = dict(list(bound.arguments.items())[1:])
+    modules = module if isinstance(module, list) else [module]
+    for each in modules:
+        if not isinstance(each, nn.Module) or STAND_IN in vars(each):
+            raise ShardingError(f"fully_shard takes a module that it has not had yet, and got a {type(each).__name__}.")
+        wrap = _Wrap(each, given, {**INSTALLATION.options, **own})
+        each.__class__ = _class_for(type(each))
+        if wrap.is_meta_on_any_rank("fully_shard()"):
+            as_dtensor.show_waiting((p for p in wrap.parameters() if find_param(p) is None), wrap.mesh)
+        else:
+            wrap.shard_if_possible()
+    return module
+
+
+fully_shard.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    if STAND_IN not in vars(module):
+        return
+    wrap, plain = _wrap_of(module), getattr(module, method_name)
+    gathering = functools.lru_cache(1)(lambda sharding: sharding.model._as_forward(module, plain))
+
+    @functools.wraps(plain)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = wrap.start_forward((args, kwargs))
+        return wrap.end_forward(gathering(wrap.sharding())(*args, **kwargs))
+
+    setattr(module, method_name, skip_frame(method))
+
+
+def _shard_unless_a_backends(stock: Function, module: Any, **kwargs: Any) -> Any:
+    return (stock if is_a_backends(module) else fully_shard)(module, **kwargs)
+
+
+def _register(stock: Function, module: nn.Module, method_name: str) -> None:
+    (register_fsdp_forward_method if STAND_IN in vars(module) else stock)(module, method_name)
+
+
+def _patch(patches: Patches) -> None:
+    patches.wrap(API, "fully_shard", _shard_unless_a_backends)
+    patches.wrap(API, "register_fsdp_forward_method", _register)
+
+
+INSTALLATION = Installation(_patch)

@@ -1,0 +1,270 @@
+"""torch's `FullyShardedDataParallel`, with local parameters.
+
+The objects stay torch's own, in the same tree, so `isinstance` and its static methods work. Their constructor never
+runs, and the methods below take the place of those that would need its state.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any, Callable, NamedTuple, NoReturn
+
+import torch
+from torch import nn
+from torch.distributed import fsdp
+
+from anyshard.checkpoint.torch_api.fsdp1 import form_for
+from anyshard.checkpoint.torch_api.optimizers import moved_to_cpu
+from anyshard.config import ShardConfig
+from anyshard.dropin.pytorch.installation import Installation, either, is_a_backends, split_keywords
+from anyshard.dropin.pytorch.wraps import Wrap
+from anyshard.errors import ShardingError
+from anyshard.patching import Function, Patches
+from anyshard.plan.build import KEEPS_PRECISION
+from anyshard.state import STAND_IN, Form, in_form, parameters_of
+from anyshard.training import clipping
+from anyshard.versions import fsdp1
+from anyshard.versions.transforms import outside_compiler, skip_frame
+
+_Torchs: Any = fsdp.FullyShardedDataParallel
+_SIGNATURE = inspect.signature(_Torchs.__init__)
+_WRAPPED = "_fsdp_wrapped_module"
+_NOT_OPTIONS = ("auto_wrap_policy", "param_init_fn", "ignored_modules", "ignored_states", "ignored_parameters")
+
+
+class _Outer(NamedTuple):
+    """The wrapper whose policy is wrapping its children."""
+
+    options: Mapping[str, Any]
+    ignored_modules: set[nn.Module]
+    ignored_params: set[torch.Tensor]
+    #: Otherwise the model is whole already, and only the outermost wrapper needs to shard.
+    is_meta: bool
+
+
+_OUTER: contextvars.ContextVar[_Outer | None] = contextvars.ContextVar("outer", default=None)
+_IS_IN_STATE_DICT = contextvars.ContextVar("is_in_state_dict", default=False)
+
+
+class _Wrap(Wrap):
+    @property
+    def module(self) -> nn.Module:
+        return self.holder._modules[_WRAPPED]  # type: ignore[return-value]
+
+
+def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    kwargs, own = split_keywords(kwargs)
+    bound, outer = _SIGNATURE.bind(wrapper, *args, **kwargs), _OUTER.get()
+    bound.apply_defaults()
+    given = dict(list(bound.arguments.items())[1:])
+    module, options = given.pop("module"), outer.options if outer else {**INSTALLATION.options, **own}
+    if not isinstance(module, nn.Module):
+        raise ShardingError(f"FullyShardedDataParallel wraps an nn.Module, and got {module!r}. Pass the model.")
+    strategy = given["sharding_strategy"] or fsdp.ShardingStrategy.FULL_SHARD
+    keeps = strategy.name == "_HYBRID_SHARD_ZERO2"
+    asked = {name: value for name, value in given.items() if name not in _NOT_OPTIONS}
+    config = ShardConfig.from_fsdp1(**{**asked, "sharding_strategy": "HYBRID_SHARD" if keeps else strategy})
+    ignored_modules, ignored = outer[1:3] if outer else _find_ignored(module, given)
+    serve_methods()
+    nn.Module.__init__(wrapper)
+    wrapper.add_module(_WRAPPED, module)
+    if given["auto_wrap_policy"] is not None:
+        is_meta = _Wrap(wrapper, config, options, ignored).is_meta_on_any_rank("FullyShardedDataParallel()")
+        _wrap_children(module, given, _Outer(options, ignored_modules, ignored, is_meta))
+    wrap = _Wrap(wrapper, config, options, ignored)
+    wrap.keeps_gathered |= keeps
+    wrap.syncs_buffers = given["sync_module_states"]
+    _materialise(wrap, given["param_init_fn"], ignored_modules)
+    _describe(wrapper, wrap, {**given, "sharding_strategy": strategy})
+    if outer is None or outer.is_meta:
+        wrap.shard_if_possible()
+
+
+def _find_ignored(module: nn.Module, given: Mapping[str, Any]) -> tuple[set[nn.Module], set[torch.Tensor]]:
+    """What an inner wrapper ignores stays so."""
+    listed = [each for name in _NOT_OPTIONS[2:] for each in given.get(name) or ()]
+    modules = {inner for each in listed if isinstance(each, nn.Module) for inner in each.modules()}
+    modules -= {each for wrapper in modules if STAND_IN in vars(wrapper) for each in wrapper.modules()}
+    parameters = {each for each in listed if isinstance(each, torch.Tensor)}
+    for each in modules:
+        vars(each)[KEEPS_PRECISION] = True
+        parameters.update(each.parameters(recurse=False))
+    inner = (vars(each)[STAND_IN].ignored for each in module.modules() if STAND_IN in vars(each))
+    return modules, parameters.union(*inner)
+
+
+def _wrap_children(module: nn.Module, given: Mapping[str, Any], outer: _Outer) -> None:
+    for name, each in module.named_modules():
+        if isinstance(each, _Torchs):
+            raise ShardingError(
+                f"{name!r} is wrapped already, which auto_wrap_policy does not allow. Drop one of them."
+            )
+    passed = {name: value for name, value in given.items() if name not in _NOT_OPTIONS or name == "param_init_fn"}
+    token = _OUTER.set(outer)
+    try:
+        fsdp1.wrap_children(module, given["auto_wrap_policy"], FullyShardedDataParallel, *outer[1:3], passed)
+    finally:
+        _OUTER.reset(token)
+
+
+def _describe(wrapper: Any, wrap: _Wrap, given: Mapping[str, Any]) -> None:
+    """The attributes that scripts and torch's static methods read."""
+    for inner in wrap.family():
+        vars(inner.holder)["_is_root"] = inner is wrap
+    group = given["process_group"]
+    group = group[0] if isinstance(group, tuple) else wrap.team.group
+    vars(wrapper).update(
+        {name: given[name] for name in ("sharding_strategy", "backward_prefetch", "forward_prefetch")},
+        process_group=group,
+        rank=group.rank(),
+        world_size=group.size(),
+        compute_device=wrap.device,
+        limit_all_gathers=given["limit_all_gathers"],
+        mixed_precision=given["mixed_precision"] or fsdp.MixedPrecision(),
+        cpu_offload=given["cpu_offload"] or fsdp.CPUOffload(),
+        training_state=fsdp1.idle_state(),
+        _use_orig_params=given.get("use_orig_params", False),
+        _device_mesh=given.get("device_mesh"),
+        _handle=None,
+        params=wrap.parameters(),
+        _state_dict_type=fsdp.StateDictType.FULL_STATE_DICT,
+        _state_dict_config=fsdp.FullStateDictConfig(),
+        _optim_state_dict_config=getattr(getattr(fsdp, "api", None), "FullOptimStateDictConfig", type(None))(),
+    )
+
+
+def _materialise(wrap: _Wrap, initialise: Callable[[nn.Module], object] | None, ignored: set[nn.Module]) -> None:
+    """In torch's order, so that an initialiser draws the same numbers."""
+    members = {module for module in wrap.members() if module not in ignored}
+    tensors = [*wrap.parameters(), *(each for module in members for each in module.buffers(recurse=False))]
+    if not any(each.is_meta for each in tensors):
+        return
+    queue = collections.deque([wrap.module] if wrap.module in members else [])
+    while queue:
+        module: Any = queue.popleft()
+        members.discard(module)
+        if fsdp1.INITIALISES_EACH_MODULE:
+            queue += [child for child in module.children() if child in members and child not in queue]
+        if initialise is not None:
+            initialise(module)
+        elif not fsdp1.INITIALISES_EACH_MODULE or [*module.parameters(False), *module.buffers(False)]:
+            module.to_empty(device=wrap.device, **{"recurse": False} if fsdp1.INITIALISES_EACH_MODULE else {})
+            with torch.no_grad():
+                module.reset_parameters()
+
+
+def _wrap_of(wrapper: nn.Module) -> _Wrap:
+    return vars(wrapper)[STAND_IN]  # type: ignore[no-any-return]
+
+
+def _root_of(wrapper: nn.Module, call: str) -> _Wrap:
+    if _wrap_of(wrapper).outer is not None:
+        raise ShardingError(f"{call} works on the whole model. Call it on the outermost FullyShardedDataParallel.")
+    return _wrap_of(wrapper)
+
+
+@outside_compiler
+def _start_forward(wrapper: nn.Module, inputs: Any) -> tuple[nn.Module, Any]:
+    wrap = _wrap_of(wrapper)
+    sharding = wrap.sharding()
+    return sharding.model if sharding.sharded.root is wrap.module else wrap.module, wrap.prepare_inputs(inputs)
+
+
+def _with_plain_names(wrapper: nn.Module, named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    is_summoned = _wrap_of(wrapper).is_summoned
+    return ((name.replace(f"{_WRAPPED}.", "") if is_summoned else name, each) for name, each in named)
+
+
+class _Methods(nn.Module):
+    """`self` is one of torch's wrappers."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        module, (args, kwargs) = _start_forward(self, (args, kwargs))
+        return module(*args, **kwargs)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return _root_of(self, "no_sync()").sharding().model.no_sync()
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        wrap = _root_of(self, "clip_grad_norm_()")
+        ignored = [each.grad for each in parameters_of(self).values() if each in wrap.ignored and each.grad is not None]
+        return clipping.clip_grad_norm(wrap.sharding().sharded, float(max_norm), float(norm_type), ignored)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Any:
+        with _wrap_of(self).sharding().sharded.summon("apply()", writes_back=True):
+            return nn.Module.apply(self, fn)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        if not _wrap_of(self).is_sharded:
+            return nn.Module._apply(self, fn)  # type: ignore[no-untyped-call]
+        _wrap_of(self).convert(fn)
+        return self
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        return _with_plain_names(self, nn.Module.named_parameters(self, *args, **kwargs))
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Any:
+        return _with_plain_names(self, nn.Module.named_buffers(self, *args, **kwargs))
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if _IS_IN_STATE_DICT.get():
+            return nn.Module.state_dict(self, *args, **kwargs)
+        wrap, config = _wrap_of(self), vars(self)["_state_dict_config"]
+        form, token = form_for(self._state_dict_type, config), _IS_IN_STATE_DICT.set(True)
+        try:
+            with in_form([wrap.sharding().sharded], form):
+                state = nn.Module.state_dict(self, *args, **kwargs)
+        finally:
+            _IS_IN_STATE_DICT.reset(token)
+        prefix, on_cpu = args[1] if args[1:] else kwargs.get("prefix", ""), getattr(config, "offload_to_cpu", False)
+        for key in [key for key in state if key.startswith(prefix)]:
+            value = state.pop(key)
+            if form is not Form.FIRST_RANK or wrap.team.rank == 0:
+                is_moved = form is not Form.SHARDED and torch.is_tensor(value)
+                value = moved_to_cpu(value) if on_cpu else value.to(wrap.device) if is_moved else value
+                state[prefix + key[len(prefix) :].replace(f"{_WRAPPED}.", "")] = value
+        return state
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return nn.Module.load_state_dict(self, *args, **kwargs)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        _wrap_of(self).sharding()
+        for key in [key for key in state if key.startswith(prefix)]:
+            state[f"{prefix}{_WRAPPED}.{key[len(prefix) :]}"] = state.pop(key)
+        nn.Module._load_from_state_dict(self, state, prefix, *args, **kwargs)
+
+    def register_comm_hook(self, state: object, hook: object) -> NoReturn:
+        raise ShardingError("register_comm_hook has no equivalent here. For a narrower reduction, pass reduce_dtype.")
+
+
+@functools.cache
+def serve_methods() -> None:
+    patches, is_ours = Patches(), lambda wrapper: STAND_IN in vars(wrapper)
+    for name, ours in vars(_Methods).items():
+        if inspect.isfunction(ours):
+            patches.wrap(_Torchs, name, either(is_ours, ours))
+    stock = _Torchs.module.fget
+    patches.set(_Torchs, "module", property(lambda each: _wrap_of(each).module if is_ours(each) else stock(each)))
+    skip_frame(_Methods.forward)
+
+
+class FullyShardedDataParallel(_Torchs):  # type: ignore[misc]
+    """Takes torch's arguments, and by keyword any option of `ShardConfig`, such as `backend`."""
+
+    def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        _construct(self, module, *args, **kwargs)
+
+    __init__.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
+
+
+def _construct_unless_a_backends(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    (stock if is_a_backends(module) else _construct)(wrapper, module, *args, **kwargs)
+
+
+INSTALLATION = Installation(lambda patches: patches.wrap(_Torchs, "__init__", _construct_unless_a_backends))

@@ -1,0 +1,308 @@
+"""The FSDP1 drop-in. The yardstick is the same script on torch's own class, on the same ranks."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as checkpointing
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import ShardingStrategy, StateDictType, wrap
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+from anyshard import ShardingError
+from anyshard.dropin import fsdp1
+from anyshard.state import sharded_states_in
+from anyshard.versions import cpu
+from parity import TORCH, WIDTH, Block, Net, seeded, sgd, token_loss, vector_loss
+from ranks import device, on_gpu, on_ranks, rank
+from under_ddp import assert_same, plain
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+needs_2_1 = pytest.mark.skipif(TORCH < (2, 1), reason="the script uses what came with torch 2.1")
+BY_BLOCK = functools.partial(wrap.transformer_auto_wrap_policy, transformer_layer_cls={Block})
+
+
+def stock():
+    """torch's own class needs streams, and collectives that gloo lacks."""
+    return contextlib.nullcontext() if on_gpu() else cpu.for_fsdp1()
+
+
+def shard(module, cls=FSDP, **arguments):
+    return cls(module, **{"device_id": device(), **arguments})
+
+
+def by_block(make=Net, **arguments):
+    return shard(seeded(make), auto_wrap_policy=BY_BLOCK, **arguments)
+
+
+def train(model, optimizer, steps=range(2), loss=token_loss):
+    for step in steps:
+        optimizer.zero_grad()
+        loss(model, step, rank()).backward()
+        optimizer.step()
+
+
+def same_as_stock(script, backend="auto", tolerance=1e-5):
+    with stock():
+        expected = plain(script())
+    fsdp1.install(backend)
+    assert_same(plain(script()), expected, tolerance, script.__name__)
+    fsdp1.uninstall()
+
+
+def usual_script(cls, saved=None):
+    model = shard(seeded(Net, rank()).to(device()), cls, auto_wrap_policy=BY_BLOCK, sync_module_states=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+    seen = [[type(each.module).__name__ for each in FSDP.fsdp_modules(model)], isinstance(model.blocks[0], cls)]
+    assert FSDP.fsdp_modules(model, root_only=True) == [model]
+    if saved is not None:
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(FSDP.scatter_full_optim_state_dict(None if rank() else saved["optimizer"], model))
+    for step in range(2):
+        with model.no_sync():
+            token_loss(model, 10 + step, rank()).backward()
+        token_loss(model, step, rank()).backward()
+        seen.append(model.clip_grad_norm_(0.5))
+        optimizer.step()
+        optimizer.zero_grad()
+    with FSDP.summon_full_params(model):
+        seen.append({name: each.detach().clone() for name, each in sorted(model.named_parameters())})
+        model.head.bias.data.mul_(2)
+    config = fsdp.FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
+    with FSDP.state_dict_type(model, StateDictType.FULL_STATE_DICT, config):
+        file = [{"model": model.state_dict(), "optimizer": FSDP.full_optim_state_dict(model, optimizer)}]
+    assert rank() == 0 or not file[0]["model"]
+    dist.broadcast_object_list(file)
+    state = file[0]["optimizer"]["state"]
+    seen += [dict(sorted(file[0]["model"].items())), {name: state[name]["exp_avg"] for name in sorted(state)}]
+    return plain(seen), file[0], bool(sharded_states_in(model))
+
+
+@pytest.mark.core
+@on_ranks(3)
+def test_a_usual_script_gives_its_stock_result_and_each_resumes_the_other(backend):
+    with stock():
+        expected, stock_file, is_sharded = usual_script(FSDP)
+        resumed = usual_script(FSDP, stock_file)[0]
+    assert not is_sharded
+    fsdp1.install(backend)
+    actual, our_file, is_sharded = usual_script(FSDP)
+    assert is_sharded
+    assert_same(actual, expected, 1e-5, "installed")
+    fsdp1.uninstall()
+    cls = type("FullyShardedDataParallel", (fsdp1.FullyShardedDataParallel,), {})
+    imported = usual_script(cls, stock_file)[0]
+    assert_same([imported[0], *imported[2:]], [resumed[0], *resumed[2:]], 1e-5, "from the stock file")
+    with stock():
+        assert_same(usual_script(FSDP, our_file)[0], resumed, 1e-5, "from our file")
+
+
+def nested_by_hand():
+    module = seeded(Net)
+    strategies = ShardingStrategy.FULL_SHARD, ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.NO_SHARD
+    for index, strategy in enumerate(strategies):
+        module.blocks[index] = shard(module.blocks[index], sharding_strategy=strategy)
+    return shard(module)
+
+
+def by_size():
+    policy = functools.partial(wrap.size_based_auto_wrap_policy, min_num_params=60)
+    return shard(seeded(lambda: untied(Net())), auto_wrap_policy=policy)
+
+
+def untied(module):
+    module.head.weight = nn.Parameter(module.head.weight.detach().clone())
+    return module
+
+
+def with_enable_wrap():
+    module = seeded(Net)
+    with wrap.enable_wrap(wrapper_cls=FSDP, device_id=device()):
+        module.blocks[1] = wrap.wrap(module.blocks[1])
+        return wrap.wrap(module)
+
+
+def with_ignored_modules():
+    module = seeded(Net).to(device())
+    return shard(module, auto_wrap_policy=BY_BLOCK, ignored_modules=[module.blocks[0].up, module.blocks[2]])
+
+
+def recompute(model):
+    wrapper = functools.partial(
+        checkpointing.checkpoint_wrapper, checkpoint_impl=checkpointing.CheckpointImpl.NO_REENTRANT
+    )
+    checkpointing.apply_activation_checkpointing(model, wrapper, lambda each: isinstance(each, Block))
+    return model
+
+
+def recomputed_before():
+    return by_block(lambda: recompute(Net()))
+
+
+def recomputed_after():
+    return recompute(by_block())
+
+
+def applied_after():
+    return by_block().apply(lambda each: isinstance(each, nn.LayerNorm) and nn.init.constant_(each.weight, 0.5))
+
+
+def with_ignored_states():
+    module = seeded(Net).to(device())
+    ignored = [module.blocks[0].up.weight, module.head.bias]
+    return shard(module, auto_wrap_policy=wrap.ModuleWrapPolicy({Block}), ignored_states=ignored, use_orig_params=True)
+
+
+def on_meta():
+    with torch.device("meta"):
+        return nn.Sequential(nn.Embedding(11, WIDTH), Block(), Block(), nn.Linear(WIDTH, 11))
+
+
+def initialised_by_a_function():
+    def initialise(module):
+        module.to_empty(device=device(), recurse=False)
+        for each in module.parameters(recurse=False):
+            nn.init.normal_(each, std=0.3)
+
+    return by_block(on_meta, param_init_fn=initialise)
+
+
+def real_on_rank_0_only():
+    module = on_meta()
+    if rank() == 0:
+        torch.manual_seed(0)
+        module.to_empty(device="cpu").apply(lambda each: getattr(each, "reset_parameters", bool)())
+    allocate = None if rank() == 0 else lambda each: each.to_empty(device=device(), recurse=False)
+    return shard(module, auto_wrap_policy=BY_BLOCK, param_init_fn=allocate, sync_module_states=True)
+
+
+def trained(build):
+    def script():
+        model = build()
+        optimizer = sgd(model)
+        token_loss(model, 9, rank()).backward()
+        norm = model.clip_grad_norm_(1e9) if TORCH >= (2, 1) or build is not nested_by_hand else 0
+        train(model, optimizer)
+        wrappers = [name.replace("_fpw_module.", "") for name, each in model.named_modules() if isinstance(each, FSDP)]
+        return wrappers, norm, dict(sorted(model.state_dict().items()))
+
+    script.__name__ = build.__name__
+    return script
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_ways_to_wrap(sharding_backend):
+    builds = [nested_by_hand, by_size, with_enable_wrap, recomputed_after, applied_after]
+    if TORCH >= (2, 1):
+        builds += [with_ignored_modules, with_ignored_states, recomputed_before, initialised_by_a_function]
+    for build in builds:
+        same_as_stock(trained(build), sharding_backend)
+
+
+@needs_2_1
+@on_ranks(2)
+def test_a_model_that_only_rank_0_has_loaded():
+    fsdp1.install()
+    model, twin = real_on_rank_0_only(), on_meta().to_empty(device="cpu")
+    seeded(lambda: twin.apply(lambda each: getattr(each, "reset_parameters", bool)()))
+    assert_same(plain(model.state_dict()), plain(twin.state_dict()), 0, "weights")
+
+
+@needs_2_1
+@on_ranks(4)
+def test_hybrid_strategies():
+    groups = dist.new_subgroups(2)[0], dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0]
+    for strategy in ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2:
+        build = functools.update_wrapper(
+            functools.partial(by_block, sharding_strategy=strategy, process_group=groups), by_block
+        )
+        same_as_stock(trained(build))
+        fsdp1.install()
+        assert sharded_states_in(build())[0].plan.shard_size == 2
+        fsdp1.uninstall()
+
+
+@needs_2_1
+@on_ranks(2)
+def test_each_wrap_has_its_own_precision(sharding_backend):
+    def script():
+        half = fsdp.MixedPrecision(torch.bfloat16, torch.float32, cast_forward_inputs=True)
+        full = fsdp.MixedPrecision(torch.float32, cast_forward_inputs=True)
+        module = seeded(lambda: nn.Sequential(Block(), Block(), Block()))
+        dtypes = []
+        for index, precision in enumerate([half, full, half]):
+            module[index].up.register_forward_hook(lambda _, __, output: dtypes.append(str(output.dtype)))
+            module[index] = shard(module[index], mixed_precision=precision)
+        train(model := shard(module), sgd(model), loss=vector_loss)
+        return dtypes, model.state_dict()
+
+    same_as_stock(script, sharding_backend)
+
+
+@pytest.mark.skipif(TORCH < (2, 3), reason="torch's scaler runs on the CPU from 2.3")
+@on_ranks(2)
+def test_torchs_scaler_skips_on_all_ranks():
+    def script():
+        model, scaler = by_block(), ShardedGradScaler(device().type, init_scale=4.0)
+        optimizer = sgd(model)
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(token_loss(model, step, rank())).backward()
+            if (step, rank()) == (1, 0):
+                next(each.grad for each in model.parameters() if each.numel()).fill_(float("inf"))
+            scaler.step(optimizer)
+            scaler.update()
+        return scaler.get_scale(), dict(sorted(model.state_dict().items()))
+
+    same_as_stock(script)
+
+
+@pytest.mark.skipif(TORCH < (2, 2), reason="dcp.save came with torch 2.2")
+@on_ranks(2)
+def test_sharded_checkpoints_cross_both_ways(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    def job(source, target):
+        model = by_block(use_orig_params=True)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+        train(model, optimizer, [0])
+        with FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
+            if source:
+                state = {"model": model.state_dict(), "optimizer": FSDP.optim_state_dict(model, optimizer)}
+                dcp.load(state, checkpoint_id=tmp_path / source)
+                model.load_state_dict(state["model"])
+                optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, state["optimizer"]))
+            train(model, optimizer, [1, 2])
+            state = {"model": model.state_dict(), "optimizer": FSDP.optim_state_dict(model, optimizer)}
+            dcp.save(state, checkpoint_id=tmp_path / target)
+        return plain(dict(sorted(model.state_dict().items())))
+
+    with stock():
+        job(None, "stock")
+        expected = job("stock", "stock again")
+    fsdp1.install()
+    job(None, "ours")
+    assert_same(job("stock", "ours again"), expected, 1e-5, "from the stock folder")
+    fsdp1.uninstall()
+    with stock():
+        assert_same(job("ours", "stock from ours"), expected, 1e-5, "from our folder")
+
+
+@on_ranks(2)
+def test_what_cannot_be_honoured_is_refused_by_name():
+    fsdp1.install()
+    with pytest.raises(ShardingError, match="keep_low_precision_grads"):
+        by_block(mixed_precision=fsdp.MixedPrecision(torch.bfloat16, keep_low_precision_grads=True))
+    with pytest.raises(ShardingError, match="register_comm_hook"):
+        by_block().register_comm_hook(None, print)
+    with pytest.raises(ShardingError, match="outermost"):
+        by_block().blocks[0].clip_grad_norm_(1)
+    module = seeded(Net)
+    module.blocks[0] = shard(module.blocks[0], mixed_precision=fsdp.MixedPrecision(torch.float16))
+    with pytest.raises(ShardingError, match=r"the model and of 'blocks\.0' differ in param_dtype"):
+        shard(module, mixed_precision=fsdp.MixedPrecision(torch.bfloat16))

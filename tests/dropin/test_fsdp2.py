@@ -1,0 +1,275 @@
+"""The FSDP2 drop-in. The yardstick is the same script on torch's own `fully_shard`, on the same ranks."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from parity import TORCH, WIDTH, Block, Net, seeded, sgd, token_loss, vector_loss, vectors
+
+if TORCH < (2, 6):
+    pytest.skip("these scripts use the names of torch 2.6", allow_module_level=True)
+
+import torch.distributed.checkpoint as dcp
+from torch.distributed._composable import fsdp as old_path
+from torch.distributed.checkpoint import state_dict as api
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from anyshard import ShardingError
+from anyshard.dropin import fsdp2
+from anyshard.state import sharded_states_in
+from anyshard.versions import cpu
+from ranks import device, on_gpu, on_ranks, rank, world
+from under_ddp import assert_same, plain
+
+
+def stock():
+    """Older releases need streams, and collectives that gloo lacks."""
+    return contextlib.nullcontext() if on_gpu() else cpu.for_fsdp2()
+
+
+def mesh_of(*shape):
+    return init_device_mesh(device().type, shape or (world(),), mesh_dim_names=("copies", "dp")[-len(shape or [1]) :])
+
+
+def by_block(module=None, shard=fully_shard, **arguments):
+    module, arguments = seeded(Net) if module is None else module, {"mesh": mesh_of(), **arguments}
+    for block in (each for each in list(module.modules()) if isinstance(each, Block)):
+        shard(block, **arguments)
+    return shard(module, **arguments)
+
+
+def train(model, optimizer, steps=range(2), loss=token_loss):
+    for step in steps:
+        optimizer.zero_grad()
+        loss(model, step, rank()).backward()
+        optimizer.step()
+
+
+def whole(model):
+    state = model.state_dict().items()
+    return plain({key: value.full_tensor() if isinstance(value, DTensor) else value for key, value in state})
+
+
+def same_as_stock(script, backend="auto", tolerance=1e-5):
+    with stock():
+        expected = plain(script())
+    fsdp2.install(backend)
+    assert_same(plain(script()), expected, tolerance, script.__name__)
+    fsdp2.uninstall()
+
+
+def usual_script(shard, source, target):
+    model = by_block(shard=shard)
+    assert all(isinstance(each, FSDPModule) for each in (model, *model.blocks)) and isinstance(model, Net)
+    assert all(isinstance(each, DTensor) and each.placements == (Shard(0),) for each in model.parameters())
+    optimizer, seen = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3), [type(model).__name__]
+    if source:
+        state = dict(zip(("model", "optimizer"), api.get_state_dict(model, optimizer)))
+        dcp.load(state, checkpoint_id=source)
+        api.set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    for step in range(2):
+        model.set_requires_gradient_sync(False)
+        token_loss(model, 10 + step, rank()).backward()
+        model.set_requires_gradient_sync(True)
+        token_loss(model, step, rank()).backward()
+        seen.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5).full_tensor())
+        optimizer.step()
+        optimizer.zero_grad()
+    dcp.save(dict(zip(("model", "optimizer"), api.get_state_dict(model, optimizer))), checkpoint_id=target)
+    return plain([*seen, whole(model)]), bool(sharded_states_in(model))
+
+
+@pytest.mark.core
+@on_ranks(3)
+def test_a_usual_script_gives_its_stock_result_and_each_resumes_the_other(backend, tmp_path):
+    with stock():
+        expected, is_sharded = usual_script(fully_shard, None, tmp_path / "stock")
+        resumed = usual_script(fully_shard, tmp_path / "stock", tmp_path / "a")[0]
+    assert not is_sharded
+    fsdp2.install(backend)
+    actual, is_sharded = usual_script(old_path.fully_shard, None, tmp_path / "ours")
+    assert is_sharded
+    assert_same(actual, expected, 1e-5, "installed")
+    fsdp2.uninstall()
+    assert_same(usual_script(fsdp2.fully_shard, tmp_path / "stock", tmp_path / "b")[0], resumed, 1e-5, "from stock")
+    with stock():
+        assert_same(usual_script(fully_shard, tmp_path / "ours", tmp_path / "c")[0], resumed, 1e-5, "from ours")
+
+
+def on_meta():
+    with torch.device("meta"):
+        return Net()
+
+
+def from_meta_with_an_initialiser():
+    model = by_block(on_meta())
+    assert all(each.is_meta and each.placements == (Shard(0),) for each in model.parameters())
+    model.to_empty(device=device())
+    with torch.no_grad():
+        for index, each in enumerate([*model.parameters(), *model.buffers()]):
+            each.fill_(0.01 * index - 0.1)
+    return model
+
+
+def from_meta_with_assigned_dtensors():
+    model, state = by_block(on_meta()), seeded(Net).to(device()).state_dict()
+    for key, place in model.state_dict().items():
+        if isinstance(place, DTensor):
+            state[key] = nn.Parameter(distribute_tensor(state[key], place.device_mesh, place.placements))
+    state["head.weight"] = state["embed.weight"]
+    model.load_state_dict(state, assign=True)
+    return model
+
+
+def from_rank_0():
+    state = {} if rank() else seeded(Net).state_dict()
+    model = by_block(on_meta() if rank() else seeded(Net))
+    model.to_empty(device=device()) if rank() else model.to(device())
+    options = api.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    api.set_model_state_dict(model, state, options=options)
+    return model
+
+
+def as_lists_with_a_tie():
+    model = seeded(Net)
+    fully_shard([model.embed, model.head], mesh=mesh_of(), reshard_after_forward=False)
+    return by_block(model, reshard_after_forward=True)
+
+
+def with_ignored_parameters():
+    model = seeded(Net).to(device())
+    return by_block(model, ignored_params={model.blocks[0].up.weight, model.head.bias})
+
+
+def with_settings():
+    model = by_block()
+    model.blocks[0].set_modules_to_forward_prefetch([model.blocks[1]])
+    model.blocks[1].set_modules_to_backward_prefetch([model.blocks[0]])
+    model.set_reshard_after_forward(False)
+    model.blocks[1].set_force_sum_reduction_for_comms(True)  # gloo cannot multiply as it sums
+    model.blocks[1].set_gradient_divide_factor(8.0)
+    return model
+
+
+def trained(build):
+    def script():
+        train(model := build(), sgd(model))
+        return whole(model)
+
+    script.__name__ = build.__name__
+    return script
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_ways_to_shard(sharding_backend):
+    builds = [from_meta_with_an_initialiser, from_meta_with_assigned_dtensors, from_rank_0]
+    for build in builds + [with_ignored_parameters, with_settings] * (TORCH >= (2, 8)):
+        same_as_stock(trained(build), sharding_backend)
+
+
+@on_ranks(2)
+def test_a_list_with_a_tie_waits_for_the_root():
+    with stock():
+        expected = trained(by_block)()
+    fsdp2.install()
+    assert_same(trained(as_lists_with_a_tie)(), expected, 1e-5, "weights")
+
+
+@on_ranks(4)
+def test_a_mesh_with_two_axes():
+    def script():
+        model = by_block(mesh=mesh_of(2, 2), reshard_after_forward=False)
+        train(model, sgd(model))
+        return whole(model), str(model.head.bias.placements), model.head.bias.to_local()
+
+    same_as_stock(script)
+
+
+@on_ranks(2)
+def test_each_call_has_its_own_precision(sharding_backend):
+    def script():
+        model, dtypes = seeded(lambda: nn.Sequential(Block(), Block(), Block())), []
+        half = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.float32)
+        for block, policy in zip(model, [half, MixedPrecisionPolicy(), half]):
+            block.up.register_forward_hook(lambda _, __, output: dtypes.append(str(output.dtype)))
+            fully_shard(block, mesh=mesh_of(), mp_policy=policy)
+        train(fully_shard(model, mesh=mesh_of()), sgd(model), loss=vector_loss)
+        model[0].unshard()
+        dtypes.append(str(model[0].up.weight.dtype))
+        model[0].reshard()
+        return [*dtypes, str(model[0].up.weight.dtype)], whole(model)
+
+    same_as_stock(script, sharding_backend)
+
+
+@on_ranks(3)
+def test_local_tensors_are_torchs_rows_and_can_be_edited():
+    def script():
+        model = by_block()
+        optimizer, kept = sgd(model), model.blocks[0].up.weight.detach().to_local()
+        penalty = sum(each.to_local().square().sum() for each in model.blocks[1].parameters())
+        token_loss(model, 0, rank()).backward()
+        penalty.backward()
+        gradients = [each.grad.to_local() for each in model.parameters()]
+        torch._foreach_mul_(gradients, 1.0 + rank())
+        model.head.bias.to_local().data.view(-1).add_(rank())
+        optimizer.step()
+        return [each.shape for each in gradients], gradients, kept, whole(model)
+
+    same_as_stock(script)
+
+
+class Tower(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.scale = nn.Sequential(Block(), Block()), nn.Parameter(torch.ones(WIDTH))
+
+    def forward(self, x):
+        return self.features(x).sum(-1)
+
+    def features(self, x):
+        return self.blocks(x * self.scale)
+
+
+@on_ranks(2)
+def test_several_roots_with_a_frozen_one_and_another_method(sharding_backend):
+    def script():
+        towers = seeded(lambda: nn.ModuleDict({"student": Tower(), "teacher": Tower().requires_grad_(False)}))
+        for tower in towers.values():
+            by_block(tower, mp_policy=MixedPrecisionPolicy(torch.float64, torch.float64), reshard_after_forward=True)
+            register_fsdp_forward_method(tower, "features")
+        state = towers.teacher._get_fsdp_state()
+        kept = state._fsdp_param_group.post_forward_mesh_info
+        state._lazy_init()
+        state._fsdp_param_group.post_forward_mesh_info = kept
+        optimizer = sgd(towers.student)
+        for step in range(2):
+            x = vectors(step, rank())
+            (towers.student.features(x) - towers.teacher.features(x)).square().mean().backward()
+            optimizer.step()
+            with torch.no_grad():
+                torch._foreach_lerp_(list(towers.teacher.parameters()), list(towers.student.parameters()), 0.5)
+        return whole(towers)
+
+    same_as_stock(script, sharding_backend)
+
+
+@on_ranks(2)
+def test_what_cannot_be_honoured_is_refused_by_name():
+    fsdp2.install()
+    with pytest.raises(ShardingError, match="shard_placement_fn"):
+        by_block(shard_placement_fn=lambda parameter: Shard(0))
+    with pytest.raises(ShardingError, match="set_all_reduce_hook"):
+        by_block().set_all_reduce_hook(print)
+    with pytest.raises(ShardingError, match="_comm_ctx"):
+        print(by_block()._get_fsdp_state()._comm_ctx)
+    with pytest.raises(ShardingError, match="Copy it first"):
+        copy.deepcopy(by_block())
+    with pytest.raises(ShardingError, match=r"meta device\. Call to_empty"):
+        token_loss(by_block(on_meta()), 0, 0)
