@@ -28,7 +28,7 @@ BY_BLOCK = functools.partial(wrap.transformer_auto_wrap_policy, transformer_laye
 
 def stock():
     """torch's own class needs streams, and collectives that gloo lacks."""
-    return contextlib.nullcontext() if on_gpu() else cpu.for_fsdp1()
+    return contextlib.nullcontext() if on_gpu() else cpu.for_fsdp1(offload=False)
 
 
 def shard(module, cls=FSDP, **arguments):
@@ -55,7 +55,8 @@ def same_as_stock(script, backend="auto", tolerance=1e-5):
 
 
 def usual_script(cls, saved=None):
-    model = shard(seeded(Net, rank()).to(device()), cls, auto_wrap_policy=BY_BLOCK, sync_module_states=True)
+    syncs = on_gpu()  # torch refuses that on the CPU
+    model = shard(seeded(Net, rank() * syncs).to(device()), cls, auto_wrap_policy=BY_BLOCK, sync_module_states=syncs)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
     seen = [[type(each.module).__name__ for each in FSDP.fsdp_modules(model)], isinstance(model.blocks[0], cls)]
     assert FSDP.fsdp_modules(model, root_only=True) == [model]
@@ -72,7 +73,7 @@ def usual_script(cls, saved=None):
     with FSDP.summon_full_params(model):
         seen.append({name: each.detach().clone() for name, each in sorted(model.named_parameters())})
         model.head.bias.data.mul_(2)
-    config = fsdp.FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
+    config = fsdp.FullStateDictConfig(offload_to_cpu=on_gpu(), rank0_only=True)  # torch cannot, on the CPU
     with FSDP.state_dict_type(model, StateDictType.FULL_STATE_DICT, config):
         file = [{"model": model.state_dict(), "optimizer": FSDP.full_optim_state_dict(model, optimizer)}]
     assert rank() == 0 or not file[0]["model"]
@@ -190,7 +191,7 @@ def trained(build):
         wrappers = [name.replace("_fpw_module.", "") for name, each in model.named_modules() if isinstance(each, FSDP)]
         return wrappers, norm, dict(sorted(model.state_dict().items()))
 
-    script.__name__ = build.__name__
+    script.__name__ = str(build)
     return script
 
 
@@ -218,9 +219,7 @@ def test_a_model_that_only_rank_0_has_loaded():
 def test_hybrid_strategies():
     groups = dist.new_subgroups(2)[0], dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0]
     for strategy in ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2:
-        build = functools.update_wrapper(
-            functools.partial(by_block, sharding_strategy=strategy, process_group=groups), by_block
-        )
+        build = functools.partial(by_block, sharding_strategy=strategy, process_group=groups)
         same_as_stock(trained(build))
         fsdp1.install()
         assert sharded_states_in(build())[0].plan.shard_size == 2

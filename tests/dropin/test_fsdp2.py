@@ -23,13 +23,14 @@ from anyshard import ShardingError
 from anyshard.dropin import fsdp2
 from anyshard.state import sharded_states_in
 from anyshard.versions import cpu
+from anyshard.versions.fsdp2 import PACKAGE
 from ranks import device, on_gpu, on_ranks, rank, world
 from under_ddp import assert_same, plain
 
 
 def stock():
     """Older releases need streams, and collectives that gloo lacks."""
-    return contextlib.nullcontext() if on_gpu() else cpu.for_fsdp2()
+    return contextlib.nullcontext() if on_gpu() else cpu.for_fsdp2(PACKAGE, offload=False)
 
 
 def mesh_of(*shape):

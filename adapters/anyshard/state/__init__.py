@@ -37,7 +37,7 @@ from anyshard.versions.subclasses import read_grad
 __all__ = [
     "LISTENERS", "STAMP", "STAND_IN", "Form", "LocalParameter", "Prepared", "ShardedParam", "ShardedState", "Summoned",
     "as_global", "broadcast_buffers", "cut_state", "find_param", "gather_states", "in_form", "is_blank",
-    "local_state_dict", "make_state_global", "mark_blank", "outline_states", "param_of", "parameters_of", "part_of_state",
-    "read_grad", "release", "shard_what_waits", "sharded_state_of", "sharded_states_among", "sharded_states_in",
-    "skeleton_of", "split_entries",
+    "local_state_dict", "make_state_global", "mark_blank", "outline_states", "param_of", "parameters_of",
+    "part_of_state", "read_grad", "release", "shard_what_waits", "sharded_state_of", "sharded_states_among",
+    "sharded_states_in", "skeleton_of", "split_entries",
 ]  # fmt: skip

@@ -21,7 +21,7 @@ from anyshard.tensors.tensor import GlobalTensor, storage_behind
 from anyshard.tensors.whole import value_of
 from anyshard.versions.release import private
 
-_STATEFUL = "torch.distributed.checkpoint.stateful"
+_PACKAGE = "torch.distributed.checkpoint"
 
 
 def _places(tree: Any) -> Iterator[tuple[Any, Any, Any]]:
@@ -78,7 +78,7 @@ def _as_boxes(leaf: object, ledgers: Collection[Any]) -> Any:
 
 
 def _save(call: str, stock: Function, *args: Any, **kwargs: Any) -> Any:
-    bound, stateful = inspect.signature(stock).bind(*args, **kwargs), private(_STATEFUL, "Stateful")
+    bound, stateful = inspect.signature(stock).bind(*args, **kwargs), private(f"{_PACKAGE}.stateful", "Stateful")
     given = bound.arguments["state_dict"].items()
     state = {key: each.state_dict() if isinstance(each, stateful) else each for key, each in given}
     with _meeting(call, {**bound.arguments, "state_dict": state}) as ledgers:
@@ -89,7 +89,8 @@ def _save(call: str, stock: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _load(stock: Function, *args: Any, **kwargs: Any) -> Any:
     """torch fills the caller's own containers, so the boxes stand in those for a while."""
-    arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
+    bound = inspect.signature(stock).bind(*args, **kwargs)
+    arguments = bound.arguments
     with _meeting("dcp.load()", arguments) as ledgers, contextlib.ExitStack() as stack:
         for container, key, leaf in _places(arguments["state_dict"]):
             if (boxes := _as_boxes(leaf, ledgers)) is not None:
@@ -98,7 +99,12 @@ def _load(stock: Function, *args: Any, **kwargs: Any) -> Any:
                 storage.ledger.expect_direct_writes([storage])
                 stack.callback(container.__setitem__, key, leaf)
                 container[key] = boxes
-        return stock(*args, **kwargs)
+        leaves = (leaf for *_, leaf in _places(arguments["state_dict"]))
+        if any(isinstance(leaf, ShardedTensor) and not leaf.local_shards() for leaf in leaves):
+            # The planner would drop those keys, miss them, and take the checkpoint for one from torch 2.3.
+            planner = arguments["planner"] = arguments.get("planner") or private(_PACKAGE, "DefaultLoadPlanner")()
+            planner.flatten_sharded_tensors = False
+        return stock(*bound.args, **bound.kwargs)
 
 
 def _stage(stock: Function, stager: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -72,7 +72,7 @@ def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     ignored_modules, ignored = outer[1:3] if outer else _find_ignored(module, given)
     serve_methods()
     nn.Module.__init__(wrapper)
-    wrapper.add_module(_WRAPPED, module)
+    wrapper._modules[_WRAPPED] = module
     if given["auto_wrap_policy"] is not None:
         is_meta = _Wrap(wrapper, config, options, ignored).is_meta_on_any_rank("FullyShardedDataParallel()")
         _wrap_children(module, given, _Outer(options, ignored_modules, ignored, is_meta))
@@ -102,7 +102,7 @@ def _wrap_children(module: nn.Module, given: Mapping[str, Any], outer: _Outer) -
     for name, each in module.named_modules():
         if isinstance(each, _Torchs):
             raise ShardingError(
-                f"{name!r} is wrapped already, which auto_wrap_policy does not allow. Drop one of them."
+                f"{name!r} is wrapped already, and auto_wrap_policy forbids that. Drop either."
             )
     passed = {name: value for name, value in given.items() if name not in _NOT_OPTIONS or name == "param_init_fn"}
     token = _OUTER.set(outer)
