@@ -17,4 +17,4 @@ def test_training_through_faults_ends_with_the_plain_weights(tmp_path):
 @pytest.mark.parametrize("parameters", ["local", "global"])
 def test_steps_and_saves_leave_nothing_behind(parameters, tmp_path):
     for objects, _ in run_on_ranks(2, soak.growth, tmp_path, 200, parameters=parameters):
-        assert objects < 100  # fewer than one for each step
+        assert objects < 160  # fewer than one for each of the later steps

@@ -62,7 +62,10 @@ def test_any_one_file_means_the_whole_and_every_file_is_read_or_named(sample):
     for path in sample.folder.rglob("*"):
         assert path.is_dir() or path in whole.files + whole.left_out
         found = open_checkpoint(path, Hints())
-        assert sorted(found.files) == sorted(whole.files) and found.optimizers.keys() == whole.optimizers.keys(), path
+        if path.suffix == ".safetensors" and path in whole.left_out:  # a second copy of the weights, asked for by name
+            assert path in found.files
+        else:
+            assert sorted(found.files) == sorted(whole.files) and found.optimizers.keys() == whole.optimizers.keys()
 
 
 def test_a_missing_file_is_named_or_costs_nothing_but_itself(sample, tmp_path):
@@ -80,7 +83,7 @@ def test_a_missing_file_is_named_or_costs_nothing_but_itself(sample, tmp_path):
 
 
 def test_what_an_output_lacks_is_named(tmp_path):
-    message = cli("convert", TRAINER.folder / "model.safetensors", tmp_path / "w.safetensors")
+    message = cli("convert", TRAINER.folder, tmp_path / "w.safetensors")
     for words in ("left out: 'model.safetensors'", "the optimizer state", "'scheduler'", "without its optimizer"):
         assert words in message
     assert report("inspect", TRAINER.folder / "rng_state_0.pth")["left_out"] == ["model.safetensors"]
@@ -160,7 +163,8 @@ def test_parts_are_found_however_they_are_numbered(tmp_path, names):
         torch.save({key: torch.ones(2)}, tmp_path / name)
     assert list(open_checkpoint(tmp_path / names[1], Hints()).tensors) == ["a", "b"]
     (tmp_path / names[1]).unlink()
-    assert "is missing" in refusal(tmp_path / names[0], tmp_path)
+    # Alone it might be a whole save, as epoch-1-of-2.pt is.
+    assert "no other file completes it" in cli("convert", tmp_path / names[0], tmp_path / "out")
 
 
 def test_a_file_that_an_index_lists_is_a_part_whatever_its_name(tmp_path):

@@ -69,6 +69,8 @@ def test_a_checkpoint_of_another_model(tmp_path):
     with pytest.raises(ShardingError, match=r"size mismatch for blocks.0.up.weight"):
         model.load_state_dict(Net(lambda: Block(hidden=6)).state_dict())
     with pytest.raises(ShardingError, match="Missing key"):
+        model.load_state_dict(seeded(lambda: Net(depth=2)).state_dict())
+    with pytest.raises(ShardingError, match="some weights on rank 0 and others on rank 1"):
         model.load_state_dict(Net(depth=3 - rank()).state_dict())
     train_both(model, plain)
 

@@ -100,5 +100,5 @@ def test_one_file_looks_at_bytecode_and_stack_frames():
 def test_no_two_classes_share_a_name():
     texts = (path.read_text("utf-8") for path in Path(anyshard.__file__).parent.rglob("*.py"))
     names = [name for text in texts for name in re.findall(r"^class _?(\w+)", text, re.MULTILINE)]
-    # Each of the two OpenMMLab drop-ins has released a class under this name.
-    assert {name for name in names if names.count(name) > 1} == {"MMShardedModel"}
+    # Each of the two OpenMMLab drop-ins has released a class under one name, and fairscale and torch share the other.
+    assert {name for name in names if names.count(name) > 1} == {"MMShardedModel", "FullyShardedDataParallel"}

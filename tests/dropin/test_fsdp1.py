@@ -46,6 +46,10 @@ def train(model, optimizer, steps=range(2), loss=token_loss):
         optimizer.step()
 
 
+def clip(model, most):
+    return model.clip_grad_norm_(most) if TORCH >= (2, 0) else None  # before, torch's needs a GPU and returns nothing
+
+
 def same_as_stock(script, backend="auto", tolerance=1e-5):
     with stock():
         expected = plain(script())
@@ -67,7 +71,7 @@ def usual_script(cls, saved=None):
         with model.no_sync():
             token_loss(model, 10 + step, rank()).backward()
         token_loss(model, step, rank()).backward()
-        seen.append(model.clip_grad_norm_(0.5))
+        seen.append(clip(model, 0.5))
         optimizer.step()
         optimizer.zero_grad()
     with FSDP.summon_full_params(model):
@@ -83,6 +87,22 @@ def usual_script(cls, saved=None):
     return plain(seen), file[0], bool(sharded_states_in(model))
 
 
+@pytest.mark.core
+@on_ranks(2)
+def test_a_resumed_run_gives_the_plain_result():
+    """Before torch 2.1 its own class cannot save an optimizer on the CPU, so the plain model is the yardstick."""
+    fsdp1.install()
+    first, second, twin = by_block(), by_block(), seeded(Net).to(device())
+    train(first, optimizer := sgd(first))
+    second.load_state_dict(first.state_dict())
+    state, optimizer = FSDP.full_optim_state_dict(first, optimizer, rank0_only=False), sgd(second)
+    optimizer.load_state_dict(FSDP.shard_full_optim_state_dict(state, second))
+    train(second, optimizer, [2])
+    train(twin, sgd(twin), range(3), lambda each, step, _: sum(token_loss(each, step, at) for at in (0, 1)) / 2)
+    assert_same(plain(second.state_dict()), plain(twin.state_dict()), 1e-5, "weights")
+
+
+@needs_2_1
 @pytest.mark.core
 @on_ranks(3)
 def test_a_usual_script_gives_its_stock_result_and_each_resumes_the_other(backend):
@@ -186,7 +206,7 @@ def trained(build):
         model = build()
         optimizer = sgd(model)
         token_loss(model, 9, rank()).backward()
-        norm = model.clip_grad_norm_(1e9) if TORCH >= (2, 1) or build is not nested_by_hand else 0
+        norm = clip(model, 1e9)
         train(model, optimizer)
         wrappers = [name.replace("_fpw_module.", "") for name, each in model.named_modules() if isinstance(each, FSDP)]
         return wrappers, norm, dict(sorted(model.state_dict().items()))

@@ -7,14 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable
 
 import torch
-from torch.distributed._shard.sharded_tensor import (
-    Shard,
-    ShardedTensor,
-    ShardedTensorMetadata,
-    ShardMetadata,
-    TensorProperties,
-)
-from torch.distributed._shard.sharding_spec import EnumerableShardingSpec
+from torch.distributed._shard.metadata import ShardMetadata
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+from torch.distributed._shard.sharded_tensor.metadata import ShardedTensorMetadata, TensorProperties
+from torch.distributed._shard.sharded_tensor.shard import Shard
+from torch.distributed._shard.sharding_spec.api import EnumerableShardingSpec
 
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team

@@ -18,6 +18,7 @@ from typing import Any
 from anyshard.errors import ShardingError, name_ranks
 from anyshard.ranks.watchdog import MOST_ASKED, Wait, Watchdog
 from anyshard.versions import groups
+from anyshard.versions.store import claim, forget, peek
 
 _PENDING, _PRESENT, _ABANDONED, _FAILED = "pending", "present", "abandoned:", "failed:"
 _OTHER_TRAILS = _FAILED + "The ranks are out of step."
@@ -103,11 +104,11 @@ class RollCall:
         store, me, call = self._store, self.ranks[self.rank], wait.call
         if problem := self._problem():
             return _ABANDONED + problem
-        store.set(f"{self._prefix}/seen/{self.rank}", key)
-        arrival = store.compare_set(f"{key}/call", "", f"{me} {trail} {call}").decode()
+        store.set(f"{self._prefix}/seen/{self.rank}", str(_ROUNDS[self._prefix]))
+        arrival = claim(store, f"{key}/call", f"{me} {trail} {call}")
         first, first_trail, first_call = arrival.split(" ", 2)
         if first_trail != str(trail):
-            store.set(f"{key}/problem", _OTHER_TRAILS)
+            claim(store, f"{key}/trails", _OTHER_TRAILS)
         elif first_call != call:
             problem = (
                 f"Rank {first} called {first_call} while rank {me} called {call}. All ranks must make the same calls."
@@ -115,10 +116,10 @@ class RollCall:
         elif failure is not None:
             problem = f"On rank {me}: {_describe(call, failure)}"
         if problem:
-            store.compare_set(f"{key}/problem", "", _FAILED + problem)
+            claim(store, f"{key}/problem", _FAILED + problem)
         if store.add(f"{key}/count", 1) == len(self.ranks):
             self._forget_previous_round()
-            self._decide(key, store.compare_set(f"{key}/problem", "", _PRESENT).decode())
+            self._decide(key, peek(store, f"{key}/trails") or peek(store, f"{key}/problem") or _PRESENT)
         deadline, pause = time.monotonic() + self.timeout, 3e-4
         # Polled: on old torch a store's own wait breaks the connection when it times out.
         while (verdict := self._verdict(key)) == _PENDING:
@@ -139,8 +140,8 @@ class RollCall:
     def _forget_previous_round(self) -> None:
         """Every rank is past it. Without this the store would grow for as long as the run lasts."""
         with contextlib.suppress(RuntimeError):  # not every store can delete
-            for name in ("call", "count", "problem", "verdict"):
-                self._store.delete_key(f"{self._prefix}/{_ROUNDS[self._prefix] - 1}/{name}")
+            for name in ("call", "count", "trails", "problem", "verdict"):
+                forget(self._store, f"{self._prefix}/{_ROUNDS[self._prefix] - 1}/{name}")
 
     def _wait_until_all_know(self, key: str) -> None:
         """A rank that raises may exit and take the store with it, so first let the others read why."""
@@ -151,16 +152,16 @@ class RollCall:
                 time.sleep(0.005)
 
     def _verdict(self, key: str) -> str:
-        return str(self._store.compare_set(f"{key}/verdict", "", _PENDING).decode())
+        return peek(self._store, f"{key}/verdict") or _PENDING
 
     def _decide(self, key: str, verdict: str) -> None:
-        self._store.compare_set(f"{key}/verdict", _PENDING, verdict)
+        claim(self._store, f"{key}/verdict", verdict)
 
     def _name_missing(self, key: str, wait: Wait, advice: str) -> str:
         missing = [
             rank
             for index, rank in enumerate(self.ranks)
-            if self._store.compare_set(f"{self._prefix}/seen/{index}", "", "never").decode() != key
+            if self._store.add(f"{self._prefix}/seen/{index}", 0) != _ROUNDS[self._prefix]
         ]
         waited = "" if wait.obstacle else f" within {self.timeout:g} seconds"
         places = self.watchdog.whereabouts(missing[:MOST_ASKED]) if self.watchdog else ""

@@ -19,7 +19,7 @@ _REPAIR = (
 Event = tuple[str, "float | None"]
 
 
-class Status(NamedTuple):
+class Progress(NamedTuple):
     rank: int
     #: The collectives that it has started on the process group, the user's own included.
     started: float = 0
@@ -34,7 +34,7 @@ class Status(NamedTuple):
     refusal: str | None = None
 
 
-class Comparison:
+class Trails:
     """If each rank's trail is that of the rank before it, all are the same."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Comparison:
         self.theirs: collections.deque[Event] = collections.deque()
         self._common = 0
 
-    def conflict(self, me: Status, other: Status) -> str | None:
+    def conflict(self, me: Progress, other: Progress) -> str | None:
         """Why the ranks can never be in step again."""
         while self.mine and self.theirs and self.mine[0][0] == self.theirs[0][0]:
             self.mine.popleft()
@@ -64,7 +64,7 @@ class Comparison:
     def is_ahead(self) -> bool:
         return _first_collective(self.mine)[1] is not None
 
-    def obstacle(self, me: Status, other: Status) -> str:
+    def obstacle(self, me: Progress, other: Progress) -> str:
         """Why the other rank will not come to the call in which this one waits, or nothing."""
         if me.idle < STALL:
             return ""
@@ -75,11 +75,11 @@ class Comparison:
             return f" Rank {other.rank} is in a call of torch.distributed.{self._mishaps(me, other)}"
         return ""
 
-    def _out_of_step(self, me: Status, mine: str, other: Status, theirs: str) -> str:
+    def _out_of_step(self, me: Progress, mine: str, other: Progress, theirs: str) -> str:
         (first, did), (second, done) = sorted([(me.rank, mine), (other.rank, theirs)])
         return out_of_step(f"rank {first} {did}, where rank {second} {done}.{self._mishaps(me, other)}")
 
-    def _mishaps(self, *ranks: Status) -> str:
+    def _mishaps(self, *ranks: Progress) -> str:
         recent = (each for each in ranks if each.mishap[0] >= self._common)
         return "".join(f" Before that, rank {each.rank} had {each.mishap[1]}." for each in recent)
 

@@ -23,7 +23,7 @@ from anyshard import guesses
 from anyshard.errors import ShardingError, name_ranks
 from anyshard.ranks import ending
 from anyshard.ranks.channel import THREAD_PREFIX, Channel
-from anyshard.ranks.trail import FAILS, STALL, Comparison, Event, Status, out_of_step
+from anyshard.ranks.trail import FAILS, STALL, Event, Progress, Trails, out_of_step
 from anyshard.tracing import LOG
 from anyshard.versions import groups
 
@@ -75,7 +75,7 @@ class Watchdog:
         #: A rank whose script has ended, and the length of its trail.
         self._ended: tuple[int, int] | None = None
         self._new: collections.deque[Event] = collections.deque()
-        self._inbox: collections.deque[tuple[list[Event], Status]] = collections.deque()
+        self._inbox: collections.deque[tuple[list[Event], Progress]] = collections.deque()
         self._places: dict[int, str] = {}
         self._has_left = threading.Event()
         self._caller, self._process = threading.get_ident(), os.getpid()
@@ -196,7 +196,7 @@ class Watchdog:
 
     # On the channel's threads
 
-    def _on_trail(self, peer: int, report: tuple[list[Event], Status]) -> None:
+    def _on_trail(self, peer: int, report: tuple[list[Event], Progress]) -> None:
         self._inbox.append(report)
 
     def _on_conflict(self, peer: int, conflict: str) -> None:
@@ -218,14 +218,14 @@ class Watchdog:
         return self._count, self._started(0)
 
     def _watch(self, channel: Channel) -> None:
-        comparison, other = Comparison(), Status(channel.ranks[channel.rank - 1])
+        comparison, other = Trails(), Progress(channel.ranks[channel.rank - 1])
         state, since = None, time.monotonic()
         while not self._has_left.wait(_TICK) and channel.problem is None and self._ended is None:
             position, wait, refusal, now = self._position(), self._wait, self._refusal, time.monotonic()
             if state != (position, wait):
                 state, since = (position, wait), now
             is_stranded = refusal is not None and refusal[0] == position and now - refusal[1] >= STALL
-            me = Status(
+            me = Progress(
                 channel.ranks[channel.rank],
                 position[1],
                 now - since,

@@ -21,7 +21,7 @@ _STRING_STARTS = ("STRING", "FSTRING_START", "TSTRING_START")
 
 
 @dataclasses.dataclass
-class _Level:
+class _Bracket:
     """A statement, an open bracket, or the names of a `lambda` or a `for`, whose commas end nothing outside."""
 
     closer: str = ""
@@ -37,7 +37,7 @@ class _Gauge:
 
     def __init__(self) -> None:
         self.tokens = 0
-        self._branches, self._levels, self._starts_line = [0], [_Level()], True
+        self._branches, self._levels, self._starts_line = [0], [_Bracket()], True
         self._blocks = self._operators = 0
 
     @property
@@ -51,7 +51,7 @@ class _Gauge:
         elif kind == "DEDENT":
             self._branches.pop()
         elif kind == "NEWLINE":
-            self._levels, self._operators, self._starts_line = [_Level()], 0, True
+            self._levels, self._operators, self._starts_line = [_Bracket()], 0, True
         else:
             if self._starts_line:
                 self._branches[-1] = self._branches[-1] + 1 if token.string in ("elif", "else") else 0
@@ -89,7 +89,7 @@ class _Gauge:
             level.operators += 1
             self._operators += 1
             if word in _CLOSERS:
-                self._levels.append(_Level(_CLOSERS[word]))
+                self._levels.append(_Bracket(_CLOSERS[word]))
 
 
 def nesting_problem(text: str) -> str | None:

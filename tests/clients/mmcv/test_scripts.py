@@ -54,7 +54,7 @@ def test_run_installs_each_drop_in_and_imports_none_of_their_packages(tmp_path):
         ("options.json", '{"backend": "fsdp3"}', "Unknown backend"),
         ("options.json", "[1]", "must map option names"),
         ("options.json", "[" * 100_000, "cannot be read"),
-        ("options.json", " " * (2 << 20), "too large"),
+        ("options.json", " " * (2 << 20), "over 1,048,576 bytes"),
         ("options.yml", "units: !!python/name:os.system", "cannot be read"),
         ("config.py", "model = dict()", "goes after the script"),
     ],

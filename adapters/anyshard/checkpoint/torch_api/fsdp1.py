@@ -31,7 +31,7 @@ def _settings(model: nn.Module) -> tuple[Form, bool]:
 def _groups(given: Mapping[str, Any]) -> optimizers.Groups:
     if given.get("optim") is not None:
         return optimizers.groups_in(given["optim"])
-    listed = list(given.get("optim_input") or parameters_of(given["model"]).values())
+    listed: Any = list(given.get("optim_input") or parameters_of(given["model"]).values())
     return [list(group["params"]) for group in listed] if isinstance(listed[0], dict) else [listed]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from anyshard.checkpoint import boxes
 from anyshard.checkpoint.torch_api.saving import with_global_tensors
@@ -94,7 +95,7 @@ def by_name(model: nn.Module, groups: Groups, saved: Mapping[str, Any], form: Fo
 
 
 def moved_to_cpu(value: Any) -> Any:
-    if isinstance(value, boxes.ShardedTensor):
+    if isinstance(value, ShardedTensor):
         return boxes.on_cpu(value)
     return value.cpu() if torch.is_tensor(value) else value
 
@@ -128,7 +129,7 @@ def by_index(model: nn.Module, groups: Groups, named: Any, is_on_first_only: boo
         settings = _saved_group(saved_groups, [names[each] for each in members], number)
         packed.append({**settings, "params": list(range(count, count + len(members)))})
         for index, parameter in enumerate(members, count):
-            state = next((saved_states[name] for name in names[parameter] if name in saved_states), {})
+            state: Any = next((saved_states[name] for name in names[parameter] if name in saved_states), {})
             if is_on_first_only:
                 state = from_first(team, {key: portable(value) for key, value in state.items() if team.rank == 0})
             if own := _own_state(find_param(parameter), state):
@@ -149,10 +150,8 @@ def _saved_group(saved: Sequence[Mapping[str, Any]], members: list[list[str]], n
 
 
 def _own_state(param: ShardedParam | None, state: Mapping[str, Any]) -> dict[str, Any]:
-    own, parts = (
-        {key: value.clone() if key == "step" and torch.is_tensor(value) else value for key, value in state.items()},
-        {},
-    )
+    own = {key: value.clone() if key == "step" and torch.is_tensor(value) else value for key, value in state.items()}
+    parts = {}
     if param is None:
         return own
     for key, value in sorted(state.items()):

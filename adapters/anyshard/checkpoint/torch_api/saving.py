@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from anyshard.checkpoint.boxes import in_boxes, on_cpu
 from anyshard.errors import ShardingError

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from anyshard.checkpoint import boxes
 from anyshard.checkpoint.torch_api import optimizers
@@ -20,7 +21,7 @@ from anyshard.state import Form, in_form, parameters_of, shard_what_waits, shard
 from anyshard.tensors.tensor import GlobalTensor
 
 
-class _Call:
+class _StateDictCall:
     """The model's half goes through torch's own functions, which know the keys of wrappers and hooks."""
 
     def __init__(self, api: Any, given: Mapping[str, Any]) -> None:
@@ -88,7 +89,7 @@ class _Call:
         for key in optimizers.from_first(self._team, list(state or ())):
             value = optimizers.from_first(self._team, optimizers.portable(state[key]) if self._team.rank == 0 else None)
             place = places.get(key)
-            if isinstance(place, (GlobalTensor, boxes.ShardedTensor)) and place.shape == getattr(value, "shape", None):
+            if isinstance(place, (GlobalTensor, ShardedTensor)) and place.shape == getattr(value, "shape", None):
                 value = place.copy_(value) if isinstance(place, GlobalTensor) else boxes.filled(place, value)
             received[key] = value
         return received
@@ -132,10 +133,10 @@ def _unflattened(model: nn.Module, groups: optimizers.Groups, flat: Mapping[str,
 def _serve(api: Any, name: str, stock: Function, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     shard_what_waits(given["model"])
-    return getattr(_Call(api, given), name)() if sharded_states_in(given["model"]) else stock(*args, **kwargs)
+    return getattr(_StateDictCall(api, given), name)() if sharded_states_in(given["model"]) else stock(*args, **kwargs)
 
 
 def patch(patches: Patches, api: Any) -> None:
-    for name in vars(_Call):
+    for name in vars(_StateDictCall):
         if name.startswith(("get_", "set_")):
             patches.wrap(api, name, functools.partial(_serve, api, name))

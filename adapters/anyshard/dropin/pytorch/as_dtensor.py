@@ -101,7 +101,7 @@ def _then(first: Any, function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _is_alias(tensor: torch.Tensor, of: torch.Tensor) -> bool:
-    return tensor.untyped_storage()._cdata == of.untyped_storage()._cdata
+    return bool(tensor.untyped_storage()._cdata == of.untyped_storage()._cdata)
 
 
 def _cut(tensor: torch.Tensor) -> tuple[Team, int, slice]:

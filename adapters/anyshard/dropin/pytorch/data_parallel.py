@@ -28,7 +28,9 @@ from anyshard.patching import Function, Patches
 from anyshard.plan.build import ignore, is_ignored
 from anyshard.ranks import topology
 from anyshard.state import sharded_states_in
+from anyshard.tensors.doors import make_copies_plain
 from anyshard.translate import ddp
+from anyshard.versions.subclasses import can_swap
 from anyshard.versions.transforms import outside_compiler
 
 _OPTIONS = "_anyshard_options"
@@ -175,6 +177,8 @@ def _set_state(stock: Function, wrapper: Any, state: Mapping[str, Any]) -> None:
         return
     nn.Module.__setstate__(wrapper, state)
     vars(wrapper).update(process_group=dist.group.WORLD, logger=_NoLogger(), reducer=Reducer(wrapper))
+    if not can_swap():  # sharding it later would need new parameters, which its optimizer would not know
+        make_copies_plain(wrapper.module)
 
 
 @functools.cache

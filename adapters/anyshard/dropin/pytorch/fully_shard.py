@@ -17,7 +17,7 @@ from anyshard.config import ShardConfig
 from anyshard.dropin.hollow import hollow
 from anyshard.dropin.pytorch import as_dtensor
 from anyshard.dropin.pytorch.installation import Installation, is_a_backends, split_keywords
-from anyshard.dropin.pytorch.wraps import Wrap
+from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
@@ -40,7 +40,7 @@ _HINTS = """
     set_keep_unsharded_storage reset_iter_state _set_unshard_async_op""".split()  # noqa: SIM905
 
 
-class _Wrap(Wrap):
+class _FullyShardCall(TorchWrap):
     def __init__(self, module: nn.Module, given: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         self.policy, self.reshards = given["mp_policy"], given["reshard_after_forward"]
         asked = {name: given[name] for name in given.keys() - {"ignored_params", "reshard_after_forward"}}
@@ -56,18 +56,18 @@ class _Wrap(Wrap):
 
     def shard(self, convert: Convert | None = None) -> Sharding:
         """Parameters from the meta device get memory, and NaN. Buffers stay there, for the script to fill."""
-        blank = {module: dict(module._buffers) for module in self.module.modules()}
-        blank = {m: {k: v for k, v in each.items() if v is not None and v.is_meta} for m, each in blank.items()}
-        for module, buffers in blank.items():
-            module._buffers.update({k: mark_blank(torch.empty_like(v, device=self.device)) for k, v in buffers.items()})
+        buffers: Any = [(each._buffers, *pair) for each in self.module.modules() for pair in each._buffers.items()]
+        blank = [(table, name, buffer) for table, name, buffer in buffers if buffer is not None and buffer.is_meta]
+        for table, name, buffer in blank:
+            table[name] = mark_blank(torch.empty_like(buffer, device=self.device))
         for each in (each for wrap in self.family() for each in wrap.parameters()):
             as_dtensor.forget_waiting(each)
             if each.is_meta:
                 placed = nn.Parameter(hollow(each.shape, each.dtype, self.device), each.requires_grad)
                 torch._C._swap_tensor_impl(each, placed)
         sharding = super().shard(convert)
-        for module, buffers in blank.items():
-            module._buffers.update(buffers)
+        for table, name, buffer in blank:
+            table[name] = buffer
         as_dtensor.serve(sharding.sharded.topology, self.mesh)
         return sharding
 
@@ -105,8 +105,13 @@ class _Wrap(Wrap):
         return result if self.policy.output_dtype is None else nested.cast_floats(result, self.policy.output_dtype)
 
 
-def _wrap_of(module: Any) -> _Wrap:
+def _wrap_of(module: Any) -> _FullyShardCall:
     return vars(module)[STAND_IN]  # type: ignore[no-any-return]
+
+
+def _plain(module: Any) -> Any:
+    """Its methods from before `fully_shard`."""
+    return super(API.FSDPModule, module)
 
 
 def _leaves_meta(convert: Convert) -> bool:
@@ -117,10 +122,10 @@ def _leaves_meta(convert: Convert) -> bool:
         return True
 
 
-class _State:
+class _PrivateState:
     """As much of torch's private state, and of its group of parameters, as frozen towers reach for."""
 
-    def __init__(self, wrap: _Wrap) -> None:
+    def __init__(self, wrap: _FullyShardCall) -> None:
         vars(self).update(_wrap=wrap, _mp_policy=wrap.policy, _is_root=wrap.outer is None, _device=wrap.device)
         vars(self).update(_fsdp_param_group=self if wrap.parameters() else None)
         vars(self).update(post_forward_mesh_info=None if wrap.reshards is False else wrap.mesh)
@@ -139,27 +144,27 @@ class _State:
         self._wrap.holder.set_reshard_after_forward(value is not None, recurse=False)
 
 
-class _Methods:
+class _ModuleMethods:
     """They go into a class whose bases are torch's `FSDPModule` and the module's own, which libraries count on."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         wrap = vars(self)[STAND_IN]
         args, kwargs = wrap.start_forward((args, kwargs))
-        return wrap.end_forward(super(API.FSDPModule, self).__call__(*args, **kwargs))
+        return wrap.end_forward(_plain(self).__call__(*args, **kwargs))
 
     def _apply(self, fn: Convert, recurse: bool = True) -> Any:
         if not _wrap_of(self).is_sharded and not _leaves_meta(fn):
-            return super(API.FSDPModule, self)._apply(fn, recurse)
+            return _plain(self)._apply(fn, recurse)
         _wrap_of(self).convert(fn)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         _wrap_of(self).sharding()
-        return super(API.FSDPModule, self).state_dict(*args, **kwargs)
+        return _plain(self).state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         _wrap_of(self).sharding()
-        super(API.FSDPModule, self)._load_from_state_dict(*args, **kwargs)
+        _plain(self)._load_from_state_dict(*args, **kwargs)
 
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise ShardingError("A module cannot be copied after fully_shard, as in torch. Copy it first.")
@@ -190,8 +195,8 @@ class _Methods:
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
-    def _get_fsdp_state(self) -> _State:
-        return _State(_wrap_of(self))
+    def _get_fsdp_state(self) -> _PrivateState:
+        return _PrivateState(_wrap_of(self))
 
 
 def _set(module: Any, recurse: bool, **settings: Any) -> None:
@@ -205,12 +210,12 @@ def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 @functools.cache
-def _class_for(cls: type) -> type:
+def _class_for(cls: Any) -> type:
     public = (name for name, each in vars(API.FSDPModule).items() if inspect.isfunction(each) and name[0] != "_")
     methods: dict[str, Any] = {name: functools.partial(_refuse, name) for name in public}
     methods |= dict.fromkeys(_HINTS, lambda *args, **kwargs: None)
-    methods |= {name: each for name, each in vars(_Methods).items() if inspect.isfunction(each)}
-    skip_frame(_Methods.__call__)
+    methods |= {name: each for name, each in vars(_ModuleMethods).items() if inspect.isfunction(each)}
+    skip_frame(_ModuleMethods.__call__)
     return type(f"FSDP{cls.__name__}", (API.FSDPModule, cls), methods)
 
 
@@ -224,7 +229,7 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
     for each in modules:
         if not isinstance(each, nn.Module) or STAND_IN in vars(each):
             raise ShardingError(f"fully_shard takes a module that it has not had yet, and got a {type(each).__name__}.")
-        wrap = _Wrap(each, given, {**INSTALLATION.options, **own})
+        wrap = _FullyShardCall(each, given, {**INSTALLATION.options, **own})
         each.__class__ = _class_for(type(each))
         if wrap.is_meta_on_any_rank("fully_shard()"):
             as_dtensor.show_waiting((p for p in wrap.parameters() if find_param(p) is None), wrap.mesh)

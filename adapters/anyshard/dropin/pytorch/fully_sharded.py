@@ -22,7 +22,7 @@ from anyshard.checkpoint.torch_api.fsdp1 import form_for
 from anyshard.checkpoint.torch_api.optimizers import moved_to_cpu
 from anyshard.config import ShardConfig
 from anyshard.dropin.pytorch.installation import Installation, either, is_a_backends, split_keywords
-from anyshard.dropin.pytorch.wraps import Wrap
+from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.plan.build import KEEPS_PRECISION
@@ -51,7 +51,7 @@ _OUTER: contextvars.ContextVar[_Outer | None] = contextvars.ContextVar("outer", 
 _IS_IN_STATE_DICT = contextvars.ContextVar("is_in_state_dict", default=False)
 
 
-class _Wrap(Wrap):
+class _WrapperCall(TorchWrap):
     @property
     def module(self) -> nn.Module:
         return self.holder._modules[_WRAPPED]  # type: ignore[return-value]
@@ -74,9 +74,9 @@ def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     nn.Module.__init__(wrapper)
     wrapper._modules[_WRAPPED] = module
     if given["auto_wrap_policy"] is not None:
-        is_meta = _Wrap(wrapper, config, options, ignored).is_meta_on_any_rank("FullyShardedDataParallel()")
+        is_meta = _WrapperCall(wrapper, config, options, ignored).is_meta_on_any_rank("FullyShardedDataParallel()")
         _wrap_children(module, given, _Outer(options, ignored_modules, ignored, is_meta))
-    wrap = _Wrap(wrapper, config, options, ignored)
+    wrap = _WrapperCall(wrapper, config, options, ignored)
     wrap.keeps_gathered |= keeps
     wrap.syncs_buffers = given["sync_module_states"]
     _materialise(wrap, given["param_init_fn"], ignored_modules)
@@ -101,9 +101,7 @@ def _find_ignored(module: nn.Module, given: Mapping[str, Any]) -> tuple[set[nn.M
 def _wrap_children(module: nn.Module, given: Mapping[str, Any], outer: _Outer) -> None:
     for name, each in module.named_modules():
         if isinstance(each, _Torchs):
-            raise ShardingError(
-                f"{name!r} is wrapped already, and auto_wrap_policy forbids that. Drop either."
-            )
+            raise ShardingError(f"{name!r} is wrapped already, and auto_wrap_policy forbids that. Drop either.")
     passed = {name: value for name, value in given.items() if name not in _NOT_OPTIONS or name == "param_init_fn"}
     token = _OUTER.set(outer)
     try:
@@ -112,7 +110,7 @@ def _wrap_children(module: nn.Module, given: Mapping[str, Any], outer: _Outer) -
         _OUTER.reset(token)
 
 
-def _describe(wrapper: Any, wrap: _Wrap, given: Mapping[str, Any]) -> None:
+def _describe(wrapper: Any, wrap: _WrapperCall, given: Mapping[str, Any]) -> None:
     """The attributes that scripts and torch's static methods read."""
     for inner in wrap.family():
         vars(inner.holder)["_is_root"] = inner is wrap
@@ -138,7 +136,7 @@ def _describe(wrapper: Any, wrap: _Wrap, given: Mapping[str, Any]) -> None:
     )
 
 
-def _materialise(wrap: _Wrap, initialise: Callable[[nn.Module], object] | None, ignored: set[nn.Module]) -> None:
+def _materialise(wrap: _WrapperCall, initialise: Callable[[nn.Module], object] | None, ignored: set[nn.Module]) -> None:
     """In torch's order, so that an initialiser draws the same numbers."""
     members = {module for module in wrap.members() if module not in ignored}
     tensors = [*wrap.parameters(), *(each for module in members for each in module.buffers(recurse=False))]
@@ -158,11 +156,15 @@ def _materialise(wrap: _Wrap, initialise: Callable[[nn.Module], object] | None, 
                 module.reset_parameters()
 
 
-def _wrap_of(wrapper: nn.Module) -> _Wrap:
+def _is_ours(wrapper: nn.Module) -> bool:
+    return STAND_IN in vars(wrapper)
+
+
+def _wrap_of(wrapper: nn.Module) -> _WrapperCall:
     return vars(wrapper)[STAND_IN]  # type: ignore[no-any-return]
 
 
-def _root_of(wrapper: nn.Module, call: str) -> _Wrap:
+def _root_of(wrapper: nn.Module, call: str) -> _WrapperCall:
     if _wrap_of(wrapper).outer is not None:
         raise ShardingError(f"{call} works on the whole model. Call it on the outermost FullyShardedDataParallel.")
     return _wrap_of(wrapper)
@@ -180,7 +182,7 @@ def _with_plain_names(wrapper: nn.Module, named: Iterator[tuple[str, Any]]) -> I
     return ((name.replace(f"{_WRAPPED}.", "") if is_summoned else name, each) for name, each in named)
 
 
-class _Methods(nn.Module):
+class _WrapperMethods(nn.Module):
     """`self` is one of torch's wrappers."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -245,13 +247,13 @@ class _Methods(nn.Module):
 
 @functools.cache
 def serve_methods() -> None:
-    patches, is_ours = Patches(), lambda wrapper: STAND_IN in vars(wrapper)
-    for name, ours in vars(_Methods).items():
+    patches = Patches()
+    for name, ours in vars(_WrapperMethods).items():
         if inspect.isfunction(ours):
-            patches.wrap(_Torchs, name, either(is_ours, ours))
+            patches.wrap(_Torchs, name, either(_is_ours, ours))
     stock = _Torchs.module.fget
-    patches.set(_Torchs, "module", property(lambda each: _wrap_of(each).module if is_ours(each) else stock(each)))
-    skip_frame(_Methods.forward)
+    patches.set(_Torchs, "module", property(lambda each: _wrap_of(each).module if _is_ours(each) else stock(each)))
+    skip_frame(_WrapperMethods.forward)
 
 
 class FullyShardedDataParallel(_Torchs):  # type: ignore[misc]

@@ -27,7 +27,7 @@ from anyshard.state import STAND_IN, find_param, parameters_of, sharded_states_i
 _WRAP = "_dropin_wrap"
 
 
-class Wrap:
+class TorchWrap:
     def __init__(
         self, holder: nn.Module, config: ShardConfig, options: Mapping[str, Any], ignored: Collection[torch.Tensor]
     ) -> None:
@@ -38,7 +38,7 @@ class Wrap:
         self.device = topology.find_device(config, self.team, self.module)
         self.keeps_gathered, self.syncs_buffers = config.strategy == "grad_op", False
         self.is_summoned = False
-        self.outer: Wrap | None = None
+        self.outer: TorchWrap | None = None
         self._sharding: Sharding | None = None
         self._inner = list(_outermost_within(holder))
         for wrap in self._inner:
@@ -51,14 +51,14 @@ class Wrap:
         return self.holder
 
     @property
-    def root(self) -> Wrap:
+    def root(self) -> TorchWrap:
         return self if self.outer is None else self.outer.root
 
     @property
     def is_sharded(self) -> bool:
         return self.root._sharding is not None
 
-    def family(self) -> Iterator[Wrap]:
+    def family(self) -> Iterator[TorchWrap]:
         """This one, and all within it."""
         yield self
         for wrap in self._inner:
@@ -106,7 +106,7 @@ class Wrap:
         elif not any(self.options.get(option) for option in WHOLE_MODEL_OPTIONS):
             self.shard()
 
-    def _tied_roots(self) -> set[Wrap]:
+    def _tied_roots(self) -> set[TorchWrap]:
         owners = {vars(sharded).get(_WRAP) for sharded in sharded_states_in(self.holder)}
         return {owner for owner in owners if owner is not None and owner.root is not self}
 
@@ -160,12 +160,12 @@ class Wrap:
             module._buffers.update({name: convert(each) for name, each in blank.items()})
 
 
-def _outermost_within(module: nn.Module) -> Iterator[Wrap]:
+def _outermost_within(module: nn.Module) -> Iterator[TorchWrap]:
     for child in module.children():
         yield from [vars(child)[STAND_IN]] if STAND_IN in vars(child) else _outermost_within(child)
 
 
-def _merged(wraps: list[Wrap]) -> ShardConfig:
+def _merged(wraps: list[TorchWrap]) -> ShardConfig:
     """`wraps` starts with the outermost."""
     root = wraps[0]
     owning = [wrap for wrap in wraps if wrap.parameters()] or [root]
@@ -200,14 +200,14 @@ def _merged(wraps: list[Wrap]) -> ShardConfig:
     return ShardConfig(**{**merged, "cast_inputs": "none"})  # each wrap casts its own
 
 
-def _casts(wrap: Wrap) -> bool:
+def _casts(wrap: TorchWrap) -> bool:
     """Batch norms keep their precision anyway."""
     owners = [module for module in wrap.members() if not keeps_precision(module)]
     dtypes = {each.dtype for module in owners for each in dict.values(module._parameters) if each is not None}
     return wrap.config.param_dtype is not None and bool(dtypes - {wrap.config.param_dtype})
 
 
-def _require_same(wraps: list[Wrap], setting: str, value_of: Any) -> None:
+def _require_same(wraps: list[TorchWrap], setting: str, value_of: Any) -> None:
     for wrap in wraps[1:]:
         if value_of(wrap) != value_of(wraps[0]):
             names = {module: plain_name(name) for name, module in wrap.root.holder.named_modules()}
