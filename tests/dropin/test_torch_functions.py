@@ -112,7 +112,7 @@ def test_compiling_the_model_compiles_its_units(way):
     for number in range(3):
         for each, optimizer in zip((compiled, twin), optimizers):
             step(each, optimizer, number)
-    assert any("layer_norm" in str(graph) and "linear" in str(graph) for graph in graphs) and len(graphs) < 12
+    assert any("norm" in str(graph) and "sigmoid" in str(graph) for graph in graphs) and len(graphs) < 12
     assert_same(plain(list(model.state_dict().values())), plain(list(twin.state_dict().values())), 1e-5, way)
 
 

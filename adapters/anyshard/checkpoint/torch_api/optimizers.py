@@ -81,7 +81,7 @@ def by_name(model: nn.Module, groups: Groups, saved: Mapping[str, Any], form: Fo
                     part = part_of_state(param, pieces[param], key, dtype)
                     value = boxes.sharded_copy(param, part) if form is Form.SHARDED else param.gather(part)
                     rest[key] = None if not is_kept else moved_to_cpu(value) if on_cpu else value
-                states[param.parameter] = dict(sorted(rest.items()))
+                states[param.parameter] = {key: rest[key] for key in sorted(rest, key=lambda key: (key != "step", key))}
     state = {names[parameter][0]: each for parameter, each in states.items() if each}
     if form is not Form.SHARDED:
         state = with_global_tensors(state, lambda tensor: whole(tensor, is_kept, on_cpu))

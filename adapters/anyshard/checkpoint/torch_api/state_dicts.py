@@ -38,7 +38,9 @@ class _StateDictCall:
         return dataclasses.replace(self._options, **{name: False for name in switches if hasattr(self._options, name)})
 
     def _stock(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._api, name).__wrapped__(self._model, *args, **kwargs)
+        with Patches() as patches:
+            patches.set(ShardedTensor, "is_meta", False)  # torch's own fails unless the rank has exactly one box
+            return getattr(self._api, name).__wrapped__(self._model, *args, **kwargs)
 
     def _optimizers(self) -> list[Any]:
         given = self._given["optimizers"]

@@ -144,6 +144,7 @@ def _real(tensor: torch.Tensor) -> Any:
     return whole.redistribute(mesh, _placements(mesh))
 
 
+_OF_NORMS = ("full_tensor", "to_local")
 _MEMBERS: dict[str, Callable[[Any], Any]] = {
     "device_mesh": _mesh_of,
     "placements": lambda tensor: _placements(_mesh_of(tensor)),
@@ -155,27 +156,26 @@ _MEMBERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-class _Member:
-    """Of every tensor's class, since norms are plain. Other tensors still lack it, and can be given their own."""
+def _member(name: str) -> property:
+    """Other tensors still lack it, and can be given their own."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, tensor: Any, cls: type) -> Any:
-        if tensor is not None and _mesh_of(tensor):
-            return _MEMBERS[self._name](tensor)
-        is_norm = tensor is not None and tensor.dim() == 0 and tensor.is_floating_point()
-        if is_norm and self._name in ("full_tensor", "to_local"):
+    def get(tensor: torch.Tensor) -> Any:
+        if name in vars(tensor):
+            return vars(tensor)[name]
+        if _mesh_of(tensor):
+            return _MEMBERS[name](tensor)
+        if name in _OF_NORMS and tensor.dim() == 0 and tensor.is_floating_point():
             return lambda grad_placements=None: tensor
-        raise AttributeError(f"{cls.__name__!r} object has no attribute {self._name!r}")
+        raise AttributeError(f"{type(tensor).__name__!r} object has no attribute {name!r}")
+
+    return property(get, lambda tensor, value: vars(tensor).update({name: value}))
 
 
 @functools.cache
 def _add_members() -> None:
-    """Scripts sum over the ranks what `isinstance` calls a DTensor, so that must hold too."""
+    for name in _OF_NORMS:  # which are plain tensors
+        Patches().set(torch.Tensor, name, _member(name))
     for name in _MEMBERS:
-        if name in ("full_tensor", "to_local"):
-            Patches().set(torch.Tensor, name, _Member(name))
-        else:
-            setattr(GlobalTensor, name, _Member(name))
+        setattr(GlobalTensor, name, _member(name))
+    # Scripts sum over the ranks what they take for a DTensor's piece, so `isinstance` must agree with `to_local`.
     GlobalTensor.passes_for = lambda each: _TORCHS.DTensor if _mesh_of(each) else type(each)

@@ -230,7 +230,7 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
         if not isinstance(each, nn.Module) or STAND_IN in vars(each):
             raise ShardingError(f"fully_shard takes a module that it has not had yet, and got a {type(each).__name__}.")
         wrap = _FullyShardCall(each, given, {**INSTALLATION.options, **own})
-        each.__class__ = _class_for(type(each))
+        each.__class__ = _class_for(type(each))  # type: ignore[arg-type]
         if wrap.is_meta_on_any_rank("fully_shard()"):
             as_dtensor.show_waiting((p for p in wrap.parameters() if find_param(p) is None), wrap.mesh)
         else:
