@@ -175,6 +175,23 @@ def test_ways_to_shard(sharding_backend):
 
 
 @on_ranks(2)
+def test_an_initialiser_gives_rank_0s_plain_result_however_the_ranks_are_seeded():
+    def initialise(model):
+        for each in model.parameters():
+            nn.init.trunc_normal_(each, std=0.3)
+            each.detach().add_(torch.randn_like(each), alpha=0.01)
+        model.head.weight.data[:2].uniform_()
+        model.shift.zero_()
+        return model
+
+    fsdp2.install()
+    model, twin = by_block(on_meta()).to_empty(device=device()), Net().to(device())
+    seeded(lambda: initialise(model), rank())
+    assert_same(whole(model), whole(seeded(lambda: initialise(twin))), 1e-6, "weights")
+    train(model, sgd(model))
+
+
+@on_ranks(2)
 def test_a_list_with_a_tie_waits_for_the_root():
     with stock():
         expected = trained(by_block)()

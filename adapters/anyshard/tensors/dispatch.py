@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from anyshard.errors import ShardingError
+from anyshard.ranks.topology import Topology
 from anyshard.tensors import elementwise, foreach, formulas, protocols, reductions, views, whole
 from anyshard.tensors.recipes import name_of
 from anyshard.tensors.tensor import (
@@ -38,6 +40,8 @@ _MODEL_ARGUMENT = {
 }
 _UPDATING_STATISTICS = ("batch_norm", "instance_norm")  # with no sign on the version counter
 _DRAWING = frozenset(("normal_", "uniform_", "random_", "exponential_", "kaiming_uniform_"))
+#: The models whose random tensors are the first rank's, as a DTensor has one value however the ranks are seeded.
+DRAWING_AS_ONE: weakref.WeakSet[Topology] = weakref.WeakSet()
 
 
 def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_operator: bool = False) -> Any:
@@ -81,6 +85,7 @@ def _with_model_argument(function: Any, name: str, at: int, args: Sequence[Any],
         return args[0].to(model.device, model.dtype, *args[2:], **kwargs)
     if at:
         return getattr(args[0], name.removesuffix("_as"))(model.shape)
+    function = _drawing(function, name, model) if name.startswith("rand") else function
     return function(torch.empty((), dtype=model.dtype, device=model.device).expand(model.shape), *args[1:], **kwargs)
 
 
@@ -109,7 +114,22 @@ def _run(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     if name in _UPDATING_STATISTICS:
         written = [tensor for tensor in ours if not requires_grad(tensor)]
     is_drawn = name in _DRAWING and len(tensors) == 1 and storage_behind(target) is not None
+    if name in _DRAWING and isinstance(target, GlobalTensor):
+        function = _drawing(function, name, target)
     return whole.run(function, name, args, kwargs, written, target if is_drawn else None)
+
+
+def _drawing(function: Any, name: str, like: GlobalTensor) -> Any:
+    storage = like._anyshard_view.cell.storage
+    topology = storage.split.topology
+
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        drawn = function(*args, **kwargs)
+        if storage.ledger is None or storage.ledger.try_together(f"{name}()", [storage]):
+            topology.everyone.broadcast(drawn, 0, topology.device)
+        return drawn
+
+    return draw if topology in DRAWING_AS_ONE else function
 
 
 def _run_on_parts(

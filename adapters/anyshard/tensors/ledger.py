@@ -263,7 +263,7 @@ class Ledger:
 
     def refuse_diverged(self, call: str) -> None:
         if self._diverged:
-            labels = [storage.label for _, storage in sorted(self._diverged.items())]
+            labels = [str(storage.label) for _, storage in sorted(self._diverged.items())]
             raise ShardingError(
                 f"{call} finds that the ranks have different values of {some_of(labels)}, and a sharded model has "
                 "only one. Make the same edits with the same seed on every rank, or follow them with dist.broadcast. "

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from anyshard.dropin.hollow import hollow
 from anyshard.patching import Patches
 from anyshard.ranks.topology import Team, Topology
-from anyshard.tensors.dispatch import DESCRIBING
+from anyshard.tensors.dispatch import DESCRIBING, DRAWING_AS_ONE
 from anyshard.tensors.recipes import name_of
 from anyshard.tensors.tensor import VIEW, GlobalTensor, replaced
 from anyshard.versions import fsdp2
@@ -27,6 +27,7 @@ _MESHES: weakref.WeakKeyDictionary[Topology, Any] = weakref.WeakKeyDictionary()
 def serve(topology: Topology, mesh: Any) -> None:
     _add_members()
     _MESHES[topology] = mesh
+    DRAWING_AS_ONE.add(topology)
 
 
 def show_waiting(parameters: Iterable[torch.Tensor], mesh: Any) -> None:

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import nested
 from anyshard.config import ShardConfig
@@ -42,12 +41,11 @@ _HINTS = """
 
 class _FullyShardCall(TorchWrap):
     def __init__(self, module: nn.Module, given: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-        self.policy, self.reshards = given["mp_policy"], given["reshard_after_forward"]
+        self.policy, self.reshards, self.mesh = given["mp_policy"], given["reshard_after_forward"], given["mesh"]
         asked = {name: given[name] for name in given.keys() - {"ignored_params", "reshard_after_forward"}}
         asked["mp_policy"] = types.SimpleNamespace(**{**vars(self.policy), "output_dtype": None})
         config = ShardConfig.from_fsdp2(**asked, parameters="global")
         super().__init__(module, config, options, given.get("ignored_params") or ())
-        self.mesh = given["mesh"] or DeviceMesh.from_group(self.team.group, self.device.type)
         self.syncs, self.divisor = True, None
         self._scalings: list[Any] = []
 
@@ -225,8 +223,8 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
     bound = _SIGNATURE.bind(module, **kwargs)
     bound.apply_defaults()
     given = dict(list(bound.arguments.items())[1:])
-    modules = module if isinstance(module, list) else [module]
-    for each in modules:
+    given["mesh"] = given["mesh"] or fsdp2.default_mesh()
+    for each in module if isinstance(module, list) else [module]:
         if not isinstance(each, nn.Module) or STAND_IN in vars(each):
             raise ShardingError(f"fully_shard takes a module that it has not had yet, and got a {type(each).__name__}.")
         wrap = _FullyShardCall(each, given, {**INSTALLATION.options, **own})
