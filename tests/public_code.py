@@ -23,13 +23,17 @@ from anyshard.checkpoint.detect import Hints, open_checkpoint
 
 ROOT, BACKENDS = Path(__file__).parent.parent, ["fairscale", "fsdp1", "fsdp2"]
 SEEDED = """
-import runpy, sys, torch, torch.distributed.tensor._dispatch as draws
+import os, runpy, sys, torch, torch.distributed.tensor._dispatch as draws
 draws.is_rng_supported_mesh = lambda mesh: False  # the simulated GPU has no generator that a DTensor could offset
 torch.manual_seed(0)
 sys.argv.pop(0)
 {}
 """
-STOCK = "sys.path.insert(0, sys.argv[0].rpartition('/')[0]); runpy.run_path(sys.argv[0], run_name='__main__')"
+STOCK = """
+sys.path.insert(0, sys.argv[0].rpartition("/")[0])
+runpy.run_path(sys.argv[0], run_name="__main__")
+os._exit(0)  # torch's gloo, under the simulated NCCL, may abort while Python shuts down
+"""
 OURS = "sys.argv[:0] = ['anyshard', 'run', '--backend', '{}']; runpy.run_module('anyshard', run_name='__main__')"
 
 

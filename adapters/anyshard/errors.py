@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class ShardingError(RuntimeError):
@@ -32,11 +32,11 @@ def did_you_mean(word: object, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(repr(by_lower_case[name]) for name in close)}?" if close else ""
 
 
-def some_of(items: Iterable[object], limit: int = 5) -> str:
+def some_of(items: Iterable[object], limit: int = 5, show: Callable[[object], str] = repr) -> str:
     """The first few items, and how many more there are."""
     listed = list(items)
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return ", ".join(repr(item) for item in listed[:limit]) + more
+    return ", ".join(map(show, listed[:limit])) + more
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -28,7 +28,9 @@ def scan(*arguments):
 def report_of(*arguments):
     result = scan(*arguments, "--json")
     report = json.loads(result.stdout)
-    assert result.exit_code == bool(report["findings"] or report["skipped"])
+    assert result.exit_code == bool(
+        [each for each in report["findings"] if each["backend"] != "ddp"] or report["skipped"]
+    )
     return report
 
 

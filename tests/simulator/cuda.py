@@ -1,5 +1,6 @@
 """The parts of torch.cuda, and of tensors and storages, that a CPU build lacks."""
 
+import collections
 import types
 import warnings
 
@@ -95,6 +96,8 @@ def install():
         max_memory_allocated=_peak,
         max_memory_reserved=_peak,
         reset_peak_memory_stats=_reset_peak,
+        reset_max_memory_allocated=_reset_peak,
+        memory_stats=lambda device=None: collections.defaultdict(int, {"active_bytes.all.peak": _peak(device)}),
         empty_cache=lambda: None,
         # Its kernels draw from the CPU's generator.
         manual_seed=lambda seed: None,

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @click.option("--fix", is_flag=True, help="Make the safe rewrites, and report what is left.")
 @json_option
 def command(path: Path, diff: bool, fix: bool, as_json: bool) -> None:
-    """List the code in PATH that is tied to fairscale, FSDP1, FSDP2 or mmcv's wrappers, and its traps.
+    """List the code in PATH that is tied to fairscale, FSDP1, FSDP2, DDP or mmcv's wrappers, and its traps.
 
     PATH is a Python file or a folder. None of it is run.
     """
@@ -42,7 +42,8 @@ def command(path: Path, diff: bool, fix: bool, as_json: bool) -> None:
         _print_patch(patch or [])
         for line in _lines(report, fixed):
             click.echo(printable(line), err=diff)
-    sys.exit(1 if report.findings or report.skipped else 0)
+    is_tied = any(each.backend != "ddp" for each in report.findings)  # DDP ties nobody to a way of sharding
+    sys.exit(1 if is_tied or report.skipped else 0)
 
 
 def _as_dict(report: Report, fixed: list[str], patch: list[bytes] | None) -> dict[str, Any]:
@@ -79,6 +80,7 @@ def _lines(report: Report, fixed: list[str]) -> Iterator[str]:
     traps, skipped = len(report.findings) - uses, f", {len(report.skipped):,} skipped" if report.skipped else ""
     yield f"{uses:,} use(s) and {traps:,} trap(s) in {report.file_count:,} file(s){skipped}."
     if report.fixable:
-        yield f"--fix would point {len(report.fixable):,} file(s) at the fairscale drop-in. --diff shows how."
+        drop_ins = " and ".join(f"the {backend} drop-in" for backend in report.movable)
+        yield f"--fix would point {len(report.fixable):,} file(s) at {drop_ins}. --diff shows how."
     elif report.obstacles:
         yield "No file is rewritten while any of that blocks --fix. `anyshard run` needs no rewrite."

@@ -11,12 +11,21 @@ DROP_IN_NAMES = {
     *("FullyShardedDataParallel", "TrainingState", "ShardedGradScaler", "checkpoint_wrapper"),
     *("enable_wrap", "wrap", "auto_wrap", "auto_wrap_bn", "default_auto_wrap_policy", "config_auto_wrap_policy"),
 }
+#: By backend, the module that `--fix` points names at, and those names. The rest of torch's serve its drop-ins too.
+MOVES = {
+    "fairscale": (DROP_IN, DROP_IN_NAMES),
+    "fsdp1": ("anyshard.dropin.fsdp1", {"FullyShardedDataParallel"}),
+    "fsdp2": ("anyshard.dropin.fsdp2", {"fully_shard", "register_fsdp_forward_method"}),
+}
+#: Code bases with a module of their own that a drop-in replaces.
+CLIENTS = ("dinov2", "corenet")
 #: Code also uses these without FullyShardedDataParallel, and then they tie it to no backend.
 COMPANIONS = {"ShardedGradScaler", "checkpoint_wrapper", "is_checkpointing", "is_recomputing", "disable_checkpointing"}
 #: Paths into these are never looked up in the code base.
 LIBRARIES = {"torch", "fairscale", "mmcv", "mmengine", "anyshard"}
 TITLES = {"fairscale": "fairscale", "fsdp1": "FSDP1", "fsdp2": "FSDP2"}
 
+_NOT_SERVED = ("fully_shard", "FlatParameter", "_reshard", "DataParallelMeshDims")
 _SHARDING = {"FullyShardedDataParallel", "MMFullyShardedDataParallel", "enable_wrap", "auto_wrap", "wrap"}
 _SHARDING |= {"fully_shard", "FSDPModule", "ShardedModel"}
 
@@ -28,6 +37,7 @@ def _each(equivalents: dict[str, str]) -> dict[str, str]:
 _SAVE = "model.save(path, optimizer=optimizer)"
 _LOAD = "model.load(path, optimizer=optimizer)"
 _INSTALL = f"served under `anyshard run` or {DROP_IN}.install()"
+STAYS = "the same with the drop-in; "
 _OTHER_DEVICES = "none: anyshard is for CUDA and the CPU"
 _OPENMMLAB = "anyshard.dropin.{}.MMShardedModel, or the unedited script under `anyshard run`"
 
@@ -72,7 +82,7 @@ _EQUIVALENTS = {
     },
     "fsdp1": _each(
         {
-            "FullyShardedDataParallel": "anyshard.shard(module, ShardConfig.from_fsdp1(**arguments))",
+            "FullyShardedDataParallel": "anyshard.dropin.fsdp1.FullyShardedDataParallel",
             "fully_shard": "anyshard.shard(module, units=...)",
             "ShardingStrategy": 'the option strategy: "full", "grad_op", "hybrid" or "none"',
             "MixedPrecision": "the options param_dtype, reduce_dtype, buffer_dtype and cast_inputs",
@@ -92,15 +102,27 @@ _EQUIVALENTS = {
     ),
     "fsdp2": _each(
         {
-            "fully_shard": "one anyshard.shard(root, ShardConfig.from_fsdp2(units=[...], **arguments))",
+            "fully_shard": "anyshard.dropin.fsdp2.fully_shard",
             "FSDPModule": "anyshard.ShardedModel, which anyshard.shard returns",
             "MixedPrecisionPolicy": "the options param_dtype, reduce_dtype and cast_inputs",
             "OffloadPolicy CPUOffloadPolicy": "the option offload",
-            "register_fsdp_forward_method": "none is needed: with anyshard.shard any method works",
+            "register_fsdp_forward_method": "anyshard.dropin.fsdp2.register_fsdp_forward_method",
             "DataParallelMeshDims": 'the option mesh, with one axis such as mesh["dp"]',
             "UnshardHandle": "model.gathered()",
         }
     ),
+    "ddp": {"DistributedDataParallel": "anyshard.dropin.ddp.DistributedDataParallel, which shards"},
+    "dinov2": {
+        name: f"anyshard.dropin.dinov2.{name}"
+        for name in (
+            *("FSDPCheckpointer", "ShardedGradScaler", "free_if_fsdp", "get_fsdp_modules", "get_fsdp_wrapper"),
+            *("is_fsdp", "is_sharded_fsdp", "rankstr", "reshard_fsdp_model"),
+        )
+    },
+    "corenet": {
+        name: f"anyshard.dropin.corenet.{name}"
+        for name in ("FullyShardedDataParallelWrapper", "get_fsdp_model_optimizer_state_dict_on_rank0")
+    },
     "mmcv": _each(
         {
             "MMDistributedDataParallel": _OPENMMLAB.format("mmcv"),
@@ -137,11 +159,14 @@ _HOMES = [
         ("fsdp2", rf"torch\.distributed\.fsdp(?!\.({_FSDP1_MODULES})\b)", True),  # FSDP1 gets no new names
         ("mmcv", r"mmcv\.(parallel|device\.\w+)(\.distributed(_deprecated)?|\.data_parallel)?", False),
         ("mmengine", r"mmengine\.model(\.wrappers(\.\w*distributed)?)?", False),
-        ("anyshard", r"anyshard(\.dropin\.fairscale)?", False),
+        ("ddp", r"torch\.nn\.parallel(\.distributed)?", False),
+        ("dinov2", r"dinov2\.fsdp", False),
+        ("corenet", r"corenet\.modeling\.models\.fsdp_wrapper", False),
+        ("anyshard", r"anyshard(\.dropin\.(fairscale|fsdp1))?", False),
     )
 ]
 
-#: Arguments that the translation refuses, with the repair.
+#: Arguments that the drop-ins refuse, with the repair.
 REFUSED_ARGUMENTS = {
     "fairscale": {
         "no_broadcast_optim_state": "keep parameters that differ between ranks outside the model",
@@ -149,19 +174,12 @@ REFUSED_ARGUMENTS = {
         "gradient_predivide_factor": "against overflow, pass fp32_reduce_scatter=True",
         "single_rank_pg": "drop it",
     },
-    "fsdp1": _each(
-        {
-            "ignored_modules ignored_states ignored_parameters": "the option exclude, which averages their gradients",
-            "param_init_fn": "the option init, whose function only sets values",
-            "keep_low_precision_grads _module_classes_to_ignore": "drop it",
-        }
-    ),
+    "fsdp1": _each({"keep_low_precision_grads _module_classes_to_ignore": "drop it"}),
     "fsdp2": _each(
         {
-            "ignored_params": "the option exclude, which averages their gradients",
             "shard_placement_fn": "drop it",
             "dp_mesh_dims": "pass the data-parallel axis as mesh",
-            "output_dtype param_dtype_override_fn": "cast in the module's forward",
+            "param_dtype_override_fn": "cast in the module's forward",
         }
     ),
 }
@@ -197,9 +215,25 @@ class Symbol(NamedTuple):
         return self.name in _EQUIVALENTS[self.backend]
 
     @property
+    def moves(self) -> bool:
+        return self.backend in MOVES and self.name in MOVES[self.backend][1]
+
+    @property
+    def stays(self) -> bool:
+        """Whether it is one of torch's names that work with its drop-ins as they are."""
+        is_served = self.is_listed and self.name not in _NOT_SERVED
+        return self.backend in ("fsdp1", "fsdp2") and is_served and not self.moves
+
+    @property
     def equivalent(self) -> str:
-        fallback = _EQUIVALENTS[self.backend].get(self.name, "none")
-        return MEMBERS.get(self.backend, {}).get(self.member, fallback)
+        return member_equivalent(self.backend, self.member) or (
+            STAYS * self.stays + _EQUIVALENTS[self.backend].get(self.name, "none")
+        )
+
+
+def member_equivalent(backend: str, member: str) -> str | None:
+    equivalent = MEMBERS.get(backend, {}).get(member)
+    return equivalent and STAYS * (backend != "fairscale") + equivalent
 
 
 @functools.cache
@@ -212,11 +246,11 @@ def symbol_at(path: str) -> Symbol | None:
 
 def may_matter(text: str) -> bool:
     """False only for a file that cannot import any of these names from its library."""
-    if "fairscale" in text or "ShardedModel" in text:
+    if any(word in text for word in ("fairscale", "ShardedModel", "anyshard.dropin", "dinov2.fsdp", ".fsdp_wrapper")):
         return True
     if ("fsdp" in text or "_composable" in text) and _reaches_into_torch(text):
         return True
-    return "DataParallel" in text and bool(re.search(r"(MM|MLU|MPS|NPU)\w*DataParallel", text))
+    return "DataParallel" in text and bool(re.search(r"(MM|MLU|MPS|NPU)\w*DataParallel|DistributedDataParallel", text))
 
 
 def _reaches_into_torch(text: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from anyshard.scan.catalog import COMPANIONS, MEMBERS, Symbol, symbol_at
+from anyshard.scan.catalog import CLIENTS, COMPANIONS, MOVES, STAYS, Symbol, member_equivalent, symbol_at
 from anyshard.scan.codebase import Codebase
 from anyshard.scan.sources import Source
 from anyshard.scan.syntax import word_in
@@ -27,7 +27,12 @@ class Finding(NamedTuple):
 def find_uses(codebase: Codebase) -> list[Finding]:
     uses = [use for source in codebase.outlines for use in _uses_in(codebase, source)]
     if all(use.what in COMPANIONS for use in uses if use.backend == "fairscale"):
-        return [use for use in uses if use.backend != "fairscale"]
+        uses = [use for use in uses if use.backend != "fairscale"]
+    imported = {each.path.rpartition(".")[0] for outline in codebase.outlines.values() for each in outline.imports}
+    imported.update(each.path for outline in codebase.outlines.values() for each in outline.imports)
+    for backend, (drop_in, _) in MOVES.items():
+        if drop_in in imported and all(use.equivalent.startswith(STAYS) for use in uses if use.backend == backend):
+            uses = [use for use in uses if use.backend != backend]
     return uses
 
 
@@ -39,14 +44,16 @@ def _uses_in(codebase: Codebase, source: Source) -> Iterator[Finding]:
     quoted = [(node, symbol_at(word)) for word, node in outline.words]
     types = [each.values["type"] for each in outline.keywords if "type" in each.values]
     registered = [(node, symbol_at(f"mmengine.model.{word_in(node)}")) for node in types]
-    for node, symbol in (*found, *named, *quoted, *registered):
+    # Within those code bases the import leads to their own file, and so has not been named above.
+    replaced = [(each.node, symbol_at(each.path)) for each in outline.imports if each.path.startswith(CLIENTS)]
+    for node, symbol in (*found, *named, *quoted, *registered, *replaced):
         if symbol and symbol.backend != "anyshard":
             yield _use(source, outline.line_of(node), symbol)
     for mention in outline.mentions:
         if mention.call and len(mention.chain) > 1 and not codebase.symbols(source, mention):
             method = mention.chain[-1]
             for backend in codebase.backends(source, mention.place.owner):
-                if equivalent := MEMBERS.get(backend, {}).get(method):
+                if equivalent := member_equivalent(backend, method):
                     yield Finding(str(source.path), outline.line_of(mention.node), USE, backend, method, equivalent)
 
 

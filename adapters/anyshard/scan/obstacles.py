@@ -1,7 +1,7 @@
-"""What makes it unsafe to point a code base at the fairscale drop-in.
+"""What makes it unsafe to point a code base at a drop-in.
 
-Either all of it moves or none: the real `wrap` does nothing within the drop-in's `enable_wrap`, and the reverse, and
-`isinstance` with the other class is false. None of that raises an error.
+Either all of fairscale's names move or none: the real `wrap` does nothing within the drop-in's `enable_wrap`, and the
+reverse, and `isinstance` with the other class is false. None of that raises an error. torch's classes stay its own.
 """
 
 from __future__ import annotations
@@ -25,11 +25,13 @@ _HAS_MOVING_NAMES = re.compile(
     r"fairscale\.(nn(\.(data_parallel|wrap|checkpoint|misc)(\.\w*(parallel|wrap|wrapper|activations))?)?|optim\.grad_scaler)"
 )
 _IMPORTS_FAIRSCALE = re.compile(r"(from|import) +fairscale")
+_TORCHS_STAR = re.compile(r"torch\.distributed\.(_composable\.)?fsdp(\.fully_sharded_data_parallel)?\.\*")
 _NOT_FSDP = re.compile(r"fairscale\..*\b(OSS|ShardedDataParallel)")
 _TRAPS = {
     "plain-clipping": "the drop-in would clip by the true norm, and so train differently",
     "plain-scaler": "the drop-in would skip a step on all ranks, and so train differently",
     "flat-names": "the drop-in would show the plain names here, and so may train differently",
+    "local-state-dict": "the drop-in cannot read the files that this has written",
 }
 
 
@@ -39,11 +41,24 @@ class Obstacle(NamedTuple):
     reason: str
 
 
-def find_obstacles(codebase: Codebase, findings: Sequence[Finding]) -> Iterator[Obstacle]:
-    ours = [each for each in findings if each.backend == "fairscale"]
+def find_obstacles(codebase: Codebase, findings: Sequence[Finding], backend: str) -> Iterator[Obstacle]:
+    ours = [each for each in findings if each.backend == backend]
     for each in ours:
         if each.kind == "no-equivalent" or each.kind in _TRAPS:
             yield Obstacle(each.file, each.line, _TRAPS.get(each.kind, each.what))
+    yield from _for_fairscale(codebase, ours) if backend == "fairscale" else _for_torch(codebase, ours)
+
+
+def _for_torch(codebase: Codebase, ours: Sequence[Finding]) -> Iterator[Obstacle]:
+    for each in ours:
+        if each.kind == USE and each.what.startswith("_") and each.backend == "fsdp1":
+            yield Obstacle(each.file, each.line, f"the drop-in has nothing for torch's private {each.what}")
+    for source, outline in codebase.outlines.items():
+        for statement in (each.statement for each in outline.imports if _TORCHS_STAR.fullmatch(each.path)):
+            yield Obstacle(str(source.path), outline.line_of(statement), "a star import hides which names it takes")
+
+
+def _for_fairscale(codebase: Codebase, ours: Sequence[Finding]) -> Iterator[Obstacle]:
     used = {each.what.partition(".")[0]: each for each in reversed(ours) if each.kind == USE}
     entered, wrapped = used.get("enable_wrap"), used.get("wrap") or used.get("auto_wrap")
     if (half := entered or wrapped) and not (entered and wrapped):

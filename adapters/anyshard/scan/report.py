@@ -14,6 +14,7 @@ from pathlib import Path
 
 from anyshard.errors import ShardingError
 from anyshard.scan import sources
+from anyshard.scan.catalog import MOVES
 from anyshard.scan.codebase import Codebase
 from anyshard.scan.findings import USE, find_uses
 from anyshard.scan.nesting import MAX_NESTING
@@ -47,17 +48,17 @@ class Report:
         self.findings = sorted(
             (each for each in found if each.file not in self.skipped), key=lambda f: (*f[:2], f.kind != USE, f)
         )
-        rewrites = []
-        if any(each.backend == "fairscale" and each.kind == USE for each in self.findings):
-            rewrites = [
-                Rewrite(codebase, each) for each in codebase.sources if each in codebase.outlines and not each.problem
-            ]
-        changes = [each for each in rewrites if each.data != each.source.data]
-        obstacles = {obstacle for each in rewrites for obstacle in each.obstacles}
-        if rewrites:
-            obstacles.update(find_obstacles(codebase, self.findings), _unwritable(root, changes))
+        #: The backends whose code `--fix` can move. Each moves as a whole, or not at all.
+        self.movable: list[str] = []
+        obstacles: set[Obstacle] = set()
+        for backend in (each for each in MOVES if any(f.backend == each and f.kind == USE for f in self.findings)):
+            changes, own = _rewrite(codebase, [backend])
+            if changes or own or backend == "fairscale":
+                own.update(find_obstacles(codebase, self.findings, backend), _unwritable(root, changes))
+            self.movable += [backend] * bool(changes and not own)
+            obstacles |= own
         self.obstacles = sorted(obstacles, key=lambda each: (each.file, each.line or 0, each.reason))
-        self._changes = [] if obstacles else changes
+        self._changes = _rewrite(codebase, self.movable)[0] if self.movable else []
 
     @property
     def fixable(self) -> list[str]:
@@ -90,6 +91,13 @@ class Report:
             raise ShardingError(
                 f"{str(path)!r} cannot be written: {error.strerror}. Repair that, and rerun."
             ) from error
+
+
+def _rewrite(codebase: Codebase, backends: list[str]) -> tuple[list[Rewrite], set[Obstacle]]:
+    parsed = (each for each in codebase.sources if each in codebase.outlines and not each.problem)
+    rewrites = [Rewrite(codebase, each, backends) for each in parsed]
+    changes = [each for each in rewrites if each.data != each.source.data]
+    return changes, {obstacle for each in rewrites for obstacle in each.obstacles}
 
 
 def _unwritable(root: Path, changes: list[Rewrite]) -> Iterator[Obstacle]:

@@ -263,11 +263,11 @@ class Ledger:
 
     def refuse_diverged(self, call: str) -> None:
         if self._diverged:
-            labels = [str(storage.label) for _, storage in sorted(self._diverged.items())]
+            labels = [storage.label for _, storage in sorted(self._diverged.items())]
             raise ShardingError(
-                f"{call} finds that the ranks have different values of {some_of(labels)}, and a sharded model has "
-                "only one. Make the same edits with the same seed on every rank, or follow them with dist.broadcast. "
-                "Gradients differ after no_sync(), until a backward outside it."
+                f"{call} finds that the ranks have different values of {some_of(labels, show=str)}, and a sharded "
+                "model has only one. Make the same edits with the same seed on every rank, or follow them with "
+                "dist.broadcast. Gradients differ after no_sync(), until a backward outside it."
             )
 
     def _can_meet(self) -> bool:

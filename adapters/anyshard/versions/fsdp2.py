@@ -33,11 +33,6 @@ def dtensors() -> Any:
     return importlib.import_module("torch.distributed.tensor" if TORCH >= (2, 5) else "torch.distributed._tensor")
 
 
-def default_mesh() -> Any:
-    """Making it also chooses this rank's GPU, which some scripts never do themselves."""
-    return private(f"{PACKAGE}._fsdp_init", "_init_default_mesh")()
-
-
 def mesh_of(group: Any, device: torch.device) -> Any:
     return private("torch.distributed.device_mesh", "DeviceMesh.from_group")(group, device.type)
 

@@ -6,6 +6,7 @@ placeholder, and then we put in the real module and a reducer of ours.
 
 from __future__ import annotations
 
+import abc
 import functools
 import gc
 import inspect
@@ -21,7 +22,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel as TorchDataParallel
 
 from anyshard.config import ShardConfig
-from anyshard.dropin.pytorch.installation import Installation, either, is_a_backends, split_keywords
+from anyshard.dropin.pytorch.installation import Installation, LikeItsBase, either, is_a_backends, split_keywords
 from anyshard.dropin.sharding import Sharding, sharding_of
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
@@ -191,7 +192,11 @@ def _serve_methods() -> None:
     patches.wrap(TorchDataParallel, "__setstate__", _set_state)
 
 
-class DistributedDataParallel(TorchDataParallel):
+class _LikeItsAbstractBase(LikeItsBase, abc.ABCMeta):
+    pass
+
+
+class DistributedDataParallel(TorchDataParallel, metaclass=_LikeItsAbstractBase):
     """Takes torch's arguments, and by keyword any option of `ShardConfig`, such as `backend`."""
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:

@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from anyshard import nested
 from anyshard.config import ShardConfig
@@ -20,6 +22,7 @@ from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
+from anyshard.ranks import topology
 from anyshard.state import STAND_IN, find_param, mark_blank, parameters_of
 from anyshard.versions import fsdp2
 from anyshard.versions.autograd import is_backward_running
@@ -217,13 +220,20 @@ def _class_for(cls: Any) -> type:
     return type(f"FSDP{cls.__name__}", (API.FSDPModule, cls), methods)
 
 
+def _default_mesh() -> Any:
+    """Making it also chooses this rank's GPU, which some scripts never do themselves."""
+    if not dist.is_initialized():
+        topology.init()
+    return init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (dist.get_world_size(),))
+
+
 def fully_shard(module: Any, **kwargs: Any) -> Any:
     """Takes torch's arguments, and any option of `ShardConfig`, such as `backend`."""
     kwargs, own = split_keywords(kwargs)
     bound = _SIGNATURE.bind(module, **kwargs)
     bound.apply_defaults()
     given = dict(list(bound.arguments.items())[1:])
-    given["mesh"] = given["mesh"] or fsdp2.default_mesh()
+    given["mesh"] = given["mesh"] or _default_mesh()
     for each in module if isinstance(module, list) else [module]:
         if not isinstance(each, nn.Module) or STAND_IN in vars(each):
             raise ShardingError(f"fully_shard takes a module that it has not had yet, and got a {type(each).__name__}.")
@@ -241,6 +251,7 @@ fully_shard.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     if STAND_IN not in vars(module):
+        inspect.unwrap(API.register_fsdp_forward_method)(module, method_name)
         return
     wrap, plain = _wrap_of(module), getattr(module, method_name)
     gathering = functools.lru_cache(1)(lambda sharding: sharding.model._as_forward(module, plain))
@@ -258,7 +269,7 @@ def _shard_unless_a_backends(stock: Function, module: Any, **kwargs: Any) -> Any
 
 
 def _register(stock: Function, module: nn.Module, method_name: str) -> None:
-    (register_fsdp_forward_method if STAND_IN in vars(module) else stock)(module, method_name)
+    register_fsdp_forward_method(module, method_name)
 
 
 def _patch(patches: Patches) -> None:

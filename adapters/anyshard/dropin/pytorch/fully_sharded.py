@@ -21,7 +21,7 @@ from torch.distributed import fsdp
 from anyshard.checkpoint.torch_api.fsdp1 import form_for
 from anyshard.checkpoint.torch_api.optimizers import moved_to_cpu
 from anyshard.config import ShardConfig
-from anyshard.dropin.pytorch.installation import Installation, either, is_a_backends, split_keywords
+from anyshard.dropin.pytorch.installation import Installation, LikeItsBase, either, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
@@ -256,7 +256,7 @@ def serve_methods() -> None:
     skip_frame(_WrapperMethods.forward)
 
 
-class FullyShardedDataParallel(_Torchs):  # type: ignore[misc]
+class FullyShardedDataParallel(_Torchs, metaclass=LikeItsBase):  # type: ignore[misc]
     """Takes torch's arguments, and by keyword any option of `ShardConfig`, such as `backend`."""
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:

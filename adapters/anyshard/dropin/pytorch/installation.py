@@ -31,6 +31,14 @@ class Installation:
         self._patches.undo()
 
 
+class LikeItsBase(type):
+    """Code that has changed its import still finds the wrappers that a library has made with torch's own class."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        is_ours = not any(isinstance(base, LikeItsBase) for base in cls.__bases__)
+        return isinstance(instance, cls.__bases__) if is_ours else super().__instancecheck__(instance)
+
+
 def is_a_backends(module: object) -> bool:
     """Our backends wrap only this class, and need torch's real wrappers for it."""
     return isinstance(module, FlatModule)
