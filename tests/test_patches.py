@@ -1,6 +1,7 @@
 """Every patch of another package goes through one helper, and is in the docs."""
 
 import ast
+import importlib
 import multiprocessing.spawn
 import sys
 from pathlib import Path
@@ -11,9 +12,9 @@ import torch
 import anyshard
 from anyshard import patching
 from anyshard.cli import run
-from anyshard.dropin import ddp, fairscale
+from anyshard.dropin import ddp, fairscale, fsdp1
 from anyshard.plan.meta import parameters_on_meta
-from parity import SHARDING_BACKENDS, pair, train_both
+from parity import SHARDING_BACKENDS, TORCH, pair, train_both
 from patch_tables import assert_table_is_true
 from ranks import on_gpu, run_on_ranks
 
@@ -33,11 +34,18 @@ def exercise():
     """Does each thing that the first table names."""
     for backend in SHARDING_BACKENDS:
         train_both(*pair(backend=backend, offload=True), steps=[0])
-    anyshard.shard(torch.nn.Linear(2, 2))
+    model = anyshard.shard(torch.nn.Linear(2, 2))
     with parameters_on_meta():
         assert torch.nn.Linear(1, 1).weight.is_meta
     fairscale.install()
     ddp.install()
+    fsdp1.install()
+    fsdp1.FullyShardedDataParallel(torch.nn.Linear(2, 2))
+    if TORCH >= (2, 2):
+        importlib.import_module("torch.distributed.checkpoint.state_dict").get_model_state_dict(model)
+    if TORCH >= (2, 4):
+        (fsdp2 := importlib.import_module("anyshard.dropin.fsdp2")).install()
+        fsdp2.fully_shard(torch.nn.Linear(2, 2))
     patching.Patches().after_import("not_imported_yet", print)
     run._install_in_spawned_processes({}, Path())
     assert "anyshard" in multiprocessing.spawn.get_preparation_data("name")

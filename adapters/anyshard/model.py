@@ -277,6 +277,12 @@ class ShardedModel(nn.Module):
         self.module.train(mode)
         return self
 
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """As `torch.compile(model)`, in place. Each unit is compiled alone."""
+        if not hasattr(nn.Module, "compile"):
+            raise ShardingError(f"torch {torch.__version__} cannot compile in place. Pass compile=True when you wrap.")
+        super().compile(*args, **kwargs)
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> ShardedModel:
         """`to`, `cuda`, `half` and the like: fine where they ask for what is so already."""
         device = self._sharded.topology.device

@@ -192,6 +192,17 @@ def test_an_initialiser_gives_rank_0s_plain_result_however_the_ranks_are_seeded(
 
 
 @on_ranks(2)
+def test_weights_that_nothing_has_initialised_are_named_and_start_at_zero():
+    fsdp2.install()
+    model, state = by_block(on_meta()).to_empty(device=device()), seeded(Net).state_dict()
+    model.load_state_dict({key: value for key, value in state.items() if key != "blocks.1.up.bias"}, strict=False)
+    with pytest.warns(UserWarning, match=r"nothing has initialised 'blocks\.1\.up\.bias' since"):
+        token_loss(model, 0, rank())
+    state["blocks.1.up.bias"].zero_()
+    assert_same(whole(model), plain(state), 0, "weights")
+
+
+@on_ranks(2)
 def test_a_list_with_a_tie_waits_for_the_root():
     with stock():
         expected = trained(by_block)()

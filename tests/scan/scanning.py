@@ -28,9 +28,8 @@ def scan(*arguments):
 def report_of(*arguments):
     result = scan(*arguments, "--json")
     report = json.loads(result.stdout)
-    assert result.exit_code == bool(
-        [each for each in report["findings"] if each["backend"] != "ddp"] or report["skipped"]
-    )
+    is_tied = any(each["backend"] != "ddp" for each in report["findings"])
+    assert result.exit_code == bool(is_tied or report["skipped"])
     return report
 
 

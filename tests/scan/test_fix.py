@@ -108,7 +108,7 @@ def test_the_diff_is_a_patch_that_gives_the_same_files(tmp_path, monkeypatch):
     assert (output.exit_code, (tmp_path / "pkg/a b.py").read_bytes()) == (1, old)
     subprocess.run(["git", "apply", "-p0"], input=output.stdout_bytes, check=True, timeout=30)
     assert (tmp_path / "pkg/a b.py").read_bytes() == new
-    assert (tmp_path / "other.py").read_text() == FSDP1
+    assert (tmp_path / "other.py").read_text() == FSDP1.replace("torch.distributed.fsdp", "anyshard.dropin.fsdp1")
 
 
 @pytest.mark.parametrize("reason", OBSTACLES)

@@ -128,7 +128,8 @@ CASES = {
         MixedPrecision(param_dtype=torch.bfloat16, cast_forward_inputs=True)  #> default
         MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)  #> default
         MixedPrecisionPolicy(param_dtype=torch.float32)
-        FSDP(m, ignored_params=mine)  #> no-equivalent
+        FSDP(m, ignored_params=mine)
+        FSDP(m, shard_placement_fn=mine)  #> no-equivalent
         """,
     ),
 }

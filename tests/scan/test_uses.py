@@ -22,7 +22,7 @@ ONE_FILE = {
         torch.distributed._composable.fully_shard(m)  #> fsdp1
         mmcv.parallel.MMDistributedDataParallel(m)  #> mmcv
         mmcv.device.npu.NPUDistributedDataParallel(m)  #> mmcv
-        torch.nn.parallel.DistributedDataParallel(m)
+        torch.nn.parallel.DistributedDataParallel(m)  #> ddp
     """,
     "only through an alias": """
         import torch.distributed as td
@@ -132,9 +132,9 @@ def test_each_use_has_its_equivalent(tmp_path):
     """
     write(tmp_path, {"a.py": code})
     found = {each["what"]: each["equivalent"] for each in report_of(tmp_path)["findings"]}
-    assert "ShardConfig.from_fsdp1" in found.pop("FullyShardedDataParallel")
     assert found == {
-        "CPUOffload": "the option offload",
+        "FullyShardedDataParallel": "anyshard.dropin.fsdp1.FullyShardedDataParallel",
+        "CPUOffload": "the same with the drop-in; the option offload",
         "enable_wrap": "anyshard.dropin.fairscale.enable_wrap",
-        "FullyShardedDataParallel.summon_full_params": "model.gathered(writeback=True)",
+        "FullyShardedDataParallel.summon_full_params": "the same with the drop-in; model.gathered(writeback=True)",
     }

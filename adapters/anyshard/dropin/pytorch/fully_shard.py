@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
+import warnings
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -20,10 +21,10 @@ from anyshard.dropin.pytorch import as_dtensor
 from anyshard.dropin.pytorch.installation import Installation, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
-from anyshard.errors import ShardingError
+from anyshard.errors import ShardingError, some_of
 from anyshard.patching import Function, Patches
 from anyshard.ranks import topology
-from anyshard.state import STAND_IN, find_param, mark_blank, parameters_of
+from anyshard.state import STAND_IN, ShardedState, find_param, mark_blank, parameters_of
 from anyshard.versions import fsdp2
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.transforms import outside_compiler, skip_frame
@@ -51,6 +52,7 @@ class _FullyShardCall(TorchWrap):
         super().__init__(module, config, options, given.get("ignored_params") or ())
         self.syncs, self.divisor = True, None
         self._scalings: list[Any] = []
+        self._was_meta, self._has_run = False, False
 
     def stays_gathered(self) -> bool:
         return self.outer is None if self.reshards is None else self.reshards is False
@@ -66,6 +68,7 @@ class _FullyShardCall(TorchWrap):
             if each.is_meta:
                 placed = nn.Parameter(hollow(each.shape, each.dtype, self.device), each.requires_grad)
                 torch._C._swap_tensor_impl(each, placed)
+                self._was_meta = True
         sharding = super().shard(convert)
         for table, name, buffer in blank:
             table[name] = buffer
@@ -95,15 +98,29 @@ class _FullyShardCall(TorchWrap):
 
     @outside_compiler
     def start_forward(self, inputs: Any) -> Any:
-        if not self.is_sharded:
-            for name in (name for name, each in parameters_of(self.root.module).items() if each.is_meta):
+        root: Any = self.root
+        if not root._has_run:
+            for name in (name for name, each in parameters_of(root.module).items() if each.is_meta):
                 raise ShardingError(f"{name!r} is on the meta device. Call to_empty() on the model, and initialise it.")
-            self.sharding()
+            sharded, root._has_run = self.sharding().sharded, True
+            if any(wrap._was_meta for wrap in root.family()):
+                _zero_what_is_unset(sharded)
         return self.prepare_inputs(inputs)
 
     @outside_compiler
     def end_forward(self, result: Any) -> Any:
         return result if self.policy.output_dtype is None else nested.cast_floats(result, self.policy.output_dtype)
+
+
+@torch.no_grad()
+def _zero_what_is_unset(sharded: ShardedState) -> None:
+    """torch leaves such weights whatever their memory held. That is often zero, and so scripts get by."""
+    unwritten = [each for each in sharded.params if not each.parameter._anyshard_view.cell.storage.writes]
+    if unset := [each for each in unwritten if each.parameter.numel() and each.parameter.isnan().all()]:
+        names = some_of(each.name for each in unset)
+        warnings.warn(f"anyshard: nothing has initialised {names} since to_empty(). They get zeros.", stacklevel=1)
+        for each in unset:
+            each.parameter.zero_()
 
 
 def _wrap_of(module: Any) -> _FullyShardCall:
