@@ -6,8 +6,10 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import BackwardPrefetch, ShardingStrategy
 
 from anyshard.checkpoint.live import by_key, groups_of, named_state_dict
 from anyshard.config import ShardConfig
@@ -16,11 +18,20 @@ from anyshard.model import ShardedModel
 from anyshard.state import ShardedState, local_state_dict, sharded_state_of
 
 __all__ = [
+    "FSDP_BACKWARD_PREFETCH",
+    "FSDP_DATATYPE_CONVERSION",
+    "FSDP_SHARDING_STRATEGY_MAP",
     "FullyShardedDataParallelWrapper",
     "get_fsdp_model_optimizer_state_dict_on_rank0",
     "load_fsdp_model_optimizer_state_dict",
 ]
 
+FSDP_SHARDING_STRATEGY_MAP = {
+    flag: ShardingStrategy[name]
+    for flag, name in (("full_shard", "FULL_SHARD"), ("no_shard", "NO_SHARD"), ("grad_op_shard", "SHARD_GRAD_OP"))
+}
+FSDP_DATATYPE_CONVERSION = {name: getattr(torch, name) for name in ("float16", "float32", "bfloat16")}
+FSDP_BACKWARD_PREFETCH = {flag: BackwardPrefetch[f"BACKWARD_{flag.upper()}"] for flag in ("pre", "post")}
 _LOAD = "load_fsdp_model_optimizer_state_dict()"
 
 

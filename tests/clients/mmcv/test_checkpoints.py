@@ -128,7 +128,7 @@ def test_a_download_keeps_module_versions_and_runs_nothing(tmp_path):
 
 @on_ranks(2)
 def test_bad_files_are_refused(tmp_path):
-    with installed(NEWEST):
+    with installed(NEWEST, parameters="local"):
         train(build_runner(NEWEST, tmp_path, 1))
         runner = build_runner(NEWEST, tmp_path, 2, ADAM | {"paramwise_cfg": None})
         with pytest.raises(ShardingError, match="paramwise_cfg of the saved run"):

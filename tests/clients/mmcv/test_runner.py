@@ -8,6 +8,7 @@ import pytest
 import torch
 from mmcv.runner import HOOKS, DistEvalHook, Hook, master_only
 from mmcv_jobs import (
+    SGD,
     Regressor,
     assert_same_checkpoints,
     build_runner,
@@ -190,15 +191,15 @@ class OwnRunner(mmcv.runner.EpochBasedRunner):
         torch.save({"meta": meta, "state_dict": state, "optimizer": self.optimizer.state_dict()}, f"{out_dir}/own.pt")
 
 
-@pytest.mark.parametrize("backend", SHARDING_BACKENDS)
+@pytest.mark.parametrize(("backend", "parameters"), [*zip(SHARDING_BACKENDS, ["local"] * 3), (NEWEST, "global")])
 @on_ranks(3)
-def test_a_code_bases_own_hooks_and_runner_work_on_rank_0_alone(backend, tmp_path):
+def test_a_code_bases_own_hooks_and_runner_work_on_rank_0_alone(backend, parameters, tmp_path):
     def job(backend, folder):
         runner = build_runner(backend, folder, cls=OwnRunner, broadcast_buffers=False)
         runner.register_custom_hooks([Watcher(), Snapshots(), EvaluatesAlone(loader(), interval=2)])
         train(runner)
 
-    both(backend, tmp_path, job)
+    both(backend, tmp_path, job, parameters=parameters)
     assert_same_checkpoints(tmp_path / "ours/own.pt", tmp_path / "stock/own.pt")
     assert_close(logged(tmp_path / "ours", "loss"), logged(tmp_path / "stock", "loss"), 1e-4)
     assert_close(read(tmp_path / "ours/seen.pt"), read(tmp_path / "stock/seen.pt"))
@@ -233,7 +234,7 @@ class SavesBehindBarrier(Hook):
 
 
 @on_ranks(2)
-def test_what_cannot_be_right_is_refused_on_every_rank_before_the_first_step(tmp_path):
+def test_what_cannot_be_right_with_local_parameters_is_refused_on_every_rank_before_the_first_step(tmp_path):
     cases = [
         ([Averages()], {}, "would mix the pieces"),
         ([SavesBehindBarrier()], {}, "wait at a barrier"),
@@ -242,12 +243,55 @@ def test_what_cannot_be_right_is_refused_on_every_rank_before_the_first_step(tmp
         ([mmcv.runner.Fp16OptimizerHook()], {"param_dtype": "bf16"}, "Remove the config's fp16"),
     ]
     for hooks, options, message in cases:
-        with installed(NEWEST, **options):
+        with installed(NEWEST, parameters="local", **options):
             runner = build_runner(NEWEST, tmp_path)
             runner.register_custom_hooks(hooks)
             with pytest.raises(ShardingError, match=message):
                 train(runner)
             assert runner.iter == 0
+
+
+@mmcv.runner.OPTIMIZERS.register_module(force=True)
+class LayerWise(torch.optim.SGD):
+    """Scales each gradient by its weight's norm, as LARS does."""
+
+    @torch.no_grad()
+    def step(self):
+        for weight in (each for group in self.param_groups for each in group["params"] if each.grad is not None):
+            weight.grad.mul_(weight.norm() / (weight.grad.norm() + 1))
+        super().step()
+
+
+def norms_of(model):
+    return [float(each.detach().norm()) for each in model.parameters()]
+
+
+class Momentum(Hook):
+    """Moves a frozen layer toward a trained one, whose pieces lie elsewhere. Rank 0 alone looks at the result."""
+
+    def after_train_iter(self, runner):
+        online, target = (block.norm for block in reversed(runner.model.module.blocks))
+        for new, old in zip(online.parameters(), target.parameters()):
+            old.data = old.data * 0.5 + new.data * 0.5
+        if runner.rank == 0:
+            runner.meta.setdefault("norms", []).append(norms_of(runner.model))
+
+
+class OwnHookCalls(mmcv.runner.EpochBasedRunner):
+    def call_hook(self, stage):
+        for hook in self._hooks:
+            getattr(hook, stage)(self)
+
+
+@on_ranks(3)
+def test_code_that_needs_whole_parameters_needs_no_recognition(sharding_backend, tmp_path):
+    def job(backend, folder):
+        runner = build_runner(backend, folder, optimizer={**SGD, "type": "LayerWise"}, cls=OwnHookCalls)
+        runner.register_custom_hooks([Momentum(), SavesBehindBarrier()])
+        return train(runner).meta.get("norms", [])
+
+    assert_close(*both(sharding_backend, tmp_path, job))
+    assert_same_checkpoints(tmp_path / "ours/latest.pth", tmp_path / "stock/latest.pth")
 
 
 class Peeks(Hook):
@@ -257,8 +301,8 @@ class Peeks(Hook):
 
 
 @on_ranks(2)
-def test_running_the_model_in_a_branch_for_rank_0_fails_at_once_on_every_rank(tmp_path):
-    with installed(NEWEST, timeout=1000):
+def test_with_local_parameters_a_branch_for_rank_0_fails_at_once_on_every_rank(tmp_path):
+    with installed(NEWEST, timeout=1000, parameters="local"):
         runner = build_runner(NEWEST, tmp_path)
         runner.register_hook(Peeks())
         with pytest.raises(ShardingError, match="@master_only"):

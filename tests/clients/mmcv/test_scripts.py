@@ -10,7 +10,7 @@ from mmcv_jobs import read, saved_in, without_pauses
 
 from anyshard.cli import main
 from examples import mmcv_digits
-from ranks import on_ranks
+from ranks import on_ranks, rank
 
 SCRIPT = """
 import json, multiprocessing, sys
@@ -70,6 +70,15 @@ def test_run_refuses_a_bad_file_of_options(name, text, message, tmp_path):
 def test_the_example_learns(tmp_path):
     without_pauses()
     sys.argv = ["digits", "--iterations", "75", "--work-dir", str(tmp_path)]
+    writes = rank() == 0
     mmcv_digits.main()
+    if not writes:  # as under DDP, it does not wait for the save
+        return
     assert saved_in(tmp_path) == ["best_accuracy_iter_75.pth", "iter_75.pth", "latest.pth"]
     assert read(tmp_path / "best_accuracy_iter_75.pth")["meta"]["hook_msgs"]["best_score"] > 0.93
+
+
+def test_a_script_under_run_can_import_our_wrapper_first(tmp_path):
+    (tmp_path / "train.py").write_text("from anyshard.dropin.mmcv import FSDP2Wrapper\nprint(FSDP2Wrapper.__name__)")
+    command = [sys.executable, "-m", "anyshard", "run", tmp_path / "train.py"]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=120).stdout == "FSDP2Wrapper\n"

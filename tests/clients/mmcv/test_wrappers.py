@@ -12,7 +12,8 @@ from torch import nn
 from anyshard import ShardedModel, ShardingError
 from anyshard.dropin import mmcv as dropin
 from anyshard.dropin.mmcv import FSDP2Wrapper, MMShardedModel
-from parity import WIDTH, Block, assert_close, assert_same_gradients, backward_both, seeded, vector_loss, vectors
+from anyshard.state import param_of
+from parity import TORCH, WIDTH, Block, assert_close, assert_same_gradients, backward_both, seeded, vector_loss, vectors
 from ranks import device, on_ranks, rank
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -63,9 +64,7 @@ class Parts(nn.Module):
 
 
 def whole_in(model):
-    return {
-        name for name, parameter in model.named_parameters() if parameter.shape == Parts().get_parameter(name).shape
-    }
+    return {name for name, parameter in model.named_parameters() if not param_of(parameter).is_split}
 
 
 @on_ranks(3)
@@ -88,14 +87,32 @@ def test_lakonlabs_arguments():
     assert "trained.1.up.weight" in whole_in(wrap(ignore_frozen_parameters=True))
     assert (wrap().plan.strategy, wrap(hybrid_sharding=False).plan.strategy) == ("hybrid", "full")
     assert wrap(hybrid_sharding=False, reshard_after_forward=False).plan.strategy == "grad_op"
+    assert wrap(reshard_after_forward=False).plan.strategy == "hybrid"
+    assert (wrap().param_dtype, wrap().reduce_dtype) == (torch.bfloat16, torch.float32)
+    if TORCH >= (2, 2):
+        mesh = torch.distributed.device_mesh.init_device_mesh(device().type, (2, 1))
+        assert wrap(hybrid_sharding=False, mesh=mesh).plan.shard_size == 1
+    with pytest.warns(UserWarning, match="Did you mean 'frozen'"):
+        wrap(exclude_keys=["frozn"])
     for arguments, message in [
-        ({"exclude_keys": ["frozn"]}, "Did you mean 'frozen'"),
         ({"fsdp_modules": ["parity.Blok"]}, "cannot be imported"),
         ({"shard_placement_fn": len}, "one range"),
         ({"reshard_after_forward": 2}, "not supported"),
     ]:
         with pytest.raises(ShardingError, match=message):
             wrap(**arguments)
+
+
+@on_ranks(2)
+def test_a_subclass_of_lakonlabs_wrapper_chooses_in_to_fsdp():
+    class Own(FSDP2Wrapper):
+        def to_fsdp(self, wrap_frozen_modules, *args, **kwargs):
+            super().to_fsdp(hasattr(self.module, "frozen"), *args, **kwargs)
+
+    model = Own(Parts())
+    assert "frozen.0.weight" not in whole_in(model)
+    with pytest.raises(ShardingError, match="sharded its model already"):
+        model.to_fsdp(True)
 
 
 class Probe(nn.Linear):
@@ -137,6 +154,7 @@ def test_install_reaches_subclasses_and_is_undone():
             super().__init__(module, None, None, 0, False, bucket_cap_mb=5)
             self.mark = 1
 
+    ShardedModel(nn.Linear(1, 1), parameters="global")  # what any model patches in torch stays
     before = stock_names()
     with installed("fairscale"):
         dropin.install(backend="fsdp1", units=[])

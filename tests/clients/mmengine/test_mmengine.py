@@ -154,7 +154,7 @@ def replicated(tmp_path_factory):
 
 @on_ranks(2)
 def test_each_run_replaces_the_average_of_the_one_before(tmp_path):
-    with installed(NEWEST):
+    with installed(NEWEST, parameters="local"):
         runner = train(build_runner(NEWEST, tmp_path, 1))
         runner.val()
     assert len(extras_of(sharded_state_of(runner.model)).averages) == 1
@@ -311,7 +311,7 @@ def test_a_model_from_the_meta_device_keeps_the_weights_that_init_gave_it(tmp_pa
 
 @on_ranks(2)
 def test_refusals_and_uninstall(tmp_path):
-    with installed(NEWEST):
+    with installed(NEWEST, parameters="local"):
         with pytest.raises(ShardingError, match="pass compile=True"):
             build_runner(NEWEST, tmp_path, cfg={"compile": True}).train()
         with pytest.raises(ShardingError, match="Rank 1 has no val batch"):

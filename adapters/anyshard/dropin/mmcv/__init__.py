@@ -59,6 +59,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     _require_first_series()
+    importlib.import_module("mmcv.parallel")  # first, since `install` imports our wrappers at that moment
     return getattr(importlib.import_module(f"{__name__}.wrappers"), name)
 
 

@@ -10,6 +10,7 @@ import torch
 from anyshard.dropin.openmmlab.averages import keep_whole_in_state_dict
 from anyshard.patching import Function
 from anyshard.state import ShardedParam, ShardedState, find_param
+from anyshard.tensors.tensor import GlobalTensor
 
 _IS_SHARD = "_anyshard_is_shard"
 
@@ -46,5 +47,9 @@ def fit(hook: Any, sharded: ShardedState) -> None:
 
 def average_replicas(stock: Function, params: Iterable[torch.Tensor], *args: Any, **kwargs: Any) -> None:
     """In place of `allreduce_params` and `allreduce_grads`. Shards are skipped, and so are counters, which fail."""
-    kept = [each for each in params if each.is_floating_point() and not (find_param(each) or _IS_SHARD in vars(each))]
+    kept = [each for each in params if each.is_floating_point() and not _is_sharded(each)]
     stock(kept, *args, **kwargs)
+
+
+def _is_sharded(tensor: torch.Tensor) -> bool:
+    return bool(find_param(tensor)) or isinstance(tensor, GlobalTensor) or _IS_SHARD in vars(tensor)

@@ -17,6 +17,7 @@ from anyshard.errors import ShardingError
 from anyshard.state import sharded_states_in
 from anyshard.training.scaler import GradScaler
 
+_IS_FITTED = "_anyshard_is_fitted"
 _ALWAYS = ("_save_checkpoint", "_do_evaluate")
 _STAGES = (*Hook.stages, "before_epoch", "after_epoch", "before_iter", "after_iter")
 
@@ -29,12 +30,9 @@ def is_known(cls: type) -> bool:
 def fit(runner: Any, find: Finder, hook: Any) -> bool:
     """True if the hook now needs the other ranks."""
     _refuse_exporters(hook)
-    if isinstance(hook, Fp16OptimizerHook):
-        _fit_fp16(hook, runner)
+    _fit_to_any_parameters(runner, hook)
     if isinstance(hook, EvalHook):
         hook._do_evaluate = functools.partial(_evaluate, hook, hook._do_evaluate)
-        if runner.rank != 0:  # the hook for one process would save on each
-            hook._save_ckpt = lambda *args, **kwargs: None
     before_run = hook.before_run
 
     def start(runner: Any) -> None:
@@ -44,6 +42,20 @@ def fit(runner: Any, find: Finder, hook: Any) -> bool:
 
     hook.before_run = start
     return guard(hook, _STAGES, is_known, find, _ALWAYS)
+
+
+def fit_to_global_parameters(runner: Any) -> None:
+    for hook in runner.hooks:
+        if _IS_FITTED not in vars(hook):
+            vars(hook)[_IS_FITTED] = True
+            _fit_to_any_parameters(runner, hook)
+
+
+def _fit_to_any_parameters(runner: Any, hook: Any) -> None:
+    if isinstance(hook, Fp16OptimizerHook):
+        _fit_fp16(hook, runner)
+    if isinstance(hook, EvalHook) and runner.rank != 0:  # the hook for one process would save on each
+        hook._save_ckpt = lambda *args, **kwargs: None
 
 
 def _refuse_exporters(hook: Any) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 from anyshard.dropin.mmcv import averages
 from anyshard.dropin.openmmlab import optimizers, reading, writing
 from anyshard.dropin.openmmlab.guards import fit_runner
+from anyshard.dropin.openmmlab.saver import has_global_parameters
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.dropin.openmmlab.unused import as_in_graph
 from anyshard.patching import Function, Patches
@@ -53,7 +54,7 @@ def _by_key(optimizer: Any) -> dict[str, Any]:
     return by_key
 
 
-def _standby_of(runner: Any) -> Standby | None:
+def _standby_of(runner: Any) -> Any:
     return Standby.of(runner.model, _by_key(runner.optimizer))
 
 
@@ -61,6 +62,8 @@ def _call_hook(stock: Function, runner: Any, fn_name: str) -> None:
     from anyshard.dropin.mmcv import hooks
 
     find = functools.partial(_standby_of, runner)
+    if fn_name == "before_run" and has_global_parameters(runner.model):
+        hooks.fit_to_global_parameters(runner)
     fit_runner(runner, fn_name, find, hooks.is_known, functools.partial(hooks.fit, runner, find))
     stock(runner, fn_name)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
@@ -15,12 +16,14 @@ from anyshard.backends import registry
 from anyshard.config import ShardConfig
 from anyshard.dropin.mmcv import averages, runners
 from anyshard.dropin.mmcv.scatter import scatter
+from anyshard.dropin.openmmlab.extras import like_the_originals
 from anyshard.dropin.openmmlab.wrapper import Wrapper
 from anyshard.errors import ShardingError, did_you_mean
 from anyshard.model import ShardedModel
 from anyshard.plan.build import KEEPS_PRECISION
 from anyshard.plan.units import has_forward
 from anyshard.state import sharded_state_of
+from anyshard.translate.meshes import options_for_mesh
 
 
 class MMShardedModel(Wrapper):
@@ -31,7 +34,8 @@ class MMShardedModel(Wrapper):
 
     def __init__(self, module: nn.Module, config: Any = None, **options: Any) -> None:
         super().__init__(module, config, **options)
-        averages.expect(sharded_state_of(self))
+        if sharded_state_of(self).config.parameters == "local":
+            averages.expect(sharded_state_of(self))
         runners.support()
 
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Sequence[Any] | None = None) -> tuple[Any, Any]:
@@ -72,11 +76,33 @@ class FSDP2Wrapper(MMShardedModel):
         backend: str = "auto",
         **fully_shard_options: Any,
     ) -> None:
+        nn.Module.__init__(self)
+        dtypes = ShardConfig(param_dtype=param_dtype, reduce_dtype=reduce_dtype)
+        is_hybrid = hybrid_sharding and registry.find(ShardConfig(backend=backend).backend).shards
+        vars(self).update(param_dtype=dtypes.param_dtype, reduce_dtype=dtypes.reduce_dtype, _unsharded=module)
+        settings = {"backend": backend, "strategy": "hybrid" if is_hybrid else "full", **fully_shard_options}
+        classes = tuple(map(_class_at, _listed(fsdp_modules)))
+        self.to_fsdp(wrap_frozen_modules, ignore_frozen_parameters, exclude_keys, fsdp_modules=classes, **settings)
+
+    @property
+    def module(self) -> nn.Module:
+        return vars(self)["_unsharded"] if "_unsharded" in vars(self) else super().module  # type: ignore[no-any-return]
+
+    def to_fsdp(
+        self,
+        wrap_frozen_modules: bool = False,
+        ignore_frozen_parameters: bool = False,
+        exclude_keys: Iterable[str] = (),
+        fsdp_modules: Iterable[type] = (),
+        **fully_shard_options: Any,
+    ) -> None:
+        """The constructor shards by calling this, so a subclass can change what it gets."""
+        if (module := vars(self).pop("_unsharded", None)) is None:
+            raise ShardingError("This FSDP2Wrapper has sharded its model already. Pass its constructor the arguments.")
         children, excluded = dict(module.named_children()), _listed(exclude_keys)
-        if unknown := [name for name in excluded if name not in children]:
-            raise ShardingError(
-                f"exclude_keys has {unknown[0]!r}, which is no child.{did_you_mean(unknown[0], children)}"
-            )
+        for name in (name for name in excluded if name not in children):
+            hint = did_you_mean(name, children)
+            warnings.warn(f"anyshard: exclude_keys has {name!r}, which is no child.{hint}", stacklevel=3)
         whole, roots = [], []
         for name, child in children.items():
             frozen = [f"{name}.{path}" for path, parameter in child.named_parameters() if not parameter.requires_grad]
@@ -87,24 +113,23 @@ class FSDP2Wrapper(MMShardedModel):
                 roots += [name] * has_forward(child)
                 whole += frozen * (ignore_frozen_parameters and len(frozen) < count)
         sharded = {inner for name, child in children.items() if name not in whole for inner in child.modules()}
-        classes = tuple(map(_class_at, _listed(fsdp_modules)))
+        classes = tuple(_listed(fsdp_modules))
         units = [name for name, inner in module.named_modules() if isinstance(inner, classes) and inner in sharded]
         # What is only moved to the device computes in its own dtype, since nothing casts its inputs.
         for inner in set(module.modules()) - sharded:
             vars(inner)[KEEPS_PRECISION] = True
-        hybrid_sharding = hybrid_sharding and registry.find(ShardConfig(backend=backend).backend).shards
         options = {
-            "backend": backend,
             "units": units,
             "roots": roots,
             "exclude": whole,
-            "strategy": "hybrid" if hybrid_sharding else "full",
-            "param_dtype": param_dtype,
-            "reduce_dtype": reduce_dtype,
+            "param_dtype": self.param_dtype,
+            "reduce_dtype": self.reduce_dtype,
             "cast_inputs": "units",
             "broadcast_buffers": False,
         }
-        super().__init__(module, **{**options, **_translated(fully_shard_options, hybrid_sharding)})
+        super().__init__(module, **like_the_originals({**options, **_translated(fully_shard_options)}))
+        if fully_shard_options.get("reshard_after_forward") is False:
+            self._keep_gathered([module.get_submodule(unit.name) for unit in self.plan.units])
 
 
 def _listed(names: Any) -> list[Any]:
@@ -123,19 +148,18 @@ def _class_at(path: str | type) -> type:
         ) from error
 
 
-def _translated(given: dict[str, Any], is_hybrid: bool) -> dict[str, Any]:
+def _translated(given: dict[str, Any]) -> dict[str, Any]:
     """The keywords of torch's `fully_shard`, as our options. Our own pass through."""
     options = dict(given)
     reshards = options.pop("reshard_after_forward", None)
-    if reshards is True:
+    if not isinstance(reshards, (bool, type(None))):
+        raise ShardingError(f"reshard_after_forward={reshards!r} is not supported. Pass True or False.")
+    if reshards:
         options["reshard_root"] = True
-    elif reshards is False and not is_hybrid:
+    if getattr(options.get("mesh"), "ndim", 1) > 1:
+        options.update(options_for_mesh(options.pop("mesh")))
+    if reshards is False and options.get("strategy", "full") == "full":
         options["strategy"] = "grad_op"
-    elif reshards is not None:
-        raise ShardingError(
-            f"reshard_after_forward={reshards!r} is not supported{' with hybrid_sharding' * (reshards is False)}. "
-            "Pass True, or pass False with hybrid_sharding=False."
-        )
     if (policy := options.pop("offload_policy", None)) is not None:
         options["offload"] = bool(guesses.base_named(policy, ["CPUOffloadPolicy"]))
     for name, repair in _NO_EQUIVALENT.items():

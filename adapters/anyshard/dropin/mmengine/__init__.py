@@ -40,6 +40,7 @@ def uninstall() -> None:
 def __getattr__(name: str) -> Any:
     if name != "MMShardedModel":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    importlib.import_module("mmengine.model")  # first, since `install` imports our wrappers at that moment
     return importlib.import_module(f"{__name__}.wrappers").MMShardedModel
 
 

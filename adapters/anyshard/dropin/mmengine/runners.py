@@ -14,6 +14,7 @@ from anyshard.checkpoint.foreign.records import CLASS
 from anyshard.dropin.mmengine.averages import start_averaging
 from anyshard.dropin.openmmlab import optimizers, reading, writing
 from anyshard.dropin.openmmlab.guards import Finder, fit_runner, guard
+from anyshard.dropin.openmmlab.saver import Saver, has_global_parameters
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.dropin.openmmlab.unused import as_in_graph
 from anyshard.errors import ShardingError
@@ -58,7 +59,7 @@ def _by_key(optim_wrapper: Any) -> dict[str, Any]:
     return by_key
 
 
-def _standby_of(runner: Any) -> Standby | None:
+def _standby_of(runner: Any) -> Any:
     return Standby.of(runner.model, _by_key(runner.optim_wrapper))
 
 
@@ -74,7 +75,7 @@ def _call_hook(stock: Function, runner: Any, fn_name: str, **kwargs: Any) -> Non
     find = functools.partial(_standby_of, runner)
     fit_runner(runner, fn_name, find, _is_known, functools.partial(_fit_hook, find))
     stock(runner, fn_name, **kwargs)
-    if fn_name in ("before_val_epoch", "before_test_epoch"):
+    if fn_name in ("before_val_epoch", "before_test_epoch") and not has_global_parameters(runner.model):
         _count_batches(runner, fn_name.split("_")[1])
     elif fn_name in ("after_val_iter", "after_test_iter") and vars(runner).get(_SHORTFALL):
         _keep_up(runner, fn_name.split("_")[1], kwargs["batch_idx"], kwargs["data_batch"])
@@ -151,7 +152,7 @@ def _write(
     stock: Function, checkpoint: Any, filename: str, file_client_args: Any = None, backend_args: Any = None
 ) -> Any:
     standby = Standby.acting()
-    if standby is None:
+    if standby is None and not Saver.is_running:
         return stock(checkpoint, filename, file_client_args, backend_args)
     if "message_hub" in checkpoint:
         messages = checkpoint["message_hub"]

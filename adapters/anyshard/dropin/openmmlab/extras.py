@@ -37,8 +37,15 @@ def split_options(options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
             f"checkpoint_format={brief(spelled)} is not valid: it must be 'stock' or 'sharded'."
             + did_you_mean(spelled, _FORMATS)
         )
-    ShardConfig(**rest)
+    if ShardConfig(**rest).parameters == "global" and spelled.lower() == "sharded":
+        raise ShardingError("checkpoint_format='sharded' needs parameters='local'. Drop one of the two.")
     return spelled.lower(), rest
+
+
+def like_the_originals(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The wrappers that ours stand in for show whole parameters."""
+    is_sharded = str(options.get("checkpoint_format")).lower() == "sharded"
+    return {"parameters": "local" if is_sharded else "global", **options}
 
 
 def members_of(optimizer: Any) -> list[torch.Tensor]:

@@ -31,7 +31,7 @@ def fit_runner(runner: Any, stage: str, find: Finder, is_known: Predicate, fit_h
     if (stage != "before_run" and len(runner.hooks) == marks.get(_HOOK_COUNT)) or Standby.acting():
         return
     marks[_HOOK_COUNT] = len(runner.hooks)
-    if (standby := find()) is None:
+    if not isinstance(standby := find(), Standby):
         return
     roll_call = standby.tensors.roll_call
     with roll_call.together(_START):

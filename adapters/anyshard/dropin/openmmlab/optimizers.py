@@ -18,8 +18,9 @@ _WEIGHTS_ONLY = "use load_from in place of resume."
 
 
 def attach(optimizer: Any) -> None:
-    """Once per optimizer, and only if it trains a sharded model."""
+    """Once per optimizer, and only if it trains local parameters."""
     states = [] if "load_state_dict" in vars(optimizer) else sharded_states_among(members_of(optimizer))
+    states = [sharded for sharded in states if sharded.config.parameters == "local"]
     if states and guesses.base_named(optimizer, ("ZeroRedundancyOptimizer", "OSS")):
         raise ShardingError(
             f"{type(optimizer).__name__} shards the optimizer's state, which a sharded model does already. "

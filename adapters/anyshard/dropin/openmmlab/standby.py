@@ -1,4 +1,4 @@
-"""Lets code that runs on rank 0 alone use a sharded model.
+"""Lets code that runs on rank 0 alone use a model with local parameters.
 
 OpenMMLab saves, and often logs, on rank 0 only. While it does, the other ranks stand by: they wait for its requests
 and join each collective that it needs. So stock code runs as it is, and sees whole tensors.
@@ -15,6 +15,7 @@ from torch import nn
 
 from anyshard.dropin.hollow import hollow
 from anyshard.dropin.openmmlab.extras import extras_of
+from anyshard.dropin.openmmlab.saver import Saver, has_global_parameters
 from anyshard.dropin.openmmlab.split_tensors import Source, SplitTensors
 from anyshard.errors import ShardingError
 from anyshard.ranks import rollcall
@@ -38,9 +39,11 @@ class Standby:
         self._placeholders: dict[tuple[int, torch.Size], tuple[torch.Tensor, Source]] = {}
 
     @classmethod
-    def of(cls, model: Any, optimizers: Mapping[str, Any]) -> Standby | None:
-        """None if nothing is sharded."""
+    def of(cls, model: Any, optimizers: Mapping[str, Any]) -> Any:
+        """None if nothing is sharded, and a `Saver` for global parameters."""
         states = sharded_states_in(model)
+        if has_global_parameters(model):
+            return Saver(states[0])
         return (cls.current or cls(model, SplitTensors(states, optimizers))) if states else None
 
     @classmethod

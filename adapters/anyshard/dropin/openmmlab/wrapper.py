@@ -15,13 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 from anyshard import guesses
 from anyshard.config import ShardConfig
 from anyshard.dropin.openmmlab.averages import split_tensors
-from anyshard.dropin.openmmlab.extras import extras_of, split_options
+from anyshard.dropin.openmmlab.extras import extras_of, like_the_originals, split_options
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
 from anyshard.patching import Patches
 from anyshard.plan.units import has_forward
 from anyshard.state import sharded_state_of
+from anyshard.tensors.tensor import GlobalTensor
 
 _DDP = inspect.signature(DistributedDataParallel).parameters
 _DDP_MEANING = ("module", "broadcast_buffers", "find_unused_parameters", "process_group", "device_ids", "dim")
@@ -92,7 +93,7 @@ class Wrapper(ShardedModel):
         topology, split = sharded_state_of(self).topology, split_tensors(sharded_state_of(self))
         by_dtype = collections.defaultdict(list)
         for buffer in self.module.buffers():
-            if id(buffer) not in split and buffer.layout == torch.strided:
+            if id(buffer) not in split and not isinstance(buffer, GlobalTensor) and buffer.layout == torch.strided:
                 by_dtype[buffer.dtype].append(buffer.data)
         for buffers in by_dtype.values():
             flat = torch.cat([buffer.reshape(-1).to(topology.device) for buffer in buffers])
@@ -143,6 +144,6 @@ def take_over(
             nn.Module.__init__(self)
         else:
             self.__class__ = sharded(self.__class__)
-            ours.__init__(self, **{**keywords(*args, **kwargs), **options})
+            ours.__init__(self, **like_the_originals({**keywords(*args, **kwargs), **options}))
 
     patches.wrap(stock, "__init__", construct)

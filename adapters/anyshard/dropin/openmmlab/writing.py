@@ -22,6 +22,8 @@ from anyshard.config import class_path
 from anyshard.dropin.openmmlab.folders import write_folder
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.errors import ShardingError
+from anyshard.tensors.tensor import GlobalTensor
+from anyshard.tensors.whole import value_of
 
 _PLAIN: tuple[type, ...] = (bool, int, float, complex, str, bytes)
 
@@ -101,6 +103,8 @@ def plain(value: Any, where: str, parents: tuple[int, ...] = ()) -> Any:
     numpy = sys.modules["numpy"]
     if isinstance(value, numpy.generic):
         return value.item()
+    if isinstance(value, GlobalTensor):
+        return value_of(value, "Saving a checkpoint").to("cpu", copy=True)
     if value is None or isinstance(value, (torch.Tensor, torch.dtype, numpy.ndarray)):
         return value
     if isinstance(value, _PLAIN):
