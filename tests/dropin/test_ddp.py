@@ -56,7 +56,7 @@ def usual_script(cls, saved=None):
     assert isinstance(model, DistributedDataParallel) and type(model) is cls and model.module is module
     average = copy.deepcopy(model).eval().requires_grad_(False)
     if saved is not None:
-        state = torch.load(io.BytesIO(saved))
+        state = torch.load(io.BytesIO(saved), map_location=device())
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
     seen = []
@@ -147,6 +147,15 @@ def wrapped_twice():
     return DistributedDataParallel(model.module)
 
 
+def with_trained_blocks_in_a_new_model():
+    model = DistributedDataParallel(build())
+    train(model, sgd(model))
+    module = build()
+    module.blocks = model.module.blocks
+    del model
+    return DistributedDataParallel(module)
+
+
 def copied():
     return copy.deepcopy(DistributedDataParallel(build()))
 
@@ -171,7 +180,7 @@ def stepped_as_lightning_does_by_hand():
 @on_ranks(2)
 def test_arguments_and_methods():
     makers = [subclassed, with_unused_parameters, with_a_static_graph_set_later, with_own_buffers]
-    makers += [with_ignored_parameters, with_a_hook, wrapped_twice, copied]
+    makers += [with_ignored_parameters, with_a_hook, wrapped_twice, with_trained_blocks_in_a_new_model, copied]
     expected, gradients = [trained(make)[0] for make in makers], stepped_as_lightning_does_by_hand()
     ddp.install()
     for make, state in zip(makers, expected):

@@ -94,6 +94,7 @@ def test_a_resumed_run_gives_the_plain_result():
     fsdp1.install()
     first, second, twin = by_block(), by_block(), seeded(Net).to(device())
     train(first, optimizer := sgd(first))
+    assert second.load_state_dict({"stray": torch.ones(1)}, strict=False).missing_keys[-1] == "head.bias"
     second.load_state_dict(first.state_dict())
     state, optimizer = FSDP.full_optim_state_dict(first, optimizer, rank0_only=False), sgd(second)
     optimizer.load_state_dict(FSDP.shard_full_optim_state_dict(state, second))

@@ -153,13 +153,15 @@ def with_settings():
     model.blocks[1].set_modules_to_backward_prefetch([model.blocks[0]])
     model.set_reshard_after_forward(False)
     model.blocks[1].set_force_sum_reduction_for_comms(True)  # gloo cannot multiply as it sums
-    model.blocks[1].set_gradient_divide_factor(8.0)
+    model.blocks[1].requires_grad_(False).set_gradient_divide_factor(8.0)
+    model.requires_grad_(True)
     return model
 
 
 def trained(build):
     def script():
-        train(model := build(), sgd(model))
+        model = build()  # torch's multi-tensor step cannot mix ignored parameters with its own
+        train(model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, weight_decay=0.01, foreach=False))
         return whole(model)
 
     script.__name__ = build.__name__
@@ -248,8 +250,47 @@ def test_local_tensors_are_torchs_rows_and_can_be_edited():
         gradients = [each.grad.to_local() for each in model.parameters()]
         torch._foreach_mul_(gradients, 1.0 + rank())
         model.head.bias.to_local().data.view(-1).add_(rank())
+        for row in model.blocks[2].up.weight.detach().to_local().chunk(2):
+            row.mul_(2)
+        one = torch.ones((), device=device())
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients[:3], 0 * one, one / 4)
         optimizer.step()
         return [each.shape for each in gradients], gradients, kept, whole(model)
+
+    same_as_stock(script)
+
+
+@on_ranks(2)
+def test_an_edit_of_local_tensors_that_is_not_the_same_on_all_ranks_is_refused():
+    fsdp2.install()
+    model = by_block().requires_grad_(False)
+    with pytest.raises(ShardingError, match="different tensors"):
+        model.blocks[rank()].up.weight.to_local().zero_()
+    with pytest.raises(ShardingError, match=r"to_local\(\).*every rank"):
+        model.head.bias.to_local().zero_() if rank() else model.load_state_dict(model.state_dict())
+        model.requires_grad_(True)
+        train(model, sgd(model))
+
+
+@on_ranks(3)
+def test_sums_and_norms_are_partial_as_scripts_expect():
+    def summed(part):
+        assert isinstance(part, DTensor)
+        dist.all_reduce(total := part.to_local().detach().clone())
+        return total
+
+    def script():
+        model = by_block()
+        optimizer, weight = sgd(model), model.blocks[0].up.weight
+        (token_loss(model, 0, rank()) + weight.square().sum().full_tensor()).backward()
+        gradients = [each.grad for each in model.parameters()]
+        squares = torch.stack([each.to_local() for each in torch._foreach_norm(gradients)]).square()
+        dist.all_reduce(squares)
+        with torch.no_grad():
+            weight.grad.mul_(weight.norm() / weight.grad.norm())
+            product = (weight @ model.blocks[0].down.weight).full_tensor()
+        optimizer.step()
+        return squares, summed(weight.grad.pow(2).sum()), summed((weight > 0).sum()), product, whole(model)
 
     same_as_stock(script)
 

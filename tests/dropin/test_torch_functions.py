@@ -164,3 +164,30 @@ def test_one_ranks_pieces_are_refused_by_the_distributed_checkpoint_api(tmp_path
     step(model, optimizer := adam(model), 0)
     with pytest.raises(ShardingError, match=r"one rank's pieces.*get_state_dict"):
         dcp.save({"optimizer": optimizer.state_dict()}, checkpoint_id=tmp_path)
+
+
+@needs_dcp
+@pytest.mark.parametrize("way", ["local", "global"])
+@on_ranks(2)
+def test_ranks_that_choose_different_saves_load_nothing(way, tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+    model = WAYS_IN[way](seeded(Net))
+    for name in "01":
+        dcp.save(get_model_state_dict(model), checkpoint_id=tmp_path / name)
+    with pytest.raises(ShardingError, match="one save on rank 0 and another on rank 1"):
+        dcp.load(get_model_state_dict(model), checkpoint_id=tmp_path / str(rank()))
+
+
+@needs_dcp
+@on_ranks(2)
+def test_whole_state_of_mixed_wrappers_and_on_one_rank():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    options = StateDictOptions(full_state_dict=True)
+    parent = nn.ModuleList(WAYS_IN[way](seeded(Net)) for way in ("fsdp1", "ddp"))
+    twin = nn.ModuleList([seeded(Net), seeded(Net)])
+    assert_same(plain(get_model_state_dict(parent, options=options)), plain(twin.state_dict()), 0, "both")
+    if rank() == 0:
+        assert_same(plain(get_model_state_dict(parent[1], options=options)), plain(twin[1].state_dict()), 0, "alone")

@@ -17,6 +17,8 @@ from .boxing import unboxed
 from .native import ledger, shim
 
 _TEXT_BYTES = 256
+_SECONDS_OF_HANGING = 4
+ABORTED = threading.Event()
 _thread = threading.local()
 _own_streams = weakref.WeakKeyDictionary()
 _connected = weakref.WeakSet()
@@ -106,6 +108,8 @@ class Communicator:
             _connected.add(self._group)
         calls = self._gather_text(description)
         if len(set(calls)) > 1:
+            if ABORTED.wait(_SECONDS_OF_HANGING):
+                raise RuntimeError("NCCL communicator was aborted")
             raise RuntimeError(f"NCCL would hang or corrupt data: the ranks called {calls}")
 
     def gather(self, flat):

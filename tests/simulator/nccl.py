@@ -31,15 +31,6 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
     def __init__(self, store, rank, size, options):
         super().__init__(store, rank, size, timeout=options._timeout)
 
-    def abort(self):
-        """As NCCL's, it ends the calls that are under way."""
-        groups.close_connections(self)
-
-    def _group_start(self):
-        """Calls here do not wait for each other's kernels, so a batch of them is nothing special."""
-
-    _group_end = _group_start
-
     def _shutdown(self):
         """Old releases call this on NCCL's groups only. Gloo closes its sockets when it is dropped."""
 
@@ -90,7 +81,16 @@ def _noting_options(method):
     return run
 
 
+def _abort(backend):
+    """As NCCL's, it ends the calls that are under way."""
+    communicator.ABORTED.set()
+    groups.close_connections(backend)
+
+
 def install():
+    # On the base class, which is what torch hands back. Calls here need no batching, since none waits for a kernel.
+    dist.ProcessGroupGloo.abort = _abort
+    dist.ProcessGroupGloo._group_start = dist.ProcessGroupGloo._group_end = lambda backend: None
     for module in (dist, c10d):
         vars(module).update(is_nccl_available=lambda: True, ProcessGroupNCCL=ProcessGroupNCCL)
     c10d.ProcessGroupCudaP2P = ProcessGroupNCCL  # torch 2.4 looks for this kind of NCCL group too

@@ -2,6 +2,12 @@
 
 from typing import Any
 
+from anyshard.errors import ShardingError
+from anyshard.versions.fsdp2 import why_missing
+
+if why_missing():
+    raise ShardingError(f"anyshard.dropin.fsdp2 builds on torch's own names. {why_missing()}.")
+
 from anyshard.dropin.pytorch.fully_shard import API, INSTALLATION, fully_shard, register_fsdp_forward_method
 
 install, uninstall = INSTALLATION.install, INSTALLATION.uninstall

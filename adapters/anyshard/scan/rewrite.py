@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import libcst as cst
 
@@ -86,7 +86,7 @@ class Rewrite:
             else:
                 yield self._split(statement, moved)
 
-    def _split(self, statement: cst.ImportFrom, moved: Mapping[cst.CSTNode, str]) -> _Edit:
+    def _split(self, statement: cst.ImportFrom, moved: Mapping[Any, str]) -> _Edit:
         """An import for each module in place of one. A comment stays with the name that it is beside or above."""
         assert statement.module and not isinstance(statement.names, cst.ImportStar)
         start, stop = self._checked_span(statement, statement.with_changes(semicolon=cst.MaybeSentinel.DEFAULT))

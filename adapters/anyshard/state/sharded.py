@@ -101,7 +101,7 @@ class ShardedState:
         #: While a module runs loading code of its own, which may look at its weights' shapes.
         self.shows_shapes = False
         #: What local parameters become in a state dict.
-        self.form = Form.WHOLE
+        self.form, self.has_chosen_form = Form.WHOLE, False
         #: Until the next call, the modules show these global parameters in the dtype that they compute in.
         self.shown_cast: set[ShardedParam] = set()
         #: Decides what a reader of a local parameter's `.grad` gets, given the gradient and the reader's frame.
@@ -226,8 +226,12 @@ def shard_what_waits(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def in_form(states: Iterable[ShardedState], form: Form) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for sharded in states:
-            stack.callback(setattr, sharded, "form", sharded.form)
-            sharded.form = form
+    """The outermost block decides."""
+    undecided = [sharded for sharded in states if not sharded.has_chosen_form]
+    for sharded in undecided:
+        sharded.form, sharded.has_chosen_form = form, True
+    try:
         yield
+    finally:
+        for sharded in undecided:
+            sharded.form, sharded.has_chosen_form = Form.WHOLE, False

@@ -33,6 +33,11 @@ def dtensors() -> Any:
     return importlib.import_module("torch.distributed.tensor" if TORCH >= (2, 5) else "torch.distributed._tensor")
 
 
+def norm_partial(order: float) -> Any:
+    """The placement of a norm of which each rank has that of its own part."""
+    return private(dtensors(), "_ops._math_ops._NormPartial", "ops.math_ops._NormPartial")(norm_type=order)
+
+
 def mesh_of(group: Any, device: torch.device) -> Any:
     return private("torch.distributed.device_mesh", "DeviceMesh.from_group")(group, device.type)
 

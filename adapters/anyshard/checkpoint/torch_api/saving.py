@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from anyshard.checkpoint.boxes import in_boxes, on_cpu
+from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
-from anyshard.ranks.topology import Team
+from anyshard.ranks.topology import Team, roll_call_of
 from anyshard.state import STAMP, LocalParameter, param_of
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
 from anyshard.tensors.whole import value_of
@@ -87,11 +88,30 @@ def _save(call: str, stock: Function, *args: Any, **kwargs: Any) -> Any:
     return stock(*bound.args, **bound.kwargs)
 
 
+def _require_one_save(arguments: Mapping[str, Any]) -> None:
+    """Each rank reads its own ranges, so two saves would be joined without a word. From torch 2.4 each has an id."""
+    leaves = (leaf for *_, leaf in _places(arguments["state_dict"]))
+    if arguments.get("no_dist") or not any(isinstance(leaf, (GlobalTensor, ShardedTensor)) for leaf in leaves):
+        return
+    save_id = None
+    with contextlib.suppress(Exception):  # torch will say what is wrong
+        save_id = arguments["storage_reader"].read_metadata().storage_meta.save_id
+    team = Team.of(arguments.get("process_group") or dist.group.WORLD)
+    ids = roll_call_of(team, ShardConfig()).exchange("dcp.load()", save_id)
+    if len(set(filter(None, ids))) > 1:
+        first, second = (team.ranks[ids.index(each)] for each in list(dict.fromkeys(filter(None, ids)))[:2])
+        raise ShardingError(
+            f"dcp.load() reads one save on rank {first} and another on rank {second}. Let rank 0 choose the "
+            "checkpoint, and put it where all ranks see the same files."
+        )
+
+
 def _load(stock: Function, *args: Any, **kwargs: Any) -> Any:
     """torch fills the caller's own containers, so the boxes stand in those for a while."""
     bound = inspect.signature(stock).bind(*args, **kwargs)
     arguments = bound.arguments
     with _meeting("dcp.load()", arguments) as ledgers, contextlib.ExitStack() as stack:
+        _require_one_save(arguments)
         for container, key, leaf in _places(arguments["state_dict"]):
             if (boxes := _as_boxes(leaf, ledgers)) is not None:
                 storage = leaf._anyshard_view.cell.storage

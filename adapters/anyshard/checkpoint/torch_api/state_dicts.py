@@ -50,8 +50,6 @@ class _StateDictCall:
         is_global = any(sharded.config.parameters == "global" for sharded in self._states)
         is_stock = self._options.full_state_dict and not is_global
         options = self._options if is_stock else self._without("full_state_dict", "cpu_offload", "broadcast_from_rank0")
-        for sharded in self._states:
-            sharded.require_all("get_state_dict()")
         with in_form(self._states, self._form):
             state = self._stock("get_model_state_dict", submodules=self._given.get("submodules"), options=options)
         is_kept, on_cpu = self._form is not Form.FIRST_RANK or self._team.rank == 0, self._options.cpu_offload

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Callable
 
 import torch
-import torch.distributed as dist
 
-from anyshard.dropin.hollow import hollow
-from anyshard.patching import Patches
+from anyshard.dropin.pytorch.local_rows import LocalRows, whole_copy
+from anyshard.patching import Function, Patches
 from anyshard.ranks.topology import Team, Topology
-from anyshard.tensors.dispatch import DESCRIBING, DRAWING_AS_ONE
+from anyshard.tensors import reductions
+from anyshard.tensors.dispatch import DRAWING_AS_ONE
 from anyshard.tensors.recipes import name_of
-from anyshard.tensors.tensor import VIEW, GlobalTensor, replaced
+from anyshard.tensors.tensor import VIEW, GlobalTensor, replaced, tensors_in
 from anyshard.versions import fsdp2
-from anyshard.versions.subclasses import as_plain_tensors
+from anyshard.versions.autograd import is_backward_running
+from anyshard.versions.subclasses import is_dtensor
+from anyshard.versions.transforms import outside_compiler
 
 _TORCHS = fsdp2.dtensors()
 _MESHES: weakref.WeakKeyDictionary[Topology, Any] = weakref.WeakKeyDictionary()
+#: Not empty within a forward, where torch shows plain weights, and within its clipping, which is quicker without.
+PLAIN_RESULTS: list[None] = []
 
 
 def serve(topology: Topology, mesh: Any) -> None:
@@ -50,111 +55,35 @@ def _mesh_of(tensor: torch.Tensor) -> Any:
     return (view and tensor.dim() and _MESHES.get(view.cell.storage.split.topology)) or None
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain copy that autograd follows."""
-    return torch.stack([tensor])[0]
-
-
-class _Rows(torch.Tensor):
-    """This rank's rows, as torch would cut them. It holds none: each operation gathers, and an edit goes back."""
-
-    _source: torch.Tensor
-    #: From the rows to the view of them that this is.
-    _derive: Callable[[torch.Tensor], torch.Tensor]
-
-    @classmethod
-    def of(cls, source: torch.Tensor, derive: Any, like: torch.Tensor) -> torch.Tensor:
-        rows = torch.Tensor._make_subclass(cls, hollow(like.shape, like.dtype, like.device), like.requires_grad)
-        rows._source, rows._derive = source, derive
-        return rows
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if name_of(func) in DESCRIBING and name_of(func) not in ("stride", "is_contiguous"):
-            with as_plain_tensors():
-                return func(*args, **kwargs)
-        opened: dict[int, tuple[_Rows, torch.Tensor, torch.Tensor, int]] = {}
-
-        def value_for(each: _Rows) -> torch.Tensor:
-            if id(each) not in opened:
-                value = each._derive(rows := _read_rows(each._source))
-                opened[id(each)] = each, rows, value, value._version
-            return opened[id(each)][2]
-
-        records = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(records):
-            plain_args, plain_kwargs = replaced((tuple(args), kwargs), value_for, _Rows)
-        result = func(*plain_args, **plain_kwargs)
-        is_collective = getattr(func, "__module__", None) == dist.distributed_c10d.__name__
-        for each, rows, value, version in opened.values():
-            if is_collective or value._version != version:
-                _write_rows(each._source, rows)
-            if result is value:
-                return each
-            if each is args[0] and type(result) is torch.Tensor and _is_alias(result, rows):
-                return cls.of(each._source, _then(each._derive, func, args[1:], kwargs), result)
-        return result
-
-
-def _then(first: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    return lambda rows: function(first(rows), *args, **kwargs)
-
-
-def _is_alias(tensor: torch.Tensor, of: torch.Tensor) -> bool:
-    return bool(tensor.untyped_storage()._cdata == of.untyped_storage()._cdata)
-
-
-def _cut(tensor: torch.Tensor) -> tuple[Team, int, slice]:
-    """The ranks that share it, the most rows that one has, and this one's."""
-    mesh = _mesh_of(tensor)
-    team = Team.of(mesh.get_group(mesh.ndim - 1))
-    most = math.ceil(len(tensor) / team.size)
-    return team, most, slice(team.rank * most, (team.rank + 1) * most)
-
-
-def _read_rows(tensor: torch.Tensor) -> torch.Tensor:
-    team, _, mine = _cut(tensor)
-    whole = _whole(tensor)
-    if whole.requires_grad:  # each rank gives the gradient of its own rows, and they will be averaged
-        whole.register_hook(lambda gradient: gradient * team.size)  # type: ignore[no-untyped-call]
-    return whole[mine].clone()
-
-
-@torch.no_grad()
-def _write_rows(tensor: Any, rows: torch.Tensor) -> None:
-    team, most, _ = _cut(tensor)
-    topology = tensor._anyshard_view.cell.storage.split.topology
-    topology.roll_call.meet("An edit of to_local()")
-    padded = rows.new_zeros((most, *rows.shape[1:]), device=topology.device)
-    padded[: len(rows)] = rows
-    parts = [torch.empty_like(padded) for _ in team.ranks]
-    dist.all_gather(parts, padded, team.group)
-    tensor.copy_(torch.cat(parts)[: len(tensor)])
-
-
 def _to_local(tensor: torch.Tensor, *, grad_placements: object = None) -> torch.Tensor:
-    like = torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)[_cut(tensor)[2]]
-    records = tensor.requires_grad and torch.is_grad_enabled()
-    return _Rows.of(tensor if records else tensor.detach(), lambda rows: rows, like.requires_grad_(records))
+    mesh = _mesh_of(tensor)
+    return LocalRows.of(tensor, Team.of(mesh.get_group(mesh.ndim - 1)))
 
 
 def _real(tensor: torch.Tensor) -> Any:
     mesh = _mesh_of(tensor)
-    whole = _TORCHS.DTensor.from_local(_whole(tensor), mesh, [_TORCHS.Replicate()] * mesh.ndim, run_check=False)
+    whole = _TORCHS.DTensor.from_local(whole_copy(tensor), mesh, [_TORCHS.Replicate()] * mesh.ndim, run_check=False)
     return whole.redistribute(mesh, _placements(mesh))
 
 
-_OF_NORMS = ("full_tensor", "to_local")
 _MEMBERS: dict[str, Callable[[Any], Any]] = {
     "device_mesh": _mesh_of,
     "placements": lambda tensor: _placements(_mesh_of(tensor)),
-    "full_tensor": lambda tensor: lambda grad_placements=None: _whole(tensor),
+    "full_tensor": lambda tensor: lambda grad_placements=None: whole_copy(tensor),
     "to_local": lambda tensor: functools.partial(_to_local, tensor),
     "_local_tensor": lambda tensor: _to_local(tensor.detach()),
     "redistribute": lambda tensor: _real(tensor).redistribute,
     "_spec": lambda tensor: _real(tensor)._spec,
 }
+#: Plain tensors that come from those of a model, by id, with the members that they answer with themselves.
+_DERIVED: dict[int, tuple[str, ...]] = {}
+
+
+def _mark(tensor: torch.Tensor, *members: str) -> torch.Tensor:
+    if id(tensor) not in _DERIVED:
+        weakref.finalize(tensor, _DERIVED.pop, id(tensor))
+    _DERIVED[id(tensor)] = members
+    return tensor
 
 
 def _member(name: str) -> property:
@@ -165,18 +94,72 @@ def _member(name: str) -> property:
             return vars(tensor)[name]
         if _mesh_of(tensor):
             return _MEMBERS[name](tensor)
-        if name in _OF_NORMS and tensor.dim() == 0 and tensor.is_floating_point():
+        if name in _DERIVED.get(id(tensor), ()) or (name == "full_tensor" and tensor.dim() == 0):
             return lambda grad_placements=None: tensor
         raise AttributeError(f"{type(tensor).__name__!r} object has no attribute {name!r}")
 
     return property(get, lambda tensor, value: vars(tensor).update({name: value}))
 
 
+def _as_partial(total: torch.Tensor, reduction: reductions.Reduction, mesh: Any) -> Any:
+    """Scripts add up the ranks' parts of a sum or a norm themselves, so each rank gets an equal share."""
+    size, value = mesh.size(mesh.ndim - 1), total.detach()
+    if reduction.kind == "norm" and reduction.order < math.inf:
+        placement, share = fsdp2.norm_partial(reduction.order), value / size ** (1 / reduction.order)
+    elif reduction.kind in ("sum", "count"):
+        placement = _TORCHS.Partial()
+        share = value / size if value.is_floating_point() else value * (mesh.get_local_rank(mesh.ndim - 1) == 0)
+    else:  # all ranks' parts may be the result
+        return _mark(total, "full_tensor", "to_local")
+    share = share + (total - value) if total.requires_grad else share
+    return _TORCHS.DTensor.from_local(share, mesh, [*_placements(mesh)[:-1], placement], run_check=False)
+
+
+def _dispatch(plain: Function, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **flags: Any) -> Any:
+    name, tensors = name_of(function), tensors_in(args, kwargs)
+    if any(map(is_dtensor, tensors)):
+        if is_dtensor(tensors[0]) and name.endswith("_") and not name.endswith("__"):
+            return function(*replaced(tuple(args), _real), **replaced(dict(kwargs), _real))
+        args, kwargs = replaced((tuple(args), dict(kwargs)), _gathered, torch.Tensor)
+    result = plain(function, args, kwargs, **flags)
+    if PLAIN_RESULTS or flags or not isinstance(result, (torch.Tensor, list, tuple)) or is_backward_running():
+        return result
+    if not tensors or not all(map(_mesh_of, tensors)) or name == "stack":
+        return result
+    reduction = name in reductions.NAMES and reductions.parse(name, args[1:], kwargs, tensors[0].dtype)
+    if reduction:
+        return replaced(result, lambda total: _as_partial(total, reduction, _mesh_of(tensors[0])), torch.Tensor)
+    return _mark(result, "full_tensor") if type(result) is torch.Tensor else result
+
+
+def _gathered(tensor: Any) -> Any:
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+
+
+@contextlib.contextmanager
+def plain_results() -> Iterator[None]:
+    PLAIN_RESULTS.append(None)
+    try:
+        yield
+    finally:
+        PLAIN_RESULTS.pop()
+
+
+def _total_norm(stock: Function, *args: Any, **kwargs: Any) -> Any:
+    with plain_results():
+        norm = stock(*args, **kwargs)
+    return norm if is_dtensor(norm) else _mark(norm, "full_tensor", "to_local")
+
+
 @functools.cache
 def _add_members() -> None:
-    for name in _OF_NORMS:  # which are plain tensors
-        Patches().set(torch.Tensor, name, _member(name))
+    patches, clipping = Patches(), torch.nn.utils.clip_grad
+    for name in "full_tensor", "to_local":
+        patches.set(torch.Tensor, name, _member(name))
+    norm = "_get_total_norm" if hasattr(clipping, "_get_total_norm") else "clip_grad_norm_"
+    patches.wrap(clipping, norm, _total_norm)
     for name in _MEMBERS:
         setattr(GlobalTensor, name, _member(name))
+    GlobalTensor.dispatch = staticmethod(outside_compiler(functools.partial(_dispatch, GlobalTensor.dispatch)))  # type: ignore[assignment]
     # Scripts sum over the ranks what they take for a DTensor's piece, so `isinstance` must agree with `to_local`.
     GlobalTensor.passes_for = lambda each: _TORCHS.DTensor if _mesh_of(each) else type(each)

@@ -34,7 +34,7 @@ from anyshard.translate import ddp
 from anyshard.versions.subclasses import can_swap
 from anyshard.versions.transforms import outside_compiler
 
-_OPTIONS = "_anyshard_options"
+_OPTIONS, _WRAPPER = "_anyshard_options", "_ddp_wrapper"
 _SIGNATURE = inspect.signature(TorchDataParallel.__init__)
 _REDUCE_DTYPES = {
     default_hooks.allreduce_hook: torch.float32,
@@ -56,16 +56,22 @@ class Reducer:
         """Also a module that an earlier wrapper has sharded, since trainers wrap it anew for each run."""
         self._options.update(options)
         wrapper: Any = self._wrapper()
-        earlier = [sharding_of(each) for each in sharded_states_in(self._module) if each.root is self._module]
-        parked = (
-            earlier[0].undo() if earlier and earlier[0] and earlier[0].sharded.config.parameters == "global" else {}
-        )
+        earlier = [each for each in map(sharding_of, sharded_states_in(self._module)) if each and self._may_take(each)]
+        parked = {parameter: param for each in earlier for parameter, param in each.undo().items()}
         config = ShardConfig(**{**self._options, "process_group": wrapper.process_group})
         self._sharding, self._asked_at = Sharding(self._module, config, parked, syncs_buffers=False), None
+        vars(self._sharding)[_WRAPPER] = self._wrapper
         wrapper._assign_modules_buffers()
         if parked:
             del parked, earlier
             gc.collect()  # the old shards are in reference cycles
+
+    def _may_take(self, earlier: Sharding) -> bool:
+        """All of its model, or a part if its wrapper is gone, which would no longer average the rest."""
+        if any(module is earlier.sharded.root for module in self._module.modules()):
+            return _WRAPPER in vars(earlier)
+        gc.collect()
+        return _WRAPPER in vars(earlier) and vars(earlier)[_WRAPPER]() is None
 
     @outside_compiler
     def _rebuild_buckets(self) -> bool:

@@ -29,9 +29,6 @@ from anyshard.versions import fsdp2
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.transforms import outside_compiler, skip_frame
 
-if reason := fsdp2.why_missing():
-    raise ShardingError(f"anyshard.dropin.fsdp2 needs torch's own names, and {reason}.")
-
 API = fsdp2.api()
 _SIGNATURE = inspect.signature(API.fully_shard)
 #: These choose when and where torch's communication runs, and change no value.
@@ -51,6 +48,8 @@ class _FullyShardCall(TorchWrap):
         config = ShardConfig.from_fsdp2(**asked, parameters="global")
         super().__init__(module, config, options, given.get("ignored_params") or ())
         self.syncs, self.divisor = True, None
+        #: Those of one call with a list, which share their settings.
+        self.group = [self]
         self._scalings: list[Any] = []
         self._was_meta, self._has_run = False, False
 
@@ -88,7 +87,10 @@ class _FullyShardCall(TorchWrap):
             self._scalings.pop().remove()
         if self.divisor is not None:
             scale = functools.partial(torch.mul, other=self.team.size / self.divisor)
-            self._scalings = [each.register_hook(scale) for each in self.parameters() if each.requires_grad]
+            for each in (each for each in self.parameters() if each.is_floating_point()):
+                trains = each.requires_grad  # a frozen one may train later
+                self._scalings.append(each.requires_grad_().register_hook(scale))  # type: ignore[no-untyped-call]
+                each.requires_grad_(trains)
 
     def convert(self, convert: Convert) -> None:
         super().convert(convert)
@@ -168,7 +170,11 @@ class _ModuleMethods:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         wrap = vars(self)[STAND_IN]
         args, kwargs = wrap.start_forward((args, kwargs))
-        return wrap.end_forward(_plain(self).__call__(*args, **kwargs))
+        as_dtensor.PLAIN_RESULTS.append(None)  # with no context manager, which torch.compile would try to trace
+        try:
+            return _plain(self).__call__(*args, **kwargs)
+        finally:
+            as_dtensor.PLAIN_RESULTS.pop()
 
     def _apply(self, fn: Convert, recurse: bool = True) -> Any:
         if not _wrap_of(self).is_sharded and not _leaves_meta(fn):
@@ -218,9 +224,10 @@ class _ModuleMethods:
 
 
 def _set(module: Any, recurse: bool, **settings: Any) -> None:
-    for wrap in _wrap_of(module).family() if recurse else [_wrap_of(module)]:
-        vars(wrap).update(settings)
-    _wrap_of(module).configure()
+    for first in _wrap_of(module).group:
+        for wrap in first.family() if recurse else [first]:
+            vars(wrap).update(settings)
+        first.configure()
 
 
 def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
@@ -251,10 +258,15 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
     bound.apply_defaults()
     given = dict(list(bound.arguments.items())[1:])
     given["mesh"] = given["mesh"] or _default_mesh()
+    group: list[_FullyShardCall] = []
     for each in module if isinstance(module, list) else [module]:
         if not isinstance(each, nn.Module) or STAND_IN in vars(each):
             raise ShardingError(f"fully_shard takes a module that it has not had yet, and got a {type(each).__name__}.")
         wrap = _FullyShardCall(each, given, {**INSTALLATION.options, **own})
+        wrap.group = group
+        group.append(wrap)
+        if wrap.policy.output_dtype is not None:
+            each.register_forward_hook(lambda module, _, result: _wrap_of(module).end_forward(result))
         each.__class__ = _class_for(type(each))  # type: ignore[arg-type]
         if wrap.is_meta_on_any_rank("fully_shard()"):
             as_dtensor.show_waiting((p for p in wrap.parameters() if find_param(p) is None), wrap.mesh)
@@ -276,7 +288,8 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     @functools.wraps(plain)
     def method(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = wrap.start_forward((args, kwargs))
-        return wrap.end_forward(gathering(wrap.sharding())(*args, **kwargs))
+        with as_dtensor.plain_results():
+            return wrap.end_forward(gathering(wrap.sharding())(*args, **kwargs))
 
     setattr(module, method_name, skip_frame(method))
 

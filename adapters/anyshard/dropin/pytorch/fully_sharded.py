@@ -26,6 +26,7 @@ from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.plan.build import KEEPS_PRECISION
+from anyshard.plan.names import plain_name
 from anyshard.state import STAND_IN, Form, in_form, parameters_of
 from anyshard.training import clipping
 from anyshard.versions import fsdp1
@@ -73,6 +74,8 @@ def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     serve_methods()
     nn.Module.__init__(wrapper)
     wrapper._modules[_WRAPPED] = module
+    wrapper._register_state_dict_hook(_save_plain_names)
+    wrapper.register_load_state_dict_post_hook(_report_plain_names)
     if given["auto_wrap_policy"] is not None:
         is_meta = _WrapperCall(wrapper, config, options, ignored).is_meta_on_any_rank("FullyShardedDataParallel()")
         _wrap_children(module, given, _Outer(options, ignored_modules, ignored, is_meta))
@@ -177,6 +180,17 @@ def _start_forward(wrapper: nn.Module, inputs: Any) -> tuple[nn.Module, Any]:
     return sharding.model if sharding.sharded.root is wrap.module else wrap.module, wrap.prepare_inputs(inputs)
 
 
+def _save_plain_names(wrapper: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+    inner = f"{prefix}{_WRAPPED}."
+    for key in [key for key in state if key.startswith(inner)]:
+        state[prefix + key.removeprefix(inner)] = state.pop(key)
+
+
+def _report_plain_names(wrapper: nn.Module, incompatible: Any) -> None:
+    for keys in incompatible:
+        keys[:] = map(plain_name, keys)
+
+
 def _with_plain_names(wrapper: nn.Module, named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     is_summoned = _wrap_of(wrapper).is_summoned
     return ((name.replace(f"{_WRAPPED}.", "") if is_summoned else name, each) for name, each in named)
@@ -219,8 +233,8 @@ class _WrapperMethods(nn.Module):
         wrap, config = _wrap_of(self), vars(self)["_state_dict_config"]
         form, token = form_for(self._state_dict_type, config), _IS_IN_STATE_DICT.set(True)
         try:
-            with in_form([wrap.sharding().sharded], form):
-                state = nn.Module.state_dict(self, *args, **kwargs)
+            with in_form([sharded := wrap.sharding().sharded], form):
+                form, state = sharded.form, nn.Module.state_dict(self, *args, **kwargs)
         finally:
             _IS_IN_STATE_DICT.reset(token)
         prefix, on_cpu = args[1] if args[1:] else kwargs.get("prefix", ""), getattr(config, "offload_to_cpu", False)
@@ -229,7 +243,7 @@ class _WrapperMethods(nn.Module):
             if form is not Form.FIRST_RANK or wrap.team.rank == 0:
                 is_moved = form is not Form.SHARDED and torch.is_tensor(value)
                 value = moved_to_cpu(value) if on_cpu else value.to(wrap.device) if is_moved else value
-                state[prefix + key[len(prefix) :].replace(f"{_WRAPPED}.", "")] = value
+                state[key] = value
         return state
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,146 @@
+"""What `to_local()` gives: this rank's rows, as torch would cut them. A rank holds another range, so these gather."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from anyshard.dropin.hollow import hollow
+from anyshard.errors import ShardingError
+from anyshard.ranks.topology import Team
+from anyshard.tensors.dispatch import DESCRIBING
+from anyshard.tensors.recipes import name_of
+from anyshard.tensors.tensor import replaced
+from anyshard.versions.subclasses import as_plain_tensors
+
+_EDIT = "An edit of to_local()"
+_TAKING_MEMORY = ("data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__")
+Derive = Callable[[torch.Tensor], torch.Tensor]
+
+
+def whole_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain one that autograd follows."""
+    return torch.stack([tensor])[0]
+
+
+class _Cut(NamedTuple):
+    tensor: Any
+    #: The ranks that share its rows.
+    team: Team
+
+    @property
+    def most(self) -> int:
+        return math.ceil(len(self.tensor) / self.team.size)
+
+    def rows_of(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole[self.team.rank * self.most :][: self.most]
+
+    def read(self) -> torch.Tensor:
+        whole = whole_copy(self.tensor)
+        if whole.requires_grad:  # each rank gives the gradient of its own rows, and they will be averaged
+            whole.register_hook(lambda gradient: gradient * self.team.size)  # type: ignore[no-untyped-call]
+        return self.rows_of(whole).clone()
+
+    @torch.no_grad()
+    def write(self, rows: torch.Tensor) -> None:
+        self._meet()
+        device = self.tensor._anyshard_view.cell.storage.split.topology.device
+        padded = rows.new_zeros((self.most, *rows.shape[1:]), device=device)
+        padded[: len(rows)] = rows
+        parts = [torch.empty_like(padded) for _ in self.team.ranks]
+        dist.all_gather(parts, padded, self.team.group)
+        self.tensor.copy_(torch.cat(parts)[: len(self.tensor)])
+
+    def _meet(self) -> None:
+        storage = self.tensor._anyshard_view.cell.storage
+        key = f"{storage.label} {storage.name} {tuple(self.tensor.shape)}"
+        if storage.ledger is None:
+            is_same = len(set(storage.split.topology.roll_call.exchange(_EDIT, key))) == 1
+        else:
+            with storage.ledger.together(_EDIT, key, needs_gradients=False) as keys_agree:
+                is_same = keys_agree
+        if not is_same:
+            raise ShardingError(
+                "The ranks edit to_local() of different tensors. Here each edit needs all ranks, so make it without a "
+                "condition, or edit the tensor itself."
+            )
+
+
+class _Opened(NamedTuple):
+    proxy: LocalRows
+    rows: torch.Tensor
+    value: torch.Tensor
+    version: int
+
+
+class LocalRows(torch.Tensor):
+    """It holds no values. Each operation gathers them, and an edit goes back."""
+
+    _cut: _Cut
+    #: From the rows to the view of them that this is.
+    _derive: Derive
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, team: Team) -> torch.Tensor:
+        records = tensor.requires_grad and torch.is_grad_enabled()
+        cut = _Cut(tensor if records else tensor.detach(), team)
+        like = cut.rows_of(hollow(tensor.shape, tensor.dtype, tensor.device))
+        return cls._like(like.requires_grad_(records), cut, lambda rows: rows)
+
+    @classmethod
+    def _like(cls, like: torch.Tensor, cut: _Cut, derive: Derive) -> torch.Tensor:
+        rows = torch.Tensor._make_subclass(cls, hollow(like.shape, like.dtype, like.device), like.requires_grad)
+        rows._cut, rows._derive = cut, derive
+        return rows
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        if name in DESCRIBING and name not in ("stride", "is_contiguous"):
+            with as_plain_tensors():
+                return func(*args, **kwargs)
+        if name in _TAKING_MEMORY:
+            raise ShardingError(f"to_local() has no memory here, and so no {name}. Use a clone, and copy_ it back.")
+        if name == "__set__" and func.__self__.__name__ == "data":
+            return args[0].detach().copy_(args[1])
+        opened: dict[int, _Opened] = {}
+
+        def value_for(each: LocalRows) -> torch.Tensor:
+            if id(each) not in opened:
+                value = each._derive(rows := each._cut.read())
+                opened[id(each)] = _Opened(each, rows, value, value._version)
+            return opened[id(each)].value
+
+        records = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(records):
+            plain_args, plain_kwargs = replaced((tuple(args), kwargs), value_for, LocalRows)
+        result = func(*plain_args, **plain_kwargs)
+        edited = [each for each in opened.values() if each.value._version != each.version]
+        # Collectives and fused kernels write with no sign on the version counter.
+        is_collective = getattr(func, "__module__", None) == dist.distributed_c10d.__name__
+        for each in opened.values() if is_collective or name.startswith(("_fused_", "_amp_")) else edited:
+            each.proxy._cut.write(each.rows)
+        if name in ("numpy", "__array__"):
+            result.flags.writeable = False
+        first = opened.get(id(args[0])) if args else None
+        return result if first is None else _as_views(result, first, lambda value: func(value, *args[1:], **kwargs))
+
+
+def _as_views(result: Any, source: _Opened, again: Callable[[torch.Tensor], Any]) -> Any:
+    """What points into the gathered rows must point into the tensor, or edits of it would be lost."""
+    if result is source.value:
+        return source.proxy
+    if type(result) in (tuple, list):
+        parts = (_as_views(each, source, _then_pick(again, index)) for index, each in enumerate(result))
+        return type(result)(parts)
+    if type(result) is torch.Tensor and result.untyped_storage()._cdata == source.rows.untyped_storage()._cdata:
+        proxy = source.proxy
+        return LocalRows._like(result, proxy._cut, lambda rows: again(proxy._derive(rows)))
+    return result
+
+
+def _then_pick(function: Callable[[torch.Tensor], Any], index: int) -> Derive:
+    return lambda value: function(value)[index]
