@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from parity import TORCH, WIDTH, Block, Net, seeded, sgd, token_loss, vector_loss, vectors
@@ -250,7 +251,7 @@ def test_local_tensors_are_torchs_rows_and_can_be_edited():
         gradients = [each.grad.to_local() for each in model.parameters()]
         torch._foreach_mul_(gradients, 1.0 + rank())
         model.head.bias.to_local().data.view(-1).add_(rank())
-        for row in model.blocks[2].up.weight.detach().to_local().chunk(2):
+        for row in model.blocks[2].up.weight.detach().to_local().view(-1).chunk(2):
             row.mul_(2)
         one = torch.ones((), device=device())
         torch._amp_foreach_non_finite_check_and_unscale_(gradients[:3], 0 * one, one / 4)
@@ -266,7 +267,7 @@ def test_an_edit_of_local_tensors_that_is_not_the_same_on_all_ranks_is_refused()
     model = by_block().requires_grad_(False)
     with pytest.raises(ShardingError, match="different tensors"):
         model.blocks[rank()].up.weight.to_local().zero_()
-    with pytest.raises(ShardingError, match=r"to_local\(\).*every rank"):
+    with pytest.raises(ShardingError, match=r"every rank.*rank 1 at An edit of to_local"):
         model.head.bias.to_local().zero_() if rank() else model.load_state_dict(model.state_dict())
         model.requires_grad_(True)
         train(model, sgd(model))
