@@ -84,7 +84,8 @@ def run(steps: Sequence[str], commit: str, options: Options) -> bool:
 def core_files(source: Path) -> list[str]:
     """Collecting the other files would import packages that take longer than the tests."""
     files = (path for path in sorted(source.glob("tests/**/test_*.py")) if "mark.core" in path.read_text("utf-8"))
-    return [name for path in files if (name := path.relative_to(source).as_posix()) != _ABOUT_THE_RECORDS]
+    names = (path.relative_to(source).as_posix() for path in files)
+    return [name for name in names if name != _ABOUT_THE_RECORDS and not name.startswith("tests/clients/")]
 
 
 def _test(space: Workspace, release: Release, options: Options) -> Record:

@@ -43,6 +43,8 @@ class _FairscaleHolder(WrapperHolder):
 
     def __init__(self, flat: torch.Tensor, spec: HolderSpec) -> None:
         super().__init__(spec, cpu.for_fairscale)
+        if self._on_gpu:
+            self.device_support = packing.collectives_for_fairscale()
         self.frees_lazily = groups.nccl_records_streams()
         team, stored = spec.topology.shard, flat.dtype
         module = FlatModule(flat.float())

@@ -1,4 +1,4 @@
-"""The backends copy a unit's gradients into one buffer before they reduce it. Ours arrive as one already."""
+"""Around the backends' collectives. They copy a unit's gradients into one buffer, and ours arrive as one already."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from anyshard.patching import Overlay, Swaps, rebind
 
@@ -36,3 +37,19 @@ def for_fairscale() -> Swaps:
     """It also zeroes the output, which the collective overwrites."""
     lean = Overlay(torch, cat=_join_chunks, zeros_like=torch.empty_like)
     return Swaps(rebind(("fairscale.internal.reduce_scatter_bucketer",), torch=lean))
+
+
+@functools.cache
+def collectives_for_fairscale() -> Swaps:
+    """It calls them by private names, of which torch warns."""
+
+    def newest(*names: str) -> Any:
+        return next(getattr(dist, name) for name in names if hasattr(dist, name))
+
+    current = Overlay(
+        dist,
+        _all_gather_base=newest("all_gather_single", "all_gather_into_tensor"),
+        _reduce_scatter_base=newest("reduce_scatter_single", "reduce_scatter_tensor"),
+    )
+    users = ("fairscale.nn.data_parallel.fully_sharded_data_parallel", "fairscale.internal.reduce_scatter_bucketer")
+    return Swaps(rebind(users, dist=current))
