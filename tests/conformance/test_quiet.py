@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import torch.utils.checkpoint
 
 from parity import TORCH, pair, token_loss
 from ranks import rank, run_on_ranks
@@ -27,7 +28,8 @@ def whole_run(path, **options):
         model.load_state_dict(model.state_dict())
         del model, optimizer
         gc.collect()
-    return [str(each.message) for each in caught]
+    # torch 2.4's recomputation warns of its own code, on a plain model too.
+    return [str(each.message) for each in caught if each.filename != torch.utils.checkpoint.__file__]
 
 
 @pytest.mark.core
