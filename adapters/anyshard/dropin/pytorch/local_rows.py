@@ -26,7 +26,7 @@ def whole_copy(tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack([tensor])[0]
 
 
-class _Cut(NamedTuple):
+class _RowSplit(NamedTuple):
     tensor: Any
     #: The ranks that share its rows.
     team: Team
@@ -79,19 +79,19 @@ class _Opened(NamedTuple):
 class LocalRows(torch.Tensor):
     """It holds no values. Each operation gathers them, and an edit goes back."""
 
-    _cut: _Cut
+    _cut: _RowSplit
     #: From the rows to the view of them that this is.
     _derive: Derive
 
     @classmethod
     def of(cls, tensor: torch.Tensor, team: Team) -> torch.Tensor:
         records = tensor.requires_grad and torch.is_grad_enabled()
-        cut = _Cut(tensor if records else tensor.detach(), team)
+        cut = _RowSplit(tensor if records else tensor.detach(), team)
         like = cut.rows_of(hollow(tensor.shape, tensor.dtype, tensor.device))
         return cls._like(like.requires_grad_(records), cut, lambda rows: rows)
 
     @classmethod
-    def _like(cls, like: torch.Tensor, cut: _Cut, derive: Derive) -> torch.Tensor:
+    def _like(cls, like: torch.Tensor, cut: _RowSplit, derive: Derive) -> torch.Tensor:
         rows = torch.Tensor._make_subclass(cls, hollow(like.shape, like.dtype, like.device), like.requires_grad)
         rows._cut, rows._derive = cut, derive
         return rows
