@@ -17,7 +17,7 @@ from .boxing import unboxed
 from .native import ledger, shim
 
 _TEXT_BYTES = 256
-_SECONDS_OF_HANGING = 4
+_SECONDS_OF_HANGING = 10  # NCCL hangs until its timeout, and anyshard needs about 4 to abort it
 ABORTED = threading.Event()
 _thread = threading.local()
 _own_streams = weakref.WeakKeyDictionary()
