@@ -10,15 +10,14 @@ from torch import nn
 
 from parity import TORCH, WIDTH, Block, Net, seeded, sgd, token_loss, vector_loss, vectors
 
-if TORCH < (2, 6):
-    pytest.skip("these scripts use the names of torch 2.6", allow_module_level=True)
+if TORCH < (2, 4):
+    pytest.skip("FSDP2 came with torch 2.4", allow_module_level=True)
 
 import torch.distributed.checkpoint as dcp
 from torch.distributed._composable import fsdp as old_path
+from torch.distributed._tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.checkpoint import state_dict as api
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from anyshard import ShardingError
 from anyshard.dropin import fsdp2
@@ -28,10 +27,29 @@ from anyshard.versions.fsdp2 import PACKAGE
 from ranks import device, on_gpu, on_ranks, rank, world
 from under_ddp import assert_same, plain
 
+if TORCH < (2, 6):
+    from torch.distributed._composable.fsdp import (
+        FSDPModule,
+        MixedPrecisionPolicy,
+        fully_shard,
+        register_fsdp_forward_method,
+    )
+else:
+    from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
+
+def split_unseen_by_autograd(*args, out, split=torch.split_with_sizes_copy, **kwargs):
+    split(*args, out=[each.data for each in out], **kwargs)
+
+
+@contextlib.contextmanager
 def stock():
     """Older releases need streams, and collectives that gloo lacks."""
-    return contextlib.nullcontext() if on_gpu() else cpu.for_fsdp2(PACKAGE, offload=False)
+    support = contextlib.nullcontext() if on_gpu() else cpu.for_fsdp2(PACKAGE, offload=False)
+    with support, pytest.MonkeyPatch.context() as patch:
+        if TORCH < (2, 7):  # the CPU's kernel counts the copy of gathered weights as an edit, which backward refuses
+            patch.setattr(torch, "split_with_sizes_copy", split_unseen_by_autograd)
+        yield
 
 
 def mesh_of(*shape):
@@ -205,6 +223,7 @@ def test_weights_that_nothing_has_initialised_are_named_and_start_at_zero():
     assert_same(whole(model), plain(state), 0, "weights")
 
 
+@pytest.mark.skipif(TORCH < (2, 5), reason="fully_shard takes lists from torch 2.5")
 @on_ranks(2)
 def test_a_list_with_a_tie_waits_for_the_root():
     with stock():
@@ -213,6 +232,8 @@ def test_a_list_with_a_tie_waits_for_the_root():
     assert_same(trained(as_lists_with_a_tie)(), expected, 1e-5, "weights")
 
 
+@pytest.mark.skipif(TORCH < (2, 5), reason="the stock run has no state dict on two axes")
+@pytest.mark.skipif(TORCH < (2, 8) and not on_gpu(), reason="the stock run asks gloo for an average")
 @on_ranks(4)
 def test_a_mesh_with_two_axes():
     def script():
@@ -256,6 +277,8 @@ def test_local_tensors_are_torchs_rows_and_can_be_edited():
         one = torch.ones((), device=device())
         torch._amp_foreach_non_finite_check_and_unscale_(gradients[:3], 0 * one, one / 4)
         optimizer.step()
+        if (2, 5) <= TORCH < (2, 10):  # their first forward moves padded shards, so that what was kept goes stale
+            kept = model.blocks[0].up.weight.detach().to_local()
         return [each.shape for each in gradients], gradients, kept, whole(model)
 
     same_as_stock(script)
@@ -273,6 +296,7 @@ def test_an_edit_of_local_tensors_that_is_not_the_same_on_all_ranks_is_refused()
         train(model, sgd(model))
 
 
+@pytest.mark.skipif(TORCH < (2, 5), reason="the stock run fails in _foreach_norm")
 @on_ranks(3)
 def test_sums_and_norms_are_partial_as_scripts_expect():
     def summed(part):
@@ -331,6 +355,7 @@ def test_several_roots_with_a_frozen_one_and_another_method(sharding_backend):
     same_as_stock(script, sharding_backend)
 
 
+@pytest.mark.skipif(TORCH < (2, 7), reason="set_all_reduce_hook came with torch 2.7")
 @on_ranks(2)
 def test_what_cannot_be_honoured_is_refused_by_name():
     fsdp2.install()

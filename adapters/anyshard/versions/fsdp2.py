@@ -14,6 +14,7 @@ from anyshard.versions.release import NEWEST_KNOWN, TORCH, private
 
 PACKAGE = "torch.distributed.fsdp._fully_shard" if TORCH >= (2, 6) else "torch.distributed._composable.fsdp"
 PUBLIC = "torch.distributed.fsdp" if TORCH >= (2, 6) else PACKAGE
+DTENSORS = "torch.distributed.tensor" if TORCH >= (2, 5) else "torch.distributed._tensor"
 
 
 def why_missing() -> str | None:
@@ -30,7 +31,7 @@ def api() -> Any:
 
 
 def dtensors() -> Any:
-    return importlib.import_module("torch.distributed.tensor" if TORCH >= (2, 5) else "torch.distributed._tensor")
+    return importlib.import_module(DTENSORS)
 
 
 def norm_partial(order: float) -> Any:

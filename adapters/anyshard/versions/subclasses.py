@@ -10,6 +10,8 @@ from typing import Any, Callable
 
 import torch
 
+from anyshard.versions.fsdp2 import DTENSORS
+
 #: Within it, torch treats our subclasses as plain tensors.
 as_plain_tensors: Any = getattr(torch._C, "DisableTorchFunctionSubclass", torch._C.DisableTorchFunction)
 _FORBID_POINTERS = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
@@ -69,5 +71,5 @@ def outside_transforms() -> Iterator[None]:
 
 
 def is_dtensor(value: object) -> bool:
-    package = sys.modules.get("torch.distributed.tensor") or sys.modules.get("torch.distributed._tensor")
+    package = sys.modules.get(DTENSORS)
     return issubclass(type(value), getattr(package, "DTensor", ()))  # ours can pass `isinstance` too
