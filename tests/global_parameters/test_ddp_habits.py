@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from parity import SHARDING_BACKENDS, TORCH, VOCABULARY, WIDTH, Block, Net, seeded, tokens, vectors
+from parity import TORCH, VOCABULARY, WIDTH, Block, Net, seeded, tokens, vectors
 from ranks import device, on_ranks, rank, world
 from under_ddp import assert_as_under_ddp, plain
 
@@ -376,8 +376,8 @@ def accumulation_and_freezing(job):
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.__name__)
 @on_ranks(3)
-def test_a_script_gives_what_it_gives_under_ddp(script):
-    assert_as_under_ddp(script, SHARDING_BACKENDS[SCRIPTS.index(script) % len(SHARDING_BACKENDS)])
+def test_a_script_gives_what_it_gives_under_ddp(script, sharding_backend):
+    assert_as_under_ddp(script, sharding_backend)
 
 
 @pytest.mark.core
