@@ -39,6 +39,7 @@ def exercise():
         assert torch.nn.Linear(1, 1).weight.is_meta
     fairscale.install()
     ddp.install()
+    importlib.import_module("anyshard.dropin.openmmlab.guards")._patch_barrier()
     fsdp1.install()
     fsdp1.FullyShardedDataParallel(torch.nn.Linear(2, 2))
     if TORCH >= (2, 2):

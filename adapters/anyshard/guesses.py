@@ -46,10 +46,6 @@ _NEEDS_WHOLE_TENSORS = {
 _LOSS_SCALERS = ("torch.amp.grad_scaler", "torch.cuda.amp.grad_scaler")
 # These walk every parameter for torch's own records, and compute nothing with them.
 _BOOKKEEPING = frozenset(("_save_to_state_dict", "_load_from_state_dict", "_apply", "__dir__"))
-# What the code of an OpenMMLab hook may mention.
-_SAVES = frozenset(("save_checkpoint", "_save_checkpoint", "_save_ckpt"))
-_READS = frozenset(("model", "optimizer", "optim_wrapper", "state_dict"))
-_RANKS = frozenset(("rank", "get_rank", "get_dist_info", "is_main_process"))
 _AVERAGES_GRADIENTS = frozenset(("allreduce_grads", "_allreduce_coalesced"))
 
 
@@ -225,28 +221,7 @@ def sets_to_none(zero_grad: FrameType) -> bool:
     return bool(zero_grad.f_locals.get("set_to_none"))
 
 
-# OpenMMLab's hooks and runners. `names` are those that their code mentions.
-
-
-def is_master_only(function: Any) -> bool:
-    while hasattr(function, "__wrapped__"):
-        code = getattr(function, "__code__", None)
-        if code and code.co_name == "wrapper" and _RANKS & set(code.co_names) and "func" in code.co_freevars:
-            return True
-        function = function.__wrapped__
-    return False
-
-
-def uses_model(names: set[str]) -> bool:
-    return bool(names & (_SAVES | _READS))
-
-
-def may_branch_on_rank(names: set[str]) -> bool:
-    return bool(names & (_SAVES | _RANKS))
-
-
-def saves_while_others_wait(names: set[str]) -> bool:
-    return bool(names & _SAVES and "barrier" in names and names & _RANKS)
+# OpenMMLab's hooks and runners
 
 
 def own_gradient_averaging(function: Any) -> str | None:

@@ -91,13 +91,13 @@ class RollCall:
                     verdict = self._attend(key, wait, failure, advice, watchdog.digest if watchdog else 0)
                     break
         if watchdog is not None and verdict == _OTHER_TRAILS:
-            raise _known_to_all(watchdog.refuse_other_trails(call))
+            raise watchdog.refuse_other_trails(call)
         if watchdog is not None:
             watchdog.note_refusal(verdict.split(":", 1)[1] if verdict.startswith(_ABANDONED) else None)
         if verdict != _PRESENT:
             if isinstance(failure, ShardingError):
-                raise _known_to_all(failure)
-            raise _known_to_all(ShardingError(verdict.split(":", 1)[1])) from failure
+                raise failure
+            raise ShardingError(verdict.split(":", 1)[1]) from failure
         return slot
 
     def _attend(self, key: str, wait: Wait, failure: BaseException | None, advice: str, trail: int) -> str:
@@ -178,17 +178,7 @@ class RollCall:
         except RuntimeError as error:
             cause = self.watchdog and self.watchdog.explanation()
             lost = ShardingError(cause or "Lost contact with the other ranks. One of them has exited: see its output.")
-            raise _known_to_all(lost) from error
-
-
-def _known_to_all(error: ShardingError) -> ShardingError:
-    vars(error)["_known_to_all"] = True
-    return error
-
-
-def is_known_to_all(error: BaseException) -> bool:
-    """Whether a roll call raised it, so that the other ranks need not be told."""
-    return "_known_to_all" in vars(error)
+            raise lost from error
 
 
 def _describe(call: str, failure: BaseException) -> str:

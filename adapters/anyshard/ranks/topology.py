@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import datetime
+import functools
 import math
 import os
 import socket
@@ -89,6 +90,10 @@ class Team:
     @property
     def size(self) -> int:
         return len(self.ranks)
+
+    @functools.cached_property
+    def id(self) -> int:
+        return hash(self.ranks)
 
     def broadcast(self, tensor: torch.Tensor, source: int, device: torch.device) -> None:
         """Overwrite `tensor` with that of the team's rank `source`, whatever its dtype, strides and device."""

@@ -5,6 +5,7 @@ Checkpoints, training helpers, verification and drop-ins use only the names here
 
 from anyshard.state.blanks import is_blank, mark_blank
 from anyshard.state.build import LISTENERS, Prepared, broadcast_buffers
+from anyshard.state.loan import Averages, Loan
 from anyshard.state.local import LocalParameter
 from anyshard.state.optimizer import (
     STAMP,
@@ -16,6 +17,7 @@ from anyshard.state.optimizer import (
     outline_states,
     part_of_state,
     split_entries,
+    whole_states,
 )
 from anyshard.state.param import ShardedParam, find_param, param_of
 from anyshard.state.releasing import release
@@ -35,9 +37,10 @@ from anyshard.state.summon import Summoned
 from anyshard.versions.subclasses import read_grad
 
 __all__ = [
-    "LISTENERS", "STAMP", "STAND_IN", "Form", "LocalParameter", "Prepared", "ShardedParam", "ShardedState", "Summoned",
+    "LISTENERS", "STAMP", "STAND_IN", "Averages", "Form", "Loan", "LocalParameter", "Prepared", "ShardedParam",
+    "ShardedState", "Summoned",
     "as_global", "broadcast_buffers", "cut_state", "find_param", "gather_states", "in_form", "is_blank",
     "local_state_dict", "make_state_global", "mark_blank", "outline_states", "param_of", "parameters_of",
     "part_of_state", "read_grad", "release", "shard_what_waits", "sharded_state_of", "sharded_states_among",
-    "sharded_states_in", "skeleton_of", "split_entries",
+    "sharded_states_in", "skeleton_of", "split_entries", "whole_states",
 ]  # fmt: skip

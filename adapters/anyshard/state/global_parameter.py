@@ -270,22 +270,20 @@ def make_global(sharded: ShardedState) -> None:
     allow_foreach(GlobalParameter, also_in_clipping=True)
     topology, split_params = sharded.topology, [param for param in sharded.params if param.is_split]
     ledger = sharded.ledger = ledger_of(topology) if split_params else None
-    group_id = hash(topology.shard.ranks)
     with sharded.together("anyshard.shard()"):
         for param in sharded.params:
-            spans = tuple(param.layout.spans(param.slot))
-            _convert(sharded, param, Split(param.slot.numel, spans, param.start, param.stop, topology, group_id))
+            _convert(sharded, param)
     if ledger is not None:
         ledger.slow_path.add_model(
             sharded, sum(param.slot.numel * param.shard.element_size() for param in split_params)
         )
 
 
-def _convert(sharded: ShardedState, param: ShardedParam, split: Split) -> None:
+def _convert(sharded: ShardedState, param: ShardedParam) -> None:
     parameter: Any = param.parameter
     parameter.__class__ = nn.Parameter
     param.part_from_parameter()
-    weight = GlobalWeight(sharded, param, split)
+    weight = GlobalWeight(sharded, param, param.split)
     view = GlobalView(Cell(weight.storage), param.shape, base=weight, weight=weight, is_fixed=True)
     # The dicts stay, so that the handles of hooks from before wrapping still remove them.
     for ours, theirs in HOOKS:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
-from anyshard.state.param import ShardedParam
+from anyshard.state.param import ShardedParam, find_param
 from anyshard.tensors.tensor import Cell, GlobalView, make, storage_behind
 from anyshard.tensors.whole import value_of
 
@@ -40,10 +40,10 @@ def part_of(param: ShardedParam, tensor: torch.Tensor) -> torch.Tensor:
     return param.cut(value_of(tensor, "An optimizer's state"))
 
 
-def as_global(param: ShardedParam, part: torch.Tensor) -> torch.Tensor:
-    """The tensor of which each rank has given its `part`. Only within `together`."""
-    own = param.parameter._anyshard_view.cell.storage
-    return make(GlobalView(Cell(own.ledger.create_agreed(own.split, part)), param.shape))  # type: ignore[no-any-return]
+def as_global(param: ShardedParam, part: torch.Tensor, ledger: Any = None) -> torch.Tensor:
+    """The tensor of which each rank has given its `part`. Only within `together`. A local parameter needs `ledger`."""
+    ledger = ledger or param.parameter._anyshard_view.cell.storage.ledger
+    return make(GlobalView(Cell(ledger.create_agreed(param.split, part)), param.shape))  # type: ignore[no-any-return]
 
 
 def _has_shape(key: str, value: object, shape: torch.Size) -> bool:
@@ -76,6 +76,17 @@ def gather_states(team: Team, states: Mapping[ShardedParam, State]) -> dict[Shar
             whole = param.gather(part_of_state(param, states[param], key, dtype))
             rest.update({key: whole.cpu()} if team.rank == 0 else {})
     return {param: outline.rest for param, outline in outlines.items()}
+
+
+def whole_states(optimizer: Any, join: Callable[[ShardedParam, torch.Tensor], Any]) -> dict[int, dict[str, Any]]:
+    """On all ranks. By position, the states of the local parameters that are split. `join` gets each part."""
+    members = (find_param(each) for group in optimizer.param_groups for each in group["params"])
+    positions = {param: at for at, param in enumerate(members) if param and param.is_split and not param.is_global}
+    states = {param: optimizer.state.get(param.local, {}) for param in positions}
+    outlines = outline_states(next(iter(states)).topology.everyone, states) if states else {}
+    for param, (dtypes, rest) in outlines.items():
+        rest.update({key: join(param, part_of_state(param, states[param], key, dtypes[key])) for key in dtypes})
+    return {positions[param]: outline.rest for param, outline in outlines.items()}
 
 
 def cut_state(param: ShardedParam, state: State, repair: str | None = None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import weakref
 from types import FrameType
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from anyshard.errors import ShardingError
 from anyshard.plan.layout import BucketPlan, Slot
 from anyshard.ranks.topology import Topology
 from anyshard.state.local import LocalParameter, retire
+from anyshard.tensors.storage import Split
 from anyshard.versions.autograd import can_hold, outside_autograd
 from anyshard.versions.subclasses import read_data, write_data, write_grad
 
@@ -84,6 +86,11 @@ class ShardedParam:
     def is_first_copy(self) -> bool:
         """Of the ranks that hold this shard, one writes it to files."""
         return self.topology.everyone.rank < self.layout.shard_size
+
+    @functools.cached_property
+    def split(self) -> Split:
+        spans, topology = tuple(self.layout.spans(self.slot)), self.topology
+        return Split(self.slot.numel, spans, self.start, self.stop, topology, topology.shard.id)
 
     def shaped(self, elements: torch.Tensor) -> torch.Tensor:
         """This rank's elements in the shape of the local parameter."""

@@ -107,6 +107,7 @@ def compute(operation: Operation) -> Any:
             part is not NotImplemented
             and part.device != operation.storage.device
             and not operation.name.endswith("_like")
+            and not operation.storage.ledger.keeps_moves_sharded
         ):
             return None  # a copy on another device is plain, as those expect who hand it to NumPy or another process
         if part is NotImplemented:

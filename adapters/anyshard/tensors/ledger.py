@@ -14,7 +14,7 @@ import math
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 
@@ -66,6 +66,7 @@ class Ledger:
         self.is_irregular = False
         self.mirrored: weakref.WeakSet[GlobalStorage] = weakref.WeakSet()
         self.lent: list[torch.Tensor] = []
+        self.keeps_moves_sharded = False
         self._direct_writes, self._keys_agree = 0, True
         self._names, self._serials = itertools.count(), itertools.count()
         self._named: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
@@ -155,6 +156,19 @@ class Ledger:
                 else self.read_alone(each)
                 for each in storages
             ]
+
+    @contextlib.contextmanager
+    def keeping_moves_sharded(self) -> Iterator[None]:
+        """In this block a copy on another device is global too."""
+        keeps, self.keeps_moves_sharded = self.keeps_moves_sharded, True
+        try:
+            yield
+        finally:
+            self.keeps_moves_sharded = keeps
+
+    def run_on_holders(self, job: Callable[..., None], storages: Sequence[GlobalStorage], *args: Any) -> None:
+        """Each rank of the shard group calls `job(its index, its parts, *args)`. The storages must be `is_served`."""
+        self._server.run_on_holders(job, storages, args, self.meetings.timeout)
 
     def moment_of(self, storage: GlobalStorage) -> tuple[int, int]:
         """It changes whenever the value may have."""

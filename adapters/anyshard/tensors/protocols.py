@@ -138,6 +138,22 @@ def become_plain(tensor: GlobalTensor) -> nn.Parameter:
     return tensor  # type: ignore[return-value]
 
 
+def _copy_from_disk(function: Any, tensor: Any, source: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Of a tensor that is not read yet, each rank reads only its part."""
+    storage = storage_behind(tensor)
+    if storage is None or not hasattr(type(source), "read_range") or source.shape != tensor.shape:
+        return UNSERVED
+    part = source.read_range(storage.split.start, storage.split.stop)
+    storage.announce_write()
+    if not storage.ledger.try_writing("copy_()", [storage], "from disk"):
+        return UNSERVED
+    storage.part.copy_(part)
+    storage.ledger.publish()
+    if (base := tensor._anyshard_view.base) is not None:
+        base.count_write()
+    return tensor
+
+
 def _type(function: Any, tensor: GlobalTensor, dtype: Any = None, **kwargs: Any) -> Any:
     if dtype is None:
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device).type()
@@ -232,6 +248,7 @@ HANDLERS: dict[str, Any] = {
         ("numpy", "__array__", "untyped_storage", "storage", "_typed_storage"), functools.partial(_lend, False)
     ),
     **dict.fromkeys(("data_ptr", "__dlpack__", "__cuda_array_interface__"), functools.partial(_lend, True)),
+    "copy_": _copy_from_disk,
     "detach_": _detach_,
     "grad": _gradient,
     "__iter__": lambda function, tensor: iter(tensor.unbind()),

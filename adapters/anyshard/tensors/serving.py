@@ -20,7 +20,7 @@ import torch
 from anyshard.errors import ShardingError, name_ranks
 from anyshard.ranks.channel import FIRST_FREE_TAG, Channel
 from anyshard.tensors.recipes import Agreed
-from anyshard.tensors.storage import Split
+from anyshard.tensors.storage import GlobalStorage, Split
 
 _TAGS = 1 << 30
 
@@ -47,7 +47,8 @@ class Server:
         self._tags = itertools.count()
         # The computation may be waiting, in a collective, for the very rank that asks.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        channel.handlers.update(fetch=self._on_request, part=self._on_answer)
+        self._outcomes: dict[int, tuple[threading.Event, list[str | None], int]] = {}
+        channel.handlers.update(fetch=self._on_request, part=self._on_answer, done=self._on_done)
 
     def publish(self, withheld: set[int] | None = None) -> None:
         """This round's parts are in place, but for those that are `withheld`, which are still being computed."""
@@ -89,6 +90,33 @@ class Server:
             fetch.finish()
         return whole.to(source.device)
 
+    def run_on_holders(self, job: Any, storages: Sequence[GlobalStorage], args: Any, timeout: float) -> None:
+        team, tag = storages[0].split.topology.shard, next(self._tags)
+        names, outcomes = [storage.recipe.id for storage in storages], list[Any]()
+        self._outcomes[tag] = done = threading.Event(), outcomes, team.size
+        for index, rank in enumerate(team.ranks):
+            self._channel.send(self._index_of[rank], "fetch", (tag, self.ready_round, names, (job, index, args)))
+        if not self._channel.wait(done[0], timeout):
+            outcomes.append(f"Only {len(outcomes)} of {team.size} ranks were done within {timeout:g} seconds.")
+        del self._outcomes[tag]
+        if failure := next(filter(None, outcomes), None):
+            raise ShardingError(failure)
+
+    def _run_job(self, peer: int, tag: int, wanted_round: int, names: list[int], order: Any) -> None:
+        (job, index, args), failure = order, None
+        try:
+            job(index, [self._on_host(name, wanted_round) for name in names], *args)
+        except Exception as error:
+            failure = f"On rank {self._channel.ranks[self._channel.rank]}: {type(error).__name__}: {error}"
+        self._channel.send(peer, "done", (tag, failure))
+
+    def _on_done(self, peer: int, report: tuple[int, str | None]) -> None:
+        if report[0] in self._outcomes:
+            done, outcomes, count = self._outcomes[report[0]]
+            outcomes.append(report[1])
+            if len(outcomes) == count:
+                done.set()
+
     def _on_own_stream(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
@@ -99,12 +127,14 @@ class Server:
             copy = None if part is None else part.to("cpu", copy=True)
         return copy if wanted_round == self.round or self.since.get(name, math.inf) <= wanted_round else None
 
-    def _on_request(self, peer: int, request: tuple[int, int, int]) -> None:
+    def _on_request(self, peer: int, request: tuple[Any, ...]) -> None:
+        """For one part's bytes, or to run a job on several parts."""
+        answer, names = (self._answer, request[2:]) if len(request) == 3 else (self._run_job, request[2])
         with self._listing:
-            if request[1] > self.ready_round or request[2] in self._withheld:
+            if request[1] > self.ready_round or not self._withheld.isdisjoint(names):
                 self._postponed.append((peer, request))
                 return
-        self._channel.in_background(functools.partial(self._answer, peer, *request))
+        self._channel.in_background(functools.partial(answer, peer, *request))
 
     def _answer(self, peer: int, tag: int, wanted_round: int, name: int) -> None:
         part = self._on_host(name, wanted_round)

@@ -65,6 +65,11 @@ class GlobalStorage:
     def nbytes(self) -> int:
         return self.split.numel * item_size(self.dtype)
 
+    @property
+    def is_served(self) -> bool:
+        """Whether it equals a tensor that the ranks have agreed on, whose name is then its recipe's id."""
+        return self.whole is None and isinstance(self.recipe.id, int)
+
     def announce_write(self) -> None:
         self.writes += 1
         if self.before_write is not None:

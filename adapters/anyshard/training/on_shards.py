@@ -14,6 +14,7 @@ from anyshard.state import ShardedParam, as_global, find_param, sharded_states_a
 from anyshard.tensors.recipes import digest, spell
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
 from anyshard.versions.subclasses import means_missing_memory
+from anyshard.versions.transforms import outside_compiler
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD")
 
@@ -71,6 +72,7 @@ def _on_shards(stock: Any) -> Any:
     return hooked
 
 
+@outside_compiler
 def _step(optimizer: Any, step: Any) -> None:
     members = [each for group in optimizer.param_groups for each in group["params"]]
     params = {

@@ -14,7 +14,9 @@ from torch.autograd import Variable
 
 from anyshard.patching import Patches
 from anyshard.versions.autograd import is_backward_running
+from anyshard.versions.transforms import frame_switch, skip_frame
 
+_switch_compiler = frame_switch()
 _HAS_SWITCH = hasattr(torch.autograd, "set_multithreading_enabled")
 #: Runs a pass for the given inputs, which are its first argument. The second says whether some may be unused.
 Pass = Callable[[Sequence[Any], bool], Any]
@@ -29,6 +31,7 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         cls, accumulates = type(self), kwargs.get("accumulate_grad", False)
         was_accumulating, cls.is_accumulating = cls.is_accumulating, accumulates
+        compiler = _switch_compiler(None)  # a compiled step would trace the runtime's hooks
         try:
             if cls.translate is None or len(args) < 5 or not args[4]:
                 return self._run(*args, **kwargs)
@@ -40,6 +43,7 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
             return cls.translate(run, args[4], allows_unused, accumulates)
         finally:
             cls.is_accumulating = was_accumulating
+            _switch_compiler(compiler)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.cuda.is_initialized():
@@ -69,4 +73,5 @@ def take_over_engine(translate: Translation) -> None:
     """From now on, in this process: the pass is the user's call, and we hear of it only once it is under way."""
     _OneThreadEngine.translate = translate
     if not isinstance(Variable._execution_engine, _OneThreadEngine):
+        skip_frame(_OneThreadEngine.run_backward)
         Patches().set(Variable, "_execution_engine", _OneThreadEngine())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import torch.utils.checkpoint
@@ -70,7 +70,7 @@ def is_compiling() -> bool:
     return context is not None and context.try_get() is not None
 
 
-def outside_compiler(function: Any) -> Any:
+def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `never_compile`, also if the program imports the compiler only later."""
     disabled: list[Any] = []
 

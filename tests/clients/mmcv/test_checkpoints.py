@@ -17,7 +17,7 @@ from mmcv_jobs import Regressor, assert_same_checkpoints, build_runner, installe
 from anyshard import ShardedModel, ShardingError
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.dropin.mmcv import MMShardedModel
-from anyshard.dropin.openmmlab.split_tensors import SplitTensors
+from anyshard.tensors.ledger import Ledger
 from parity import SHARDING_BACKENDS, TORCH, assert_close, seeded
 from ranks import on_ranks, rank, run_on_ranks
 
@@ -36,7 +36,8 @@ def one_more_epoch(backend, folder, epochs, **options):
 
 def test_a_run_moves_between_stock_mmcv_backends_rank_counts_and_formats(tmp_path):
     sharded = {"checkpoint_format": "sharded"}
-    legs = [(None, 2, {}), (OLDEST, 3, {}), ("fsdp1", 2, sharded), (NEWEST, 3, sharded), ("ddp", 1, {}), (None, 2, {})]
+    local = {**sharded, "parameters": "local"}
+    legs = [(None, 2, {}), (OLDEST, 3, {}), ("fsdp1", 2, local), (NEWEST, 3, sharded), ("ddp", 1, {}), (None, 2, {})]
     for epochs, (backend, ranks, options) in enumerate(legs, 1):
 
         def leg(backend=backend, epochs=epochs, options=options):
@@ -49,17 +50,19 @@ def test_a_run_moves_between_stock_mmcv_backends_rank_counts_and_formats(tmp_pat
     assert_same_checkpoints(tmp_path / "ours/latest.pth", tmp_path / "stock/latest.pth")
 
 
+@pytest.mark.parametrize("parameters", ["global", "local"])
 @on_ranks(4)
-def test_the_sharded_format_gathers_nothing_and_is_the_librarys_own(tmp_path):
-    del SplitTensors.gather
-    with installed(NEWEST, checkpoint_format="Sharded", strategy="hybrid", shard_size=2):
+def test_the_sharded_format_gathers_nothing_and_is_the_librarys_own(parameters, tmp_path):
+    read, Ledger.read = Ledger.read, None
+    with installed(NEWEST, checkpoint_format="Sharded", strategy="hybrid", shard_size=2, parameters=parameters):
         first = train(build_runner(NEWEST, tmp_path, 1, ADAM))
         whole, read_whole = [], StoredTensor.whole
         StoredTensor.whole = lambda stored: whole.append(stored.shape) or read_whole(stored)
         second = build_runner(NEWEST, tmp_path, 1, ADAM)
         second.resume(str(tmp_path / "latest.pth"))
+    Ledger.read = read
     assert not [shape for shape in whole if len(shape) == 2]
-    assert len(list((tmp_path / "epoch_1.pth").glob("*.safetensors"))) == 2
+    assert len(list((tmp_path / "epoch_1.pth").glob("*.safetensors"))) == 1 + 2  # the buffers, and each shard
     plain = ShardedModel(Regressor(), backend=OLDEST)
     assert plain.load(tmp_path / "latest.pth", mmcv.runner.build_optimizer(plain, dict(ADAM)))["meta"]["epoch"] == 1
     for model in (plain, second.model):

@@ -6,7 +6,7 @@ import math
 import mmcv.runner
 import pytest
 import torch
-from mmcv.runner import HOOKS, DistEvalHook, Hook, master_only
+from mmcv.runner import DistEvalHook, Hook, master_only
 from mmcv_jobs import (
     SGD,
     Regressor,
@@ -20,7 +20,7 @@ from mmcv_jobs import (
 )
 
 from anyshard import ShardedModel, ShardingError
-from parity import SHARDING_BACKENDS, assert_close, vectors
+from parity import BACKENDS, SHARDING_BACKENDS, assert_close, vectors
 from ranks import on_gpu, on_ranks, rank, world
 
 NEWEST = SHARDING_BACKENDS[-1]
@@ -40,8 +40,9 @@ def logged(folder, key):
     return [line[key] for line in lines if key in line]
 
 
+@pytest.mark.parametrize(("backend", "parameters"), [*((each, "global") for each in BACKENDS), (NEWEST, "local")])
 @on_ranks(3)
-def test_training_saving_and_keeping_the_best(backend, tmp_path):
+def test_training_saving_and_keeping_the_best(backend, parameters, tmp_path):
     def job(backend, folder):
         runner = build_runner(backend, folder, epochs=3, saving={"max_keep_ckpts": 2})
         runner.register_hook(mmcv.runner.EMAHook(momentum=0.3, warm_up=2), priority="HIGH")
@@ -51,7 +52,7 @@ def test_training_saving_and_keeping_the_best(backend, tmp_path):
         torch.distributed.barrier()
         return runner
 
-    stock, ours = both(backend, tmp_path, job)
+    stock, ours = both(backend, tmp_path, job, parameters=parameters)
     assert isinstance(ours.model, ShardedModel) and not isinstance(stock.model, ShardedModel)
     names = saved_in(tmp_path / "ours")
     assert names == saved_in(tmp_path / "stock")
@@ -130,10 +131,17 @@ class StateDictEMA(mmcv.runner.EMAHook):
             runner.resume(self.checkpoint)
 
 
-@pytest.mark.parametrize("hook", [mmcv.runner.EMAHook, StateDictEMA])
-@pytest.mark.parametrize("checkpoint_format", ["stock", "sharded"])
+@pytest.mark.parametrize(
+    ("hook", "checkpoint_format", "parameters"),
+    [
+        (mmcv.runner.EMAHook, "stock", "local"),
+        (mmcv.runner.EMAHook, "sharded", "global"),
+        (StateDictEMA, "stock", "global"),
+        (StateDictEMA, "sharded", "local"),
+    ],
+)
 @on_ranks(3)
-def test_averages_resume(hook, checkpoint_format, tmp_path):
+def test_averages_resume(hook, checkpoint_format, parameters, tmp_path):
     def job(backend, folder):
         for epochs, start in ((1, None), (2, str(folder / "latest.pth"))):
             runner = build_runner(backend, folder, epochs)
@@ -141,7 +149,7 @@ def test_averages_resume(hook, checkpoint_format, tmp_path):
             train(runner)
         return mmcv.runner.checkpoint._load_checkpoint(str(folder / "latest.pth"), "cpu")
 
-    stock, ours = both(NEWEST, tmp_path, job, checkpoint_format=checkpoint_format)
+    stock, ours = both(NEWEST, tmp_path, job, checkpoint_format=checkpoint_format, parameters=parameters)
     assert "ema_head_weight" in ours["state_dict"]
     assert_same_checkpoints(ours, stock)
 
@@ -154,7 +162,7 @@ def test_syncing_buffers_leaves_the_averages_pieces_alone(tmp_path):
         runner.register_hook(mmcv.runner.EMAHook(momentum=0.3), priority="HIGH")
         return train(runner).model.module.norm.running_mean
 
-    stock, ours = both(NEWEST, tmp_path, job)
+    stock, ours = both(NEWEST, tmp_path, job, parameters="local")
     torch.distributed.all_reduce(stock)
     assert_close(ours, stock / world())
     ours, stock = (read(tmp_path / name / "latest.pth")["state_dict"] for name in ("ours", "stock"))
@@ -237,9 +245,6 @@ class SavesBehindBarrier(Hook):
 def test_what_cannot_be_right_with_local_parameters_is_refused_on_every_rank_before_the_first_step(tmp_path):
     cases = [
         ([Averages()], {}, "would mix the pieces"),
-        ([SavesBehindBarrier()], {}, "wait at a barrier"),
-        ([mmcv.runner.EvalHook(loader())] * (rank() == 0), {}, "register these hooks on every rank"),
-        ([HOOKS.get("PaviLoggerHook")(add_graph_kwargs={"active": True})], {}, "add_graph"),
         ([mmcv.runner.Fp16OptimizerHook()], {"param_dtype": "bf16"}, "Remove the config's fp16"),
     ]
     for hooks, options, message in cases:
@@ -294,16 +299,43 @@ def test_code_that_needs_whole_parameters_needs_no_recognition(sharding_backend,
     assert_same_checkpoints(tmp_path / "ours/latest.pth", tmp_path / "stock/latest.pth")
 
 
+def errors_of(runner):
+    with torch.no_grad():
+        errors = runner.model.eval()(x=vectors(), target=vectors()[:, 0], return_loss=False)
+    runner.model.train()
+    return errors
+
+
 class Peeks(Hook):
     def after_train_epoch(self, runner):
         if runner.rank == 0:
-            runner.model(x=vectors(), target=vectors()[:, 0])
+            runner.meta.setdefault("errors", []).append(errors_of(runner))
+
+
+class Counts(Hook):
+    @master_only
+    def after_train_iter(self, runner):
+        runner.meta["count"] = runner.iter
+
+
+@on_ranks(3)
+def test_with_local_parameters_the_ranks_stand_by_in_any_hook_of_any_runner(tmp_path):
+    def job(backend, folder):
+        runner = build_runner(backend, folder, cls=OwnHookCalls, broadcast_buffers=False)
+        runner.register_hook(mmcv.runner.EMAHook(momentum=0.3), priority="HIGH")
+        runner.register_custom_hooks([Peeks(), SavesBehindBarrier(), *[Counts()] * (rank() == 0)])
+        return [train(runner).meta.get(key, 0) for key in ("errors", "count")]
+
+    assert_close(*both(NEWEST, tmp_path, job, parameters="local"))
+    assert_same_checkpoints(tmp_path / "ours/latest.pth", tmp_path / "stock/latest.pth")
 
 
 @on_ranks(2)
-def test_with_local_parameters_a_branch_for_rank_0_fails_at_once_on_every_rank(tmp_path):
-    with installed(NEWEST, timeout=1000, parameters="local"):
+def test_with_local_parameters_a_hook_that_one_rank_has_cannot_use_the_model(tmp_path):
+    with installed(NEWEST, parameters="local"):
         runner = build_runner(NEWEST, tmp_path)
-        runner.register_hook(Peeks())
-        with pytest.raises(ShardingError, match="@master_only"):
-            train(runner)
+        runner.register_custom_hooks([Peeks()] * (rank() == 0))
+        runner.call_hook("before_run")
+        if rank() == 0:
+            with pytest.raises(ShardingError, match="Register the hook on every rank"):
+                runner.hooks[[type(hook) for hook in runner.hooks].index(Peeks)].after_train_epoch(runner)

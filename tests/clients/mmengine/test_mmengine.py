@@ -160,6 +160,17 @@ def test_each_run_replaces_the_average_of_the_one_before(tmp_path):
     assert len(extras_of(sharded_state_of(runner.model)).averages) == 1
 
 
+@on_ranks(2)
+def test_with_local_parameters_a_rank_may_have_no_batch_to_validate(tmp_path):
+    results = []
+    for backend in None, NEWEST:
+        with installed(backend, parameters="local"):
+            changes = {"model": seeded(Regressor), "val_dataloader": loader(1), "default_hooks": {}}
+            results.append(build_runner(backend, tmp_path, **changes).val())
+    assert results[0]
+    assert_close(*results)
+
+
 def test_it_initialises_trains_validates_and_resumes_on_another_backend(backend, replicated, tmp_path):
     folder, expected = replicated
     (tmp_path / "stock").symlink_to(folder)
@@ -178,17 +189,23 @@ def test_it_initialises_trains_validates_and_resumes_on_another_backend(backend,
 def test_a_run_moves_between_stock_mmengine_rank_counts_and_formats(tmp_path):
     average = {"type": "EMAHook", "momentum": 0.3, "update_buffers": True, "begin_iter": 3}
 
-    def leg(epochs, backend, checkpoint_format):
+    def leg(epochs, backend, checkpoint_format, parameters):
         for name, chosen in (("stock", None), ("ours", backend)):
-            with installed(chosen, checkpoint_format=checkpoint_format):
+            with installed(chosen, checkpoint_format=checkpoint_format, parameters=parameters):
                 train(build_runner(chosen, tmp_path / name, epochs, resume=True, custom_hooks=[dict(average)]))
 
-    legs = [(None, 1, "stock"), (NEWEST, 3, "sharded"), ("fairscale", 2, "stock"), (None, 1, "stock")]
+    legs = [
+        (None, 1, "stock"),
+        (NEWEST, 3, "sharded"),
+        ("fsdp1", 2, "sharded"),
+        ("fairscale", 2, "stock"),
+        (None, 1, "stock"),
+    ]
     for epochs, (backend, ranks, checkpoint_format) in enumerate(legs, 1):
-        run_on_ranks(ranks, leg, epochs, backend, checkpoint_format)
+        run_on_ranks(ranks, leg, epochs, backend, checkpoint_format, "local" if epochs % 2 else "global")
         assert saved_in(tmp_path / "ours") == saved_in(tmp_path / "stock")
         assert (tmp_path / f"ours/epoch_{epochs}.pth").is_dir() == (checkpoint_format == "sharded")
-    assert_same_checkpoints(tmp_path, "epoch_4.pth")
+    assert_same_checkpoints(tmp_path, "epoch_5.pth")
 
 
 #: With a dynamic scale, the first steps overflow.
@@ -309,13 +326,56 @@ def test_a_model_from_the_meta_device_keeps_the_weights_that_init_gave_it(tmp_pa
     assert not model.module.is_init
 
 
+class Convolves(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(Block(), Block())
+        self.stem = nn.Sequential(nn.Conv1d(1, 1, 1), nn.BatchNorm1d(1))
+
+    def train(self, mode=True):
+        super().train(mode).stem.eval()
+        return self
+
+    def forward(self, x, mode):
+        return super().forward(self.stem(x[:, None])[:, 0], mode)
+
+
+@pytest.mark.skipif(TORCH < (2, 1), reason="mmengine needs a newer torch for these settings")
+@pytest.mark.parametrize("cfg", [{"compile": {"backend": "eager"}}, {"efficient_conv_bn_eval": ["stem"]}], ids=str)
+@on_ranks(2)
+def test_settings_that_trace_the_model(cfg, tmp_path):
+    for name, backend in ("stock", None), ("ours", NEWEST):
+        with installed(backend):
+            train(build_runner(backend, tmp_path / name, 1, cfg, model=seeded(Convolves), custom_hooks=None))
+    assert_same_checkpoints(tmp_path, "epoch_1.pth")
+
+
+@on_ranks(2)
+def test_the_flexible_runner_trains_and_resumes(tmp_path):
+    for name, backend in ("stock", None), ("ours", NEWEST):
+        for epochs in 1, 2:
+            with installed(backend):
+                runner = FlexibleRunner(
+                    seeded(Regressor),
+                    work_dir=str(tmp_path / name),
+                    **{"train_dataloader": loader(16), "train_cfg": {"by_epoch": True, "max_epochs": epochs}},
+                    optim_wrapper={"optimizer": {"type": "SGD", "lr": 0.05, "momentum": 0.5}},
+                    param_scheduler={"type": "MultiStepLR", "milestones": [1]},
+                    strategy={"type": "DDPStrategy", "model_wrapper": None if backend else {"type": "StockDDP"}},
+                    **{"launcher": "pytorch", "randomness": {"seed": 0}, "log_level": "ERROR", "resume": True},
+                    experiment_name=f"{name}{epochs}",
+                )
+                assert isinstance(train(runner).model, ShardedModel) == bool(backend)
+    ours, stock = (read(tmp_path / name / "epoch_2.pth") for name in ("ours", "stock"))
+    assert_close({f"module.{name}": value for name, value in ours["state_dict"].items()}, dict(stock["state_dict"]))
+    assert_close(ours["optimizer"]["state"], stock["optimizer"]["state"])
+
+
 @on_ranks(2)
 def test_refusals_and_uninstall(tmp_path):
     with installed(NEWEST, parameters="local"):
         with pytest.raises(ShardingError, match="pass compile=True"):
             build_runner(NEWEST, tmp_path, cfg={"compile": True}).train()
-        with pytest.raises(ShardingError, match="Rank 1 has no val batch"):
-            build_runner(NEWEST, tmp_path, val_dataloader=loader(1)).val()
         with pytest.raises(ShardingError, match="Use mmengine's Runner"):
             FlexibleRunner(
                 Regressor(),

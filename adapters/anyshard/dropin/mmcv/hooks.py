@@ -7,70 +7,37 @@ import functools
 from typing import Any, Callable
 
 import torch
-from mmcv.runner import EvalHook, Fp16OptimizerHook, Hook, hooks
+from mmcv.runner import EvalHook, Fp16OptimizerHook, Hook
 
-from anyshard import guesses
 from anyshard.dropin.mmcv import averages
-from anyshard.dropin.openmmlab.guards import Finder, guard
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.errors import ShardingError
 from anyshard.state import sharded_states_in
 from anyshard.training.scaler import GradScaler
 
-_IS_FITTED = "_anyshard_is_fitted"
-_ALWAYS = ("_save_checkpoint", "_do_evaluate")
-_STAGES = (*Hook.stages, "before_epoch", "after_epoch", "before_iter", "after_iter")
 
-
-def is_known(cls: type) -> bool:
-    """What mmcv's own classes do on rank 0 alone is within `_ALWAYS`, or never touches the weights."""
-    return guesses.is_defined_in(cls, "mmcv.runner") and cls is not hooks.DvcliveLoggerHook
-
-
-def fit(runner: Any, find: Finder, hook: Any) -> bool:
-    """True if the hook now needs the other ranks."""
-    _refuse_exporters(hook)
-    _fit_to_any_parameters(runner, hook)
-    if isinstance(hook, EvalHook):
-        hook._do_evaluate = functools.partial(_evaluate, hook, hook._do_evaluate)
-    before_run = hook.before_run
-
-    def start(runner: Any) -> None:
-        before_run(runner)
-        for sharded in sharded_states_in(runner.model):
-            averages.fit(hook, sharded)
-
-    hook.before_run = start
-    return guard(hook, _STAGES, is_known, find, _ALWAYS)
-
-
-def fit_to_global_parameters(runner: Any) -> None:
-    for hook in runner.hooks:
-        if _IS_FITTED not in vars(hook):
-            vars(hook)[_IS_FITTED] = True
-            _fit_to_any_parameters(runner, hook)
-
-
-def _fit_to_any_parameters(runner: Any, hook: Any) -> None:
+def fit(runner: Any, hook: Any, is_local: bool) -> None:
     if isinstance(hook, Fp16OptimizerHook):
         _fit_fp16(hook, runner)
     if isinstance(hook, EvalHook) and runner.rank != 0:  # the hook for one process would save on each
         hook._save_ckpt = lambda *args, **kwargs: None
+    if isinstance(hook, EvalHook) and is_local:
+        hook._do_evaluate = functools.partial(_evaluate, hook, hook._do_evaluate)
+    if isinstance(hook, Hook) and is_local:
+        before_run = hook.before_run
 
+        def start(runner: Any) -> None:
+            before_run(runner)
+            for sharded in sharded_states_in(runner.model):
+                averages.fit(hook, sharded)
 
-def _refuse_exporters(hook: Any) -> None:
-    for cls, setting in ((hooks.MlflowLoggerHook, "log_model"), (hooks.PaviLoggerHook, "add_graph")):
-        if isinstance(hook, cls) and getattr(hook, setting, False):
-            raise ShardingError(
-                f"{type(hook).__name__} would export the model object, which is sharded. Turn off its {setting}, and "
-                "export a model that you load from a checkpoint."
-            )
+        hook.before_run = start
 
 
 def _evaluate(hook: Any, evaluate: Callable[[Any], None], runner: Any) -> None:
     """Ranks with different numbers of batches cannot gather unit by unit, so they gather everything first."""
     states = sharded_states_in(runner.model)
-    counts = [] if Standby.acting() else states[0].topology.roll_call.exchange("Evaluation", len(hook.dataloader))
+    counts = [] if Standby.acting else states[0].topology.roll_call.exchange("Evaluation", len(hook.dataloader))
     with contextlib.ExitStack() as stack:
         for sharded in states if len(set(counts)) > 1 else ():
             stack.enter_context(sharded.summon("Evaluation", writes_back=False)).open_all()

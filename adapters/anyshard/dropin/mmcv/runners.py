@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import shutil
 import sys
@@ -12,8 +13,7 @@ from typing import Any
 
 from anyshard.dropin.mmcv import averages
 from anyshard.dropin.openmmlab import optimizers, reading, writing
-from anyshard.dropin.openmmlab.guards import fit_runner
-from anyshard.dropin.openmmlab.saver import has_global_parameters
+from anyshard.dropin.openmmlab.guards import Guards
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.dropin.openmmlab.unused import as_in_graph
 from anyshard.patching import Function, Patches
@@ -54,18 +54,27 @@ def _by_key(optimizer: Any) -> dict[str, Any]:
     return by_key
 
 
-def _standby_of(runner: Any) -> Any:
-    return Standby.of(runner.model, _by_key(runner.optimizer))
+def _standby_of(runner: Any) -> Standby:
+    return Standby(runner.model, _by_key(runner.optimizer))
 
 
-def _call_hook(stock: Function, runner: Any, fn_name: str) -> None:
+def support_own_hook_calls(runner: Any = None) -> None:
+    """A code base's runner may call its hooks without the stock method."""
+    runner = runner or importlib.import_module("mmcv.runner").BaseRunner
+    if "call_hook" in vars(runner) and not hasattr(runner.call_hook, "__wrapped__"):
+        PATCHES.wrap(runner, "call_hook", _call_hook)
+    for subclass in runner.__subclasses__():
+        support_own_hook_calls(subclass)
+
+
+def _call_hook(stock: Function, runner: Any, fn_name: str, *args: Any, **kwargs: Any) -> Any:
+    from mmcv.runner import Hook, master_only
+
     from anyshard.dropin.mmcv import hooks
 
-    find = functools.partial(_standby_of, runner)
-    if fn_name == "before_run" and has_global_parameters(runner.model):
-        hooks.fit_to_global_parameters(runner)
-    fit_runner(runner, fn_name, find, hooks.is_known, functools.partial(hooks.fit, runner, find))
-    stock(runner, fn_name)
+    guards = Guards(functools.partial(_standby_of, runner), "mmcv.runner", Hook, master_only)
+    guards.fit(runner, fn_name, functools.partial(hooks.fit, runner))
+    return stock(runner, fn_name, *args, **kwargs)
 
 
 def _load_checkpoint(stock: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,8 +97,7 @@ def _resume_by_iteration(
 
 def _save_from_runner(stock: Function, runner: Any, *args: Any, **kwargs: Any) -> None:
     """Also where every rank calls this, only the first may write and link."""
-    standby, save = _standby_of(runner), functools.partial(stock, runner, *args, **kwargs)
-    return save() if standby is None else standby.solo(save)  # type: ignore[no-any-return]
+    _standby_of(runner).save(functools.partial(stock, runner, *args, **kwargs))
 
 
 def _save_checkpoint(
@@ -100,12 +108,11 @@ def _save_checkpoint(
     from mmcv.runner.checkpoint import get_state_dict, weights_to_cpu
 
     by_key = _by_key(optimizer)
-    standby = Standby.of(model, by_key)
     is_on_disk = writing.is_local(filename) and (file_client_args or {}).get("backend", "disk") == "disk"
 
     def save() -> None:
         if not is_on_disk or not isinstance(meta, (dict, type(None))):
-            writing.refuse_remote_folder(standby, filename)
+            writing.refuse_remote_folder(filename)
             return stock(model, filename, optimizer, writing.plain(meta, "meta"), file_client_args)  # type: ignore[no-any-return]
         facts = {**(meta or {}), "mmcv_version": __version__, "time": time.asctime()}
         if (classes := getattr(model.module if is_module_wrapper(model) else model, "CLASSES", None)) is not None:
@@ -116,10 +123,7 @@ def _save_checkpoint(
             checkpoint["optimizer"] = states if isinstance(optimizer, dict) else states[""]
         writing.write(checkpoint, filename)
 
-    if standby is None:
-        save()
-    else:
-        standby.solo(save, is_saving=True)
+    Standby(model, by_key).save(save)
 
 
 def _remove(stock: Function, backend: Any, filepath: Any) -> None:

@@ -16,7 +16,6 @@ from anyshard.backends import registry
 from anyshard.config import ShardConfig
 from anyshard.dropin.mmcv import averages, runners
 from anyshard.dropin.mmcv.scatter import scatter
-from anyshard.dropin.openmmlab.extras import like_the_originals
 from anyshard.dropin.openmmlab.wrapper import Wrapper
 from anyshard.errors import ShardingError, did_you_mean
 from anyshard.model import ShardedModel
@@ -37,6 +36,7 @@ class MMShardedModel(Wrapper):
         if sharded_state_of(self).config.parameters == "local":
             averages.expect(sharded_state_of(self))
         runners.support()
+        runners.support_own_hook_calls()
 
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Sequence[Any] | None = None) -> tuple[Any, Any]:
         """The arguments and the keywords for each device, of which there is one. The id -1 is the CPU."""
@@ -119,6 +119,7 @@ class FSDP2Wrapper(MMShardedModel):
         for inner in set(module.modules()) - sharded:
             vars(inner)[KEEPS_PRECISION] = True
         options = {
+            "parameters": "global",
             "units": units,
             "roots": roots,
             "exclude": whole,
@@ -127,7 +128,7 @@ class FSDP2Wrapper(MMShardedModel):
             "cast_inputs": "units",
             "broadcast_buffers": False,
         }
-        super().__init__(module, **like_the_originals({**options, **_translated(fully_shard_options)}))
+        super().__init__(module, **{**options, **_translated(fully_shard_options)})
         if fully_shard_options.get("reshard_after_forward") is False:
             self._keep_gathered([module.get_submodule(unit.name) for unit in self.plan.units])
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from anyshard.dropin.openmmlab.extras import split_options
 from anyshard.dropin.openmmlab.launching import join_torchrun
 from anyshard.dropin.openmmlab.wrapper import ddp_keywords, take_over
 from anyshard.errors import ShardingError
@@ -15,9 +16,8 @@ from anyshard.patching import Patches
 def replace(patches: Patches, options: Mapping[str, Any]) -> None:
     patches.after_import("mmengine.model", functools.partial(_replace_wrappers, patches, options))
     patches.after_import("mmengine.dist.utils", lambda m: patches.wrap(m, "_init_dist_pytorch", join_torchrun))
-    patches.after_import(
-        "mmengine._strategy.distributed", lambda m: patches.wrap(m.DDPStrategy, "_wrap_model", _refuse)
-    )
+    if options.get("parameters") == "local" or split_options(options)[0] == "sharded":
+        patches.after_import("mmengine._strategy", lambda m: patches.wrap(m.DDPStrategy, "_wrap_model", _refuse))
 
 
 def _replace_wrappers(patches: Patches, options: Mapping[str, Any], models: Any) -> None:
@@ -38,6 +38,6 @@ def _replace_wrappers(patches: Patches, options: Mapping[str, Any], models: Any)
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise ShardingError(
-        "FlexibleRunner saves through its strategy, which would keep only rank 0's pieces of a sharded model. "
-        "Use mmengine's Runner."
+        "FlexibleRunner saves through its strategy, which needs parameters='global' and checkpoint_format='stock'. "
+        "Use mmengine's Runner, or drop those options."
     )

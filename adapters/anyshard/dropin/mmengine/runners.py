@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 
-from anyshard import guesses
 from anyshard.checkpoint.foreign.records import CLASS
 from anyshard.dropin.mmengine.averages import start_averaging
 from anyshard.dropin.openmmlab import optimizers, reading, writing
-from anyshard.dropin.openmmlab.guards import Finder, fit_runner, guard
-from anyshard.dropin.openmmlab.saver import Saver, has_global_parameters
+from anyshard.dropin.openmmlab.guards import Guards
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.dropin.openmmlab.unused import as_in_graph
 from anyshard.errors import ShardingError
@@ -22,10 +20,9 @@ from anyshard.patching import Function, Patches
 from anyshard.state import broadcast_buffers, sharded_states_in
 
 PATCHES = Patches()
-_SHORTFALL = "_anyshard_shortfall"
 _HISTORY = ("_log_history", "_count_history")
 _REFUSED_SETTINGS = {
-    "compile": "would compile across the gathering of weights. Remove it, and pass compile=True to anyshard",
+    "compile": "would compile code that sees pieces. Remove it, and pass compile=True to anyshard",
     "efficient_conv_bn_eval": "traces modules whose weights are sharded by then. Remove it",
 }
 
@@ -59,8 +56,8 @@ def _by_key(optim_wrapper: Any) -> dict[str, Any]:
     return by_key
 
 
-def _standby_of(runner: Any) -> Any:
-    return Standby.of(runner.model, _by_key(runner.optim_wrapper))
+def _standby_of(runner: Any) -> Standby:
+    return Standby(runner.model, _by_key(runner.optim_wrapper))
 
 
 def _build_optim_wrapper(stock: Function, runner: Any, optim_wrapper: Any) -> Any:
@@ -70,60 +67,43 @@ def _build_optim_wrapper(stock: Function, runner: Any, optim_wrapper: Any) -> An
 
 
 def _call_hook(stock: Function, runner: Any, fn_name: str, **kwargs: Any) -> None:
+    from mmengine.dist import master_only
+    from mmengine.hooks import Hook
+
     if fn_name == "before_run":
         _refuse_settings(runner)
-    find = functools.partial(_standby_of, runner)
-    fit_runner(runner, fn_name, find, _is_known, functools.partial(_fit_hook, find))
+    Guards(functools.partial(_standby_of, runner), "mmengine", Hook, master_only).fit(runner, fn_name, _fit_hook)
     stock(runner, fn_name, **kwargs)
-    if fn_name in ("before_val_epoch", "before_test_epoch") and not has_global_parameters(runner.model):
-        _count_batches(runner, fn_name.split("_")[1])
-    elif fn_name in ("after_val_iter", "after_test_iter") and vars(runner).get(_SHORTFALL):
-        _keep_up(runner, fn_name.split("_")[1], kwargs["batch_idx"], kwargs["data_batch"])
+    if fn_name in ("before_val_epoch", "before_test_epoch") and (standby := _standby_of(runner)).local:
+        _stand_by_after_last_batch(standby, getattr(runner, f"{fn_name.split('_')[1]}_loop"))
 
 
-def _is_known(cls: type) -> bool:
-    """mmengine's own classes use the weights on rank 0 alone only within `Runner.save_checkpoint`."""
-    return guesses.is_defined_in(cls, "mmengine.hooks", "mmengine.runner")
+def _stand_by_after_last_batch(standby: Standby, loop: Any) -> None:
+    """With local parameters, for the ranks that have more batches."""
+    counts = standby.states[0].topology.roll_call.exchange("Evaluation", len(loop.dataloader))
+    if min(counts) < max(counts):
+        Standby.watching.append(standby)
+
+        def evaluate(size: int) -> Any:
+            del loop.evaluator.evaluate
+            standby.wait()
+            Standby.watching.pop()
+            return loop.evaluator.evaluate(size)
+
+        loop.evaluator.evaluate = evaluate
 
 
-def _fit_hook(find: Finder, hook: Any) -> bool:
-    from mmengine.hooks import EMAHook, Hook, NaiveVisualizationHook
+def _fit_hook(hook: Any, is_local: bool) -> None:
+    from mmengine.hooks import EMAHook
 
-    if isinstance(hook, NaiveVisualizationHook):
-        raise ShardingError(f"{type(hook).__name__} would trace the sharded model on rank 0 alone. Remove it.")
-    if isinstance(hook, EMAHook):
+    if isinstance(hook, EMAHook) and is_local:
         hook.before_run = functools.partial(start_averaging, hook, hook.before_run)
-    # Saving calls its hooks on rank 0 alone, and the others stand by already.
-    return guard(hook, set(Hook.stages) - {"before_save_checkpoint"}, _is_known, find)
 
 
 def _refuse_settings(runner: Any) -> None:
     for setting, problem in _REFUSED_SETTINGS.items():
-        if runner.cfg.get(setting) not in (None, False) and sharded_states_in(runner.model):
-            raise ShardingError(f"The config's {setting} setting {problem}.")
-
-
-def _count_batches(runner: Any, mode: str) -> None:
-    for sharded in sharded_states_in(runner.model)[:1]:
-        count = len(getattr(runner, f"{mode}_dataloader"))
-        counts = sharded.topology.roll_call.exchange(f"The {mode} loop", count)
-        if min(counts) == 0 < max(counts):
-            raise ShardingError(
-                f"Rank {counts.index(0)} has no {mode} batch, but must run the model with the others, since it holds "
-                "a part of the weights. Set round_up=True on that sampler."
-            )
-        vars(runner)[_SHORTFALL] = max(counts) - count
-
-
-def _keep_up(runner: Any, mode: str, index: int, batch: Any) -> None:
-    """A rank with fewer batches repeats its last one and drops the results, since the others need its shards."""
-    from mmengine.runner import autocast
-
-    loop = getattr(runner, f"{mode}_loop")
-    if index + 1 == len(loop.dataloader):
-        with torch.no_grad(), autocast(enabled=getattr(loop, "fp16", False)):
-            for _ in range(vars(runner).pop(_SHORTFALL)):
-                getattr(runner.model, f"{mode}_step")(batch)
+        if runner.cfg.get(setting) not in (None, False) and _standby_of(runner).local:
+            raise ShardingError(f"The config's {setting} setting {problem}. Or pass parameters='global'.")
 
 
 def _init_weights(stock: Function, runner: Any) -> None:
@@ -144,15 +124,13 @@ def _init_weights(stock: Function, runner: Any) -> None:
 
 
 def _save(stock: Function, runner: Any, *args: Any, **kwargs: Any) -> None:
-    standby, save = _standby_of(runner), functools.partial(stock, runner, *args, **kwargs)
-    return save() if standby is None else standby.solo(save, is_saving=True)  # type: ignore[no-any-return]
+    _standby_of(runner).save(functools.partial(stock, runner, *args, **kwargs))
 
 
 def _write(
     stock: Function, checkpoint: Any, filename: str, file_client_args: Any = None, backend_args: Any = None
 ) -> Any:
-    standby = Standby.acting()
-    if standby is None and not Saver.is_running:
+    if not Standby.acting:
         return stock(checkpoint, filename, file_client_args, backend_args)
     if "message_hub" in checkpoint:
         messages = checkpoint["message_hub"]
@@ -161,7 +139,7 @@ def _write(
     backend = (file_client_args or backend_args or {}).get("backend", "local")
     if writing.is_local(filename) and backend in ("local", "disk"):
         return writing.write(checkpoint, filename)
-    writing.refuse_remote_folder(standby, filename)
+    writing.refuse_remote_folder(filename)
     return stock(writing.plain(checkpoint, "checkpoint"), filename, file_client_args, backend_args)
 
 

@@ -34,10 +34,10 @@ class MMShardedModel(Wrapper):
         return self._enter(ShardedModel.__getattr__(self, "train_step"), data, optim_wrapper)
 
     def val_step(self, data: Any) -> Any:
-        return ShardedModel.__getattr__(self, "val_step")(data)
+        return self._run(ShardedModel.__getattr__(self, "val_step"), data)
 
     def test_step(self, data: Any) -> Any:
-        return ShardedModel.__getattr__(self, "test_step")(data)
+        return self._run(ShardedModel.__getattr__(self, "test_step"), data)
 
 
 class InPlaceOfDDP(MMShardedModel):

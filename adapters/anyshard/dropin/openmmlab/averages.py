@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard.dropin.openmmlab.extras import Averages, extras_of
-from anyshard.dropin.openmmlab.split_tensors import SplitTensors
+from anyshard.dropin.openmmlab.extras import extras_of
 from anyshard.dropin.openmmlab.standby import Standby
-from anyshard.state import ShardedState
+from anyshard.state import Averages, ShardedState
 
 
 def keep_whole_in_state_dict(
@@ -20,15 +19,12 @@ def keep_whole_in_state_dict(
 
     def make_whole(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         names = [name for name in averages() if prefix + path + name in state]
-        if not names:
-            return
-        standby = Standby.acting()
-        tensors = standby.tensors if standby else SplitTensors([sharded], {})
-        if standby is None:
-            tensors.roll_call.meet("state_dict()")
-        number = tensors.averages_number(averages)
-        wholes = (standby.fetch if standby else tensors.gather)([["average", number, name] for name in names], "cpu")
-        state.update({prefix + path + name: whole for name, whole in zip(names, wholes)})
+        if names and Standby.acting:
+            state.update({prefix + path + name: Standby.acting.loan[averages, name] for name in names})
+        elif names:
+            sharded.topology.roll_call.meet("state_dict()")
+            parts = averages()
+            state.update({prefix + path + name: parts[name][0].gather(parts[name][1]).cpu() for name in names})
 
     def cut(state: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name, (param, part) in averages().items():

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError, brief, did_you_mean
-from anyshard.state import ShardedParam, ShardedState
+from anyshard.state import Averages, ShardedState
 
 _FORMATS = ("stock", "sharded")
-
-#: Tensors that are split as weights are, such as moving averages, by their keys in a state dict.
-Averages = Callable[[], Mapping[str, "tuple[ShardedParam, torch.Tensor]"]]
 
 
 @dataclasses.dataclass
@@ -37,15 +34,8 @@ def split_options(options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
             f"checkpoint_format={brief(spelled)} is not valid: it must be 'stock' or 'sharded'."
             + did_you_mean(spelled, _FORMATS)
         )
-    if ShardConfig(**rest).parameters == "global" and spelled.lower() == "sharded":
-        raise ShardingError("checkpoint_format='sharded' needs parameters='local'. Drop one of the two.")
+    ShardConfig(**rest)
     return spelled.lower(), rest
-
-
-def like_the_originals(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The wrappers that ours stand in for show whole parameters."""
-    is_sharded = str(options.get("checkpoint_format")).lower() == "sharded"
-    return {"parameters": "local" if is_sharded else "global", **options}
 
 
 def members_of(optimizer: Any) -> list[torch.Tensor]:

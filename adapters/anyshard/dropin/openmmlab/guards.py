@@ -1,91 +1,86 @@
-"""Finds the hooks that use the model on rank 0 alone, from the names in their code, and has the others stand by."""
+"""With local parameters, has the ranks stand by for each other in every hook that is not the library's own."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Collection, Iterator
+import re
 from typing import Any, Callable
 
-from anyshard import guesses
-from anyshard.dropin.openmmlab.standby import Standby
-from anyshard.errors import ShardingError
+import torch.distributed as dist
 
-Finder = Callable[[], "Standby | None"]
-Predicate = Callable[[type], bool]
+from anyshard import guesses
+from anyshard.dropin.openmmlab.standby import Standby, stand_by_before
+from anyshard.errors import ShardingError
+from anyshard.patching import Patches
 
 _START = "The start of the run"
-_HOOK_COUNT, _IS_GUARDED = "_anyshard_hook_count", "_anyshard_is_guarded"
+_HOOK_COUNT, _IS_FITTED = "_anyshard_hook_count", "_anyshard_is_fitted"
+# Within these, stock hooks use the weights on rank 0 alone.
+_ALWAYS = ("_save_checkpoint", "_do_evaluate")
+_STAGE = re.compile("_?(before|after)_")
 
 
-def _methods(owner: object, is_known: Predicate) -> Iterator[tuple[str, Any, set[str]]]:
-    for cls in type(owner).__mro__:
-        for name, function in () if is_known(cls) else vars(cls).items():
-            if inspect.isfunction(function) and hasattr(inspect.unwrap(function), "__code__"):
-                yield name, function, guesses.names_in(function)
+class Guards:
+    def __init__(self, find: Callable[[], Standby], package: str, base: Any, master_only: Any) -> None:
+        self._find, self._package, self._base = find, package, base
+        self._master_only = master_only(print).__code__
+
+    def fit(self, runner: Any, stage: str, fit_hook: Callable[[Any, bool], None]) -> None:
+        """Before each stage. It acts at the start of a run, and on new hooks. `fit_hook` hears if they are local."""
+        marks = vars(runner)
+        if (stage != "before_run" and len(runner.hooks) == marks.get(_HOOK_COUNT)) or Standby.acting:
+            return
+        marks[_HOOK_COUNT], standby = len(runner.hooks), self._find()
+        new = [each for each in (runner, *runner.hooks) if _IS_FITTED not in vars(each)] if standby.states else []
+        for each in new:
+            vars(each)[_IS_FITTED] = True
+        if not standby.local:
+            for hook in new:
+                fit_hook(hook, False)
+            return
+        _patch_barrier()
+        roll_call = standby.states[0].topology.roll_call
+        everyones = roll_call.exchange(_START, [type(each).__name__ for each in new])
+        with roll_call.together(_START):
+            _ = standby.ledger  # so that a missing network shows before the first save
+            for each in new:
+                fit_hook(each, True)
+                self._guard(each, each is not runner, all(type(each).__name__ in names for names in everyones))
+
+    def _guard(self, owner: Any, is_hook: bool, is_everywhere: bool) -> None:
+        cls = type(owner)
+        bases = [base for base in cls.__mro__ if not guesses.is_defined_in(base, self._package, "builtins", "abc")]
+        own = {name: each for base in reversed(bases) for name, each in vars(base).items() if inspect.isfunction(each)}
+        for name, function in own.items():
+            if averager := guesses.own_gradient_averaging(function):
+                raise ShardingError(
+                    f"{cls.__name__}.{name} averages gradients with {averager}, which would mix the pieces of "
+                    "different ranks. They are averaged already: remove that call, or pass parameters='global'."
+                )
+        stages = filter(_STAGE.match, dir(self._base)) if own and is_hook else ()
+        filled = {name for name in stages if getattr(cls, name) is not getattr(self._base, name)}
+        watched = filled | {name for name in _ALWAYS if hasattr(cls, name)}
+        for name in watched | own.keys():
+            is_alone = self._is_master_only(getattr(cls, name))
+            if is_alone or name in watched:
+                way = Standby.without_others if not is_everywhere else Standby.read if is_alone else Standby.watch
+                setattr(owner, name, self._guarded(getattr(owner, name), way))
+
+    def _is_master_only(self, function: Any) -> bool:
+        def is_it(each: Any) -> bool:
+            return getattr(each, "__code__", None) is self._master_only
+
+        return is_it(inspect.unwrap(function, stop=is_it))
+
+    def _guarded(self, method: Callable[..., Any], way: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            return way(self._find(), functools.partial(method, *args, **kwargs))
+
+        return guarded
 
 
-def fit_runner(runner: Any, stage: str, find: Finder, is_known: Predicate, fit_hook: Callable[[Any], bool]) -> None:
-    """Before each stage. It acts at the start of a run and on new hooks. `fit_hook` returns what `guard` does."""
-    marks = vars(runner)
-    if (stage != "before_run" and len(runner.hooks) == marks.get(_HOOK_COUNT)) or Standby.acting():
-        return
-    marks[_HOOK_COUNT] = len(runner.hooks)
-    if not isinstance(standby := find(), Standby):
-        return
-    roll_call = standby.tensors.roll_call
-    with roll_call.together(_START):
-        if _IS_GUARDED not in marks:
-            marks[_IS_GUARDED] = guard(runner, (), is_known, find)
-        for hook in runner.hooks:
-            if _IS_GUARDED not in vars(hook):
-                vars(hook)[_IS_GUARDED] = fit_hook(hook)
-    everyone = roll_call.exchange(_START, [type(hook).__name__ for hook in runner.hooks if vars(hook)[_IS_GUARDED]])
-    for rank, theirs in enumerate(everyone):
-        if theirs != everyone[0]:
-            raise ShardingError(
-                f"The hooks that use the model differ: rank 0 has {everyone[0]}, and rank {rank} has {theirs}. Each "
-                "rank holds a part of the weights, so register these hooks on every rank."
-            )
-
-
-def guard(owner: Any, stages: Collection[str], is_known: Predicate, find: Finder, always: Collection[str] = ()) -> bool:
-    """Guard a hook or a runner, less what its known classes define. True if it may now wait for other ranks.
-
-    `stages` and `always` are methods that run on every rank. The second kind is guarded whatever it mentions.
-    """
-    methods = list(_methods(owner, is_known))
-    for name, function, names in methods:
-        _check(f"{type(owner).__name__}.{name}", function, names)
-    mentioned = {name for _, _, names in methods for name in names}
-    # Guarding costs a roll call, and most methods that are for rank 0 only never touch the model.
-    own = {name for name, _, _ in methods} if guesses.uses_model(mentioned) else set()
-    guarded = {name for name in always if hasattr(owner, name)}
-    alone = {name for name in own | guarded if guesses.is_master_only(getattr(type(owner), name))}
-    if guesses.may_branch_on_rank(mentioned) or alone & own:
-        guarded |= own.intersection(stages)
-    for name in alone | guarded:
-        setattr(owner, name, _guarded(getattr(owner, name), find, name in alone))
-    return bool(alone | guarded)
-
-
-def _guarded(method: Callable[..., Any], find: Finder, is_alone: bool) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        standby, work = find(), functools.partial(method, *args, **kwargs)
-        return work() if standby is None else standby.solo(work) if is_alone else standby.watch(work)
-
-    return guarded
-
-
-def _check(label: str, function: Any, names: set[str]) -> None:
-    if guesses.saves_while_others_wait(names):
-        raise ShardingError(
-            f"{label} saves on rank 0 while the other ranks wait at a barrier, but they hold most of the sharded "
-            "model. Call save_checkpoint on every rank: only rank 0 writes, and the others wait for it."
-        )
-    if name := guesses.own_gradient_averaging(function):
-        raise ShardingError(
-            f"{label} averages gradients with {name}, which would mix the pieces of different ranks. A sharded "
-            "model's gradients are averaged already: remove that call, or use mmcv's OptimizerHook."
-        )
+@functools.cache
+def _patch_barrier() -> None:
+    Patches().wrap(dist.distributed_c10d, "barrier", stand_by_before)

@@ -40,9 +40,12 @@ class Unread(torch.Tensor):
                 return cls.of(first._stored, (first._stored.numel,))
             if name == "__getitem__" and first.ndim == 1 and isinstance(args[1], slice) and args[1].step is None:
                 start, stop, _ = args[1].indices(first._stored.numel)
-                return first._stored.read(start, max(start, stop))
+                return first.read_range(start, max(start, stop))
         args, kwargs = map_leaves((tuple(args), kwargs), lambda leaf: leaf._whole() if isinstance(leaf, cls) else leaf)
         return func(*args, **kwargs)
+
+    def read_range(self, start: int, stop: int) -> torch.Tensor:
+        return self._stored.read(start, stop) if self._read is None else self._read.view(-1)[start:stop]
 
     def _whole(self) -> torch.Tensor:
         if self._read is None:

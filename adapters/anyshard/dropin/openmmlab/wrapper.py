@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from anyshard import guesses
 from anyshard.config import ShardConfig
 from anyshard.dropin.openmmlab.averages import split_tensors
-from anyshard.dropin.openmmlab.extras import extras_of, like_the_originals, split_options
+from anyshard.dropin.openmmlab.extras import extras_of, split_options
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
@@ -78,11 +78,15 @@ class Wrapper(ShardedModel):
         return None if self.output_device is None else [self.output_device]
 
     def _enter(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._run(self._with_same_buffers, function, *args, **kwargs)
+
+    def _run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        work = functools.partial(function, *args, **kwargs)
+        return work() if sharded_state_of(self).summoned else Standby.run_model(work)
+
+    def _with_same_buffers(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Like DDP, start from rank 0's buffers after each call that trained."""
         sharded = sharded_state_of(self)
-        if Standby.current is not None and sharded.summoned is None:
-            # In a hook that may branch on the rank, the others may be standing by instead.
-            sharded.topology.roll_call.meet("the model")
         if self.broadcast_buffers and sharded.summoned is None and sharded.topology.everyone.size > 1:
             if self._buffers_may_differ:
                 self._broadcast_buffers()
@@ -144,6 +148,6 @@ def take_over(
             nn.Module.__init__(self)
         else:
             self.__class__ = sharded(self.__class__)
-            ours.__init__(self, **like_the_originals({**keywords(*args, **kwargs), **options}))
+            ours.__init__(self, **{"parameters": "global", **keywords(*args, **kwargs), **options})
 
     patches.wrap(stock, "__init__", construct)

@@ -37,8 +37,8 @@ def is_folder(path: object) -> bool:
     return os.path.isfile(os.path.join(str(path), MANIFEST))
 
 
-def refuse_remote_folder(standby: Standby | None, filename: object) -> None:
-    if standby is not None and standby.writes_folder:
+def refuse_remote_folder(filename: object) -> None:
+    if Standby.acting and Standby.acting.writes_folder:
         raise ShardingError(
             f"checkpoint_format='sharded' needs a folder that all ranks share, and {str(filename)!r} goes through a "
             "file client. Save to a local path, or use checkpoint_format='stock'."
@@ -46,16 +46,15 @@ def refuse_remote_folder(standby: Standby | None, filename: object) -> None:
 
 
 def write(checkpoint: dict[str, Any], filename: str | os.PathLike[str]) -> None:
-    path, standby = Path(filename).expanduser(), Standby.acting()
+    path, standby = Path(filename).expanduser(), Standby.acting
     path.parent.mkdir(parents=True, exist_ok=True)
-    checkpoint = plain(checkpoint, "checkpoint")
     # Hidden, and with another suffix, so that no search for the latest checkpoint finds it.
     draft = path.absolute().with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         if standby is not None and standby.writes_folder:
-            write_folder(standby, checkpoint, path if is_folder(path) else draft)
+            write_folder(standby, plain(checkpoint, "checkpoint", gathers=False), path if is_folder(path) else draft)
         else:
-            _save(checkpoint, draft)
+            _save(plain(checkpoint, "checkpoint"), draft)
         if draft.exists():
             _replace(path, draft)
     finally:
@@ -98,12 +97,12 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def plain(value: Any, where: str, parents: tuple[int, ...] = ()) -> Any:
+def plain(value: Any, where: str, gathers: bool = True, parents: tuple[int, ...] = ()) -> Any:
     """The same data in types that `weights_only=True` reads. NumPy arrays stay, since scripts compute with them."""
     numpy = sys.modules["numpy"]
     if isinstance(value, numpy.generic):
         return value.item()
-    if isinstance(value, GlobalTensor):
+    if isinstance(value, GlobalTensor) and gathers:
         return value_of(value, "Saving a checkpoint").to("cpu", copy=True)
     if value is None or isinstance(value, (torch.Tensor, torch.dtype, numpy.ndarray)):
         return value
@@ -115,7 +114,7 @@ def plain(value: Any, where: str, parents: tuple[int, ...] = ()) -> Any:
         return {CLASS: class_path(type(value))}
 
     def inner(item: Any, key: object) -> Any:
-        return plain(item, f"{where}[{key!r}]", (*parents, id(value)))
+        return plain(item, f"{where}[{key!r}]", gathers, (*parents, id(value)))
 
     if isinstance(value, Mapping):
         kind = next((kind for kind in (collections.OrderedDict, collections.Counter) if isinstance(value, kind)), dict)

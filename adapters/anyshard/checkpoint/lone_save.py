@@ -1,0 +1,97 @@
+"""A save in our format that one rank makes alone. The others write their own ranges, on the side channel's thread."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from anyshard.checkpoint import values, writer
+from anyshard.config import class_path
+from anyshard.state import find_param, parameters_of
+from anyshard.tensors.storage import GlobalStorage
+from anyshard.tensors.tensor import storage_behind
+from anyshard.tensors.whole import value_of
+
+
+class _Place(NamedTuple):
+    """Of a tensor in the manifest. A model's own has no optimizer and no field."""
+
+    optimizer: str | None
+    name: str
+    field: str | None
+    shape: tuple[int, ...]
+
+
+class LoneSave:
+    def __init__(self) -> None:
+        self._id = writer.new_save_id()
+        self._share = writer.Share(self._id, 0)
+        self._share.index.update(names={}, omitted=[])
+        self._sharded: dict[_Place, GlobalStorage] = {}
+        self._first_names: dict[object, str] = {}
+
+    def add_tensor(self, name: str, tensor: torch.Tensor) -> None:
+        storage = storage_behind(tensor)
+        tie = (storage.recipe.id, tensor.shape) if storage is not None and storage.is_served else name
+        if self._share.index["names"].setdefault(name, self._first_names.setdefault(tie, name)) == name:
+            self._add(_Place(None, name, None, tuple(tensor.shape)), tensor)
+
+    def add_optimizer(self, key: str, model: Any, optimizer: Any, groups: Any, state: Mapping[int, Any]) -> None:
+        """`groups` and `state` are those of its state dict. They are stored under the model's names."""
+        name_of = {parameter: name for name, parameter in parameters_of(model).items()}
+        members = [each for group in optimizer.param_groups for each in group["params"]]
+        names = [name_of.get(each, f"parameter {position}") for position, each in enumerate(members)]
+        groups = [{**group, "params": [names[number] for number in group["params"]]} for group in groups]
+        states: dict[str, Any] = {}
+        entry = {"class": class_path(type(optimizer)), "groups": self._share.encode(groups, "optimizer")}
+        self._share.index["optimizers"][key] = {**entry, "state": states}
+        for number, entries in state.items():
+            shape = getattr(find_param(members[number]), "shape", members[number].shape)
+            fields = [f for f, each in entries.items() if f != "step" and getattr(each, "shape", None) == shape]
+            rest = {field: each for field, each in entries.items() if field not in fields}
+            states[names[number]] = {"values": values.encode(rest, "optimizer", self._store), "tensors": {}}
+            for field in fields:
+                self._add(_Place(key, names[number], field, tuple(shape)), entries[field])
+
+    def write(self, folder: Path, module_state: Any, extra: Any) -> None:
+        index, storages = self._share.index, list(self._sharded.values())
+        index["module_state"] = values.encode(module_state, "state_dict", self._store)
+        index["extras"] = [values.encode(extra, "checkpoint", self._store)]
+        writer.prepare(folder)
+        self._share.write(folder)
+        if storages:
+            spans, ledger = [storage.split.spans for storage in storages], storages[0].ledger
+            ledger.run_on_holders(_write_parts, storages, folder.absolute(), self._id, [*self._sharded], spans)
+        writer.commit(folder, self._id, 1 + (storages[0].split.topology.shard.size if storages else 0))
+
+    def _add(self, place: _Place, tensor: torch.Tensor) -> None:
+        storage, first = storage_behind(tensor), next(iter(self._sharded.values()), None)
+        if storage is not None and storage.is_served and storage.split.group_id == (first or storage).split.group_id:
+            self._sharded[place] = storage
+        else:
+            _add_range(self._share, place, 0, value_of(tensor, "Saving a checkpoint"))
+
+    def _store(self, tensor: torch.Tensor) -> Any:
+        return self._share.add_range("extra", tensor.shape, 0, value_of(tensor, "Saving a checkpoint"))
+
+
+def _write_parts(
+    holder: int, parts: Sequence[torch.Tensor], folder: Path, save_id: str, places: Sequence[_Place], spans: Any
+) -> None:
+    share = writer.Share(save_id, 1 + holder)
+    for part, place, its_spans in zip(parts, places, spans):
+        _add_range(share, place, next((start for rank, start, _ in its_spans if rank == holder), 0), part)
+    folder.mkdir(parents=True, exist_ok=True)
+    share.write(folder)
+
+
+def _add_range(share: writer.Share, place: _Place, start: int, part: torch.Tensor) -> None:
+    entry = share.add_range("/".join(filter(None, place[:3])), place.shape, start, part)
+    if place.optimizer is None:
+        share.index["tensors"][place.name] = entry
+    else:
+        states = share.index["optimizers"].setdefault(place.optimizer, {"state": {}})["state"]
+        states.setdefault(place.name, {"values": {}, "tensors": {}})["tensors"][str(place.field)] = entry
