@@ -39,8 +39,8 @@ def test_run_installs_each_drop_in_and_imports_none_of_their_packages(tmp_path):
     folder.mkdir()
     (folder / "script.py").write_text(SCRIPT)
     (folder / "sibling.py").touch()
-    (folder / "options.json").write_text('{"backend": "FSDP1",\r\n"strategy": "grad_op"}', encoding="utf-8-sig")
-    command = [sys.executable, "-m", "anyshard", "run", "--config", folder / "options.json", folder / "script.py"]
+    (folder / "options.YAML").write_text("backend: FSDP1\r\nstrategy: grad_op\r\n", encoding="utf-8-sig")
+    command = [sys.executable, "-m", "anyshard", "run", "--config", folder / "options.YAML", folder / "script.py"]
     done = subprocess.run([*command, "--config", "x", "--help"], capture_output=True, text=True, timeout=300)
     assert done.returncode == 7, done.stderr
     reports = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[[")]
