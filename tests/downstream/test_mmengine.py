@@ -13,7 +13,7 @@ def loader(shuffle):
 
 
 def test_mmpretrain_gives_the_stock_weights(tmp_path):
-    arch = dict(embed_dims=16, num_layers=2, num_heads=2, feedforward_channels=24)
+    arch = dict(_delete_=True, embed_dims=16, num_layers=2, num_heads=2, feedforward_channels=24)
     config = dict(
         model=dict(backbone=dict(arch=arch, img_size=SIZE, patch_size=8), head=dict(in_channels=16, num_classes=3)),
         data_preprocessor=dict(num_classes=3, mean=[90.0] * 3, std=[60.0] * 3),

@@ -155,7 +155,7 @@ def byol():
 
 
 def moco():
-    arch = dict(embed_dims=16, num_layers=2, num_heads=2, feedforward_channels=24)
+    arch = dict(_delete_=True, embed_dims=16, num_layers=2, num_heads=2, feedforward_channels=24)
     return self_supervised(
         "MoCo v3",
         "mocov3/mocov3_vit-small-p16_32xb128-fp16-coslr-300e_in1k-224.py",
@@ -204,7 +204,15 @@ def generation(name="mmgeneration: GAN with DynamicIterBasedRunner", **changes):
     )
 
 
-@pytest.mark.parametrize("describe", [classification, segmentation, detection, byol, moco, generation])
+def generation_by_parts():
+    name = "mmgeneration: GAN with a wrapper for each network"
+    return generation(name, use_ddp_wrapper=True, runner=dict(is_dynamic_ddp=False), find_unused_parameters=False)
+
+
+JOBS = [classification, segmentation, detection, byol, moco, generation, generation_by_parts]
+
+
+@pytest.mark.parametrize("describe", JOBS)
 def test_it_gives_the_stock_weights(describe, tmp_path):
     check(describe(), tmp_path)
 
