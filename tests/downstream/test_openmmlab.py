@@ -120,10 +120,10 @@ def detection():
         ),
         optimizer_config=dict(grad_clip=dict(_delete_=True, max_norm=5)),
         lr_config=dict(warmup=None),
-        evaluation=dict(metric=["bbox", "segm"]),
+        evaluation=dict(metric=["bbox", "segm", "proposal"]),
     )
     bases = ["_base_/models/mask_rcnn_r50_fpn.py", "_base_/schedules/schedule_1x.py", "_base_/default_runtime.py"]
-    return on_mmcv("mmdetection: Mask R-CNN", "mmdet", bases, config, metric=r"bbox_mAP_50: ([\d.]+)")
+    return on_mmcv("mmdetection: Mask R-CNN", "mmdet", bases, config, metric=r"AR@100: ([\d.]+)")
 
 
 def self_supervised(name, base, backbone, width, **config):
@@ -209,7 +209,7 @@ def generation_by_parts():
     return generation(name, use_ddp_wrapper=True, runner=dict(is_dynamic_ddp=False), find_unused_parameters=False)
 
 
-JOBS = [classification, segmentation, detection, byol, moco, generation, generation_by_parts]
+JOBS = [byol, generation, segmentation, classification, moco, detection, generation_by_parts]
 
 
 @pytest.mark.parametrize("describe", JOBS)
