@@ -22,6 +22,7 @@ def test_each_way_to_ask_for_the_gpu_gives_the_cpu():
     for device in ("cuda", "cuda:1", torch.device("cuda", 1), 1, torch.cuda.current_device()):
         made += [x.to(device), x.to(device=device), torch.tensor(1, device=device), x.new_ones(1, device=device)]
     made.append(nn.Linear(1, 1).to("cuda").weight)
+    torch.cuda.set_device(0)
     torch.cuda.synchronize()
     assert {each.device.type for each in made} == {"cpu"} and not torch.cuda.is_available()
     assert x.to(torch.float64).dtype == torch.float64 and x.to("meta").is_meta and x.to(x) is x

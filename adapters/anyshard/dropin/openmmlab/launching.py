@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from anyshard.patching import Function, Patches
@@ -23,6 +25,7 @@ def join_torchrun(stock: Function, backend: str, **options: Any) -> None:
     else:
         options.pop("init_backend", None)
         dist.init_process_group("gloo", **options)
+        warnings.warn("anyshard: torch finds no GPU, so this job runs on the CPU.", stacklevel=2)
         use_cpu_for_gpu()
 
 
@@ -33,8 +36,9 @@ def use_cpu_for_gpu() -> None:
         for owner in (torch.Tensor, torch.UntypedStorage):
             _ON_THE_CPU.set(owner, "cuda", lambda self, *args, **kwargs: self)
         _ON_THE_CPU.set(torch.cuda, "current_device", lambda: -1)  # the CPU's index, also to mmcv's scatter
-        _ON_THE_CPU.set(torch.cuda, "synchronize", lambda device=None: None)
-        _ON_THE_CPU.wrap(nn.SyncBatchNorm, "forward", _sync_batch_norm)
+        for name in ("set_device", "synchronize"):
+            _ON_THE_CPU.set(torch.cuda, name, lambda device=None: None)
+        _ON_THE_CPU.set(nn.SyncBatchNorm, "forward", _sync_batch_norm)
         _ON_THE_CPU.after_import("mmcv", _keep_the_way_to_ddp_open)
 
 
@@ -63,17 +67,17 @@ def _keep_the_way_to_ddp_open(mmcv: Any) -> None:
         _ON_THE_CPU.wrap(mmcv.Config, "__setattr__", note)
 
 
-def _sync_batch_norm(stock: Function, norm: Any, x: torch.Tensor) -> Any:
+def _sync_batch_norm(norm: Any, x: torch.Tensor) -> Any:
     """torch has kernels for the GPU only. This normalises all ranks' values as one batch, and keeps its own."""
     if not norm.training:
-        return stock(norm, x)
+        return _BatchNorm.forward(norm, x)
     rows = x.movedim(1, -1).flatten(0, -2)
     counts = [0] * dist.get_world_size(norm.process_group)
     dist.all_gather_object(counts, len(rows), norm.process_group)
     rank = dist.get_rank(norm.process_group)
     before, after = sum(counts[:rank]), sum(counts[rank + 1 :])
     batch = _Sum.apply(nn.functional.pad(rows, (0, 0, before, after)), norm.process_group)  # type: ignore[no-untyped-call]
-    rows = nn.modules.batchnorm._BatchNorm.forward(norm, batch)[before : before + len(rows)]
+    rows = _BatchNorm.forward(norm, batch)[before : before + len(rows)]
     return rows.view(x.movedim(1, -1).shape).movedim(-1, 1).contiguous()
 
 
