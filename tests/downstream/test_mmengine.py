@@ -9,7 +9,7 @@ def loader(shuffle):
     steps = [dict(type="LoadImageFromFile"), dict(type="PackInputs")]
     dataset = dict(type="CustomDataset", data_prefix="images", pipeline=steps)
     sampler = dict(type="DefaultSampler", shuffle=shuffle)
-    return dict(batch_size=2, num_workers=0, pin_memory=False, dataset=dataset, sampler=sampler)
+    return dict(batch_size=2, num_workers=1, pin_memory=False, dataset=dataset, sampler=sampler)
 
 
 def test_mmpretrain_gives_the_stock_weights(tmp_path):
