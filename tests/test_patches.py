@@ -38,6 +38,7 @@ def exercise():
     with parameters_on_meta():
         assert torch.nn.Linear(1, 1).weight.is_meta
     fairscale.install()
+    fairscale.FullyShardedDataParallel(torch.nn.Linear(2, 2))
     ddp.install()
     importlib.import_module("anyshard.dropin.openmmlab.guards")._patch_barrier()
     fsdp1.install()

@@ -49,6 +49,14 @@ class Channel:
         for thread in self._threads:
             thread.start()
 
+    @property
+    def is_listening(self) -> bool:
+        return self._threads[0].is_alive()
+
+    def listen_on(self, seconds: float) -> None:
+        """Until another rank closes the channel, at most."""
+        self._threads[0].join(seconds)
+
     def send(self, peer: int, kind: str, body: Any = None) -> None:
         if os.getpid() != self._process:
             raise ShardingError(

@@ -66,6 +66,8 @@ class Watchdog:
         self.communicating = _Blocks()
         #: Keeps the channel open at the end of the script, and returns whether all ranks have ended.
         self.linger: Callable[[], bool] | None = None
+        #: The first rank may read from the others after their scripts have ended, so they wait for its end.
+        self.outlasts_first = False
         self._group, self._groups = weakref.ref(group), weakref.WeakSet([group])
         self._counts_collectives = groups.counts_collectives(group)
         self._count, self._last, self._mishap = 0, "", (-1, "")
@@ -84,7 +86,7 @@ class Watchdog:
             timeout = groups.timeout_of(group).total_seconds()
             self._patience = max(0.9 * timeout, timeout - 10)  # NCCL's own watchdog ends the job and says little
             channel.handlers.update(trail=self._on_trail, conflict=self._on_conflict, stop=self._on_stop)
-            channel.handlers.update(where=self._on_where, here=self._places.__setitem__)
+            channel.handlers.update(where=self._on_where, here=self._places.__setitem__, ended=self._on_stop)
             self._thread = threading.Thread(
                 target=self._watch, args=(channel,), name=f"{THREAD_PREFIX}-watchdog", daemon=True
             )
@@ -263,6 +265,7 @@ class Watchdog:
 
     def _leave_with_group(self) -> None:
         if self.linger is None:
+            self.outlasts_first = False  # the script goes on, and the first rank may need this one for a new group
             self._leave()
 
     def _leave(self) -> None:
@@ -277,6 +280,12 @@ class Watchdog:
         if threading.current_thread() is not self._thread:
             self._thread.join(_ANSWER)
         me = channel.ranks[channel.rank]
+        if not has_failed and self.outlasts_first and self.linger is None and channel.rank and channel.is_listening:
+            channel.tell_others("ended", (me, self._count))
+            channel.listen_on(STALL)
+            if channel.is_listening:  # not before, since later exit handlers may use the process group
+                groups.hang_up()
+                channel.listen_on(self._patience)
         if not has_failed:
             channel.close((me, self._count))
         elif self._refusal is not None and self._refusal[0] == self._position():

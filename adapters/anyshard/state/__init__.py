@@ -9,6 +9,7 @@ from anyshard.state.loan import Averages, Loan
 from anyshard.state.local import LocalParameter
 from anyshard.state.optimizer import (
     STAMP,
+    WHOLE_STATE,
     as_global,
     cut_state,
     gather_states,
@@ -37,8 +38,8 @@ from anyshard.state.summon import Summoned
 from anyshard.versions.subclasses import read_grad
 
 __all__ = [
-    "LISTENERS", "STAMP", "STAND_IN", "Averages", "Form", "Loan", "LocalParameter", "Prepared", "ShardedParam",
-    "ShardedState", "Summoned",
+    "LISTENERS", "STAMP", "STAND_IN", "WHOLE_STATE", "Averages", "Form", "Loan", "LocalParameter", "Prepared",
+    "ShardedParam", "ShardedState", "Summoned",
     "as_global", "broadcast_buffers", "cut_state", "find_param", "gather_states", "in_form", "is_blank",
     "local_state_dict", "make_state_global", "mark_blank", "outline_states", "param_of", "parameters_of",
     "part_of_state", "read_grad", "release", "shard_what_waits", "sharded_state_of", "sharded_states_among",

@@ -16,6 +16,8 @@ from anyshard.tensors.whole import value_of
 
 #: The key in a saved group that says whose shards a local state dict is for.
 STAMP = "anyshard_pieces"
+#: The key under which a local state dict may also have the whole state, as the plain model's optimizer keeps it.
+WHOLE_STATE = "anyshard_whole_state"
 #: What an optimizer keeps for one parameter.
 State = Mapping[str, Any]
 

@@ -1,7 +1,11 @@
-"""An optimizer's own state dict covers one rank's pieces. This keeps it from being taken for another's."""
+"""An optimizer's own state dict covers one rank's pieces. This keeps it from being taken for another's.
+
+Whole state, such as the plain model's optimizer gives, is cut to this rank's pieces as it is loaded.
+"""
 
 from __future__ import annotations
 
+import functools
 import weakref
 import zlib
 from typing import Any
@@ -9,7 +13,14 @@ from typing import Any
 import torch
 
 from anyshard.errors import ShardingError
-from anyshard.state import STAMP, find_param
+from anyshard.patching import Function, Patches
+from anyshard.state import STAMP, WHOLE_STATE, ShardedParam, cut_state, find_param
+
+
+def split_piece(parameter: object) -> ShardedParam | None:
+    """None unless it is this rank's piece of a parameter that is split."""
+    param = find_param(parameter)
+    return param if param is not None and param.is_split and not param.is_global else None
 
 
 def _stamp_of(group: dict[str, Any]) -> int | None:
@@ -53,3 +64,38 @@ def check_state(optimizer: Any) -> None:
                 "Call model.adopt(optimizer)."
             )
     _stamp_state_dicts(optimizer)
+
+
+@functools.cache
+def cut_whole_state_on_loading() -> None:
+    Patches().wrap(torch.optim.Optimizer, "load_state_dict", _load_state_dict)
+
+
+def _load_state_dict(stock: Function, optimizer: Any, state_dict: Any) -> Any:
+    saved_groups, groups = state_dict.get("param_groups", ()), optimizer.param_groups
+    if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in groups]:
+        return stock(optimizer, state_dict)  # which refuses it
+    pairs = (pair for saved, group in zip(saved_groups, groups) for pair in zip(saved["params"], group["params"]))
+    params = {label: param for label, parameter in pairs if (param := split_piece(parameter))}
+    stamps = [group.get(STAMP) for group in saved_groups]
+    if not any(stamps):
+        return stock(optimizer, {**state_dict, "state": _own_part(state_dict["state"], params)})
+    own_stamps = [_stamp_of(group) if any(map(split_piece, group["params"])) else None for group in groups]
+    if WHOLE_STATE in state_dict and stamps != own_stamps:
+        # In place, since a subclass may read the dict again. The whole state stays, so it still fits any rank.
+        state_dict["state"] = _own_part(state_dict[WHOLE_STATE], params)
+        for group, stamp in zip(saved_groups, own_stamps):
+            group.pop(STAMP, None)
+            group.update({} if stamp is None else {STAMP: stamp})
+    return stock(optimizer, state_dict)
+
+
+def _own_part(states: dict[Any, Any], params: dict[Any, ShardedParam]) -> dict[Any, Any]:
+    """Any state that is not whole stays as it is."""
+    own = dict(states)
+    for label, param in params.items():
+        values = (each for key, each in own.get(label, {}).items() if key != "step" and torch.is_tensor(each))
+        if any(each.shape == param.shape for each in values):
+            state = own.pop(label)
+            own.update({label: cut_state(param, state)} if param.shard.numel() else {})
+    return own

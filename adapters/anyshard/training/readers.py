@@ -21,6 +21,7 @@ from anyshard.guesses import Reader
 from anyshard.patching import Patches
 from anyshard.state import LocalParameter, ShardedParam, ShardedState, read_grad, sharded_states_among
 from anyshard.training.clipping import global_norm
+from anyshard.training.local_state import cut_whole_state_on_loading
 from anyshard.training.optimizers import check_optimizer
 from anyshard.versions.autograd import storage_of
 from anyshard.versions.optim import after_every_step
@@ -111,6 +112,7 @@ class Readers:
         _MODELS.add(self._sharded)
         _patch_total_norm()
         _watch_steps()
+        cut_whole_state_on_loading()
 
     def present(self, param: ShardedParam, gradient: torch.Tensor | None, frame: FrameType) -> torch.Tensor | None:
         reader, is_empty = guesses.reader_in(frame), param.stop == param.start

@@ -30,6 +30,29 @@ def after_every_step(hook: Any) -> None:
         sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
 
 
+def around_every_step(before: Any, after: Any) -> None:
+    """Both are called as torch's hooks are. In torch 1.13 they reach the optimizers that are built from now on."""
+
+    def run(step: Any, *args: Any, **kwargs: Any) -> Any:
+        before(args[0], args, kwargs)
+        result = step(*args, **kwargs)
+        after(args[0], args, kwargs)
+        return result
+
+    def hook_class(stock: Any, optimizer: Any) -> None:
+        stock(optimizer)
+        if type(optimizer) not in hooked:
+            hooked.add(type(optimizer))
+            Patches().wrap(type(optimizer), "step", run)
+
+    hooked: set[type] = set()
+    if TORCH >= (2, 0):
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(before)
+        after_every_step(after)
+    else:
+        Patches().wrap(torch.optim.Optimizer, "_hook_for_profile", hook_class)
+
+
 def fastest_flags(cls: type, parameters: Sequence[torch.Tensor]) -> dict[str, Any]:
     """The keyword that picks the fastest kernel of one of torch's optimizers for these parameters."""
     if cls not in (torch.optim.Adam, torch.optim.AdamW) or "fused" not in inspect.signature(cls).parameters:

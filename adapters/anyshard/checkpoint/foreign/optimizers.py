@@ -27,6 +27,8 @@ class SavedOptimizer:
     """One optimizer's `state_dict` from each rank."""
 
     def __init__(self, by_rank: list[dict[str, Any]], files: RankFiles) -> None:
+        if len(by_rank) == 1 and "anyshard_whole_state" in by_rank[0]:  # the fairscale drop-in's, on the first rank
+            by_rank = [{**by_rank[0], "state": by_rank[0]["anyshard_whole_state"]}]
         self.first, self.files = by_rank[0], files
         labels = [[list(group.get("params", ())) for group in each["param_groups"]] for each in by_rank]
         for rank, each in enumerate(labels):

@@ -16,7 +16,7 @@ _WRAPPERS = frozenset(
     ("_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module", "_orig_mod", "_forward_module")
 )
 _FAIRSCALE_METADATA = ("shard_metadata", "fsdp_metadata")
-_OPTIMIZER = ("state", "param_groups", "param_id_map", "uncollected_local_ids")
+_OPTIMIZER = ("state", "param_groups", "param_id_map", "uncollected_local_ids", "anyshard_whole_state")
 _SEARCH_DEPTH = 3
 
 

@@ -13,6 +13,8 @@ from anyshard.errors import ShardingError
 
 _Self = TypeVar("_Self", bound="Front")
 
+#: Set on the parameters of a wrap with `flatten_parameters`.
+IS_FLAT = "_anyshard_is_flat"
 # Read from the module behind, so that code that walks the tree finds everything at its plain path.
 _SHARED = (
     *("training", "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"),
@@ -103,8 +105,13 @@ class FlattenParamsWrapper(Front):
         return self._behind
 
 
-class FlatParameter(nn.Parameter):
-    """For `isinstance`, which is always false: parameters keep their own names."""
+class _WouldBeFlat(type(nn.Parameter)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, nn.Parameter) and bool(vars(instance).get(IS_FLAT))
+
+
+class FlatParameter(nn.Parameter, metaclass=_WouldBeFlat):
+    """For `isinstance`, which is true of the parameters that fairscale would have merged into one."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise _refuse_flattening("FlatParameter")

@@ -19,8 +19,8 @@ import torch
 from torch import nn
 
 from anyshard.config import WHOLE_MODEL_OPTIONS, ShardConfig
-from anyshard.dropin.fairscale import local_state, optimizer_state, settings
-from anyshard.dropin.fairscale.front import FlattenParamsWrapper, Front, without_fronts
+from anyshard.dropin.fairscale import local_state, optimizer_state, settings, whole_state
+from anyshard.dropin.fairscale.front import IS_FLAT, FlattenParamsWrapper, Front, without_fronts
 from anyshard.dropin.sharding import Convert, Sharding, convert_parked, refill
 from anyshard.errors import ShardingError
 from anyshard.ranks import topology
@@ -116,6 +116,10 @@ class FullyShardedDataParallel(Front):
             wrapper.compute_device = sharding.sharded.topology.device
         for param in sharding.sharded.params:
             _label(param, self.world_size)
+        for wrapper in wrappers:
+            for parameter in wrapper.params:
+                vars(parameter)[IS_FLAT] = wrapper.flatten_parameters
+        whole_state.offer(sharding.sharded)
         if parked:
             del parked
             gc.collect()  # the inner wraps' shards are in reference cycles
@@ -220,6 +224,7 @@ class FullyShardedDataParallel(Front):
         """This rank's shards. It needs no other rank."""
         destination, prefix, _ = _state_dict_arguments(*args, **kwargs)
         sharded = self._as_root("local_state_dict()").sharded
+        whole_state.withdraw(sharded)
         device = "cpu" if self.cpu_offload else self.state_dict_device
         return _into(destination, local_state.state_dict(sharded, prefix, device))
 
@@ -235,6 +240,7 @@ class FullyShardedDataParallel(Front):
     def gather_full_optim_state_dict(self, optim: Any, **ignored: Any) -> dict[str, Any] | None:
         """The whole state in fairscale's layout on rank 0, and None elsewhere. Call it on all ranks."""
         sharded = self._as_root("gather_full_optim_state_dict()").sharded
+        whole_state.withdraw(sharded)
         return optimizer_state.gather(sharded, self._units(), optim)
 
     def get_shard_from_optim_state_dict(self, full_optim_state_dict: Mapping[str, Any]) -> dict[str, Any]:

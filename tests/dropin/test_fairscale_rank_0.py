@@ -1,0 +1,124 @@
+"""fairscale scripts that save `optimizer.state_dict()` on rank 0 alone, and load it on all."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from anyshard import ShardingError
+from anyshard.dropin.fairscale import FullyShardedDataParallel as FSDP
+from anyshard.dropin.fairscale.front import FlatParameter
+from anyshard.state import WHOLE_STATE
+from parity import Block, Net, assert_close, backward_both, seeded, sgd, token_loss, train_both
+from ranks import device, from_all, on_ranks, rank, run_on_ranks
+
+
+def nested(seed=0):
+    return FSDP(seeded(lambda: Net(lambda: FSDP(Block().to(device()))), seed).to(device()))
+
+
+def test_rank_0s_file_resumes_at_any_rank_count(tmp_path):
+    def save():
+        model, plain = nested(), seeded(Net).to(device())
+        optimizers = sgd(model), sgd(plain)
+        train_both(model, plain, optimizers=optimizers)
+        backward_both(model, plain, 2)
+        time.sleep(0.1 * rank())  # rank 0 asks before the others have stepped
+        for each in optimizers:
+            each.step()
+            each.zero_grad()
+        state = optimizers[0].state_dict() if rank() == 0 else None
+        weights = model.state_dict()
+        if rank() == 0:
+            assert_close(state[WHOLE_STATE], optimizers[1].state_dict()["state"])
+            torch.save({"model": weights, "optimizer": state}, tmp_path / "last.pt")
+        return plain, optimizers[1]
+
+    def resume(plain, twin):
+        file, model, other = torch.load(tmp_path / "last.pt"), nested(1), nested(2)
+        model.load_state_dict(file["model"])
+        (optimizer := sgd(model)).load_state_dict(file["optimizer"])
+        other.load(tmp_path / "last.pt", optimizer=(loaded := sgd(other)))
+        assert_close(loaded.state_dict()["state"], optimizer.state_dict()["state"], 0)
+        plain.to(device())
+        twin.load_state_dict(twin.state_dict())  # which moves its state to the weights
+        train_both(model, plain, steps=[3], optimizers=(optimizer, twin))
+
+    run_on_ranks(2, resume, *run_on_ranks(3, save)[0])
+
+
+@on_ranks(2)
+def test_each_rank_can_still_keep_its_own_state():
+    model, plain = nested(), seeded(Net).to(device())
+    optimizer, twin = sgd(model), sgd(plain)
+    optimizer.load_state_dict(from_all(optimizer.state_dict())[0])  # which is empty so far
+    train_both(model, plain, optimizers=(optimizer, twin))
+    own = optimizer.state_dict()
+    assert (WHOLE_STATE in own) == (rank() == 0)
+    dist.barrier()
+    (optimizer := sgd(model)).load_state_dict(own)
+    train_both(model, plain, steps=[2], optimizers=(optimizer, twin))
+    model.local_state_dict()
+    assert WHOLE_STATE not in optimizer.state_dict()
+
+
+@on_ranks(2)
+def test_state_of_two_different_steps_is_never_joined():
+    model = nested()
+    optimizer, state = sgd(model), None
+    for step in range(2):
+        token_loss(model, step, rank()).backward()
+        if rank() == 1 or step == 0:
+            optimizer.step()
+    dist.barrier()
+    if rank() == 0:
+        with pytest.warns(UserWarning, match="pieces alone"):
+            state = optimizer.state_dict()
+        optimizer.step()
+    optimizer.load_state_dict(from_all(state)[0])
+    if rank() == 1:
+        with pytest.raises(ShardingError, match="another rank's pieces"):
+            optimizer.step()
+
+
+SAVES_LAST = """
+import gc, sys, time, torch, torch.distributed as dist
+from anyshard.dropin.fairscale import FullyShardedDataParallel as FSDP
+
+def main(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    model = FSDP(torch.nn.Linear(4, 4), backend="fsdp1", device="cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    if rank == 0:
+        time.sleep(0.5)
+        torch.save(optimizer.state_dict(), f"{folder}/last.pt")
+
+main(int(sys.argv[1]), sys.argv[2])
+gc.collect()
+"""
+
+
+@pytest.mark.unforked
+def test_rank_0_saves_after_the_others_have_ended(tmp_path):
+    ranks = [subprocess.Popen([sys.executable, "-c", SAVES_LAST, str(index), tmp_path]) for index in range(2)]
+    try:
+        assert [each.wait(60) for each in ranks] == [0, 0]
+    finally:
+        for each in ranks:
+            each.kill()
+    state = torch.load(tmp_path / "last.pt")[WHOLE_STATE]
+    assert_close(state, {0: {"momentum_buffer": torch.ones(4, 4)}, 1: {"momentum_buffer": torch.ones(4)}})
+
+
+def test_what_fairscale_would_flatten_is_a_flat_parameter():
+    def kinds():
+        flat, apart = FSDP(torch.nn.Linear(2, 2)), FSDP(torch.nn.Linear(2, 2), flatten_parameters=False)
+        model = FSDP(torch.nn.Sequential(flat, apart))
+        return [isinstance(each, FlatParameter) for each in (*model.parameters(), torch.nn.Linear(1, 1).weight)]
+
+    assert run_on_ranks(1, kinds) == [[True, True, False, False, False]]
