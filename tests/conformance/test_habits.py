@@ -128,7 +128,10 @@ def test_an_optimizers_own_state_dict_loads_only_on_its_rank():
         optimizers[0].step()
     optimizers[0].load_state_dict(states[rank()])
     train_both(model, plain, vector_loss, optimizers=optimizers)
-    optimizers[0].load_state_dict(copy.deepcopy(optimizers[1].state_dict()))
+    optimizers[0].load_state_dict(copy.deepcopy(optimizers[1].state_dict()))  # whole, and so it is cut
+    train_both(model, plain, vector_loss, optimizers=optimizers)
+    optimizers[0] = sgd(model)
+    optimizers[0].state[model.weight] = copy.deepcopy(optimizers[1].state[plain.weight])
     with pytest.raises(ShardingError, match=r"whole state for 'weight'.*adopt"):
         optimizers[0].step()
     train_both(model, plain, vector_loss, optimizers=(model.adopt(optimizers[0]), optimizers[1]))

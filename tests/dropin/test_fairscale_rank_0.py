@@ -1,7 +1,7 @@
 """fairscale scripts that save `optimizer.state_dict()` on rank 0 alone, and load it on all."""
 
-import subprocess
-import sys
+import gc
+import multiprocessing
 import time
 
 import pytest
@@ -84,30 +84,27 @@ def test_state_of_two_different_steps_is_never_joined():
             optimizer.step()
 
 
-SAVES_LAST = """
-import gc, sys, time, torch, torch.distributed as dist
-from anyshard.dropin.fairscale import FullyShardedDataParallel as FSDP
-
-def main(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    model = FSDP(torch.nn.Linear(4, 4), backend="fsdp1", device="cpu")
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    model(torch.ones(4)).sum().backward()
-    optimizer.step()
-    if rank == 0:
-        time.sleep(0.5)
-        torch.save(optimizer.state_dict(), f"{folder}/last.pt")
-
-main(int(sys.argv[1]), sys.argv[2])
-gc.collect()
-"""
-
-
 @pytest.mark.unforked
 def test_rank_0_saves_after_the_others_have_ended(tmp_path):
-    ranks = [subprocess.Popen([sys.executable, "-c", SAVES_LAST, str(index), tmp_path]) for index in range(2)]
+    def train(index):
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=index, world_size=2)
+        model = FSDP(torch.nn.Linear(4, 4), backend="fsdp1", device="cpu")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        if index == 0:
+            time.sleep(0.5)
+            torch.save(optimizer.state_dict(), tmp_path / "last.pt")
+
+    def main(index):
+        train(index)
+        gc.collect()
+
+    ranks = [multiprocessing.get_context("fork").Process(target=main, args=[index]) for index in range(2)]
     try:
-        assert [each.wait(60) for each in ranks] == [0, 0]
+        for each in ranks:
+            each.start()
+        assert [each.join(60) or each.exitcode for each in ranks] == [0, 0]
     finally:
         for each in ranks:
             each.kill()
@@ -122,3 +119,13 @@ def test_what_fairscale_would_flatten_is_a_flat_parameter():
         return [isinstance(each, FlatParameter) for each in (*model.parameters(), torch.nn.Linear(1, 1).weight)]
 
     assert run_on_ranks(1, kinds) == [[True, True, False, False, False]]
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_a_trainer_may_call_cpu_when_it_finishes():
+    model, plain = nested(), seeded(Net).to(device())
+    for module in model, model.module.module, model.blocks:
+        with pytest.warns(UserWarning, match="stays on cuda"):
+            module.cpu()
+    train_both(model.to(device()), plain)

@@ -69,7 +69,7 @@ class _Exchange:
         self._received: dict[int, dict[str, Any]] = {}
         channel.handlers.update(
             state_wanted=lambda _, request: self._channel.in_background(functools.partial(self._answer, *request)),
-            state_unwanted=lambda _, key: self._records.pop(key, None),  # type: ignore[dict-item]
+            state_unwanted=lambda _, key: self._records.pop(key, None),  # type: ignore[arg-type]
             state_part=self._on_part,
             state_sent=self._on_sent,
         )

@@ -24,7 +24,7 @@ from anyshard.dropin.fairscale.front import IS_FLAT, FlattenParamsWrapper, Front
 from anyshard.dropin.sharding import Convert, Sharding, convert_parked, refill
 from anyshard.errors import ShardingError
 from anyshard.ranks import topology
-from anyshard.state import ShardedParam, find_param, param_of
+from anyshard.state import ShardedParam, find_param, param_of, sharded_states_in
 from anyshard.translate.fairscale import DEFAULTS, WRAPPER_ONLY
 
 _FROM_SHARDED_MODEL = ("save", "load", "plan", "backend")
@@ -111,6 +111,8 @@ class FullyShardedDataParallel(Front):
             if convert is not None:
                 convert_parked(self._plain, convert)
             sharding = Sharding(self._plain, config, parked)
+            for module in self._plain.modules() if sharding.sharded.topology.device.type == "cuda" else ():
+                vars(module)["_apply"] = functools.partial(_apply_within_wrap, module)
         for wrapper in wrappers:
             wrapper._sharding, wrapper._is_root = sharding, wrapper is self
             wrapper.compute_device = sharding.sharded.topology.device
@@ -195,6 +197,8 @@ class FullyShardedDataParallel(Front):
         """`to`, `cuda`, `half` and the like. A new dtype, or a move to a GPU, shards the model afresh."""
         if self._sharding is None:
             return super()._apply(fn)
+        if _stays_on_gpu(self, fn):
+            return self
         if self._sharding.needs_new_shards(fn, may_change=bool(self._is_root)):
             self._shard(fn)
         return self
@@ -289,6 +293,20 @@ def _undo(shardings: list[Sharding]) -> dict[nn.Parameter, ShardedParam]:
         if wrapper._sharding in shardings:
             wrapper._sharding = wrapper._is_root = None
     return {parameter: param for sharding in shardings for parameter, param in sharding.undo().items()}
+
+
+def _stays_on_gpu(module: nn.Module, convert: Convert) -> bool:
+    """Trainers call `cpu()` when they finish, on the wrap or on the module within it, and fairscale allows that."""
+    for sharded in sharded_states_in(module)[:1]:
+        probe = torch.empty(0, dtype=sharded.params[0].shard.dtype, device=sharded.topology.device)
+        if probe.is_cuda and (moved := convert(probe)).device.type == "cpu" and moved.dtype == probe.dtype:
+            warnings.warn(f"anyshard: a sharded model stays on {probe.device}. Delete it to free that.", stacklevel=1)
+            return True
+    return False
+
+
+def _apply_within_wrap(module: nn.Module, convert: Convert, *args: Any, **kwargs: Any) -> Any:
+    return module if _stays_on_gpu(module, convert) else type(module)._apply(module, convert, *args, **kwargs)
 
 
 def _label(param: ShardedParam, world_size: int) -> None:
