@@ -3,7 +3,8 @@ import functools
 
 import pytest
 import torch
-from torch.distributed.fsdp import wrap
+from torch.distributed import fsdp
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, wrap
 
 from anyshard import ShardingError
 from anyshard.dropin.corenet import (
@@ -12,8 +13,8 @@ from anyshard.dropin.corenet import (
     load_fsdp_model_optimizer_state_dict,
 )
 from dropin.support import LEGACY, assert_resumes, legacy, saved_optimizer
-from parity import Block, Net, assert_close, seeded, train_both
-from ranks import device, on_ranks, rank
+from parity import TORCH, Block, Net, assert_close, seeded, train_both
+from ranks import device, from_all, on_ranks, rank
 
 BLOCKS = ["", "blocks.0", "blocks.1", "blocks.2"]
 
@@ -67,6 +68,29 @@ def test_the_state_on_rank_0_is_whole_and_loads_back(tmp_path):
     load_fsdp_model_optimizer_state_dict(resumed, optimizer, weights, state)
     from_file.load(tmp_path / "last.pt", optimizer=other)
     assert_close(other.state_dict()["state"], optimizer.state_dict()["state"], 0)
+    train_both(resumed, plain, steps=[2], optimizers=(optimizer, twin))
+
+
+@pytest.mark.skipif(TORCH < (2, 0), reason="FSDP1 has had these members since torch 2.0")
+@on_ranks(2)
+def test_the_members_of_fsdp1():
+    model, plain = wrapped(seeded(Net)), seeded(Net).to(device())
+    train_both(model, plain, optimizers=(optimizer := grouped(model), twin := grouped(plain)))
+    assert isinstance(model, FullyShardedDataParallel) and model.fsdp_modules(model) == [model]
+    assert (model.sharding_strategy.name, model.rank, model.world_size) == ("FULL_SHARD", rank(), 2)
+    assert model._fsdp_wrapped_module is model.module and model.check_is_root()
+    with model.summon_full_params(model, writeback=False):
+        assert_close(dict(model.named_parameters()), dict(plain.named_parameters()))
+    configs = fsdp.FullStateDictConfig(True, True), fsdp.api.FullOptimStateDictConfig(True, True)
+    with FullyShardedDataParallelWrapper.state_dict_type(model, StateDictType.FULL_STATE_DICT, *configs):
+        weights, state = model.state_dict(), FullyShardedDataParallelWrapper.optim_state_dict(model, optimizer)
+    assert (bool(weights), bool(state)) == (rank() == 0,) * 2
+    with model.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
+        sharded = model.state_dict()
+    assert type(sharded[next(name for name, _ in plain.named_parameters())]) is not torch.Tensor
+    optimizer = grouped(resumed := wrapped(seeded(Net, 1)))
+    resumed.load_state_dict(sharded)
+    optimizer.load_state_dict(from_all(state)[0])  # as CoreNet resumes
     train_both(resumed, plain, steps=[2], optimizers=(optimizer, twin))
 
 

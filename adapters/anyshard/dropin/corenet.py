@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.fsdp import BackwardPrefetch, ShardingStrategy
 
-from anyshard.checkpoint.live import by_key, groups_of, named_state_dict
+from anyshard.checkpoint.live import by_key, named_state_dict
+from anyshard.checkpoint.torch_api.fsdp1 import form_for
+from anyshard.checkpoint.torch_api.optimizers import by_index, groups_in
 from anyshard.config import ShardConfig
-from anyshard.errors import ShardingError, some_of
+from anyshard.dropin.pytorch.fully_sharded import fsdp1_attributes
+from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
-from anyshard.state import ShardedState, local_state_dict, sharded_state_of
+from anyshard.state import Form, in_form, sharded_state_of
+from anyshard.translate.fsdp1 import STRATEGY_NAMES
 
 __all__ = [
     "FSDP_BACKWARD_PREFETCH",
@@ -32,19 +36,48 @@ FSDP_SHARDING_STRATEGY_MAP = {
 }
 FSDP_DATATYPE_CONVERSION = {name: getattr(torch, name) for name in ("float16", "float32", "bfloat16")}
 FSDP_BACKWARD_PREFETCH = {flag: BackwardPrefetch[f"BACKWARD_{flag.upper()}"] for flag in ("pre", "post")}
-_LOAD = "load_fsdp_model_optimizer_state_dict()"
 
 
-class FullyShardedDataParallelWrapper(ShardedModel):
+class _Unbuilt(fsdp.FullyShardedDataParallel):
+    """Gives FSDP1's class and static methods, which work on any sharded model. Its constructor never runs."""
+
+    named_parameters, named_buffers = nn.Module.named_parameters, nn.Module.named_buffers  # no prefix to remove
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+
+    def register_comm_hook(self, state: object, hook: object) -> NoReturn:
+        raise ShardingError("register_comm_hook has no equivalent here. Narrow --fsdp.gradient-reduction-datatype.")
+
+
+class FullyShardedDataParallelWrapper(ShardedModel, _Unbuilt):  # type: ignore[misc]
     """Reads the `--fsdp.*` flags from `opts`. The units come from the model's `get_fsdp_wrap_policy()`."""
 
     def __init__(self, opts: argparse.Namespace, model: nn.Module, **options: Any) -> None:
         super().__init__(model, ShardConfig.from_args(opts, **options))
+        config, topology = self._sharded.config, self._sharded.topology
+        arguments = {
+            "sharding_strategy": ShardingStrategy[STRATEGY_NAMES[self.plan.strategy]],
+            "backward_prefetch": FSDP_BACKWARD_PREFETCH.get(config.prefetch or ""),
+            "forward_prefetch": False,
+            "limit_all_gathers": config.limit_all_gathers,
+            "mixed_precision": fsdp.MixedPrecision(config.param_dtype, config.reduce_dtype, config.buffer_dtype),
+            "cpu_offload": fsdp.CPUOffload(config.offload),
+            "use_orig_params": True,
+        }
+        attributes = fsdp1_attributes(arguments, topology.everyone.group, topology.device, list(model.parameters()))
+        vars(self).update(attributes, _is_root=True, _fsdp_wrapped_module=self.module)
 
     @classmethod
     def add_arguments(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         # CoreNet asks every registered class, and a subclass must not add the flags again.
         return ShardConfig.add_arguments(parser) if cls is FullyShardedDataParallelWrapper else parser
+
+    def state_dict(self, *args: Any, rank0_only: bool = False, **kwargs: Any) -> Any:
+        """Whole, unless `state_dict_type` has chosen otherwise. Call it on all ranks."""
+        form = Form.FIRST_RANK if rank0_only else form_for(self._state_dict_type, self._state_dict_config)
+        with in_form([self._sharded], form):
+            return super().state_dict(*args, rank0_only=form is Form.FIRST_RANK, **kwargs)
 
 
 def get_fsdp_model_optimizer_state_dict_on_rank0(
@@ -61,30 +94,8 @@ def load_fsdp_model_optimizer_state_dict(
     model: ShardedModel, optimizer: Any, model_state: Mapping[str, Any], optimizer_state: Mapping[str, Any]
 ) -> None:
     """Loads what the function above gave. Call it on all ranks; only rank 0 needs the states."""
-    sharded = sharded_state_of(model)
-    saved_groups = _from_first(sharded, (optimizer_state or {}).get("param_groups", []))
-    with sharded.topology.roll_call.together(_LOAD):
+    with sharded_state_of(model).topology.roll_call.together("load_fsdp_model_optimizer_state_dict()"):
         by_key(optimizer)
-        members = groups_of(sharded, optimizer)
-        groups = [(_saved_group(saved_groups, [param.name for param in params]), params) for params in members]
-    states = (optimizer_state or {}).get("state", {})
-    local = local_state_dict(groups, lambda param: _from_first(sharded, states.get(param.name)))
+    own = by_index(model, groups_in(optimizer), optimizer_state, is_on_first_only=True)
     model.load_state_dict(model_state)
-    optimizer.load_state_dict(local)
-
-
-def _saved_group(saved_groups: list[dict[str, Any]], members: list[str]) -> dict[str, Any]:
-    for group in saved_groups:
-        if set(group["params"]) == set(members):
-            return group
-    raise ShardingError(
-        f"Rank 0's optimizer state has no group of {some_of(members)}. Pass the state that is keyed by name, and "
-        "build the same groups as when it was saved."
-    )
-
-
-def _from_first(sharded: ShardedState, value: Any) -> Any:
-    team, box = sharded.topology.everyone, [value]
-    if team.size > 1:
-        dist.broadcast_object_list(box, team.ranks[0], group=team.group)
-    return box[0]
+    optimizer.load_state_dict(own)

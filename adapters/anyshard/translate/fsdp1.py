@@ -10,6 +10,7 @@ from anyshard.errors import ShardingError
 from anyshard.translate.meshes import options_for_groups, options_for_mesh
 
 _STRATEGIES = {"FULL_SHARD": "full", "SHARD_GRAD_OP": "grad_op", "NO_SHARD": "none", "HYBRID_SHARD": "hybrid"}
+STRATEGY_NAMES = {ours: theirs for theirs, ours in _STRATEGIES.items()}
 _PREFETCH = {"BACKWARD_PRE": "pre", "BACKWARD_POST": "post"}
 _REFUSED = {
     **dict.fromkeys(

@@ -16,8 +16,7 @@ from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
 from anyshard.plan.units import has_forward
 from anyshard.state import sharded_state_of
-
-_STRATEGIES = {"full": "FULL_SHARD", "grad_op": "SHARD_GRAD_OP", "none": "NO_SHARD", "hybrid": "HYBRID_SHARD"}
+from anyshard.translate.fsdp1 import STRATEGY_NAMES
 
 
 class Part(ShardedModel):
@@ -42,7 +41,7 @@ class Part(ShardedModel):
 
     @property
     def sharding_strategy(self) -> ShardingStrategy:
-        return ShardingStrategy[_STRATEGIES[self.plan.strategy]]
+        return ShardingStrategy[STRATEGY_NAMES[self.plan.strategy]]
 
     @property
     def params(self) -> list[nn.Parameter]:

@@ -23,6 +23,7 @@ from anyshard.checkpoint.torch_api.optimizers import moved_to_cpu
 from anyshard.config import ShardConfig
 from anyshard.dropin.pytorch.installation import Installation, LikeItsBase, either, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
+from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.plan.build import KEEPS_PRECISION
@@ -56,6 +57,12 @@ class _WrapperCall(TorchWrap):
     @property
     def module(self) -> nn.Module:
         return self.holder._modules[_WRAPPED]  # type: ignore[return-value]
+
+    def shard(self, convert: Convert | None = None) -> Sharding:
+        sharding = super().shard(convert)
+        for wrap in self.family():  # up to torch 2.1, multi-tensor kernels skip a launch that ends in an empty tensor
+            vars(wrap.holder)["params"] = [each for each in wrap.parameters() if each.numel()]
+        return sharding
 
 
 def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
@@ -114,17 +121,21 @@ def _wrap_children(module: nn.Module, given: Mapping[str, Any], outer: _Outer) -
 
 
 def _describe(wrapper: Any, wrap: _WrapperCall, given: Mapping[str, Any]) -> None:
-    """The attributes that scripts and torch's static methods read."""
     for inner in wrap.family():
         vars(inner.holder)["_is_root"] = inner is wrap
     group = given["process_group"]
     group = group[0] if isinstance(group, tuple) else wrap.team.group
-    vars(wrapper).update(
+    vars(wrapper).update(fsdp1_attributes(given, group, wrap.device, wrap.parameters()))
+
+
+def fsdp1_attributes(given: Mapping[str, Any], group: Any, device: torch.device, params: list[Any]) -> dict[str, Any]:
+    """Those that scripts and torch's static methods read, from the constructor's arguments."""
+    return dict(
         {name: given[name] for name in ("sharding_strategy", "backward_prefetch", "forward_prefetch")},
         process_group=group,
         rank=group.rank(),
         world_size=group.size(),
-        compute_device=wrap.device,
+        compute_device=device,
         limit_all_gathers=given["limit_all_gathers"],
         mixed_precision=given["mixed_precision"] or fsdp.MixedPrecision(),
         cpu_offload=given["cpu_offload"] or fsdp.CPUOffload(),
@@ -132,7 +143,9 @@ def _describe(wrapper: Any, wrap: _WrapperCall, given: Mapping[str, Any]) -> Non
         _use_orig_params=given.get("use_orig_params", False),
         _device_mesh=given.get("device_mesh"),
         _handle=None,
-        params=wrap.parameters(),
+        _handles=[],  # of torch 2.0, where scripts free weights with them. Nothing here is left gathered
+        _streams={},
+        params=params,
         _state_dict_type=fsdp.StateDictType.FULL_STATE_DICT,
         _state_dict_config=fsdp.FullStateDictConfig(),
         _optim_state_dict_config=getattr(getattr(fsdp, "api", None), "FullOptimStateDictConfig", type(None))(),
