@@ -29,7 +29,11 @@ CPU, SIMULATED = "CPU", "simulated GPU"
 BACKENDS = ["fairscale", "fsdp1", *["fsdp2"] * (not fsdp2.why_missing())]
 STOCK = """
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
-runpy.run_path(sys.argv[0], run_name="__main__")
+try:
+    runpy.run_path(sys.argv[0], run_name="__main__")
+except SystemExit as ending:
+    if ending.code:
+        raise
 sys.stdout.flush()
 os._exit(0)  # torch's gloo, under the simulated NCCL, may abort while Python shuts down
 """
@@ -63,6 +67,8 @@ class Job:
     prelude: str = ""
     stock_prelude: str = ""
     python_path: tuple = ()
+    #: True if the script starts its ranks itself, and not through torchrun. The preludes then do not reach them.
+    spawns: bool = False
     tolerance: float = 1e-5
     #: False where the stock script cannot resume, not even its own run. Ours are then held to one stock run of `whole`.
     stock_resumes: bool = True
@@ -70,6 +76,8 @@ class Job:
     whole: str = ""
     #: False where a checkpoint holds each rank's own flat pieces, which only its writer's wrapper takes.
     stock_resumes_ours: bool = True
+    #: False where, for that reason, we do not take the stock run's either.
+    resumes_stock: bool = True
     note: str = ""
 
 
@@ -79,6 +87,7 @@ def run(job, start, folder, arguments, backend=None):
     ending = OURS.format(backend) if backend else job.stock_prelude + STOCK
     program = f"import os, runpy, sys\nsys.argv.pop(0)\n{job.prelude}\n{ending}"
     command = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", "--no_python", sys.executable]
+    command = [] if job.spawns else command
     command += ["-c", program, str(job.script), *arguments.split()]
     if (job.device if backend else job.stock_device) == SIMULATED:
         command = ["-m", "tests.simulator", "--gpus", "2", *command]
@@ -138,7 +147,7 @@ def check(job, work, backends=BACKENDS, crosses=True):
         trained[backend] = compare(backend, go("data", backend, 0, backend), first)
         label = f"{backend} to {following}"
         resumed[label] = compare(label, go(backend, f"{backend}_resumed", 1, following), second)
-    if crosses and job.stock_resumes:
+    if crosses and job.stock_resumes and job.resumes_stock:
         crossed["from stock"] = compare("from stock", go("stock", "from_stock", 1, backends[-1]), second)
     if crosses and job.stock_resumes and job.stock_resumes_ours:
         crossed["to stock"] = compare("to stock", go(backends[0], "to_stock", 1), second)

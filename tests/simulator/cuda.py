@@ -105,6 +105,8 @@ def install():
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
     )
+    vars(torch.cuda.random).update(get_rng_state=torch.cuda.get_rng_state, set_rng_state=torch.cuda.set_rng_state)
+    torch._C._cuda_clearCublasWorkspaces = lambda: None
     if hasattr(torch, "accelerator"):  # its streams would misread our events; dynamo wants functions of its own
         torch.accelerator.current_stream = lambda device=None: streams.current_stream(device)
         torch.accelerator.synchronize = lambda device=None: streams.synchronize(device)
