@@ -138,7 +138,8 @@ def check(job, work, backends=BACKENDS, crosses=True):
 
     first = go("data", "stock", 0)
     second = go("stock", "stock_resumed", 1) if job.stock_resumes else go("data", "stock_whole", 1, None, job.whole)
-    moved = distance(first[0], second[0])
+    floats = [name for name, tensor in first[0].items() if tensor.is_floating_point()]  # a counter always moves
+    moved = distance(*({name: weights[name] for name in floats} for weights in (first[0], second[0])))
     assert moved > 10 * job.tolerance, "the second run must move the weights, or a wrong resume would pass"
 
     trained, resumed, crossed = {}, {}, {}
