@@ -123,7 +123,9 @@ def detection():
         evaluation=dict(metric=["bbox", "segm", "proposal"]),
     )
     bases = ["_base_/models/mask_rcnn_r50_fpn.py", "_base_/schedules/schedule_1x.py", "_base_/default_runtime.py"]
-    return on_mmcv("mmdetection: Mask R-CNN", "mmdet", bases, config, metric=r"AR@100: ([\d.]+)")
+    return on_mmcv(
+        "mmdetection: Mask R-CNN", "mmdet", bases, config, metric=r"\(AR\) .* all . maxDets=100 . = ([\d.]+)"
+    )
 
 
 def self_supervised(name, base, backbone, width, **config):
