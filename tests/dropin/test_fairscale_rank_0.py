@@ -38,7 +38,7 @@ def test_rank_0s_file_resumes_at_any_rank_count(tmp_path):
         return plain, optimizers[1]
 
     def resume(plain, twin):
-        file, model, other = torch.load(tmp_path / "last.pt"), nested(1), nested(2)
+        file, model, other = torch.load(tmp_path / "last.pt", "cpu"), nested(1), nested(2)
         model.load_state_dict(file["model"])
         (optimizer := sgd(model)).load_state_dict(file["optimizer"])
         other.load(tmp_path / "last.pt", optimizer=(loaded := sgd(other)))
