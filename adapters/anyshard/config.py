@@ -13,6 +13,7 @@ from typing import Any, Callable
 import torch
 
 from anyshard.errors import ShardingError, brief, did_you_mean
+from anyshard.sizes import parse_bytes
 from anyshard.translate import fairscale, flags, fsdp1, fsdp2
 
 _DTYPES = {
@@ -31,7 +32,7 @@ _CHOICES = {
 }
 _SWITCHES = ("find_unused_parameters", "offload", "limit_all_gathers", "reshard_root")
 #: These name parts of the whole model, so a drop-in cannot shard an inner wrap with them.
-WHOLE_MODEL_OPTIONS = ("units", "min_params", "exclude", "roots", "methods", "init")
+WHOLE_MODEL_OPTIONS = ("units", "min_params", "exclude", "roots", "methods", "init", "memory_budget")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
@@ -65,6 +66,7 @@ class ShardConfig:
     timeout: float = 540.0  # below the 600 seconds after which NCCL ends the job without saying why
     backend_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     parameters: str = "local"
+    memory_budget: int | None = None
 
     # Written by hand so that an unknown option is a ShardingError with close matches.
     def __init__(self, **options: Any) -> None:
@@ -255,6 +257,13 @@ def _timeout(value: Any) -> float:
     return _number(value)
 
 
+def _memory_budget(value: Any) -> int | None:
+    size = parse_bytes(value) if isinstance(value, str) else value
+    if value is not None and (type(size) is not int or size < 1):
+        raise _refuse("memory_budget", value, "a size such as '20GiB', or a number of bytes")
+    return size  # type: ignore[no-any-return]
+
+
 def _backend_options(value: Any) -> dict[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise _refuse("backend_options", value, "a dict")
@@ -268,5 +277,6 @@ _SPECIAL: dict[str, Callable[[Any], Any]] = {
     "init": _init,
     "device": _device,
     "timeout": _timeout,
+    "memory_budget": _memory_budget,
     "backend_options": _backend_options,
 }

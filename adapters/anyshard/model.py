@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import functools
+import gc
 import inspect
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -26,7 +27,7 @@ from anyshard.state.global_parameter import make_global
 from anyshard.state.sharded import ShardedState, parameters_of
 from anyshard.tensors.doors import make_copies_plain
 from anyshard.training import clipping, ema, optimizers, recompute
-from anyshard.training.on_shards import patch_optimizers
+from anyshard.training.on_shards import declare_per_tensor, patch_optimizers
 from anyshard.training.other_wrappers import guard_other_wrappers
 from anyshard.training.readers import Readers
 from anyshard.training.scaler import GradScaler
@@ -73,6 +74,8 @@ class ShardedModel(nn.Module):
         backend_options: Keywords for the backend's own wrapper.
         parameters: What `parameters()` gives. "local": this rank's pieces. "global", as from `anyshard.shard`: tensors
             with the plain shape and meaning.
+        memory_budget: A rank's room for weights, gradients and optimizer state, such as "20GiB". What sharding leaves
+            of it keeps units gathered, which saves communication.
     """
 
     _sharded: ShardedState
@@ -112,6 +115,7 @@ class ShardedModel(nn.Module):
         timeout: float = _UNSET,
         backend_options: Mapping[str, Any] | None = _UNSET,
         parameters: str = _UNSET,
+        memory_budget: str | int | None = _UNSET,
         **options: Any,  # so that a misspelled one is refused on every rank, with the close matches
     ) -> None:
         options.update({name: value for name, value in locals().items() if name in _OPTIONS and value is not _UNSET})
@@ -120,6 +124,10 @@ class ShardedModel(nn.Module):
             raise ShardingError(f"config={config!r} is not a ShardConfig. Pass options by name, as in backend='fsdp2'.")
         given = vars(config) if isinstance(config, ShardConfig) else config or {}
         options = {**given, **options}
+        with _without_full_collections():
+            self._shard(module, options)
+
+    def _shard(self, module: nn.Module, options: Mapping[str, Any]) -> None:
         if isinstance(module, nn.Module):
             make_copies_plain(module)
         guard_other_wrappers()
@@ -167,10 +175,24 @@ class ShardedModel(nn.Module):
         return super().__call__(*args, **kwargs)
 
     def optimizer(
-        self, cls: Callable[..., _Optimizer], groups: Iterable[Any] | None = None, **options: Any
+        self,
+        cls: Callable[..., _Optimizer],
+        groups: Iterable[Any] | None = None,
+        *,
+        per_tensor: bool = False,
+        **options: Any,
     ) -> _Optimizer:
-        """The fastest correct optimizer of that class. `groups` is what torch takes, and may name parameters."""
-        return optimizers.build_optimizer(self._sharded, cls, groups, options)  # type: ignore[no-any-return]
+        """The fastest correct optimizer of that class. `groups` is what torch takes, and may name parameters.
+
+        `per_tensor` declares that a tensor's update needs only that tensor, its gradient, its state and its group's
+        settings. Each then runs on one rank only, as torch's Muon and Adafactor do anyway. It needs global parameters.
+        """
+        if per_tensor and self._sharded.config.parameters != "global":
+            raise ShardingError("per_tensor=True needs global parameters. Wrap the model with anyshard.shard().")
+        optimizer = optimizers.build_optimizer(self._sharded, cls, groups, options)
+        if per_tensor:
+            declare_per_tensor(optimizer)
+        return optimizer  # type: ignore[no-any-return]
 
     def adopt(self, optimizer: _Optimizer) -> _Optimizer:
         """Rebind an optimizer that was built before wrapping, with its groups and state."""
@@ -228,7 +250,7 @@ class ShardedModel(nn.Module):
     def reshard(self) -> None:
         """Free every gathered weight. A backward that needs them gathers again."""
         self._runtime.backward.unpin()
-        self._runtime.reshard_idle()
+        self._runtime.reshard_idle(even_budgeted=True)
 
     def state_dict(self, *args: Any, rank0_only: bool = False, **kwargs: Any) -> Any:
         """The plain model's state dict, on the CPU. Call it on all ranks; with `rank0_only` the others get {}."""
@@ -325,6 +347,17 @@ class ShardedModel(nn.Module):
             object.__delattr__(self, name)
         else:
             delattr(self.module, name)
+
+
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Wrapping makes many objects that stay, which Python would search for cycles again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def shard(module: nn.Module, config: ShardConfig | Mapping[str, Any] | None = None, **options: Any) -> ShardedModel:

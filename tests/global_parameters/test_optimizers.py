@@ -1,12 +1,16 @@
 """Any optimizer gives what it gives under DDP."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from parity import TORCH
-from ranks import on_ranks, rank, world
+from anyshard import ShardingError
+from anyshard.training import on_owners
+from parity import SHARDING_BACKENDS, TORCH
+from ranks import from_all, on_ranks, rank, world
 from under_ddp import Job, assert_as_under_ddp, assert_same, outcome, sharding
 
 
@@ -162,3 +166,47 @@ def test_its_hooks_see_global_tensors_and_it_may_come_before_the_wrapping():
     job.optimizer, before = wrap.optimizer, job.module.embed.weight.detach().clone()
     job.train()
     assert seen == [before.shape] * 2 and not torch.equal(before, job.module.embed.weight)
+
+
+class Counting(Shampoo):
+    """It counts steps in its group, and edits the gradient."""
+
+    def step(self):
+        self.param_groups[0]["steps"] = self.param_groups[0].get("steps", 0) + 1
+        super().step()
+
+    def update(self, p, gradient, state):
+        self.seen.append(p.shape)
+        return super().update(p, gradient.div_(self.param_groups[0]["steps"]), state)
+
+
+@pytest.mark.parametrize("options", [{}, {"strategy": "hybrid", "shard_size": 2, "exclude": ["head.bias"]}], ids=str)
+@on_ranks(4)
+def test_a_per_tensor_optimizer_updates_each_tensor_on_one_rank(options, monkeypatch, tmp_path):
+    monkeypatch.setattr(on_owners, "_BYTES_AT_ONCE", 100)
+    counts = []
+
+    def script(job):
+        is_ours = hasattr(job.model, "optimizer")
+        job.optimizer = job.model.optimizer(Counting, per_tensor=True) if is_ours else Counting(job.model.parameters())
+        job.optimizer.seen = []
+        job.train(1)
+        job.optimizer.load_state_dict(copy.deepcopy(job.optimizer.state_dict()))
+        gradients = job.train(1, after_step=lambda: [p.grad for p in job.model.parameters()])
+        counts.append(sum(from_all(len(job.optimizer.seen))))
+        return gradients, job.optimizer.state_dict()["state"], job.optimizer.param_groups[0]["steps"]
+
+    assert_as_under_ddp(script, SHARDING_BACKENDS[-1], 1e-4, options)
+    assert counts[1] == (counts[0] // 2 + 2 * 2 if options else counts[0] // 4)
+
+
+@on_ranks(2)
+def test_a_failure_on_an_owner_is_one_on_every_rank():
+    class Failing(HandWritten):
+        def update(self, p, gradient, state):
+            return gradient / 1 if p.dim() < 2 or rank() == 0 else 1 / 0
+
+    job = Job(sharding(SHARDING_BACKENDS[-1]))
+    job.optimizer = job.model.optimizer(Failing, per_tensor=True)
+    with pytest.raises(ZeroDivisionError if rank() else ShardingError, match="division by zero"):
+        job.train(1)

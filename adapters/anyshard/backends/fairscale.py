@@ -75,6 +75,7 @@ class _FairscaleHolder(WrapperHolder):
             storage_of(self._flat._fp16_shard).resize_(0)  # type: ignore[attr-defined]
         self._reducer = wrapper._reducer = _CastingReducer(private(wrapper, "_reducer"), spec.reduce_dtype)
         self.shard = private(self._flat, "_fp32_shard")
+        self._freer = wrapper, "_free_full_params"
         self._in_backward = private(_MODULE, "TrainingState.BACKWARD_PRE")
 
     def _use_current_stream(self) -> None:

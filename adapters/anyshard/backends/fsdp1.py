@@ -49,6 +49,7 @@ class _Fsdp1Holder(WrapperHolder):
             )
         fsdp1.skip_order_check(self.wrapper)
         self._handle = fsdp1.handle_of(self.wrapper)
+        self._freer = self._handle, "_free_unsharded_flat_param"
         fsdp1.untie_at_end_of(self, self.wrapper)
         self._first_forward()
         self.free()

@@ -41,6 +41,7 @@ class _Fsdp2Holder(WrapperHolder):
         streams.join(fsdp2.communication_context(self.wrapper))
         self._sharded = self.wrapper.flat
         self.shard = private(self._sharded, "_local_tensor").data
+        self._freer = fsdp2.parameter_group(self.wrapper), "reshard"
         self._backward_hooks = fsdp2.backward_hooks(self.wrapper)
         self.takes_wide_gradients = self._backward_hooks is not None
         if not self._on_gpu:

@@ -53,6 +53,8 @@ class Holder(abc.ABC):
     gathers_in_place = False
     #: Whether `reduce` also takes its gradient in the reduce dtype, where that is wider than the compute dtype.
     takes_wide_gradients = False
+    #: Whether it has `reduce_and_keep`, without which `memory_budget` keeps weights only until backward.
+    can_keep = False
 
     @abc.abstractmethod
     def gather(self) -> torch.Tensor:
@@ -70,6 +72,10 @@ class Holder(abc.ABC):
         of the whole gradient if the tensor is sharded. On a GPU it need be complete only for the current stream, even
         where it lies on the CPU.
         """
+
+    def reduce_and_keep(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        """As `reduce`, but the tensor stays gathered."""
+        raise NotImplementedError
 
 
 class Backend(abc.ABC):

@@ -11,6 +11,7 @@ from torch import nn
 
 from anyshard.backends.protocol import Holder, HolderSpec
 from anyshard.ranks.topology import Team
+from anyshard.versions.release import private
 
 
 class _Supply(torch.autograd.Function):
@@ -73,6 +74,9 @@ class WrapperHolder(Holder):
     """A flat module inside a sharding wrapper that is its own root."""
 
     wrapper: Any
+    can_keep = True
+    #: The object whose method frees the gathered tensor after a reduction, and that method's name.
+    _freer: tuple[Any, str]
 
     def __init__(self, spec: HolderSpec, cpu_support: Callable[[bool], Any]) -> None:
         self.spec = spec
@@ -95,6 +99,18 @@ class WrapperHolder(Holder):
         with self.device_support:
             gradient = self._reduce_scatter(gradients)
         return beside(self.shard, average(gradient, self._replicas, self.spec))
+
+    def reduce_and_keep(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        owner, name = self._freer
+        private(owner, name)
+        vars(owner)[name] = lambda *args, **kwargs: None
+        try:
+            reduced = self.reduce(gradients)
+        finally:
+            del vars(owner)[name]
+        with self.device_support:
+            self._all_gather()  # it has the values, and only points its parameter at them again
+        return reduced
 
     def _all_gather(self) -> torch.Tensor:
         raise NotImplementedError

@@ -13,6 +13,8 @@ from typing import Any, Callable
 import click
 from rich.filesize import decimal
 
+from anyshard.sizes import parse_bytes
+
 #: How often a log gets a line of progress.
 LOG_SECONDS = 10.0
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
@@ -74,3 +76,9 @@ def progress_bar(action: str, total_bytes: int) -> Iterator[Callable[[int], None
     with progress.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task(action, total=total_bytes)
         yield lambda done: bar.advance(task, done)
+
+
+def as_bytes(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    if text is not None and parse_bytes(text) is None:
+        raise click.BadParameter(f"{text!r} is no size. Write it as 80GiB, 24GB or 512MiB.")
+    return None if text is None else parse_bytes(text)

@@ -15,14 +15,14 @@ from anyshard.backends import features, registry
 from anyshard.backends.protocol import Backend, Level
 from anyshard.cli.factory import as_users_code
 from anyshard.cli.models import model_without_weights
-from anyshard.cli.output import json_option, print_json
+from anyshard.cli.output import as_bytes, json_option, print_json
 from anyshard.cli.plan_page import show_plan
 from anyshard.cli.sharding import find_optimizer, read_options, sharding_flags
-from anyshard.cli.sizes import as_bytes
 from anyshard.config import ShardConfig, dtype_name
 from anyshard.errors import ShardingError
 from anyshard.plan import cost
-from anyshard.plan.build import cast_buffer_dtype, make_plan
+from anyshard.plan.budget import spend_budget
+from anyshard.plan.build import buffer_bytes, make_plan
 from anyshard.plan.layout import BucketPlan, Plan, item_size
 from anyshard.training.optimizers import refuse_by_name
 
@@ -33,6 +33,7 @@ _NOT_COUNTED = "Activations are not counted, nor are the allocator's and the bac
 @click.argument("model")
 @click.option("--world-size", type=click.IntRange(min=1), metavar="N", help="The number of ranks.")
 @click.option("--memory", metavar="SIZE", callback=as_bytes, help="Find the fewest ranks that fit, as in 80GiB.")
+@click.option("--memory-budget", metavar="SIZE", help="A rank's room, whose rest keeps units gathered, as in 20GiB.")
 @click.option("--backend", metavar="NAME", help="fsdp2, fsdp1, fairscale, ddp or auto.")
 @sharding_flags
 @json_option
@@ -58,7 +59,7 @@ def command(
     make_optimizer = find_optimizer(optimizer)
     state_size = functools.cache(functools.partial(_state_size, optimizer, make_optimizer))
     module = model_without_weights(model)
-    buffers = _buffer_bytes(module, config)
+    buffers = buffer_bytes(module, config)
 
     def plan_for(ranks: int) -> Plan:
         shard_size = (config.shard_size or ranks) if backend.shards and config.strategy != "none" else 1
@@ -71,7 +72,7 @@ def command(
 
     # More copies of a hybrid group free no memory.
     fewest = cost.fewest_ranks(fits) if config.shard_size is None else group if fits(group) else None
-    plan = plan_for(world_size or fewest or config.shard_size or cost.MAX_RANKS)
+    plan = spend_budget(plan_for(world_size or fewest or config.shard_size or cost.MAX_RANKS), config, buffers)
     if config.parameters == "local":
         _refuse_on_pieces(make_optimizer, plan)
     report = _report(module, plan, config, cost.memory_of(plan, config, buffers, state_size))
@@ -103,15 +104,6 @@ def _state_size(spec: str, make_optimizer: Callable[..., Any], dtype: torch.dtyp
     return round(sum(value.numel() * value.element_size() for value in state) / matrix.numel())
 
 
-def _buffer_bytes(root: nn.Module, config: ShardConfig) -> int:
-    sizes = {
-        buffer: buffer.numel() * item_size(cast_buffer_dtype(module, buffer, config))
-        for module in root.modules()
-        for buffer in module.buffers(recurse=False)
-    }
-    return sum(sizes.values())
-
-
 def _count(bucket: BucketPlan) -> int:
     return sum(slot.numel for slot in bucket.slots)
 
@@ -127,7 +119,13 @@ def _report(module: nn.Module, plan: Plan, config: ShardConfig, held: cost.Memor
         "world_size": plan.world_size,
         "shard_size": plan.shard_size,
         "units": [
-            {"name": unit.name, "class": unit.class_name, "parts": list(map(_part, unit.buckets))}
+            {
+                "name": unit.name,
+                "class": unit.class_name,
+                "parts": list(map(_part, unit.buckets)),
+                "group": list(unit.group),
+                "kept_gathered": unit.name in plan.budgeted,
+            }
             for unit in plan.units
         ],
         "ties": plan.ties,
@@ -139,6 +137,7 @@ def _report(module: nn.Module, plan: Plan, config: ShardConfig, held: cost.Memor
             "total": held.on_device(config),
         },
         "bytes_sent_per_step": {**sent, "total": sum(sent.values())},
+        "collectives_per_step": cost.collectives_of(plan, config),
         "notes": [*plan.notes, _NOT_COUNTED],
     }
 

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from anyshard.cli.output import print_table, printable
-from anyshard.cli.sizes import show_bytes
 from anyshard.errors import some_of
+from anyshard.sizes import show_bytes
 
 
 def show_plan(report: dict[str, Any]) -> None:
@@ -30,6 +30,8 @@ def show_plan(report: dict[str, Any]) -> None:
         sizes = {name: size for name, size in report[key].items() if size or name != "offloaded"}
         rows = ((name.replace("_", " "), "-" * (name == "offloaded") + show_bytes(sizes[name])) for name in sizes)
         print_table((title, "bytes"), rows)
+    counts = report["collectives_per_step"].items()
+    print_table(("collectives per step", "count"), ((name.replace("_", " "), f"{n:,}") for name, n in counts))
     for name, support in report["backends"].items():
         _say(f"{name}: {support['missing'] or '; '.join(_feature_phrases(support['features']))}")
     for note in report["notes"]:
@@ -48,7 +50,9 @@ def _unit_rows(units: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
     for unit in units:
         for part in unit["parts"]:
             held = ("" if part["trainable"] else "frozen, ") + ("sharded" if part["sharded"] else "whole")
-            cells = (unit["class"], f"{part['parameters']:,}", part["stored"], part["computed"], held)
+            held += ", kept gathered" * (unit["kept_gathered"] and part["sharded"])
+            kind = f"{len(unit['group'])} x {unit['class']}" if unit["group"] else unit["class"]
+            cells = (kind, f"{part['parameters']:,}", part["stored"], part["computed"], held)
             pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", unit["name"])
             alike.setdefault((pattern, *cells, show_bytes(part["bytes_per_rank"])), []).append(unit["name"])
     for (pattern, *row), names in alike.items():

@@ -10,9 +10,9 @@ from typing import Callable
 import click
 
 from anyshard.cli.output import printable
-from anyshard.cli.sizes import show_bytes
 from anyshard.plan.layout import item_size
 from anyshard.plan.names import unwrapped
+from anyshard.sizes import show_bytes
 from anyshard.state import ShardedState
 
 

@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError, did_you_mean
 from anyshard.plan.layout import BucketPlan, Plan, Slot, UnitPlan, item_size
+from anyshard.plan.neighbours import group_neighbours
 from anyshard.plan.units import choose_units, has_forward, matching
 
 # Fast GPU kernels want each weight to start at a multiple of this many bytes.
@@ -95,17 +96,42 @@ def make_plan(
         kind = _kind_of(parameter, place, config, not excluded.isdisjoint(place.names))
         members[place.units[-1]].setdefault(kind, []).append(parameter)
     _check_overlaps(found)
+    groups: dict[nn.Module, list[nn.Module]] = {}
+    # Local parameters keep their ranges, since users store optimizer state for those.
+    if config.parameters == "global" and config.units is None and config.min_params is None and world_size > 1:
+        sizes = {unit: _bytes_of(members[unit]) for unit in units - roots if unit in members}
+        for first, *others in group_neighbours(root, sizes, shard_size):
+            groups.update({each: [first, *others] for each in (first, *others)})
+            for other in others:
+                for kind, parameters in members[other].items():
+                    members[first].setdefault(kind, []).extend(parameters)
+                members[other] = {}
+    names = {module: name for name, module in root.named_modules()}
     planned = [
         UnitPlan(
             name,
             type(module).__name__,
             module in roots,
             tuple(_lay_out(kind, parameters, found, shard_size) for kind, parameters in members[module].items()),
+            tuple(names[each] for each in groups.get(module, ())),
         )
-        for name, module in root.named_modules()
+        for module, name in names.items()
         if module in roots or module in members
     ]
     return Plan(backend, config.strategy, world_size, shard_size, tuple(planned), tuple(notes))
+
+
+def _bytes_of(members: dict[_Kind, list[nn.Parameter]]) -> int:
+    return sum(each.numel() * each.element_size() for parameters in members.values() for each in parameters)
+
+
+def buffer_bytes(root: nn.Module, config: ShardConfig) -> int:
+    sizes = {
+        buffer: buffer.numel() * item_size(cast_buffer_dtype(module, buffer, config))
+        for module in root.modules()
+        for buffer in module.buffers(recurse=False)
+    }
+    return sum(sizes.values())
 
 
 def find_methods(root: nn.Module, config: ShardConfig) -> list[tuple[nn.Module, str]]:

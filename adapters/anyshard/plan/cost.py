@@ -9,7 +9,7 @@ import torch
 
 from anyshard.config import ShardConfig
 from anyshard.plan.build import is_castable
-from anyshard.plan.layout import BucketPlan, Plan, item_size
+from anyshard.plan.layout import BucketPlan, Plan, UnitPlan, item_size
 
 MAX_RANKS = 1 << 16
 
@@ -53,12 +53,12 @@ def memory_of(plan: Plan, config: ShardConfig, buffers: int, state_size: Callabl
         is_copied = bucket.shard_size > 1 or bucket.compute_dtype != bucket.dtype or config.offload
         return _whole_bytes(bucket) * is_copied
 
-    kept, passing, stays = 0, {}, kept_units(plan, config)
+    kept, passing, stays = 0, {}, _staying(plan, config)
     for unit in plan.units:
-        kept += sum(gathered(bucket) for bucket in unit.buckets if bucket.trainable and unit.name in stays)
-        passing[unit.name] = sum(gathered(b) for b in unit.buckets if not (b.trainable and unit.name in stays))
+        kept += sum(gathered(bucket) for bucket in unit.buckets if stays(unit, bucket))
+        passing[unit.name] = sum(gathered(bucket) for bucket in unit.buckets if not stays(unit, bucket))
     unreduced = {unit.name: sum(_whole_bytes(b) for b in unit.buckets if b.trainable) for unit in plan.units}
-    nests = [_with_outer_names(unit.name) for unit in plan.units]
+    nests = [_with_outer_names(unit.name) for unit in plan.units if unit.buckets or not unit.group]
     # While one unit runs, the next is fetched.
     neighbours = [first | second for first, second in zip(nests, nests[1:])] or nests
     return Memory(
@@ -73,18 +73,33 @@ def memory_of(plan: Plan, config: ShardConfig, buffers: int, state_size: Callabl
 
 def traffic_of(plan: Plan, config: ShardConfig) -> Traffic:
     has_backward = any(bucket.trainable for bucket in plan.buckets())
-    stays = kept_units(plan, config)
+    stays = _staying(plan, config)
     all_gather = reduce_scatter = all_reduce = 0
     for unit in plan.units:
         for bucket in unit.buckets:
             others_elements = bucket.length - bucket.range_length
-            gathers = 2 if has_backward and not (bucket.trainable and unit.name in stays) else 1
+            gathers = 2 if has_backward and not stays(unit, bucket) else 1
+            gathers *= bucket.trainable or unit.name not in resident_units(plan, config)
             all_gather += gathers * others_elements * item_size(bucket.compute_dtype)
             if bucket.trainable:
                 size, replicas = item_size(reduce_dtype_of(bucket, config)), plan.world_size // bucket.shard_size
                 reduce_scatter += others_elements * size
                 all_reduce += 2 * (replicas - 1) * bucket.range_length * size // replicas
     return Traffic(all_gather, reduce_scatter, all_reduce)
+
+
+def collectives_of(plan: Plan, config: ShardConfig) -> dict[str, int]:
+    """How many a step makes, and how many all-gathers each further batch of an accumulation adds."""
+    has_backward, stays = any(bucket.trainable for bucket in plan.buckets()), _staying(plan, config)
+    counts = dict.fromkeys(("all_gather", "reduce_scatter", "all_reduce", "all_gather_per_further_batch"), 0)
+    for unit, bucket in ((each, part) for each in plan.units for part in each.buckets):
+        gathers = (bucket.shard_size > 1) * (2 if has_backward and not stays(unit, bucket) else 1)
+        is_resident = unit.name in resident_units(plan, config)
+        counts["all_gather"] += gathers * (bucket.trainable or not is_resident)
+        counts["all_gather_per_further_batch"] += gathers * (not is_resident)
+        counts["reduce_scatter"] += bucket.trainable and bucket.shard_size > 1
+        counts["all_reduce"] += bucket.trainable and bucket.shard_size < plan.world_size
+    return counts
 
 
 def fewest_ranks(fits: Callable[[int], bool]) -> int | None:
@@ -108,8 +123,20 @@ def kept_units(plan: Plan, config: ShardConfig) -> set[str]:
     """Those whose trained weights stay gathered from forward to backward."""
     kept = {u.name for u in plan.units if (not config.reshard_root if u.is_root else config.strategy == "grad_op")}
     if not config.reshard_root and not any(unit.buckets for unit in plan.units if unit.is_root):
-        kept.add(plan.units[-1].name)  # backward starts there, with no head whose computation could hide its gather
-    return kept
+        last = plan.units[-1]  # backward starts there, with no head whose computation could hide its gather
+        kept.add(last.group[0] if last.group else last.name)
+    kept |= plan.budgeted
+    return kept | {unit.name for unit in plan.units if unit.group and unit.group[0] in kept}
+
+
+def resident_units(plan: Plan, config: ShardConfig) -> frozenset[str]:
+    """Those that stay gathered until their weights change. Nothing notices a write to a local parameter."""
+    return plan.budgeted if config.parameters == "global" else frozenset()
+
+
+def _staying(plan: Plan, config: ShardConfig) -> Callable[[UnitPlan, BucketPlan], bool]:
+    kept, resident = kept_units(plan, config), resident_units(plan, config)
+    return lambda unit, bucket: unit.name in (kept if bucket.trainable else resident)
 
 
 def _with_outer_names(name: str) -> set[str]:

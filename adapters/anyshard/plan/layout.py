@@ -72,6 +72,12 @@ class UnitPlan:
     class_name: str
     is_root: bool
     buckets: tuple[BucketPlan, ...]
+    #: The units that share flat buffers, if this is one of them. The first has the buckets.
+    group: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.group[0]} to {self.group[-1]}" if self.group else self.name
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -84,6 +90,8 @@ class Plan:
     shard_size: int
     units: tuple[UnitPlan, ...]
     notes: tuple[str, ...]
+    #: The units that `memory_budget` keeps gathered.
+    budgeted: frozenset[str] = frozenset()
 
     def buckets(self) -> Iterator[BucketPlan]:
         return (bucket for unit in self.units for bucket in unit.buckets)
@@ -98,8 +106,9 @@ class Plan:
         for unit in self.units:
             for bucket in unit.buckets:
                 held = "sharded" if bucket.shard_size > 1 else f"whole ({bucket.whole_because or 'not sharded'})"
+                held += ", kept gathered" * (unit.name in self.budgeted and bucket.shard_size > 1)
                 cells = (
-                    unit.name or "(root)",
+                    unit.label or "(root)",
                     unit.class_name,
                     f"{sum(slot.numel for slot in bucket.slots):,}",
                     dtype_name(bucket.dtype),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from anyshard.ranks import tree
 from anyshard.ranks.rollcall import RollCall
 from anyshard.ranks.watchdog import Watchdog
 from anyshard.tracing import LOG
@@ -18,7 +19,6 @@ from anyshard.versions import gloo, groups
 
 NO_NETWORK = "gloo cannot connect the ranks. Set GLOO_SOCKET_IFNAME to an interface that all hosts share."
 _CALL = "ShardedModel()"
-_TIME_TO_CONNECT = datetime.timedelta(seconds=60)
 _BY_GROUP: weakref.WeakKeyDictionary[Any, Ballot] = weakref.WeakKeyDictionary()
 
 
@@ -27,34 +27,38 @@ class Ballot:
         # Weak, or this would keep the group alive past destroy_process_group().
         self._group: Any = weakref.proxy(group)
         self._device, self._is_on_cpu_ranks = device, device.type == "cpu"
+        self._links: list[tree.Link] = []
         self._options = dist.AllreduceOptions()  # type: ignore[attr-defined]
         self._options.reduceOp, self._options.timeout = dist.ReduceOp.MAX, timeout  # type: ignore[assignment]
 
-    def move_to_host(self, group: Any) -> None:
-        self._group, self._device = group, torch.device("cpu")
+    def move_to_host(self, links: list[tree.Link]) -> None:
+        self._links, self._device = links, torch.device("cpu")
 
     def maxima(self, values: Sequence[int]) -> list[int]:
         """The highest value that any rank has in each position."""
-        if self._group.size() == 1:
+        if not self._links and self._group.size() == 1:
             return list(values)
         LOG.debug("vote: %s", values)
         votes = torch.tensor(values, dtype=torch.int64, device=self._device)
         if self._is_on_cpu_ranks:  # the group is the user's too
             return gloo.exchange(votes, self._group, f"vote on {len(values)}").amax(0).tolist()
-        self._group.allreduce([votes], self._options).wait()
+        for group in [link.group for link in reversed(self._links)] or [self._group]:  # up the tree
+            group.allreduce([votes], self._options).wait()
+        for link in (link for link in self._links if link.members[0]):  # and down. The top has the result already
+            link.group.allreduce([votes], self._options).wait()
         return votes.tolist()
 
 
-def connect_hosts(roll_call: RollCall) -> Any:
-    """A new gloo group of these ranks, or a `ConnectionError` on all of them."""
-    name, group, problem = roll_call.from_first(_CALL, f"anyshard/{uuid.uuid4().hex}"), None, None
+def connect_hosts(roll_call: RollCall) -> list[tree.Link]:
+    """New gloo groups of these ranks, or a `ConnectionError` on all of them."""
+    name, links, problem = roll_call.from_first(_CALL, f"anyshard/{uuid.uuid4().hex}"), [], None
     try:
-        group = groups.on_host(name, roll_call.rank, len(roll_call.ranks), _TIME_TO_CONNECT)
+        links = tree.connect(name, roll_call.rank, len(roll_call.ranks))
     except RuntimeError as error:
         problem = str(error)
     if problem := next(filter(None, roll_call.exchange(_CALL, problem)), None):
         raise ConnectionError(f"{NO_NETWORK} {problem}")
-    return group
+    return links
 
 
 def ballot_of(group: Any, device: torch.device, roll_call: RollCall, watchdog: Watchdog) -> Ballot:
@@ -64,6 +68,7 @@ def ballot_of(group: Any, device: torch.device, roll_call: RollCall, watchdog: W
     if group not in _BY_GROUP:
         ballot, hosts = Ballot(group, device, groups.timeout_of(group, device)), connect_hosts(roll_call)
         ballot.move_to_host(hosts)
-        watchdog.cover(hosts)
+        for link in hosts:
+            watchdog.cover(link.group)
         _BY_GROUP[group] = ballot
     return _BY_GROUP[group]

@@ -1,8 +1,9 @@
-"""Messages between ranks that need no call on the other side: a thread on each rank listens, over a gloo group."""
+"""Messages between ranks that need no call on the other side: threads on each rank listen, and relay."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import datetime
 import functools
 import os
@@ -15,6 +16,7 @@ from typing import Any, Callable
 import torch
 
 from anyshard.errors import ShardingError
+from anyshard.ranks.tree import Link, next_hop
 from anyshard.versions import groups
 
 THREAD_PREFIX = "anyshard-channel"
@@ -27,10 +29,10 @@ _SENDS_PER_SWEEP = 64
 
 
 class Channel:
-    def __init__(self, group: Any, ranks: tuple[int, ...], rank: int) -> None:
-        self._group, self.ranks, self.rank, self.size = group, ranks, rank, len(ranks)
-        #: By kind of message. They run on the listening thread, and must not wait.
-        self.handlers: dict[str, Callable[[int, Any], None]] = {"leaving": self._on_leaving}
+    def __init__(self, links: list[Link], ranks: tuple[int, ...], rank: int) -> None:
+        self._links, self.ranks, self.rank, self.size = links, ranks, rank, len(ranks)
+        #: By kind of message. They run on a listening thread, and must not wait.
+        self.handlers: dict[str, Callable[[int, Any], None]] = {"leaving": self._on_leaving, "bytes": self._on_bytes}
         #: Why the ranks cannot go on, and whether this one has found that out by a broken connection.
         self.problem: str | None = None
         self.has_found_loss = False
@@ -39,14 +41,13 @@ class Channel:
         self._sending = threading.Lock()
         self._sends: list[Any] = []
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._threads = [
-            threading.Thread(target=target, name=f"{THREAD_PREFIX}-{name}", daemon=True)
-            for name, target in (("listen", self._listen), ("work", self._work))
-        ]
+        self._expected: dict[int, tuple[torch.Tensor, threading.Event]] = {}
+        self._listeners = [_thread("listen", self._listen, link) for link in links]
+        self._worker = _thread("work", self._work)
 
     def start(self) -> None:
         """Once all handlers are in place."""
-        for thread in self._threads:
+        for thread in (*self._listeners, self._worker):
             thread.start()
 
     @property
@@ -64,23 +65,34 @@ class Channel:
             )
         if peer == self.rank:
             self.handlers[kind](peer, body)
-            return
-        data = pickle.dumps((kind, body))
+        else:
+            self._post(*next_hop(self._links, self.rank, peer), pickle.dumps((kind, body, self.rank, peer)))
+
+    def _post(self, link: Link, neighbour: int, data: bytes | bytearray) -> None:
         framed = torch.frombuffer(bytearray(len(data).to_bytes(8, "little") + data).ljust(_FRAME), dtype=torch.uint8)
-        with self._sending, self._noting_loss(peer):
-            self._sends.append(self._group.send([framed[:_FRAME]], peer, _FRAME_TAG))
+        place = link.members.index(neighbour)
+        with self._sending, self._noting_loss(neighbour):
+            self._sends.append(link.group.send([framed[:_FRAME]], place, _FRAME_TAG))
             if len(framed) > _FRAME:
-                self._sends.append(self._group.send([framed[_FRAME:]], peer, _REST_TAG))
+                self._sends.append(link.group.send([framed[_FRAME:]], place, _REST_TAG))
             if len(self._sends) > _SENDS_PER_SWEEP:
                 self._sweep()
 
     def send_bytes(self, peer: int, tag: int, data: torch.Tensor) -> None:
+        link, neighbour = next_hop(self._links, self.rank, peer)
+        if neighbour != peer:
+            self.send(peer, "bytes", (tag, bytearray((ctypes.c_char * len(data)).from_address(data.data_ptr()))))
+            return
         with self._noting_loss(peer):
-            self._group.send([data], peer, tag).wait(_FOR_EVER)
+            link.group.send([data], link.members.index(peer), tag).wait(_FOR_EVER)
 
-    def start_receiving(self, peer: int, tag: int, data: torch.Tensor) -> Callable[[], None]:
+    def start_receiving(self, peer: int, tag: int, data: torch.Tensor) -> Callable[[], object]:
         """Returns the function that waits for the bytes."""
-        work = self._group.recv([data], peer, tag)
+        link, neighbour = next_hop(self._links, self.rank, peer)
+        if neighbour != peer:
+            self._expected[tag] = data, (arrived := threading.Event())
+            return functools.partial(self.wait, arrived, _FOR_EVER.total_seconds())
+        work = link.group.recv([data], link.members.index(peer), tag)
 
         def finish() -> None:
             with self._noting_loss(peer):
@@ -88,6 +100,11 @@ class Channel:
             self.check()
 
         return finish
+
+    def _on_bytes(self, peer: int, message: tuple[int, bytearray]) -> None:
+        data, arrived = self._expected.pop(message[0])
+        data.copy_(torch.frombuffer(message[1], dtype=torch.uint8))
+        arrived.set()
 
     def in_background(self, job: Callable[[], object]) -> None:
         self._jobs.put(job)
@@ -110,43 +127,47 @@ class Channel:
             )
 
     def tell_others(self, kind: str, body: Any = None) -> None:
-        for peer in range(self.size):
-            if peer != self.rank:
-                self.send(peer, kind, body)
+        """Of a problem. A rank that knows of one already does not pass it on."""
+        self._spread(self._links, pickle.dumps((kind, body, self.rank, None)))
+
+    def _spread(self, links: list[Link], data: bytes | bytearray) -> None:
+        for link in links:
+            for neighbour in (each for each in link.members if each != self.rank):
+                self._post(link, neighbour, data)
 
     def close(self, farewell: Any) -> None:
         """A thread that wakes while Python shuts down would abort the process. Only a message ends a listener, so
-        one goes round all ranks.
+        one goes round the ranks of each link.
         """
         self._pass_on_stop(farewell)
-        self._threads[0].join(5)
-        self._stop_working(5)
+        self._stop_working(5, 5)
 
     def abandon(self, problem: str) -> None:
         """After a failure, of which the launcher must hear at once."""
         self._has_sent_stop = True
         self.tell_others("leaving", problem)
-        self._threads[0].join(1)
-        self._stop_working(0)
+        self._stop_working(1, 0)
 
-    def _stop_working(self, seconds: float) -> None:
+    def _stop_working(self, seconds_to_listen: float, seconds_to_work: float) -> None:
+        for listener in self._listeners:
+            listener.join(seconds_to_listen)
         with self._sending:
             self._sweep()
         self._is_closed = True
         self._jobs.put(None)
-        self._threads[1].join(0 if self._threads[0].is_alive() else seconds)
-        groups.close_connections(self._group)  # so that no send stays under way
-        self._threads[1].join(5)
+        self._worker.join(0 if any(each.is_alive() for each in self._listeners) else seconds_to_work)
+        for link in self._links:
+            groups.close_connections(link.group)  # so that no send stays under way
+        self._worker.join(5)
 
     def _pass_on_stop(self, farewell: Any) -> None:
         with self._sending:
             has_sent, self._has_sent_stop = self._has_sent_stop, True
-        if not has_sent:
-            self.send((self.rank + 1) % self.size, "stop", farewell)
+        for link in () if has_sent else self._links:
+            self.send(link.members[(link.members.index(self.rank) + 1) % len(link.members)], "stop", farewell)
 
     def _on_leaving(self, peer: int, problem: str) -> None:
         self.problem = self.problem or problem
-        self.send(peer, "stop")
 
     def _sweep(self) -> None:
         sends, self._sends = self._sends, []
@@ -161,27 +182,42 @@ class Channel:
                 rank = "Another rank" if peer is None else f"Rank {self.ranks[peer]}"
                 self.has_found_loss, self.problem = True, f"{rank} has died. See that rank's output."
 
-    def _listen(self) -> None:
+    def _listen(self, link: Link) -> None:
         memory = bytearray(_FRAME)
         frame = torch.frombuffer(memory, dtype=torch.uint8)
         with self._noting_loss(None):
             while True:
-                work = self._group.recv_anysource([frame], _FRAME_TAG)
+                work = link.group.recv_anysource([frame], _FRAME_TAG)
                 work.wait(_FOR_EVER)
-                peer, rest = work._source_rank(), bytearray(max(int.from_bytes(memory[:8], "little") + 8 - _FRAME, 0))
+                place, rest = work._source_rank(), bytearray(max(int.from_bytes(memory[:8], "little") + 8 - _FRAME, 0))
                 if rest:
-                    self._group.recv([torch.frombuffer(rest, dtype=torch.uint8)], peer, _REST_TAG).wait(_FOR_EVER)
-                kind, body = pickle.loads(memory[8:] + rest)
-                self.handlers[kind](peer, body)
-                if kind == "stop":
-                    self._pass_on_stop(body)
-                if kind in ("stop", "leaving"):
+                    link.group.recv([torch.frombuffer(rest, dtype=torch.uint8)], place, _REST_TAG).wait(_FOR_EVER)
+                if self._take(link, link.members[place], memory[8:] + rest) in ("stop", "leaving"):
                     return
+
+    def _take(self, link: Link, neighbour: int, data: bytearray) -> str:
+        kind, body, origin, target = pickle.loads(data)
+        spreads = target is None and (self.problem is None or kind == "leaving")
+        if target not in (None, self.rank):
+            self._post(*next_hop(self._links, self.rank, target), data)
+        elif kind != "stop" or self.problem is None:
+            self.handlers[kind](origin, body)
+        if spreads:
+            self._spread([other for other in self._links if other is not link], data)
+        if kind == "stop":
+            self._pass_on_stop(body)
+        elif kind == "leaving":
+            self.send(neighbour, "stop")
+        return kind  # type: ignore[no-any-return]
 
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None:
             job()
             del job  # it may hold a tensor
+
+
+def _thread(name: str, target: Callable[..., None], *args: Any) -> threading.Thread:
+    return threading.Thread(target=target, args=args, name=f"{THREAD_PREFIX}-{name}", daemon=True)
 
 
 def _finish_sends(sends: list[Any]) -> None:

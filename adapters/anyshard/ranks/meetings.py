@@ -59,8 +59,8 @@ class _Referee:
             is_full = len(self._waiting) == self._channel.size
             optional = [point for point in self._at if point.urgency < Urgency.REQUIRED]
             if is_full and len(self._at) == 1:
-                reports = [self._waiting[each][1] for each in range(self._channel.size)]
-                self._release(arrival[0], ("together", reports[:1] if len(set(reports)) == 1 else reports))
+                counts = dict(collections.Counter(report for _, report in self._waiting.values()))
+                self._release(arrival[0], ("together", counts))
             elif optional and len(optional) < len(self._at):  # some rank will not move until it has company
                 for point in optional:
                     self._release(point, ("apart", ""))
@@ -100,14 +100,14 @@ class Meetings:
         self._last_in_vain = -math.inf
         channel.handlers["verdict"] = self._hear
         # It may overtake the verdict that caused it.
-        channel.handlers["stop"] = lambda peer, _: self._hear(peer, ("together", [pickle.dumps((0, None))]))
+        channel.handlers["stop"] = lambda peer, _: self._hear(peer, ("together", {pickle.dumps((0, None)): 1}))
 
     def _hear(self, peer: int, verdict: Any) -> None:
         self._verdict = verdict
         self._answered.set()
 
     def meet(self, point: Point, report: Any = None) -> list[Any] | None:
-        """The ranks' reports, or only one if they are equal. None if this rank must manage alone."""
+        """The ranks' reports in no order, or only one if they are equal. None if this rank must manage alone."""
         with self._watchdog.waiting(point.call) as wait:
             outcome, details = self._attend(point, (self._watchdog.digest, report), wait)
         LOG.debug("meeting at %s: %s", point.call, outcome)
@@ -116,7 +116,8 @@ class Meetings:
             if len(set(digests)) > 1:
                 raise self._watchdog.refuse_other_trails(point.call)
             self._watchdog.note_refusal(None)
-            return list(reports)
+            counts = details.values() if len(details) > 1 else [1]
+            return [report for report, count in zip(reports, counts) for _ in range(count)]
         if outcome == "absent":
             self._last_in_vain = time.monotonic()
         if point.urgency >= Urgency.REQUIRED:

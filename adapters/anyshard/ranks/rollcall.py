@@ -13,7 +13,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from anyshard.errors import ShardingError, name_ranks
 from anyshard.ranks.watchdog import MOST_ASKED, Wait, Watchdog
@@ -25,6 +25,13 @@ _OTHER_TRAILS = _FAILED + "The ranks are out of step."
 
 # Counted per set of ranks, not per model, so that ranks calling different models are told so.
 _ROUNDS: collections.Counter[str] = collections.Counter()
+_SECONDS_TO_NAME = 10
+
+
+class _Offer(NamedTuple):
+    text: str
+    #: How many of the first ranks have one.
+    ranks: int
 
 
 class RollCall:
@@ -50,11 +57,18 @@ class RollCall:
 
     def exchange(self, call: str, value: Any) -> list[Any]:
         """Every rank's JSON value."""
-        return self._read(call, value, range(len(self.ranks)))
+        if len(self.ranks) == 1:
+            return [value]
+        distinct, places = json.loads(self._meet(call, None, _Offer(json.dumps(value), len(self.ranks)), ""))
+        values = list(map(json.loads, distinct))
+        return [values[place] for place in places or [0] * len(self.ranks)]
 
     def from_first(self, call: str, value: Any) -> Any:
         """The first rank's JSON value."""
-        return self._read(call, value if self.rank == 0 else None, range(1))[0]
+        if len(self.ranks) == 1:
+            return value
+        offer = _Offer(json.dumps(value if self.rank == 0 else None), 1)
+        return json.loads(json.loads(self._meet(call, None, offer, ""))[0][0])
 
     @contextlib.contextmanager
     def together(self, call: str) -> Iterator[None]:
@@ -66,18 +80,8 @@ class RollCall:
         else:
             self.meet(call)
 
-    def _read(self, call: str, value: Any, ranks: range) -> list[Any]:
-        if len(self.ranks) == 1:
-            return [value]
-        slot = self._meet(call, None, json.dumps(value), "")
-        with self._needing_the_store():
-            values = [json.loads(self._store.get(f"{slot}/{rank}")) for rank in ranks]
-        self.meet(call)  # the store may live in a rank that exits right after this
-        return values
-
-    def _meet(self, call: str, failure: BaseException | None, payload: str | None, advice: str) -> str:
+    def _meet(self, call: str, failure: BaseException | None, offer: _Offer | None, advice: str) -> str:
         verdict = _PRESENT if failure is None else _FAILED + _describe(call, failure)
-        slot = f"{self._prefix}/value"
         watchdog = self.watchdog if self._is_main else None
         waiting = contextlib.nullcontext(Wait(call)) if watchdog is None else watchdog.waiting(call)
         with waiting as wait, self._needing_the_store():
@@ -86,21 +90,23 @@ class RollCall:
                 key = f"{self._prefix}/{_ROUNDS[self._prefix]}"
                 # The others gave up on this round before we came, so they are at a later one.
                 if not self._verdict(key).startswith(_ABANDONED):
-                    if payload is not None:
-                        self._store.set(f"{slot}/{self.rank}", payload)
-                    verdict = self._attend(key, wait, failure, advice, watchdog.digest if watchdog else 0)
+                    if offer is not None and self.rank < offer.ranks:
+                        self._store.set(f"{self._prefix}/value/{self.rank}", offer.text)
+                    verdict = self._attend(key, wait, failure, offer, advice, watchdog.digest if watchdog else 0)
                     break
         if watchdog is not None and verdict == _OTHER_TRAILS:
             raise watchdog.refuse_other_trails(call)
         if watchdog is not None:
             watchdog.note_refusal(verdict.split(":", 1)[1] if verdict.startswith(_ABANDONED) else None)
-        if verdict != _PRESENT:
+        if not verdict.startswith(_PRESENT):
             if isinstance(failure, ShardingError):
                 raise failure
             raise ShardingError(verdict.split(":", 1)[1]) from failure
-        return slot
+        return verdict.removeprefix(_PRESENT)
 
-    def _attend(self, key: str, wait: Wait, failure: BaseException | None, advice: str, trail: int) -> str:
+    def _attend(
+        self, key: str, wait: Wait, failure: BaseException | None, offer: _Offer | None, advice: str, trail: int
+    ) -> str:
         store, me, call = self._store, self.ranks[self.rank], wait.call
         if problem := self._problem():
             return _ABANDONED + problem
@@ -119,19 +125,30 @@ class RollCall:
             claim(store, f"{key}/problem", _FAILED + problem)
         if store.add(f"{key}/count", 1) == len(self.ranks):
             self._forget_previous_round()
-            self._decide(key, peek(store, f"{key}/trails") or peek(store, f"{key}/problem") or _PRESENT)
+            self._decide(key, peek(store, f"{key}/trails") or peek(store, f"{key}/problem") or self._joined(offer))
         deadline, pause = time.monotonic() + self.timeout, 3e-4
         # Polled: on old torch a store's own wait breaks the connection when it times out.
         while (verdict := self._verdict(key)) == _PENDING:
             if problem := self._problem():
                 self._decide(key, _ABANDONED + problem)
             elif time.monotonic() > deadline or wait.obstacle:
-                self._decide(key, _ABANDONED + self._name_missing(key, wait, advice))
+                # One rank looks up who is missing. If that one dies meanwhile, the next takes over.
+                turn = int(max(time.monotonic() - deadline, 0) / _SECONDS_TO_NAME)
+                if store.add(f"{key}/naming/{turn}", 1) == 1:
+                    self._decide(key, _ABANDONED + self._name_missing(key, wait, advice))
             time.sleep(pause)
             pause = min(pause * 1.3, 0.05)
         if verdict.startswith(_FAILED):
             self._wait_until_all_know(key)
         return verdict
+
+    def _joined(self, offer: _Offer | None) -> str:
+        """The last rank to come reads the values and puts them in the verdict, so each other rank reads just one."""
+        if offer is None:
+            return _PRESENT
+        texts = [self._store.get(f"{self._prefix}/value/{rank}").decode() for rank in range(offer.ranks)]
+        distinct = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+        return _PRESENT + json.dumps([list(distinct), [distinct[text] for text in texts] * (len(distinct) > 1)])
 
     def _problem(self) -> str | None:
         """Another thread's calls go on after the script's end."""
@@ -145,11 +162,11 @@ class RollCall:
 
     def _wait_until_all_know(self, key: str) -> None:
         """A rank that raises may exit and take the store with it, so first let the others read why."""
-        deadline, step = time.monotonic() + 5, 1
+        deadline, step, pause = time.monotonic() + 5, 1, 2e-4
         with contextlib.suppress(RuntimeError):
             while self._store.add(f"{key}/told", step) < len(self.ranks) and time.monotonic() < deadline:
-                step = 0
-                time.sleep(0.005)
+                step, pause = 0, min(pause * 1.3, 0.05)
+                time.sleep(pause)
 
     def _verdict(self, key: str) -> str:
         return peek(self._store, f"{key}/verdict") or _PENDING

@@ -245,8 +245,9 @@ class Watchdog:
             if conflict := comparison.conflict(me, other):
                 self.declare(conflict)
             elif me.idle >= self._patience and (me.is_communicating or comparison.is_ahead):
+                places = self.whereabouts(channel.ranks[:MOST_ASKED])
                 self.declare(
-                    f"Rank {me.rank} has waited {me.idle:.0f} seconds to {self._last}.{self.whereabouts(channel.ranks)}"
+                    f"Rank {me.rank} has waited {me.idle:.0f} seconds to {self._last}.{places}"
                     " If a rank is only slow, give the process group a longer timeout."
                 )
             elif wait is not None:

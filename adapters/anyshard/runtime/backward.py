@@ -78,7 +78,7 @@ class Backward:
         on_gradient = self._on_global_gradient if param.is_global else self._on_local_gradient
         hooks = (self._on_unsharded_gradient, functools.partial(on_gradient, param))
         for tensor, hook in zip((param.unsharded, param.parameter), hooks):
-            if tensor.is_floating_point() or tensor.is_complex():
+            if param.shard.is_floating_point() or param.shard.is_complex():
                 with as_plain_tensors():
                     torch.Tensor.register_hook(tensor.requires_grad_(), hook)  # type: ignore[no-untyped-call]
                 tensor.requires_grad_(param.trainable)
@@ -100,6 +100,8 @@ class Backward:
     def borrow(self, handle: Handle) -> None:
         """For code that reads a weight during backward, outside any forward."""
         self.start()
+        if handle.is_resident and handle.is_stale and handle not in self.awaited:
+            self._collectives.reshard_if_idle(handle, even_budgeted=True)
         self._collectives.unshard(handle, in_backward=True)
         self._collectives.wait_for(handle)
         if not handle.users:
@@ -210,9 +212,9 @@ class Backward:
         for other in reversed(left):
             self._end(other)
         self._unshard(call)
-        for handle in call.handles:
+        for handle, block in call.handles.items():
             self._collectives.wait_for(handle)
-            for param in handle.params:
+            for param in handle.params[block]:
                 param.mirror()
             if torch.is_grad_enabled():
                 self._pinned.add(handle)
@@ -220,8 +222,12 @@ class Backward:
                 self._pins_are_spent = False
         if call.is_recomputed:
             after_backward(functools.partial(self._end, call))
-        elif self._prefetch == "pre" and call.previous is not None:
-            self._unshard(call.previous)
+        elif self._prefetch == "pre":
+            previous, group = call.previous, call.method.unit.group
+            while group is not None and previous is not None and previous.method.unit.group == group:
+                previous = previous.previous
+            if previous is not None:
+                self._unshard(previous)
 
     def _unshard(self, call: Call) -> None:
         for handle in call.handles:
@@ -233,7 +239,12 @@ class Backward:
         self._active.remove(call)
         for handle in call.handles:
             handle.users.discard(call)
-            if not handle.users:
+            if handle.users:
+                continue
+            has_more = handle.blocks and call.method.unit.has_earlier
+            if has_more and not (handle.is_trainable and handle.has_every_gradient()):
+                self._collectives.linger(handle)
+            else:
                 # An earlier call will bring the missing gradients, and one reduction can serve both.
                 expects_more = self.awaited.get(handle, call.order) < call.order and not call.is_recomputed
                 if handle.has_gradients() and (not expects_more or handle.has_every_gradient()):

@@ -42,8 +42,8 @@ class Call:
     order: int
     #: It repeats a forward during backward, for activation checkpointing.
     is_recomputed: bool
-    #: The flat parameters that it used, in order.
-    handles: dict[Handle, None] = dataclasses.field(default_factory=dict)
+    #: The flat parameters that it used, in order, each with the part of its parameters.
+    handles: dict[Handle, slice] = dataclasses.field(default_factory=dict)
     company: Company = Company.UNKNOWN
     is_running: bool = True
     is_in_graph: bool = False

@@ -20,6 +20,10 @@ from anyshard.state.sharded import ShardedState
 from anyshard.versions import gloo
 from anyshard.versions.autograd import outside_autograd
 
+_MOST_LINGERING = 3
+# What a rank may wish of a flat parameter. In the second case some units of its group have no gradients.
+_GATHER, _REDUCE_SOME, _REDUCE = _WISHES = range(3)
+
 
 class Collectives:
     def __init__(self, sharded: ShardedState) -> None:
@@ -36,6 +40,7 @@ class Collectives:
         self.ballot = ballot_of(topology.everyone.group, topology.device, topology.roll_call, topology.watchdog)
         self.order = order_of(topology)
         self.number = self.order.enrol(self, always_votes=config.find_unused_parameters)
+        self._lingering: dict[Handle, None] = {}
         #: In this backward pass, the weights that got a zero gradient, and those that got a real one.
         self.zeroed: set[ShardedParam] = set()
         self.reached: set[ShardedParam] = set()
@@ -45,12 +50,11 @@ class Collectives:
         is_alone = self.order.company is Company.ALONE and handle.layout.shard_size > 1
         is_usable = handle.is_unsharded and (is_alone or not handle.is_fetched)
         if is_usable and (in_backward or handle.version == self._sharded.version):
+            handle.unpark()
             return
         if is_alone:
             self._unshard(handle, is_alone)
-        elif handle.layout.shard_size == 1 or self.order.take_turn(
-            self._wish(handle, in_backward, reduces=False), self
-        ):
+        elif handle.layout.shard_size == 1 or self.order.take_turn(self._wish(handle, in_backward, _GATHER), self):
             self._unshard(handle)
 
     def wait_for(self, handle: Handle) -> None:
@@ -62,11 +66,21 @@ class Collectives:
             finally:
                 handle.ready = None
 
-    def reshard_if_idle(self, handle: Handle) -> None:
+    def reshard_if_idle(self, handle: Handle, even_budgeted: bool = False) -> None:
         if handle.is_unsharded and not handle.users:
             self.wait_for(handle)
+            self._lingering.pop(handle, None)
+            stays = handle.is_resident and not (even_budgeted or handle.is_fetched)
             with outside_autograd():
-                self._reshard(handle)
+                handle.park() if stays else self._reshard(handle)
+
+    def linger(self, handle: Handle) -> None:
+        """It stays for the rest of its group. That may never run, so only a few can wait."""
+        self._lingering[handle] = self._lingering.pop(handle, None)
+        units = list(dict.fromkeys(each.unit for each in self._lingering))
+        for oldest in [each for each in self._lingering if each.unit in units[:-_MOST_LINGERING]]:
+            del self._lingering[oldest]
+            self.reshard_if_idle(oldest)
 
     def take_fingerprints(self) -> Fingerprints:
         fingerprints = dict(self._fingerprints)
@@ -77,14 +91,16 @@ class Collectives:
         """A rank that fetches weights alone must put them where the backend will, and one gather shows where."""
         for handle in self.handles:
             self._unshard(handle)
-            self.reshard_if_idle(handle)
+            self.reshard_if_idle(handle, even_budgeted=True)
 
     def reduce(self, handle: Handle) -> None:
         if self.order.company is Company.ALONE:
             raise ShardingError(f"Only this rank has gradients for {handle.label}. Call backward() on every rank.")
         self.unshard(handle, in_backward=True)
-        if self.order.take_turn(self._wish(handle, in_backward=True, reduces=True), self):
-            self._reduce(handle, is_mine=True)
+        self._lingering.pop(handle, None)
+        action = _REDUCE_SOME if any(handle.unused_blocks()) else _REDUCE
+        if self.order.take_turn(self._wish(handle, True, action), self):
+            self._reduce(handle, action, is_mine=True)
         if handle.users:
             self.unshard(handle, in_backward=True)
             self.wait_for(handle)
@@ -100,7 +116,7 @@ class Collectives:
         handle.version = self._sharded.version
 
     def _reshard(self, handle: Handle) -> None:
-        handle.before_free()
+        handle.park()
         with tracing.label("free", handle.label):
             handle.reshard() if handle.is_fetched else self.streams.reshard(handle)
 
@@ -109,16 +125,17 @@ class Collectives:
         tracing.LOG.debug("%s %s: %d elements in %d shards", action, handle.label, layout.length, layout.shard_size)
         return tracing.label(action, handle.label)
 
-    def _reduce(self, handle: Handle, is_mine: bool) -> None:
+    def _reduce(self, handle: Handle, action: int, is_mine: bool) -> None:
         with self._communicating("reduce", handle), self._traced("reduce", handle):
             self._keep_edits(handle)
             gradients, used = handle.take_gradients(self.streams.gradient_buffer(handle), is_mine)
-            receivers, everyone = self._receivers(handle, used), self.topology.everyone
+            receivers, everyone = self._receivers(handle, used, action), self.topology.everyone
             if handle.layout.shard_size < everyone.size and self.topology.device.type == "cpu":
                 # gloo's own all-reduce follows, which would pair up with any other.
                 gloo.exchange(torch.zeros(1, device="cpu"), everyone.group, f"line up {self.number} {handle.index}")
-            handle.before_free()
-            handle.is_unsharded = False
+            if not handle.is_resident:
+                handle.park()
+                handle.is_unsharded = False
             self.streams.reduce(handle, gradients, receivers)
 
     def _keep_edits(self, handle: Handle) -> None:
@@ -126,13 +143,17 @@ class Collectives:
         if handle.users:  # a call that is still running
             handle.keep_edits()
 
-    def _receivers(self, handle: Handle, used: set[ShardedParam]) -> list[ShardedParam]:
+    def _receivers(self, handle: Handle, used: set[ShardedParam], action: int) -> list[ShardedParam]:
         if self._finds_unused or self.is_restricted:
             flags = self.ballot.maxima([param in used for param in handle.params])
             return [param for param, is_used in zip(handle.params, flags) if is_used]
         if self.topology.everyone.size == 1:
             return [param for param in handle.params if param in used]
-        receivers = [param for param in handle.params if param.local.requires_grad or param in used]
+        params = handle.params
+        if action == _REDUCE_SOME:  # as without the group, a unit that no rank has run gets no gradients
+            flags = self.ballot.maxima([not is_unused for is_unused in handle.unused_blocks(used)])
+            params = [param for block, is_used in zip(handle.blocks, flags) if is_used for param in params[block]]
+        receivers = [param for param in params if param.local.requires_grad or param in used]
         self.reached |= used
         if len(receivers) > len(used):
             self.zeroed.update(receivers)
@@ -140,29 +161,29 @@ class Collectives:
 
     def serve(self, wish: int, is_mine: bool) -> None:
         """Join in a collective that some ranks need. Backends skip a gather that they have, so all start afresh."""
-        handle, reduces = self._meaning(wish)
+        handle, action = self._meaning(wish)
         stays = handle.is_unsharded or is_mine
         self._unshard(handle)
-        if reduces:
-            self._reduce(handle, is_mine)
+        if action != _GATHER:
+            self._reduce(handle, action, is_mine)
             self._unshard(handle)
         self.wait_for(handle)
         if not stays:
             self.reshard_if_idle(handle)
 
     # Wishes rise along a step, so that ranks that are behind go first and catch up.
-    def _wish(self, handle: Handle, in_backward: bool, reduces: bool) -> int:
-        return 2 * (2 * len(self.handles) - 1 - handle.index if in_backward else handle.index) + reduces
+    def _wish(self, handle: Handle, in_backward: bool, action: int) -> int:
+        return len(_WISHES) * (2 * len(self.handles) - 1 - handle.index if in_backward else handle.index) + action
 
-    def _meaning(self, wish: int) -> tuple[Handle, bool]:
-        position, reduces = divmod(wish, 2)
-        return self.handles[min(position, 2 * len(self.handles) - 1 - position)], bool(reduces)
+    def _meaning(self, wish: int) -> tuple[Handle, int]:
+        position, action = divmod(wish, len(_WISHES))
+        return self.handles[min(position, 2 * len(self.handles) - 1 - position)], action
 
     def describe(self, wish: int) -> str:
-        handle, reduces = self._meaning(wish)
-        if reduces:
-            return f"reduce the gradients of {handle.label}"
-        return f"gather {handle.label} for {'forward' if wish < 2 * len(self.handles) else 'backward'}"
+        handle, action = self._meaning(wish)
+        if action != _GATHER:
+            return f"reduce {'the' if action == _REDUCE else 'some'} gradients of {handle.label}"
+        return f"gather {handle.label} for {'forward' if wish < len(_WISHES) * len(self.handles) else 'backward'}"
 
     @contextlib.contextmanager
     def _communicating(self, action: str, handle: Handle) -> Iterator[None]:

@@ -10,6 +10,8 @@ from anyshard.ranks.meetings import Point, Urgency
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.sharded import ShardedState
 
+Held = tuple[int, ...]
+
 
 class Company(enum.Enum):
     #: As always with local parameters.
@@ -21,15 +23,17 @@ class Company(enum.Enum):
     ALONE = enum.auto()
 
 
-def for_forward(sharded: ShardedState, call: str, key: object) -> Company:
+def for_forward(sharded: ShardedState, call: str, key: object, held: Held) -> tuple[Company, Held]:
+    """`held` are the flat parameters that are still gathered and unchanged. It comes back if all ranks have those."""
     ledger = sharded.ledger
     if ledger is None:
-        return Company.UNKNOWN
+        return Company.UNKNOWN, ()
     urgency = Urgency.TRAINING if torch.is_grad_enabled() and sharded.root.training else Urgency.EVALUATION
-    if ledger.meet(Point(urgency, call, key)) and not ledger.has_diverged_weights:
-        return Company.ALL
+    held = () if ledger.mirrored else held  # the meeting itself takes in what was written through those
+    if ledger.meet(Point(urgency, call, key), key=held) and not ledger.has_diverged_weights:
+        return Company.ALL, held if ledger.keys_agree else ()
     ledger.is_irregular = True
-    return Company.ALONE
+    return Company.ALONE, ()
 
 
 def for_backward(sharded: ShardedState, call: str, is_optional: bool) -> Company:

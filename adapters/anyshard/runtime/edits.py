@@ -53,7 +53,7 @@ class Edits:
     def _is_copy(self, param: ShardedParam, view: torch.Tensor) -> bool:
         return self._is_transient or param.shard.data_ptr() != view.data_ptr()
 
-    def keep(self, goes_on_watching: bool) -> None:
+    def keep(self, goes_on_watching: bool, block: slice) -> None:
         has_looked = False
         for index, (param, view) in enumerate(zip(self._params, self._views)):
             is_marked = _take_back(param, view) or param.unsharded._version != self._versions[index]
@@ -89,15 +89,15 @@ class GlobalEdits:
     def watch(self) -> None:
         pass
 
-    def keep(self, goes_on_watching: bool) -> None:
-        edited = [
-            (param, view)
-            for param, view, version in zip(self._params, self._views, self._versions)
-            if _take_back(param, view)
-            or param.unsharded._version != version
-            or (param.before_edits is not None and not torch.equal(param.before_edits, view))
-        ]
-        self.restart(goes_on_watching)  # first, since a write may ask for the edits so far
+    def keep(self, goes_on_watching: bool, block: slice) -> None:
+        edited = []
+        for param, view, version in zip(self._params[block], self._views[block], self._versions[block]):
+            before, param.before_edits = param.before_edits, None
+            is_marked = _take_back(param, view) or param.unsharded._version != version
+            if is_marked or (before is not None and not torch.equal(before, view)):
+                edited.append((param, view))
+        if edited:  # first, since a write may ask for the edits so far
+            self._versions[block] = [param.unsharded._version for param in self._params[block]]
         for param, view in edited:
             data, now = param.parameter.data, view.to(param.shard.device)
             if view.dtype != data.dtype:  # what has not changed keeps its precision

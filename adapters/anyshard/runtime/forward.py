@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from anyshard.runtime.calls import Call, Method
 from anyshard.runtime.collectives import Collectives
 from anyshard.runtime.company import Company
 from anyshard.runtime.edits import compare_edits
-from anyshard.runtime.handle import Handle
+from anyshard.runtime.handle import EVERY, Handle
 from anyshard.runtime.inputs import run_for_inputs
 from anyshard.runtime.outputs import Outputs, note_inner_result
 from anyshard.runtime.transformed import Transformed
@@ -28,7 +29,9 @@ from anyshard.state.sharded import Scheduler, ShardedState
 from anyshard.state.summon import Summoned
 from anyshard.versions.autograd import is_backward_running, outside_autograd
 from anyshard.versions.one_thread import take_over_engine
-from anyshard.versions.subclasses import is_transforming, outside_transforms
+from anyshard.versions.subclasses import is_transforming, outside_transforms, read_grad
+
+_FURTHEST_AHEAD = 3
 
 
 class Runtime(Scheduler):
@@ -39,6 +42,7 @@ class Runtime(Scheduler):
         self.handles = self.collectives.handles
         self.backward = Backward(sharded, self.collectives, self._note_inner_backward)
         self.kept_units = kept_units(sharded.plan, sharded.config)
+        self._resident = [handle for handle in self.handles if handle.is_resident]
         self._calls: list[Call] = []
         self._counter = itertools.count()
         self._last_in_graph: Call | None = None
@@ -93,8 +97,14 @@ class Runtime(Scheduler):
         is_training = self.root.training or not any(handle.is_trainable for handle in self.handles)
         key = (self.collectives.number, records, self.root.training)
         self._is_routine = method.is_routine and (records or is_training)
-        found = Company.UNKNOWN if order.is_open else company.for_forward(self.sharded, method.label, key)
-        order.open(call, method.label, key, self._is_routine)
+        found, held = Company.UNKNOWN, company.Held()
+        if not order.is_open:
+            held = tuple(handle.index for handle in self._resident if handle.is_fresh)
+            found, held = company.for_forward(self.sharded, method.label, key, held)
+        for handle in self._resident:
+            handle.is_stale = handle.index not in held
+            handle.version = handle.version if handle.is_stale else self.sharded.version
+        order.open(call, method.label, (key, held), self._is_routine)
         order.note_company(found)
         call.company = order.company
         if records:
@@ -126,32 +136,33 @@ class Runtime(Scheduler):
         self._calls.append(call)
         try:
             if method.is_forward and not method.is_step:
-                for handle in unit.handles:
-                    self._use(call, handle)
+                for handle, block in unit.blocks.items():
+                    self._use(call, handle, block)
                 self._prefetch_after(unit, call)
                 call.undo = unit.open()
             result = method.function(*args, **kwargs)
             unit.check_tables()
             with outside_autograd():
-                for handle in call.handles:
+                for handle, block in call.handles.items():
                     handle.editors.discard(call)
-                    handle.keep_edits()
+                    handle.keep_edits(block)
             return outputs.finish(result)
         finally:
             self._calls.pop()
             call.close_unit()
             self._leave(call)
 
-    def _use(self, call: Call, handle: Handle) -> None:
-        if handle.is_unsharded and any(map(ShardedParam.is_edited, handle.params)):
+    def _use(self, call: Call, handle: Handle, block: slice = EVERY) -> None:
+        params = handle.params[block]
+        if handle.is_unsharded and any(map(ShardedParam.is_edited, params)):
             handle.expect_edit()
         self.collectives.unshard(handle, in_backward=call.is_recomputed)
         self.collectives.wait_for(handle)
         handle.users.add(call)
-        call.handles[handle] = None
+        call.handles[handle] = block
         if not self._is_global and (call.method.unit.touches_data or not call.method.is_forward or call.method.is_step):
             handle.add_editor(call)
-        for param in handle.params:
+        for param in params:
             param.mirror()
             if not self._is_global and type(param.unsharded) is not nn.Parameter:
                 param.unsharded.__class__ = nn.Parameter
@@ -161,10 +172,24 @@ class Runtime(Scheduler):
             if self._last_unit is not None:
                 self._last_unit.followers[self._is_routine] = unit
             self._last_unit, follower = unit, unit.followers.pop(self._is_routine, None)
-            if follower is not None and not (call.parent and call.parent.method.is_step):
-                for handle in follower.handles:
+            if call.parent and call.parent.method.is_step:
+                return
+            for ahead in self._units_to_fetch(unit, follower):
+                for handle in ahead.handles:
                     if not handle.users:  # a running call would go on reading it while it arrives
                         self.collectives.unshard(handle)
+
+    def _units_to_fetch(self, unit: Unit, follower: Unit | None) -> Iterator[Unit]:
+        """The next one that is not of this one's group. Where the budget has room for it, those after it too."""
+        seen, budgeted, left = set(), self.sharded.plan.budgeted, _FURTHEST_AHEAD
+        while follower is not None and follower not in seen and left:
+            seen.add(follower)
+            if follower.group is None or follower.group != unit.group:
+                if left < _FURTHEST_AHEAD and (follower.group or follower.name) not in budgeted:
+                    return
+                yield follower
+                unit, left = follower, left - 1 if budgeted else 0
+            follower = follower.followers.get(self._is_routine)
 
     def _leave(self, call: Call) -> None:
         call.is_running, call.inner_nodes = False, []
@@ -175,20 +200,24 @@ class Runtime(Scheduler):
             call.previous, self._last_in_graph = self._last_in_graph, call
             for handle in call.handles:
                 self.backward.awaited.setdefault(handle, call.order)
-        for handle in call.handles:
+        for handle, block in call.handles.items():
             handle.users.discard(call)
             handle.editors.discard(call)
-            for param in handle.params:
+            for param in handle.params[block]:
                 param.mirror()
-            if not call.is_recomputed and not (stays and handle.is_trainable):
+            if call.is_recomputed or (stays and handle.is_trainable):
+                continue
+            if handle.blocks and call.method.unit.has_later:
+                self.collectives.linger(handle)
+            else:
                 self.collectives.reshard_if_idle(handle)
         if not call.is_recomputed and (call.parent is None or call.parent.method.is_step):
             self.collectives.streams.wait_for_uploads()
 
-    def reshard_idle(self, keeping_awaited: bool = False) -> None:
+    def reshard_idle(self, keeping_awaited: bool = False, even_budgeted: bool = False) -> None:
         for handle in self.handles:
             if not (keeping_awaited and handle in self.backward.awaited):
-                self.collectives.reshard_if_idle(handle)
+                self.collectives.reshard_if_idle(handle, even_budgeted)
 
     # What the state asks of its scheduler
 
@@ -209,6 +238,8 @@ class Runtime(Scheduler):
             return param.parameter  # type: ignore[no-any-return]
         elif handle not in call.handles or (call.method.is_step and handle.version != self.sharded.version):
             self._use(call, handle)
+        else:
+            call.handles[handle] = EVERY  # the weight may be that of another unit of the group
         self._may_have_edits = True
         param.mirror()
         return param.unsharded
@@ -244,8 +275,14 @@ class Runtime(Scheduler):
     def before_edit(self, param: ShardedParam | None) -> None:
         if param is not None:
             self.collectives.handle_of[param].expect_edit()
+        for handle in self._resident if param is None else ():  # an optimizer leaves alone what has no gradient
+            handle.is_stale = handle.is_stale or any(read_grad(each.local) is not None for each in handle.params)
         self.collectives.streams.wait_for_uploads()
         self._expect_shard_edits()
+
+    def expect_writes(self) -> None:
+        for handle in self._resident:
+            handle.is_stale = True
 
     def note_step(self) -> None:
         self.collectives.order.note_step()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
-from anyshard.plan.cost import reduce_dtype_of
+from anyshard.plan.cost import reduce_dtype_of, resident_units
 from anyshard.runtime.edits import Edits, Fingerprints, GlobalEdits
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
@@ -16,18 +16,26 @@ from anyshard.state.sharded import FlatGroup, ShardedState
 from anyshard.state.unsharded import after_gather, before_free
 from anyshard.versions import optim
 from anyshard.versions.autograd import storage_of
-from anyshard.versions.subclasses import read_grad, write_data, write_grad
+from anyshard.versions.subclasses import as_plain_tensors, read_grad, write_data, write_grad
+
+EVERY = slice(None)
 
 
 class Handle:
     def __init__(self, sharded: ShardedState, index: int, group: FlatGroup, fingerprints: Fingerprints) -> None:
         self.index, self.label, self.device = index, group.label, sharded.topology.device
+        self.unit = group.unit
         self.layout, self.holder, self.shard, self.params = group.layout, group.holder, group.shard, group.params
         self.reduce_dtype = reduce_dtype_of(group.layout, sharded.config)
         #: Casting while the gradients are flattened saves the backend a copy.
         wide = torch.promote_types(self.layout.compute_dtype, self.reduce_dtype)
         self.gradient_dtype = wide if self.holder.takes_wide_gradients else self.layout.compute_dtype
+        is_resident = self.holder.can_keep and group.unit in resident_units(sharded.plan, sharded.config)
         self.is_unsharded = False
+        #: It stays unsharded until its weights change, which makes it stale.
+        self.is_resident, self.is_stale = is_resident, False
+        #: If it serves a group of units, the parameters of each.
+        self.blocks: list[slice] = []
         #: This rank has filled the buffer alone, and the backend takes it for free.
         self.is_fetched = False
         #: The state's version at the last gather. In a later one the shard may have changed.
@@ -42,6 +50,7 @@ class Handle:
         self.pending: torch.Tensor | None = None
         self.used: set[ShardedParam] = set()
         self._flat: torch.Tensor | None = None
+        self._is_parked = False
         self._is_global = sharded.config.parameters == "global"
         self._edits_class = GlobalEdits if self._is_global else functools.partial(Edits, fingerprints)
         self._edits: Edits | GlobalEdits = self._edits_class((), (), False)
@@ -51,6 +60,15 @@ class Handle:
     @property
     def is_trainable(self) -> bool:
         return any(param.trainable for param in self.params)
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.is_unsharded and not (self.is_stale or self.is_fetched)
+
+    def unpark(self) -> None:
+        if self._is_parked:
+            self._is_parked = False
+            after_gather(self.params)
 
     def unshard(self) -> None:
         for param in self.params:
@@ -68,8 +86,7 @@ class Handle:
         self._show(self._flat)
 
     def _show(self, flat: torch.Tensor) -> None:
-        if self._is_global:
-            after_gather(self.params)
+        self.unpark()
         if self._flat is None or self._flat.data_ptr() != flat.data_ptr():
             self._flat = flat
             views = [flat.narrow(0, slot.offset, slot.numel).view(slot.shape) for slot in self.layout.slots]
@@ -79,15 +96,19 @@ class Handle:
         for param in self.params:
             param.pass_on_version()
         self._edits.restart(is_watching=bool(self.editors))
-        self.is_unsharded = True
+        self.is_unsharded, self.is_stale = True, False
 
     def expect_edit(self) -> None:
         """What was fetched ahead of its use must be fetched again."""
+        self.is_stale = True
         if not self.users:
             self.version = -1
 
-    def before_free(self) -> None:
-        if self._is_global and self._flat is not None and self._flat.data_ptr() != self.shard.data_ptr():
+    def park(self) -> None:
+        """From now on, whoever has kept one of its unsharded weights gets the global parameter's value."""
+        is_copy = self._flat is not None and self._flat.data_ptr() != self.shard.data_ptr()
+        if self._is_global and is_copy and not self._is_parked:
+            self._is_parked = True
             before_free(self.params)
 
     def reshard(self) -> None:
@@ -105,12 +126,21 @@ class Handle:
         self.editors.add(call)
         self._edits.watch()
 
-    def keep_edits(self) -> None:
+    def keep_edits(self, block: slice = EVERY) -> None:
         if self.is_unsharded:
-            self._edits.keep(goes_on_watching=bool(self.editors))
+            self._edits.keep(bool(self.editors), block)
+
+    def unused_blocks(self, used: Collection[ShardedParam] | None = None) -> list[bool]:
+        """For each unit of its group, whether none of its weights has a gradient."""
+
+        def is_used(param: ShardedParam) -> bool:
+            return param in self.used or read_grad(param.unsharded) is not None if used is None else param in used
+
+        return [not any(map(is_used, self.params[block])) for block in self.blocks]
 
     def has_gradients(self) -> bool:
-        return any(read_grad(param.unsharded) is not None for param in self.params)
+        with as_plain_tensors():
+            return any(read_grad(param.unsharded) is not None for param in self.params)
 
     def has_every_gradient(self) -> bool:
         return all(read_grad(param.unsharded) is not None or not param.trainable for param in self.params)
@@ -156,6 +186,9 @@ class Handle:
             flat = total.to(self.gradient_dtype) if buffer is None or not buffer.is_cuda else buffer.copy_(total)
         used, self.used = self.used, set()
         return [flat], used
+
+    def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        return self.holder.reduce_and_keep(gradients) if self.is_resident else self.holder.reduce(gradients)
 
     def deliver(self, reduced: torch.Tensor, receivers: Sequence[ShardedParam]) -> None:
         for param in receivers:

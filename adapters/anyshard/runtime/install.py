@@ -39,14 +39,17 @@ class Installed:
             )
             for module, unit in planned.items()
         }
+        with_weights = _with_parameters(root)
         inner: dict[nn.Module, tuple[Function, Function | None]] = {}
         for module, unit in units.items():
             self._units[module] = unit
+            if planned[module].group:
+                unit.join_group(planned[module].group)
             if config.compile or any(map(is_compiled, unit.modules)):
                 unit.expect_compiler()
             for member in unit.modules[1:]:
                 self._units.setdefault(member, unit)
-                if member not in inner and has_forward(member) and next(member.parameters(), None) is not None:
+                if member not in inner and has_forward(member) and member in with_weights:
                     shadowed = vars(member).get("forward")
                     inner[member] = (self._install(member, "forward", member.forward, casts=False), shadowed)
                 if member in inner:
@@ -131,15 +134,25 @@ class _Copyable:
 
     def __init__(self, front: Function, module: nn.Module, own: Function | None) -> None:
         functools.update_wrapper(self, front, updated=())
-        self.__signature__ = inspect.signature(front)
         skip_frame(_Copyable.__call__)
         self._front, self._plain = front, (getattr, (module, "forward")) if own is None else (functools.partial, (own,))
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._front)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._front(*args, **kwargs)
 
     def __reduce__(self) -> Any:
         return self._plain  # the copy has no attributes yet, so it finds its class's
+
+
+def _with_parameters(root: nn.Module) -> set[nn.Module]:
+    found = set[nn.Module]().union(*map(_with_parameters, root.children()))
+    if found or any(each is not None for each in dict.values(root._parameters)):
+        found.add(root)
+    return found
 
 
 def _members(module: nn.Module, units: Any) -> Iterator[nn.Module]:

@@ -45,7 +45,7 @@ class CpuStreams:
         self._spare = None
 
     def reduce(self, handle: Handle, gradients: list[torch.Tensor], receivers: Sequence[ShardedParam]) -> None:
-        handle.deliver(handle.holder.reduce(gradients), receivers)
+        handle.deliver(handle.reduce(gradients), receivers)
 
     def wait_for_reductions(self) -> None:
         """Call before anything reads the gradients' shards."""
@@ -114,7 +114,7 @@ class CudaStreams(CpuStreams):
     def reduce(self, handle: Handle, gradients: list[torch.Tensor], receivers: Sequence[ShardedParam]) -> None:
         self._gathers.wait_stream(self._computation())  # the backend frees the weights there
         with self._after_computation(self._reductions):
-            reduced = handle.holder.reduce(gradients)
+            reduced = handle.reduce(gradients)
             if reduced.is_cuda:
                 handle.deliver(reduced, receivers)
             else:

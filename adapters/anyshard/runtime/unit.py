@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from anyshard import guesses
-from anyshard.runtime.handle import Handle
+from anyshard.runtime.handle import EVERY, Handle
 from anyshard.state.param import ShardedParam, refuse_change
 from anyshard.state.tables import ParameterTable
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_NOT_RESULTS = frozenset((*vars(nn.Module()), "_flat_weights", "forward"))
+_WITHOUT_TENSORS = frozenset((bool, int, float, str, type(None), types.FunctionType))
 
 
 class Unit:
@@ -32,6 +33,11 @@ class Unit:
         used = (handle_of[param] for table in tables.values() for param in table.params.values() if param)
         #: Its own, and those of outer units that hold weights tied to these.
         self.handles: list[Handle] = sorted(set(used), key=lambda handle: handle.index)
+        #: Its part of each handle's parameters, and whether other units of its group come before and after it.
+        self.blocks = dict.fromkeys(self.handles, EVERY)
+        self.has_earlier = self.has_later = False
+        #: The name of its group's first unit.
+        self.group: str | None = None
         self._recurrent = [module for module in modules if isinstance(module, nn.RNNBase)]
         #: For each inner module: its attributes, our `forward`, and the instance's own that this shadows.
         self.inner_methods: list[tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = []
@@ -41,6 +47,15 @@ class Unit:
         self.resumes_compiler = False
         #: The unit that ran after this one last time, by whether the call was routine. In others, ranks may differ.
         self.followers: dict[bool, Unit] = {}
+
+    def join_group(self, group: Sequence[str]) -> None:
+        self.has_earlier, self.has_later = self.name != group[0], self.name != group[-1]
+        self.group = group[0]
+        own = {param for _, table, _ in self._tables for param in table.params.values()}
+        for handle in (handle for handle in self.handles if handle.unit == group[0]):
+            places = [place for place, param in enumerate(handle.params) if param in own]
+            self.blocks[handle] = slice(places[0], places[-1] + 1)
+            handle.blocks.append(self.blocks[handle])
 
     @functools.cached_property
     def touches_data(self) -> bool:
@@ -88,10 +103,9 @@ class Unit:
         """Modules also hand out results by keeping them, as mixtures of experts do with their balance loss."""
         for module in self.modules:
             attributes = vars(module)
-            for name in attributes.keys() - _MODULE_INTERNALS:
-                value = attributes[name]
-                if not isinstance(value, (int, float, str, types.FunctionType)) and name != "_flat_weights":
-                    attributes[name] = replace(value)
+            for name in attributes.keys() - _NOT_RESULTS:
+                if type(attributes[name]) not in _WITHOUT_TENSORS:
+                    attributes[name] = replace(attributes[name])
 
 
 def cache_weights(module: nn.Module) -> None:

@@ -17,7 +17,8 @@ from anyshard.backends.rehearsal import rehearse
 from anyshard.backends.whole import WholeHolder
 from anyshard.config import ShardConfig, dtype_name
 from anyshard.errors import ShardingError
-from anyshard.plan.build import cast_buffer_dtype, is_castable, make_plan, managed_parameters
+from anyshard.plan.budget import spend_budget
+from anyshard.plan.build import buffer_bytes, cast_buffer_dtype, is_castable, make_plan, managed_parameters
 from anyshard.plan.cost import reduce_dtype_of
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.ranks.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
@@ -65,6 +66,7 @@ def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
     shard_size = find_shard_size(config, team, roll_call) if backend.shards else 1
     with roll_call.together(CALL):
         plan = make_plan(root, config, backend.name, team.size, shard_size, notes)
+        plan = spend_budget(plan, config, buffer_bytes(root, config))
     require_same(roll_call, describe_model(root, plan))
     named = [*managed_parameters(root).items(), *root.named_buffers()]
     blank = roll_call.from_first(CALL, [index for index, (_, tensor) in enumerate(named) if tensor.is_meta])
@@ -81,7 +83,7 @@ def _check_module(root: nn.Module, config: ShardConfig) -> None:
         raise ShardingError(f"ShardedModel wraps an nn.Module, and got {root!r}. Pass the model itself.")
     for name, module in root.named_modules():
         wrapper = STAND_IN not in vars(module) and guesses.base_named(module, _OTHER_WRAPPERS)
-        if wrapper or any(map(find_param, module.parameters(recurse=False))):
+        if wrapper or any(map(find_param, dict.values(module._parameters))):
             raise ShardingError(
                 f"{repr(name) if name else 'This model'} is already wrapped by {wrapper or 'ShardedModel'}, and a "
                 "model can be wrapped only once. Wrap the outermost plain module, and choose its parts with units."
@@ -110,8 +112,8 @@ def shard(prepared: Prepared) -> ShardedState:
                 params = [
                     ShardedParam(sharded, layout, slot, flat_shard, originals[slot.name]) for slot in layout.slots
                 ]
-                label = f"unit {unit.name!r}" if unit.name else "the root unit"
-                sharded.groups.append(FlatGroup(label, layout, holder, flat_shard, params))
+                label = f"unit {unit.label!r}" if unit.name else "the root unit"
+                sharded.groups.append(FlatGroup(label, layout, holder, flat_shard, params, unit.name))
                 if not prepared.config.offload and all(slot.name in prepared.blank for slot in layout.slots):
                     # A backend needs up to three whole units to take one over, so empty shards wait until it is done.
                     postponed.append((flat_shard, storage_of(holder.shard).nbytes()))
@@ -201,5 +203,5 @@ def _warn_of_low_precision(plan: Plan) -> None:
         warnings.warn(
             f"anyshard: {low.slots[0].name!r} is trained in {dtype_name(low.dtype)} with no fp32 copy, so small "
             f"updates are lost. Wrap module.float() with param_dtype={dtype_name(low.dtype)!r}.",
-            stacklevel=4,
+            stacklevel=5,
         )

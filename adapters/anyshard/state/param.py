@@ -37,7 +37,7 @@ class Owner(Protocol):
 
 
 def find_param(tensor: object) -> ShardedParam | None:
-    return vars(tensor).get(PARAM) if isinstance(tensor, nn.Parameter) else None
+    return vars(tensor).get(PARAM) if issubclass(type(tensor), nn.Parameter) else None  # quicker than isinstance
 
 
 def param_of(parameter: Any) -> ShardedParam:

@@ -45,6 +45,7 @@ class FlatGroup:
     holder: Holder
     shard: torch.Tensor
     params: list[ShardedParam]
+    unit: str = ""
 
 
 class Scheduler:
@@ -63,6 +64,9 @@ class Scheduler:
 
     def before_edit(self, param: ShardedParam | None) -> None:
         """User code may be about to write to this shard, or to any."""
+
+    def expect_writes(self) -> None:
+        """The library is about to write to any of the shards."""
 
     def note_step(self) -> None:
         """An optimizer has stepped on local parameters."""
@@ -162,6 +166,8 @@ class ShardedState:
         if self.ledger is None:
             return contextlib.nullcontext()
         self.scheduler.settle()
+        if not needs_gradients:
+            self.scheduler.expect_writes()
         return self.ledger.together(call, needs_gradients=needs_gradients)
 
     def require_all(self, call: str) -> None:

@@ -67,7 +67,7 @@ class Ledger:
         self.mirrored: weakref.WeakSet[GlobalStorage] = weakref.WeakSet()
         self.lent: list[torch.Tensor] = []
         self.keeps_moves_sharded = False
-        self._direct_writes, self._keys_agree = 0, True
+        self._direct_writes, self.keys_agree = 0, True
         self._names, self._serials = itertools.count(), itertools.count()
         self._named: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
         self._new: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
@@ -232,7 +232,7 @@ class Ledger:
             return False
         del self._dead[: len(dead)]
         self.is_irregular = any(report.is_irregular for report in reports)
-        self._keys_agree = all(report.key == key for report in reports)
+        self.keys_agree = all(report.key == key for report in reports)
         self._agree(reports, self._reconcile(reports, new) if len(reports) > 1 else new)
         if point.urgency > Urgency.READ and self._diverged:
             self._share_again()
@@ -258,7 +258,7 @@ class Ledger:
             if needs_gradients or self.has_diverged_weights:
                 self.refuse_diverged(call)
             self._direct_writes += 1
-            yield self._keys_agree
+            yield self.keys_agree
         finally:
             self.publish()
         self._update_mirrors()
@@ -369,6 +369,7 @@ class Ledger:
 
     def _give_name(self, storage: GlobalStorage) -> None:
         name = storage.name = next(self._names)
+        storage.agreed = Agreed(name, storage.dtype, storage.device)
         self._named[name], storage.on_death = storage, self._dead.append
         if storage.is_gradient:
             self._gradients.add(name)
@@ -378,14 +379,15 @@ class Ledger:
         self._server.since[name] = max(self._server.since.get(name, 0), self._server.round)
 
     def expect_direct_writes(self, storages: Iterable[GlobalStorage]) -> None:
-        self._server.since.update(dict.fromkeys((each.name for each in storages), math.inf))  # type: ignore[arg-type, misc]
+        self._server.since.update(dict.fromkeys([each.name for each in storages], math.inf))  # type: ignore[arg-type, misc]
 
     def serve(self, storage: GlobalStorage) -> None:
         """Its part is the agreed value from now on."""
         assert storage.name is not None
         self._server.parts[storage.name] = storage.part
-        self._note_change(storage.name)
-        storage.recipe = ABSENT if storage.part is None else Agreed(storage.name, storage.dtype, storage.device)
+        if self._server.since.get(storage.name, -1) < self._server.round:
+            self._server.since[storage.name] = self._server.round
+        storage.recipe = ABSENT if storage.part is None else storage.agreed
 
     # While gradients are being reduced, their parts change with no meeting
 

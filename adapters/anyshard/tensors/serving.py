@@ -30,7 +30,7 @@ class _Fetch:
     target: torch.Tensor
     answered: threading.Event = dataclasses.field(default_factory=threading.Event)
     #: Waits for the bytes. None if the other rank no longer has them.
-    finish: Callable[[], None] | None = None
+    finish: Callable[[], object] | None = None
 
 
 class Server:

@@ -43,7 +43,7 @@ class GlobalStorage:
 
     __slots__ = (
         *("__weakref__", "before_write", "device", "dtype", "is_gradient", "label", "ledger", "name", "on_death"),
-        *("mirrors", "part", "recipe", "split", "whole", "writes"),
+        *("agreed", "mirrors", "part", "recipe", "split", "whole", "writes"),
     )
 
     def __init__(self, ledger: Any, split: Split, part: torch.Tensor, recipe: Recipe) -> None:
@@ -53,6 +53,8 @@ class GlobalStorage:
         self.whole: torch.Tensor | None = None
         #: The same on all ranks, once they have found that all have it.
         self.name: int | None = None
+        #: Its recipe while it has the value that they have agreed on.
+        self.agreed = recipe
         #: What it is to the user, for a model's own weights and gradients. Those have to stay shared.
         self.label: str | None = None
         self.is_gradient = False

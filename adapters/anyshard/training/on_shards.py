@@ -1,9 +1,13 @@
-"""Runs torch's elementwise optimizers on the shards of global parameters. Any other runs on the global tensors."""
+"""Runs torch's elementwise optimizers on the shards of global parameters, and its per-tensor ones on owners.
+
+Any other runs on the global tensors.
+"""
 
 from __future__ import annotations
 
 import collections
 import functools
+import types
 from typing import Any
 
 import torch
@@ -13,21 +17,29 @@ from anyshard.patching import Patches
 from anyshard.state import ShardedParam, as_global, find_param, sharded_states_among
 from anyshard.tensors.recipes import digest, spell
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
+from anyshard.training.on_owners import step_on_owners
+from anyshard.versions.optim import empty_ones_first
 from anyshard.versions.subclasses import means_missing_memory
 from anyshard.versions.transforms import outside_compiler
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD")
+_PER_TENSOR = ("Muon", "Adafactor")
 
 
 @functools.cache
 def patch_optimizers() -> None:
     patches = Patches()
-    for cls in (getattr(torch.optim, name) for name in _ELEMENTWISE):
-        if "step" in vars(cls):
-            patches.set(cls, "step", _on_shards(cls.step))
+    for names, way in (_ELEMENTWISE, _step_on_shards), (_PER_TENSOR, step_on_owners):
+        for cls in (getattr(torch.optim, name) for name in names if hasattr(torch.optim, name)):
+            if "step" in vars(cls):
+                patches.set(cls, "step", _stepping(cls.step, way))
     patches.wrap(torch.optim.Optimizer, "load_state_dict", _load_state_dict)
     if add_hooks := getattr(torch.optim.Optimizer, "profile_hook_step", None):  # it wraps each class's `step`, once
         patches.set(torch.optim.Optimizer, "profile_hook_step", staticmethod(lambda step: add_hooks(_explaining(step))))
+
+
+def declare_per_tensor(optimizer: Any) -> None:
+    optimizer.step = types.MethodType(_stepping(type(optimizer).step, step_on_owners), optimizer)
 
 
 def _explaining(step: Any) -> Any:
@@ -48,7 +60,7 @@ def _explaining(step: Any) -> Any:
     return run
 
 
-def _on_shards(stock: Any) -> Any:
+def _stepping(stock: Any, way: Any) -> Any:
     """torch wraps `step` to run the user's hooks. That must stay outside, so that hooks see global tensors."""
     add_hooks = getattr(torch.optim.Optimizer, "profile_hook_step", None)
     is_wrapped = add_hooks is not None and getattr(stock, "hooked", False)
@@ -62,7 +74,7 @@ def _on_shards(stock: Any) -> Any:
         closure = args[0] if args else kwargs.pop("closure", None)
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        _step(optimizer, functools.partial(inner, optimizer, None, *args[1:], **kwargs))
+        _step(optimizer, functools.partial(inner, optimizer, *((None, *args[1:]) if args else ()), **kwargs), way)
         return loss
 
     if not is_wrapped:
@@ -73,7 +85,7 @@ def _on_shards(stock: Any) -> Any:
 
 
 @outside_compiler
-def _step(optimizer: Any, step: Any) -> None:
+def _step(optimizer: Any, step: Any, way: Any) -> None:
     members = [each for group in optimizer.param_groups for each in group["params"]]
     params = {
         each: param for each in members if (param := find_param(each)) and param.is_global and each is param.parameter
@@ -84,10 +96,12 @@ def _step(optimizer: Any, step: Any) -> None:
         sharded.finish_gradients()
         sharded.scheduler.before_edit(None)
     ledgers = {sharded.ledger for sharded in states} - {None}
-    if len(ledgers) > 1 or any(isinstance(each, GlobalTensor) for each in members if each not in params):
+    teams = {sharded.topology.shard.id for sharded in states} if way is step_on_owners else ()
+    has_copies = any(isinstance(each, GlobalTensor) for each in members if each not in params)
+    if len(ledgers) > 1 or len(teams) > 1 or has_copies:
         step()
     elif not ledgers:
-        _step_on_shards(optimizer, step, params)
+        way(optimizer, step, params)
     else:
         tensors, ledger = shard_state(optimizer), ledgers.pop()
         assert ledger is not None
@@ -96,23 +110,21 @@ def _step(optimizer: Any, step: Any) -> None:
         with ledger.together("optimizer.step()", digest((key, settings))) as is_alike:
             if is_alike and all(map(storage_behind, tensors)):
                 ledger.expect_direct_writes(tensor._anyshard_view.cell.storage for tensor in tensors)
-                _step_on_shards(optimizer, step, params)
+                way(optimizer, step, params)
                 return
         step()  # the ranks have different optimizers, as under ZeRO
 
 
 def _step_on_shards(optimizer: Any, step: Any, params: dict[Any, ShardedParam]) -> None:
     groups, state = [group["params"] for group in optimizer.param_groups], optimizer.state
+    local_of = {id(parameter): param.local for parameter, param in params.items()}
+    given = {id(key): _parts(entries) for key, entries in state.items() if id(key) in local_of}
     shown: Any = collections.defaultdict(dict)
     for key, entries in state.items():
-        if (param := params.get(key)) is None:
-            shown[key] = entries
-        else:
-            shown[param.local] = {name: _part(value) for name, value in entries.items()}
+        shown[local_of.get(id(key), key)] = dict(given[id(key)]) if id(key) in given else entries
     for group, members in zip(optimizer.param_groups, groups):
-        local = [params[each].local if each in params else each for each in members]
-        # Up to torch 2.1 the multi-tensor kernels skip their last launch if the last tensor is empty.
-        group["params"] = sorted(local, key=lambda each: each.numel() > 0)
+        local = [local_of.get(id(each), each) for each in members]
+        group["params"] = empty_ones_first(local)
     optimizer.state = shown
     try:
         step()
@@ -121,20 +133,19 @@ def _step_on_shards(optimizer: Any, step: Any, params: dict[Any, ShardedParam]) 
         for group, members in zip(optimizer.param_groups, groups):
             group["params"] = members
         for parameter, param in params.items():
-            if entries := shown.pop(param.local, None):
-                _take_back(param, entries, state[parameter])
+            before = given.get(id(parameter), {})
+            for name, value in shown.pop(param.local, before).items():
+                if name not in before or value is not before[name]:
+                    is_part = param.is_split and name != "step" and isinstance(value, torch.Tensor) and value.dim() == 1
+                    state[parameter][name] = as_global(param, value) if is_part else value
         state.update(shown)
 
 
-def _part(value: Any) -> Any:
-    return value._anyshard_view.cell.storage.part if isinstance(value, GlobalTensor) else value
-
-
-def _take_back(param: ShardedParam, entries: dict[str, Any], state: dict[str, Any]) -> None:
-    for name, value in entries.items():
-        if name not in state or value is not _part(state[name]):
-            is_part = param.is_split and name != "step" and isinstance(value, torch.Tensor) and value.dim() == 1
-            state[name] = as_global(param, value) if is_part else value
+def _parts(entries: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value._anyshard_view.cell.storage.part if isinstance(value, GlobalTensor) else value
+        for name, value in entries.items()
+    }
 
 
 def shard_state(optimizer: Any) -> list[Any]:
@@ -144,9 +155,11 @@ def shard_state(optimizer: Any) -> list[Any]:
         if (own := storage_behind(parameter)) is None:
             continue
         for name, value in entries.items():
+            if name == "step":
+                continue
             storage = storage_behind(value)
             if storage is None or storage.ledger is not own.ledger or (storage.split is not own.split != storage.split):
-                if name == "step" or not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
+                if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
                     continue
                 entries[name] = torch.zeros_like(parameter.data, dtype=value.dtype).copy_(value.detach())
             found.append(entries[name])

@@ -55,10 +55,14 @@ def backward_hooks(module: Any) -> Callable[[], None] | None:
     return private(private(module, "_get_fsdp_state")(), "_root_post_backward_final_callback")  # type: ignore[no-any-return]
 
 
+def parameter_group(module: Any) -> Any:
+    group = private(private(module, "_get_fsdp_state")(), "_fsdp_param_groups", "_fsdp_param_group")
+    return group[0] if isinstance(group, list) else group
+
+
 def skip_wait_for_offload(module: Any) -> None:
     """At the end of each backward the host would wait for the gradient's copy. We wait once, for all units."""
-    group = private(private(module, "_get_fsdp_state")(), "_fsdp_param_groups", "_fsdp_param_group")
-    for parameter in private(group[0] if isinstance(group, list) else group, "fsdp_params"):
+    for parameter in private(parameter_group(module), "fsdp_params"):
         parameter.__class__ = _without_offload_event(type(parameter))  # type: ignore[arg-type]
 
 

@@ -62,6 +62,11 @@ def fastest_flags(cls: type, parameters: Sequence[torch.Tensor]) -> dict[str, An
     return {"fused": True} if fits else {}
 
 
+def empty_ones_first(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Up to torch 2.1 the multi-tensor kernels skip their last launch if the last tensor is empty."""
+    return tensors if TORCH >= (2, 2) else sorted(tensors, key=lambda each: each.numel() > 0)
+
+
 def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:
     """Each tensor's norm, summed up in at least fp32."""
     is_plain = all(t.dtype == torch.float32 and (t.is_cuda or t.numel() <= _LONGEST_RUN) for t in tensors)

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import re
 
-import click
-
 _PREFIXES = "KMGT"
 
 
-def as_bytes(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    # A unit is required: a bare 80 is more likely gigabytes than bytes.
+def parse_bytes(text: str) -> int | None:
+    """None if it is no size. A unit is required: a bare 80 is more likely gigabytes than bytes."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([KMGT])(I?)B?|B)", text.strip().upper())
     if match is None:
-        raise click.BadParameter(f"{text!r} is no size. Write it as 80GiB, 24GB or 512MiB.")
+        return None
     number, prefix, is_binary = match.groups()
     base: int = 1024 if is_binary else 1000
     return int(float(number) * base ** (_PREFIXES.index(prefix) + 1 if prefix else 0))

@@ -1,0 +1,182 @@
+"""Runs an optimizer that treats each tensor by itself, such as Muon, with each tensor whole on one rank only.
+
+Its state stays sharded. For a step, a weight travels to its owner with its gradient and its state, and back.
+"""
+
+from __future__ import annotations
+
+import collections
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from anyshard import nested
+from anyshard.errors import ShardingError
+from anyshard.ranks.topology import Topology
+from anyshard.state import ShardedParam, as_global, read_grad, split_entries
+
+#: Of the weights that a rank owns at one time.
+_BYTES_AT_ONCE = 128 << 20
+_WEIGHT, _GRADIENT = ("weight",), ("gradient",)
+#: By parameter, and by `_WEIGHT`, `_GRADIENT` or the name of an entry of its state.
+_Tensors = dict[ShardedParam, dict[Any, torch.Tensor]]
+
+
+class _Outcome(NamedTuple):
+    """What an owner tells the others."""
+
+    dtypes: dict[Any, torch.dtype]
+    rest: dict[str, Any]
+    were_on_gpu: list[bool]
+
+
+def step_on_owners(optimizer: Any, step: Any, params: Mapping[Any, ShardedParam]) -> None:
+    """On all ranks, within `together`. The state must be split as the parameters are."""
+    split = [param for param in params.values() if param.is_split and read_grad(param.local) is not None]
+    members = [each for group in optimizer.param_groups for each in group["params"]]
+    wholes = {each: params[each].local if each in params else each for each in members}
+    others = {each: whole for each, whole in wholes.items() if each not in params or not params[each].is_split}
+    for each in (each for each in members if each.grad is not None):
+        optimizer.state.setdefault(each, {})  # in the order that the plain optimizer has
+    settings = [dict(group) for group in optimizer.param_groups]
+    for owners in _rounds(split) if split else [{}]:
+        for group, before in zip(optimizer.param_groups, settings):  # a group may count its steps
+            group.clear()
+            group.update(before)
+        _run_round(optimizer, step, owners, others)
+        others = {}
+
+
+def _rounds(params: Sequence[ShardedParam]) -> Iterator[dict[ShardedParam, int]]:
+    """The costliest first, each to the rank with the least work so far."""
+    ranks, owners, room = params[0].topology.shard.size, dict[ShardedParam, int](), 0
+    loads: list[tuple[int, int]] = []
+    for param in sorted(params, key=_cost, reverse=True):
+        if room <= 0 and len(owners) % ranks == 0:
+            yield from [owners] if owners else ()
+            owners, room, loads = {}, ranks * _BYTES_AT_ONCE, [(0, rank) for rank in range(ranks)]
+        load, owners[param] = loads[0]
+        heapq.heapreplace(loads, (load + _cost(param), owners[param]))
+        room -= param.slot.numel * param.shard.element_size()
+    yield owners
+
+
+def _cost(param: ShardedParam) -> int:
+    """That of multiplying the matrix by its transpose."""
+    rows = max(param.shape[0], 1)
+    return param.slot.numel * min(rows, param.slot.numel // rows)
+
+
+def _run_round(optimizer: Any, step: Any, owners: Mapping[ShardedParam, int], others: Mapping[Any, Any]) -> None:
+    if not owners:
+        _step_with(optimizer, step, others, {})
+        return
+    topology = next(iter(owners)).topology
+    parts: _Tensors = {}
+    for param in owners:
+        state = split_entries(param, optimizer.state.get(param.parameter, {}))
+        parts[param] = {_WEIGHT: param.shard, _GRADIENT: read_grad(param.local), **dict(sorted(state.items()))}
+    wholes = {
+        param: {key: part.new_empty(param.shape) for key, part in parts[param].items()}
+        for param, owner in owners.items()
+        if owner == topology.shard.rank
+    }
+    _move(topology, owners, parts, wholes, to_owners=True)
+    outcomes: Any = [None] * topology.shard.size
+    mine: Any = "optimizer.step() was interrupted."
+    try:
+        mine = _step_own(optimizer, step, wholes, others)
+    except Exception as error:
+        mine = f"optimizer.step() failed on rank {dist.get_rank()}: {type(error).__name__}: {error}"
+        raise
+    finally:
+        with topology.shard.explaining("step an optimizer"):
+            dist.all_gather_object(outcomes, mine, group=topology.shard.group)
+    for failure in (each for each in outcomes if isinstance(each, str)):
+        raise ShardingError(failure)
+    by_owner = list(map(iter, outcomes))
+    for param, owner in owners.items():
+        parts[param] = _take_outcome(param, next(by_owner[owner]), optimizer, parts[param])
+    _move(topology, owners, parts, wholes, to_owners=False)
+
+
+def _step_own(optimizer: Any, step: Any, wholes: _Tensors, others: Mapping[Any, Any]) -> list[_Outcome]:
+    """Puts the results in `wholes`."""
+    shown, states, outcomes = dict(others), {}, []
+    for param, tensors in wholes.items():
+        weight = shown[param.parameter] = param.stand_in(tensors.pop(_WEIGHT))
+        weight.grad = tensors.pop(_GRADIENT)
+        states[weight] = {**optimizer.state.get(param.parameter, {}), **tensors}
+    gradients = {weight: (weight.grad, weight.grad._version) for weight in states}  # type: ignore[union-attr]
+    after = _step_with(optimizer, step, shown, states)
+    for param in wholes:
+        weight, state = shown[param.parameter], after[shown[param.parameter]]
+        keys = [key for key, each in state.items() if key != "step" and getattr(each, "shape", None) == param.shape]
+        wholes[param] = {_WEIGHT: weight.detach(), **{key: state[key] for key in keys}}
+        state.update(dict.fromkeys(keys))
+        if gradients[weight][0]._version != gradients[weight][1]:  # type: ignore[union-attr]
+            wholes[param][_GRADIENT] = gradients[weight][0]  # type: ignore[assignment]
+        dtypes = {key: each.dtype for key, each in wholes[param].items()}
+        were_on_gpu: list[bool] = []
+        rest = nested.converted(state, lambda each, flags=were_on_gpu: flags.append(each.is_cuda) or each.cpu())  # type: ignore[misc]
+        outcomes.append(_Outcome(dtypes, rest, were_on_gpu))
+    return outcomes
+
+
+def _step_with(optimizer: Any, step: Any, shown: Mapping[Any, nn.Parameter], states: dict[Any, Any]) -> Any:
+    """One step on the tensors that `shown` has in place of the members. It brings the state that `states` lacks."""
+    groups, state = [group["params"] for group in optimizer.param_groups], optimizer.state
+    unsplit = {member: each for member, each in shown.items() if each not in states}
+    optimizer.state = after = collections.defaultdict(dict, states)
+    after.update({each: state[member] for member, each in unsplit.items() if member in state})
+    for group, members in zip(optimizer.param_groups, groups):
+        group["params"] = [shown[each] for each in members if each in shown]
+    try:
+        step()
+    finally:
+        optimizer.state = state
+        for group, members in zip(optimizer.param_groups, groups):
+            group["params"] = members
+    state.update({member: after[each] for member, each in unsplit.items() if each in after})
+    return after
+
+
+def _take_outcome(param: ShardedParam, outcome: _Outcome, optimizer: Any, parts: dict[Any, torch.Tensor]) -> Any:
+    """Returns this rank's parts of what comes back."""
+    flags, state = iter(outcome.were_on_gpu), optimizer.state[param.parameter]
+    new = nested.converted(outcome.rest, lambda each: each.to(param.topology.device) if next(flags) else each)
+    for key in (key for key in new if key in outcome.dtypes):
+        if key not in parts or parts[key].dtype != outcome.dtypes[key]:
+            parts[key] = torch.empty_like(param.shard, dtype=outcome.dtypes[key])
+            state[key] = as_global(param, parts[key])
+        new[key] = state[key]
+    state.clear()
+    state.update(new)
+    return {key: parts[key] for key in outcome.dtypes}
+
+
+def _move(
+    topology: Topology, owners: Mapping[ShardedParam, int], parts: _Tensors, wholes: _Tensors, to_owners: bool
+) -> None:
+    """One all-to-all, of bytes."""
+    team = topology.shard
+    of_parts, of_wholes = ([list[torch.Tensor]() for _ in team.ranks] for _ in range(2))
+    for param, owner in owners.items():
+        for key, part in parts[param].items():
+            of_parts[owner] += [part.detach().view(-1).view(torch.uint8)] if part.numel() else []
+            for rank, start, stop in param.split.spans if param in wholes else ():
+                of_wholes[rank].append(wholes[param][key].detach().reshape(-1)[start:stop].view(torch.uint8))
+    sources, targets = (of_parts, of_wholes) if to_owners else (of_wholes, of_parts)
+    sent_sizes, received_sizes = ([sum(map(len, row)) for row in rows] for rows in (sources, targets))
+    nothing = torch.empty(0, dtype=torch.uint8, device=topology.device)
+    sent = torch.cat([nothing, *(each.to(topology.device) for row in sources for each in row)])
+    received = nothing.new_empty(sum(received_sizes))
+    with team.explaining("step an optimizer"):
+        dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=team.group)
+    flat_targets = [each for row in targets for each in row]
+    for target, arrived in zip(flat_targets, received.split(list(map(len, flat_targets)))):
+        target.copy_(arrived)
