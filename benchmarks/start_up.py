@@ -6,7 +6,9 @@ Run it with `torchrun --nproc-per-node 2 benchmarks/start_up.py`.
 from __future__ import annotations
 
 import argparse
+import functools
 import gc
+import itertools
 import statistics
 import subprocess
 import sys
@@ -68,8 +70,9 @@ def main() -> None:
             say(f"{label}: {statistics.median(seconds(run_python, *command) for _ in range(args.repeats)):.2f} s")
     config = anyshard.ShardConfig()
     say("planning: " + growth(lambda module: make_plan(module, config, "fsdp2", ranks, ranks, ()), args.repeats))
-    for backend in args.backends:
-        say(f"{backend}: " + growth(lambda module, on=backend: anyshard.ShardedModel(module, backend=on), args.repeats))
+    for backend, parameters in itertools.product(args.backends, ("global", "local")):
+        wrap = functools.partial(anyshard.ShardedModel, backend=backend, parameters=parameters)
+        say(f"{backend}, {parameters} parameters: {growth(wrap, args.repeats)}")
     dist.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""Compares a whole training step of anyshard with each backend written by hand, with DDP and with Lightning Fabric.
+"""Compares a whole training step of anyshard with each backend written by hand, and with DDP, Fabric and DeepSpeed.
 
 It prints medians with their quartiles, and exits with 1 if the losses differ. On the CPU, memory needs Linux.
 """

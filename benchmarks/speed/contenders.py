@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import types
 from typing import Any, Callable
 
 import torch
@@ -102,13 +103,41 @@ def alone(module: nn.Module, block: type, device: torch.device) -> Setup:
     return _with_adamw(module, fused=True)
 
 
-def ours(
-    module: nn.Module, block: type, device: torch.device, backend: str, is_ordinary: bool = False, **options: Any
-) -> Setup:
-    model = anyshard.ShardedModel(module, backend=backend, **options)
+def deepspeed_zero3(module: nn.Module, block: type, device: torch.device) -> Setup:
+    ranks, rank = str(dist.get_world_size()), str(dist.get_rank())
+    os.environ.update(DS_ACCELERATOR=device.type, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks)
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # so that it talks over gloo, as the others do
+    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": MAX_NORM, "zero_optimization": {"stage": 3}}
+    # Its default buckets take 2 GB each.
+    config["zero_optimization"]["reduce_bucket_size"] = min(
+        sum(each.numel() for each in module.parameters()), 50_000_000
+    )
+    engine, *_ = deepspeed.initialize(model=module, optimizer=_with_adamw(module, fused=True)[1], config=config)
+    return engine, types.SimpleNamespace(backward=engine.backward, step=engine.step, zero_grad=tuple), float
+
+
+def ours(module: nn.Module, block: type, device: torch.device, is_ordinary: bool = False, **options: Any) -> Setup:
+    model = anyshard.shard(module, **options)
     if is_ordinary:
-        return model, torch.optim.AdamW(model.parameters(), lr=RATE), model.clip_grad_norm_
+        return _with_adamw(model, fused=False)
     return model, model.optimizer(torch.optim.AdamW, lr=RATE), model.clip_grad_norm_
+
+
+def ours_on_gloos_collectives(module: nn.Module, block: type, device: torch.device) -> Setup:
+    """Without the direct sends and the gathers in place, which only CPU ranks get."""
+    from anyshard.versions import cpu, fsdp2
+
+    cpu._DIST, fsdp2.gather_in_place = dist, lambda *args: False
+    return ours(module, block, device, backend="fsdp2")
+
+
+def with_muon(set_up: Callable[..., Setup], *arguments: Any) -> Setup:
+    """For the matrices. The rest stays as it is."""
+    model, _, clip = set_up(*arguments)
+    optimizer = torch.optim.Muon([each for each in model.parameters() if each.dim() == 2], lr=RATE)
+    return model, types.SimpleNamespace(step=optimizer.step, zero_grad=model.zero_grad), clip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +147,8 @@ class Contender:
     set_up: Callable[[nn.Module, type, torch.device], Setup]
     #: The hand-written run that it must match.
     rival: str | None = None
-    communicates: bool = True
+    #: Whether its losses must be those of the baseline, and not only of its rival.
+    follows_baseline: bool = True
 
 
 def _family(backend: str, by_hand: Callable[..., Setup]) -> list[Contender]:
@@ -127,25 +157,28 @@ def _family(backend: str, by_hand: Callable[..., Setup]) -> list[Contender]:
         Contender(backend, backend, functools.partial(by_hand, fused=False)),
         Contender(f"{backend}-fused", backend, functools.partial(by_hand, fused=True)),
         Contender(f"anyshard-{backend}", backend, mine, rival=f"{backend}-fused"),
-        Contender(f"anyshard-{backend}-ordinary", backend, functools.partial(mine, is_ordinary=True), rival=backend),
-        Contender(
-            f"anyshard-{backend}-global",
-            backend,
-            functools.partial(mine, is_ordinary=True, parameters="global"),
-            rival=f"anyshard-{backend}-ordinary",
-        ),
     ]
 
 
 BASELINE = "fsdp2"
+_ON_FSDP2 = functools.partial(ours, backend="fsdp2")
 CONTENDERS = {
     contender.name: contender
     for contender in (
         *_family("fsdp2", fsdp2),
+        Contender("anyshard-gloo", "fsdp2", ours_on_gloos_collectives, rival="fsdp2-fused"),
+        Contender("ddp-fused", "fsdp2", ddp),
+        Contender("anyshard-budget", "fsdp2", functools.partial(_ON_FSDP2, memory_budget="1TiB"), rival="ddp-fused"),
+        Contender("anyshard-ordinary", "others", functools.partial(_ON_FSDP2, is_ordinary=True), rival=BASELINE),
+        Contender("anyshard-local", "others", functools.partial(_ON_FSDP2, parameters="local"), rival=BASELINE),
+        Contender("fabric-fsdp2-fused", "others", fabric),
+        Contender("deepspeed-zero3", "others", deepspeed_zero3),
+        Contender("no-communication", "others", alone, follows_baseline=False),
         *_family("fsdp1", fsdp1),
         *_family("fairscale", fairscale),
-        Contender("fabric-fsdp2-fused", "others", fabric),
-        Contender("ddp-fused", "others", ddp),
-        Contender("no-communication", "others", alone, communicates=False),
+        Contender(
+            "fsdp2-muon", "muon", functools.partial(with_muon, functools.partial(fsdp2, fused=False)), None, False
+        ),
+        Contender("anyshard-muon", "muon", functools.partial(with_muon, _ON_FSDP2), "fsdp2-muon", False),
     )
 }

@@ -7,6 +7,7 @@ import ctypes
 import datetime
 import gc
 import multiprocessing.connection
+import os
 import pstats
 import re
 import tempfile
@@ -79,6 +80,8 @@ def _resident(field: str) -> int:
 class _Rank:
     def __init__(self, contender: str, device_type: str, rank: int, ranks: int, folder: str) -> None:
         torch.set_num_threads(1)
+        if hasattr(os, "SCHED_BATCH"):  # anyshard does this for gloo's threads, and here every contender gets it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         self._contender, self._on_gpu = CONTENDERS[contender], device_type == "cuda"
         self._device = torch.device("cuda", rank) if self._on_gpu else torch.device("cpu")
         if self._on_gpu:
@@ -106,7 +109,7 @@ class _Rank:
     def _step(self, batch: torch.Tensor) -> tuple[float, float]:
         started = time.perf_counter()
         loss = self._case.loss(self._model, batch)
-        loss.backward()
+        getattr(self._optimizer, "backward", torch.Tensor.backward)(loss)
         self._clip(MAX_NORM)
         self._optimizer.step()
         self._optimizer.zero_grad()

@@ -86,11 +86,12 @@ def _run_heat(case: str, names: list[str], settings: Settings) -> dict[str, Timi
 
     def timing(name: str) -> Timing:
         contender = CONTENDERS[name]
+        yardstick = BASELINE if contender.follows_baseline else contender.rival
         return Timing(
             _quartiles(seconds[name]),
             ratios(seconds, name, BASELINE),
             ratios(seconds, name, contender.rival) if contender.rival in names else None,
-            loss_error(losses, name, BASELINE) if contender.communicates else None,
+            loss_error(losses, name, yardstick) if yardstick in names else None,
         )
 
     return {name: timing(name) for name in names}

@@ -24,7 +24,7 @@ def _ratio(quartiles: Quartiles | None) -> str:
 
 
 def table(result: Result) -> str:
-    rows = [("contender", "ms", f"time / {BASELINE}", "time / by hand", "peak MiB", "peak / by hand", "loss error")]
+    rows = [("contender", "ms", f"time / {BASELINE}", "time / rival", "peak MiB", "peak / rival", "loss error")]
     for name, timing in result.timings.items():
         peak, rival_peak = result.peaks.get(name), result.peaks.get(CONTENDERS[name].rival)
         rows.append(

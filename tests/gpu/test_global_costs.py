@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+import anyshard
 import simulator
 from anyshard import ShardedModel
+from anyshard.plan import cost
 from ranks import device, on_ranks
 
 pytestmark = pytest.mark.simulated
@@ -18,7 +20,7 @@ WEIGHT_BYTES = 4 * WIDTH * WIDTH
 
 def stack(parameters, backend="fsdp1"):
     layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(DEPTH)))
-    return ShardedModel(layers, backend=backend, parameters=parameters, limit_all_gathers=False)
+    return ShardedModel(layers, backend=backend, units=[nn.Linear], parameters=parameters, limit_all_gathers=False)
 
 
 def cost_of(action):
@@ -30,7 +32,7 @@ def cost_of(action):
 
 
 def later_steps(model, clip, penalty=lambda parameters: 0):
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=model._sharded.config.memory_budget is not None or None)
 
     def steps():
         for _ in range(2):
@@ -79,3 +81,19 @@ def test_an_operation_holds_only_its_own_operands_and_copies_stay_sharded():
     model(torch.ones(2, WIDTH, device=device()))
     model.reshard()
     assert torch.cuda.memory_allocated() - before < 0.55 * DEPTH * WEIGHT_BYTES
+
+
+@pytest.mark.parametrize("budget", ["2.4MiB", "3MiB", "4MiB"])
+@on_ranks(2)
+def test_the_plan_predicts_what_a_budget_costs(sharding_backend, budget):
+    before = torch.cuda.memory_allocated()
+    layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(DEPTH)))
+    model = anyshard.shard(layers, backend=sharding_backend, units=[nn.Linear], memory_budget=budget)
+    plan, config = model.plan, model._sharded.config
+    record, _ = later_steps(model, CLIPPERS["ours"])
+    for kind in "all_gather", "reduce_scatter":
+        assert len(record.collectives(kind)) == 2 * cost.collectives_of(plan, config)[kind]
+    predicted = cost.memory_of(plan, config, 0, lambda dtype: 8).on_device(config)
+    assert predicted <= config.memory_budget
+    assert record.worst_memory - before == pytest.approx(predicted, abs=3 * WEIGHT_BYTES)  # the backend's scratch
+    assert not record.host_waits

@@ -80,7 +80,7 @@ def own_elements(param: ShardedParam, value: Any) -> torch.Tensor:
     if not isinstance(value, ShardedTensor):
         return param.cut((value.full_tensor() if is_dtensor(value) else value).detach())
     ranks = param.topology.shard.ranks
-    spans = param.layout.spans(param.slot) if param.is_split else []
+    spans = list(param.layout.spans(param.slot)) if param.is_split else []
     ours = [(ranks[rank], *box) for rank, start, stop in spans for box in boxes_of(param.shape, start, stop)]
     boxes: Any = value.metadata().shards_metadata
     if ours != [(box.placement.rank(), box.shard_offsets, box.shard_sizes) for box in boxes]:

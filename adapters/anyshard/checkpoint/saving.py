@@ -37,7 +37,8 @@ def save(
         sharded.settle()
         folder, digest = as_location(path), _digest(extra)
         request = f"blocking={bool(blocking)}, trained_only={bool(trained_only)}, optimizer={sorted(by_key(optimizer))}"
-    save_ids, digests, requests = zip(*roll_call.exchange(_CALL, (writer.new_save_id(), digest, request)))
+    save_id = None if roll_call.rank else writer.new_save_id()
+    save_ids, digests, requests = zip(*roll_call.exchange(_CALL, (save_id, digest, request)))
     with roll_call.together(_CALL):
         if request != requests[0]:
             raise ShardingError(f"{_CALL} got {request}, and on the first rank {requests[0]}. Pass the same on all.")

@@ -39,6 +39,25 @@ class Slot:
 
 
 @dataclasses.dataclass(frozen=True)
+class Spans:
+    """Each rank of the shard group that holds some of a parameter, with the start and stop of its elements.
+
+    They are not listed, since at thousands of ranks the lists would outweigh the shards.
+    """
+
+    numel: int
+    first_rank: int
+    first_length: int
+    later_length: int
+
+    def __iter__(self) -> Iterator[tuple[int, int, int]]:
+        rank, start, stop = self.first_rank, 0, self.first_length
+        while start < self.numel:
+            yield rank, start, stop
+            rank, start, stop = rank + 1, stop, min(stop + self.later_length, self.numel)
+
+
+@dataclasses.dataclass(frozen=True)
 class BucketPlan:
     """A unit's parameters that are treated alike, in one flat buffer of `shard_size` equal ranges."""
 
@@ -60,10 +79,10 @@ class BucketPlan:
         first = (rank % self.shard_size) * self.range_length - slot.offset
         return min(max(first, 0), slot.numel), min(max(first + self.range_length, 0), slot.numel)
 
-    def spans(self, slot: Slot) -> list[tuple[int, int, int]]:
-        """Each rank of the shard group that holds some of the parameter, with its span."""
-        first, last = (end // self.range_length for end in (slot.offset, slot.offset + slot.numel - 1))
-        return [(rank, *self.span(slot, rank)) for rank in range(first, last + 1)]
+    def spans(self, slot: Slot) -> Spans:
+        rank, before = divmod(slot.offset, self.range_length)
+        first = min(self.range_length - before, slot.numel)
+        return Spans(slot.numel, rank, first, min(self.range_length, slot.numel - first))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Channel:
         self._sending = threading.Lock()
         self._sends: list[Any] = []
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._kinds_spread: set[str] = set()
         self._expected: dict[int, tuple[torch.Tensor, threading.Event]] = {}
         self._listeners = [_thread("listen", self._listen, link) for link in links]
         self._worker = _thread("work", self._work)
@@ -52,11 +53,11 @@ class Channel:
 
     @property
     def is_listening(self) -> bool:
-        return self._threads[0].is_alive()
+        return self._listeners[0].is_alive()
 
     def listen_on(self, seconds: float) -> None:
         """Until another rank closes the channel, at most."""
-        self._threads[0].join(seconds)
+        self._listeners[0].join(seconds)
 
     def send(self, peer: int, kind: str, body: Any = None) -> None:
         if os.getpid() != self._process:
@@ -127,7 +128,8 @@ class Channel:
             )
 
     def tell_others(self, kind: str, body: Any = None) -> None:
-        """Of a problem. A rank that knows of one already does not pass it on."""
+        """Each rank passes on only the first message of a kind, so it costs little if all tell the same."""
+        self._kinds_spread.add(kind)
         self._spread(self._links, pickle.dumps((kind, body, self.rank, None)))
 
     def _spread(self, links: list[Link], data: bytes | bytearray) -> None:
@@ -197,12 +199,12 @@ class Channel:
 
     def _take(self, link: Link, neighbour: int, data: bytearray) -> str:
         kind, body, origin, target = pickle.loads(data)
-        spreads = target is None and (self.problem is None or kind == "leaving")
         if target not in (None, self.rank):
             self._post(*next_hop(self._links, self.rank, target), data)
         elif kind != "stop" or self.problem is None:
             self.handlers[kind](origin, body)
-        if spreads:
+        if target is None and kind not in self._kinds_spread:
+            self._kinds_spread.add(kind)
             self._spread([other for other in self._links if other is not link], data)
         if kind == "stop":
             self._pass_on_stop(body)

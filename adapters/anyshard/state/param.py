@@ -89,7 +89,7 @@ class ShardedParam:
 
     @functools.cached_property
     def split(self) -> Split:
-        spans, topology = tuple(self.layout.spans(self.slot)), self.topology
+        spans, topology = self.layout.spans(self.slot), self.topology
         return Split(self.slot.numel, spans, self.start, self.stop, topology, topology.shard.id)
 
     def shaped(self, elements: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import torch
 
-from anyshard.plan.layout import item_size
+from anyshard.plan.layout import Spans, item_size
 from anyshard.ranks.topology import Topology
 from anyshard.tensors.recipes import Recipe
 
@@ -17,8 +17,7 @@ class Split:
     """Who holds which elements. Tensors with equal splits can be combined part by part."""
 
     numel: int
-    #: The rank in the shard group, start and stop of each part that is not empty.
-    spans: tuple[tuple[int, int, int], ...]
+    spans: Spans
     #: This rank's.
     start: int = dataclasses.field(compare=False)
     stop: int = dataclasses.field(compare=False)

@@ -1,0 +1,149 @@
+"""How anyshard's own costs grow with the ranks: `python -m benchmarks.scale`. It needs Linux.
+
+Real ranks count their store traffic, sockets and threads. Larger jobs are simulated: one rank runs on torch's fake
+process group, whose collectives move nothing, and the other ranks are taken to agree at every roll call and meeting.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import multiprocessing
+import os
+import statistics
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+import torch.distributed.fsdp
+import transformers
+from torch import nn
+
+import anyshard
+import anyshard.model
+from anyshard.ranks import ballot, channel, meetings, rollcall, topology
+from anyshard.versions import cpu, fsdp2, groups
+
+#: Llama 70B has these 80 layers and 723 tensors, each side 64 times as long.
+LLAMA = {
+    **{"hidden_size": 128, "intermediate_size": 448, "vocab_size": 2004, "num_hidden_layers": 80},
+    **{"num_attention_heads": 64, "num_key_value_heads": 8, "use_cache": False},
+}
+_FORK = multiprocessing.get_context("fork")
+
+
+def phases(module: nn.Module, loss_of: Callable[[Any], torch.Tensor], folder: str, **options: Any) -> Any:
+    """Yields after the wrap, the first steps, one more step, and a save."""
+    model = anyshard.shard(module, backend="fsdp2", **options)
+    yield "wrap"
+    optimizer = model.optimizer(torch.optim.AdamW)
+    for name in "first step", "second step", "step":
+        loss_of(model).backward()
+        model.clip_grad_norm_(1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield name
+    model.save(folder, optimizer=optimizer)
+    yield "save"
+
+
+class CountingStore:
+    """Asking again for a verdict is not counted, since that depends on how long the slowest rank takes."""
+
+    def __init__(self, store: Any) -> None:
+        self._store, self._asked, self.calls = store, set(), 0
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def counted(key: str, *args: Any) -> Any:
+            self.calls += not (key.endswith("verdict") and key in self._asked)
+            self._asked.add(key)
+            return getattr(self._store, name)(key, *args)
+
+        return counted
+
+
+def _sockets() -> int:
+    links = []
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            links.append(os.readlink(path))
+    return sum(link.startswith("socket:") for link in links)
+
+
+def real_rank(rank: int, ranks: int, folder: str, results: Any) -> None:
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", ranks), rank=rank, world_size=ranks)
+    store, start = CountingStore(groups.default_store()), rollcall.RollCall.__init__
+    rollcall.RollCall.__init__ = lambda self, *args: (start(self, *args), setattr(self, "_store", store))[0]
+    counts, sockets, threads = {}, _sockets(), threading.active_count()
+    module = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
+    for phase in phases(module, lambda model: model(torch.ones(64)).sum(), f"{folder}/save"):
+        counts[phase], store.calls = store.calls, 0
+    results.put({**counts, "sockets": _sockets() - sockets, "threads": threading.active_count() - threads})
+    time.sleep(600)
+
+
+def simulated_rank(ranks: int, folder: str, results: Any) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=ranks)
+    rollcall.RollCall._meet = lambda *args: ""
+    rollcall.RollCall.exchange = lambda self, call, value: [value] * ranks
+    rollcall.RollCall.from_first = lambda self, call, value: value
+    meetings.Meetings.meet = lambda self, point, report=None: [report]
+    topology.connect_hosts, channel.Channel.send = lambda roll_call: [], lambda *args: None
+    # The fake group would copy once for each rank, and the direct sends of CPU ranks would be as many.
+    vars(cpu._DIST).update({name: lambda *args, **kwargs: None for name in vars(cpu._DIST) if name != "_module"})
+    fsdp2.gather_in_place = lambda *args: False
+    ballot.Ballot.maxima = lambda self, values: list(values)
+    module, tokens = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA)), torch.zeros(1, 8).long()
+    torch.set_flush_denormal(True)  # the fake collectives leave stray values
+    seconds, started = {}, time.process_time()
+    for phase in phases(module, lambda model: model(tokens).logits.sum(), folder, units=["LlamaDecoderLayer"]):
+        seconds[phase], started = time.process_time() - started, time.process_time()
+    results.put(seconds)
+    time.sleep(600)
+
+
+def run(target: Callable[..., None], arguments: list[tuple[Any, ...]]) -> list[dict[str, float]]:
+    with tempfile.TemporaryDirectory() as folder:
+        results = _FORK.Queue()
+        processes = [_FORK.Process(target=target, args=(*each, folder, results), daemon=True) for each in arguments]
+        for process in processes:
+            process.start()
+        try:
+            return [results.get(timeout=300) for _ in processes]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--real", type=int, nargs="*", default=[2, 8, 32, 64])
+    parser.add_argument("--simulated", type=int, nargs="*", default=[8, 64, 512, 4096])
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    torch.optim.AdamW([torch.zeros(1, requires_grad=True)]).step()  # for its imports, before any fork
+    transformers.LlamaForCausalLM  # noqa: B018
+    for ranks in args.real:
+        totals = collections.Counter()
+        for counts in run(real_rank, [(rank, ranks) for rank in range(ranks)]):
+            totals.update(counts)
+        print(
+            f"{ranks} real ranks, each on average:", {key: round(n / ranks, 1) for key, n in totals.items()}, flush=True
+        )
+    for ranks in args.simulated:
+        runs = [run(simulated_rank, [(ranks,)])[0] for _ in range(args.repeats)]
+        medians = {phase: round(statistics.median(each[phase] for each in runs), 2) for phase in runs[0]}
+        print(f"{ranks} simulated ranks, CPU seconds of one:", medians, flush=True)
+
+
+if __name__ == "__main__":
+    main()
