@@ -333,6 +333,8 @@ class ShardedModel(nn.Module):
         value = getattr(self.module, name)
         if name == "save_pretrained":  # run on every rank, it would write the same files at once
             return functools.partial(pretrained.save_pretrained, self._sharded)
+        if name in pretrained.MERGING and hasattr(self.module, "peft_config"):
+            return functools.partial(pretrained.merge, self._sharded, value)
         is_method = inspect.ismethod(value) and isinstance(value.__self__, nn.Module)
         return self._installed.method(name, value) if is_method else value
 

@@ -9,7 +9,7 @@ from transformers import BartModel, GPT2ForSequenceClassification
 from anyshard import ShardedModel, ShardingError
 from anyshard.dropin.transformers import from_pretrained
 from dropin.support import TINY, image_loss, text, text_loss, tiny
-from parity import assert_close, assert_same_weights, train_both
+from parity import assert_close, assert_same_weights, seeded, train_both
 from ranks import device, from_all, on_ranks, rank
 
 
@@ -79,6 +79,40 @@ def test_no_rank_reads_or_holds_more_than_its_share(tmp_path, monkeypatch):
 
 
 @on_ranks(2)
+def test_prepare_may_compute_with_stored_weights_and_edit_them(tmp_path):
+    def prepare(model):
+        model.extra = torch.nn.Parameter(model.lm_head.weight.norm(dim=1))
+        model.transformer.h[0].mlp.c_fc.weight.data[2:].mul_(3)
+        return model.to("cpu")
+
+    ShardedModel(tiny("gpt2")).save_pretrained(tmp_path)
+    assert_same_weights(from_pretrained(tmp_path, prepare=prepare), prepare(tiny("gpt2")), 0)
+
+
+@pytest.mark.skipif(not hasattr(transformers, "Qwen3MoeConfig"), reason="this transformers lacks the model")
+@pytest.mark.parametrize("name", ["Mixtral", "Qwen3Moe"])
+@on_ranks(3)
+def test_a_mixture_of_experts_loads_trains_and_is_saved_under_the_same_names(name, tmp_path, monkeypatch):
+    from anyshard.checkpoint.foreign.views import Storage
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "moe_intermediate_size": 24, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 11}
+    config = getattr(transformers, f"{name}Config")(vocab_size=23, **sizes, num_local_experts=11, num_experts=11)
+    plain = seeded(lambda: transformers.AutoModelForCausalLM.from_config(config))
+    if rank() == 0:
+        plain.save_pretrained(tmp_path / "plain")
+    torch.distributed.barrier()
+    read, fill = [], Storage.fill
+    monkeypatch.setattr(Storage, "fill", lambda self, to, start: (read.append(len(to)), fill(self, to, start)))
+    model = from_pretrained(tmp_path / "plain")
+    assert sum(read) < 0.5 * sum(4 * parameter.numel() for parameter in plain.parameters())
+    train_both(model.train(), plain.to(device()), text_loss, steps=[0])
+    model.save_pretrained(tmp_path / "tuned")
+    assert stored_names(tmp_path / "tuned") == stored_names(tmp_path / "plain")
+    assert_close(type(plain).from_pretrained(tmp_path / "tuned").state_dict(), plain.state_dict())
+
+
+@on_ranks(2)
 def test_heads_come_and_go_as_in_transformers(tmp_path):
     for name in ("gpt2", "bart"):
         ShardedModel(tiny(name)).save_pretrained(tmp_path / name)
@@ -99,13 +133,14 @@ def test_from_pretrained_says_what_is_wrong(tmp_path):
     ShardedModel(tiny("gpt2")).save_pretrained(tmp_path)
 
     def copy_weights(model):
-        model.extra = torch.nn.Parameter(model.lm_head.weight.clone())
+        with torch._C.DisableTorchFunction():
+            model.extra = torch.nn.Parameter(model.lm_head.weight.clone())
         return model
 
     for options, message in (
         ({"bakend": "fsdp1"}, "Did you mean 'backend'"),
         ({"vocab_size": 50}, r"wte\.weight' has shape \(23, 12\)"),
-        ({"prepare": copy_weights}, "'extra' from stored weights"),
+        ({"prepare": copy_weights}, "'extra' from a stored weight's memory"),
     ):
         with pytest.raises(ShardingError, match=message):
             from_pretrained(tmp_path, **options)

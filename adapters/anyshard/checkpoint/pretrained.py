@@ -1,9 +1,9 @@
-"""`save_pretrained` of transformers and peft, which expect one process with the plain model."""
+"""`save_pretrained` and the merging of adapters, which expect one process with the plain model."""
 
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, Callable
 
 from torch import nn
 
@@ -12,6 +12,8 @@ from anyshard.plan.names import drop_wrappers
 from anyshard.state import ShardedParam, ShardedState, skeleton_of
 
 _CALL = "save_pretrained()"
+#: peft's methods that add an adapter to the weights, or take it out again.
+MERGING = ("merge_adapter", "unmerge_adapter", "merge_and_unload")
 
 
 def save_pretrained(sharded: ShardedState, *args: Any, **kwargs: Any) -> None:
@@ -40,6 +42,14 @@ def save_pretrained(sharded: ShardedState, *args: Any, **kwargs: Any) -> None:
         if topology.everyone.rank == 0:
             _refuse_file(*args, **kwargs)
             twin.save_pretrained(*args, **kwargs)
+
+
+def merge(sharded: ShardedState, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """In the dtype that the weights are stored in. With local parameters a method would get them as it computes."""
+    if sharded.config.parameters == "global":
+        return method(*args, **kwargs)
+    with sharded.summon(f"{method.__name__}()", writes_back=True):
+        return method(*args, **kwargs)
 
 
 def _refuse_file(save_directory: Any, *args: Any, **kwargs: Any) -> None:

@@ -47,8 +47,9 @@ def param_of(parameter: Any) -> ShardedParam:
 def refuse_change(name: str) -> ShardingError:
     return ShardingError(
         f"The parameter {name!r} was added, replaced or removed after wrapping, so it would not be sharded or "
-        "averaged. Change the model before wrapping; set values with load_state_dict(). For torch.func, pruning "
-        "and the like, use a plain model that has loaded this one's state_dict()."
+        "averaged. Change the model and add adapters before wrapping, or in from_pretrained's `prepare`. Set values "
+        "with load_state_dict(). For torch.func, pruning and the like, use a plain model that has loaded this one's "
+        "state_dict()."
     )
 
 

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Callable
+from typing import Any, Callable
 
 import torch
 from torch import nn
@@ -115,7 +115,7 @@ class ShardedState:
         #: Each is called once, before the model first runs.
         self.on_first_call: list[Callable[[], None]] = []
         self._modules: list[nn.Module] = []
-        self._members = 0
+        self._members: list[Any] = []
 
     def settle(self) -> None:
         """Take in whatever happened to the model since the last call."""
@@ -123,14 +123,15 @@ class ShardedState:
         self.handed_out.warn_of_edits()
         self.version += 1
         self.shown_cast.clear()
-        if self._count_members() != self._members:
+        if self._list_members() != self._members:
             self.take_stock()
         for param in self.params:
             if param.local.data_ptr() != param.shard.data_ptr() and param.stop > param.start:
                 param.assign(param.local)  # moved by `set_`, say
 
-    def _count_members(self) -> int:
-        return sum(len(module._modules) + len(module._parameters) for module in self._modules)
+    def _list_members(self) -> list[Any]:
+        """The children themselves, since a layer with an adapter takes the place of a plain one."""
+        return [each for module in self._modules for each in (len(module._parameters), *module._modules.values())]
 
     def take_stock(self) -> None:
         for prefix, module in self.root.named_modules():
@@ -139,7 +140,7 @@ class ShardedState:
                     if not is_ignored(parameter) and (find_param(parameter) is None or not self.scheduler.is_busy):
                         raise refuse_change(name)
         self._modules = list(self.root.modules())
-        self._members = self._count_members()
+        self._members = self._list_members()
 
     @contextlib.contextmanager
     def summon(self, call: str, writes_back: bool, protected: Iterable[ShardedParam] = ()) -> Iterator[Summoned]:

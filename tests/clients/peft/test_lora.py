@@ -3,6 +3,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import under_ddp
 from anyshard import ShardedModel, ShardingError
 from anyshard.dropin.transformers import from_pretrained
 from dropin.support import text, text_loss, tiny
@@ -48,8 +49,45 @@ def test_frozen_adapters_and_modules_to_save_are_written_too(tmp_path):
     assert_close(saved, peft.get_peft_model_state_dict(make(), save_embedding_layers=True), 0)
 
 
+@pytest.mark.parametrize(
+    "options", [{"use_dora": True}, {"init_lora_weights": "olora"}, {"modules_to_save": ["norm"]}], ids=str
+)
 @on_ranks(2)
-def test_an_adapter_that_starts_from_the_base_weights_is_refused(tmp_path):
+def test_adapters_that_start_from_the_stored_weights(options, tmp_path):
+    def prepare(model):
+        model = with_lora(model, **options)
+        whole = [name for name, each in model.named_parameters() if not each.requires_grad and any(each.stride())]
+        assert not whole or "olora" in options.values()  # which changes them
+        return model
+
     ShardedModel(tiny("llama")).save_pretrained(tmp_path)
-    with pytest.raises(ShardingError, match=r"lora_magnitude_vector.* from stored weights"):
-        from_pretrained(tmp_path, prepare=lambda model: with_lora(model, use_dora=True))
+    model, plain = from_pretrained(tmp_path, prepare=prepare).train(), with_lora(tiny("llama"), **options).to(device())
+    train_both(model, plain, text_loss)
+    model.save_pretrained(tmp_path / "adapter")
+    saved = safetensors.torch.load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert_close(saved, peft.get_peft_model_state_dict(plain))
+
+
+@pytest.mark.parametrize("parameters", ["local", "global"])
+@on_ranks(2)
+def test_adapters_that_come_after_wrapping_are_refused(parameters):
+    for part in lambda model: model, lambda model: model.module:
+        model = ShardedModel(tiny("llama"), parameters=parameters)
+        with pytest.raises(ShardingError, match="in from_pretrained's `prepare`"):
+            text_loss(with_lora(part(model)), 0, rank())
+
+
+@pytest.mark.parametrize("parameters", ["local", "global"])
+@on_ranks(2)
+def test_merging_keeps_the_precision_of_the_stored_weights(parameters, tmp_path):
+    module, plain = (with_lora(tiny("llama"), init_lora_weights=False) for _ in range(2))
+    model = ShardedModel(module, param_dtype="bf16", parameters=parameters)
+    text_loss(model, 0, rank()).backward()
+    for method in "merge_adapter", "unmerge_adapter":
+        getattr(model, method)(), getattr(plain, method)()
+        assert_close(under_ddp.plain(model.state_dict()), dict(plain.state_dict()), 1e-6)
+    merged, expected = model.merge_and_unload(), plain.merge_and_unload()
+    assert_close(text_loss(merged, 1, 0), text_loss(expected.to(device()), 1, 0), 2e-2)
+    merged.save_pretrained(tmp_path)
+    torch.distributed.barrier()
+    assert_close(type(expected).from_pretrained(tmp_path).state_dict(), expected.state_dict(), 1e-6)

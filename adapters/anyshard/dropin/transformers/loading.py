@@ -20,12 +20,14 @@ from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.equality import same_bits
 from anyshard.config import ShardConfig
 from anyshard.dropin.hollow import hollow
+from anyshard.dropin.transformers import diffusion
+from anyshard.dropin.transformers.preparing import ReadingOnUse
 from anyshard.dropin.transformers.stored import by_model_name, open_weights
 from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.model import ShardedModel
 from anyshard.plan.meta import parameters_on_meta
 from anyshard.ranks import topology
-from anyshard.state import find_param
+from anyshard.state import param_of
 
 _CALL = "from_pretrained()"
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "subfolder", "force_download")
@@ -42,10 +44,11 @@ def from_pretrained(
     prepare: Callable[[Any], nn.Module] | None = None,
     **options: Any,
 ) -> ShardedModel:
-    """Load a hub model or a folder, in evaluation mode, with no rank holding all of it. Call it on all ranks.
+    """Load a model of transformers or diffusers, in evaluation mode, with no rank holding all of it.
 
+    Call it on all ranks.
     `model_class` defaults to the class that was saved. `dtype` is that of the stored weights. `prepare` gets the
-    model before it is sharded and has values, and returns it, as to add adapters. `options` are those of
+    model before it is sharded, and returns it, as to add adapters. `options` are those of
     `ShardConfig`, of the hub, and of the model's configuration. Pass `parameters="global"` for the kind of
     model that `anyshard.shard` gives.
     """
@@ -56,16 +59,20 @@ def from_pretrained(
         if config.init is not None:
             raise ShardingError("from_pretrained() fills the model itself. Drop init.")
         name, hub = os.path.expanduser(name), {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-        module = _build(name, model_class, ShardConfig(param_dtype=dtype).param_dtype, hub, options)
-        sources = _match(name, module, by_model_name(module, open_weights(name, hub)))
+        stored_as: Any = ShardConfig(param_dtype=dtype).param_dtype
+        if (saved := diffusion.saved_config(name, hub)) is None:
+            module = _build(name, model_class, stored_as, hub, options)
+            sources = _match(name, module, by_model_name(module, open_weights(name, hub)))
+        else:
+            module = diffusion.build(name, saved, model_class, stored_as, options)
+            sources = _match(name, module, diffusion.open_by_model_name(name, module, hub))
         if prepare is not None:
-            module = prepare(module)
-            _check_prepared(module, sources)
+            module, sources = _prepared(prepare, module, sources)
     model = ShardedModel(module, config)
     with roll_call.together(_CALL), torch.no_grad():
         for parameter, source in sources.items():
-            if (param := find_param(parameter)) is not None:  # `prepare` may have dropped it
-                param.shard.copy_(source.read(param.start, param.stop))
+            param = param_of(parameter)
+            param.shard.copy_(source.read(param.start, param.stop))
     return model.train(False)
 
 
@@ -132,7 +139,7 @@ def _initialise(model: Any, name: str, new: list[str]) -> None:
         if any(not parameter.is_meta for parameter in module.parameters()):
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()  # type: ignore[operator]
-            owner._init_weights(module)
+            getattr(owner, "_init_weights", repr)(module)
 
     visit(model, model)
     if unset := [key for key in new if model.get_parameter(key).isnan().any()]:
@@ -140,7 +147,7 @@ def _initialise(model: Any, name: str, new: list[str]) -> None:
 
 
 def _report(name: str, model: Any, new: list[str], unused: list[str]) -> None:
-    base = {id(parameter) for parameter in model.base_model.parameters()}
+    base = {id(parameter) for parameter in getattr(model, "base_model", model).parameters()}
     lost = [key for key in new if id(model.get_parameter(key)) in base and not guesses.has_word(key, ["pooler"])]
     for pattern in getattr(model, "_keys_to_ignore_on_load_missing", None) or ():
         lost = [key for key in lost if not re.search(pattern, key)]
@@ -153,13 +160,17 @@ def _report(name: str, model: Any, new: list[str], unused: list[str]) -> None:
         warnings.warn(f"anyshard: {name!r} lacks {some_of(new)}, so these are newly initialised.", stacklevel=5)
 
 
-def _check_prepared(module: Any, sources: _Sources) -> None:
+def _prepared(prepare: Callable[[Any], Any], module: Any, sources: _Sources) -> tuple[nn.Module, _Sources]:
+    """With the sources of the parameters that are still hollow."""
+    with (reading := ReadingOnUse(sources)):
+        module = prepare(module)
     if not isinstance(module, nn.Module):
         raise ShardingError(f"prepare returned {module!r}. Make it return the model.")
+    found = {parameter: reading.source_of(parameter) for parameter in module.parameters()}
     for key, parameter in module.named_parameters():
-        source = sources.get(parameter)
-        if parameter.isnan().any() if source is None else source.shape != tuple(parameter.shape):
+        if found[parameter] is None and parameter.isnan().any():
             raise ShardingError(
-                f"prepare made {key!r} from stored weights, which have no values yet. For that, load the model with "
-                "transformers' own from_pretrained, and wrap the result in ShardedModel."
+                f"prepare made {key!r} from a stored weight's memory, which has no values yet. Use torch's functions, "
+                "or load the model with its own from_pretrained, and pass the result to anyshard.shard."
             )
+    return module, {parameter: source for parameter, source in found.items() if source is not None}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Callable
 
@@ -13,51 +13,56 @@ from transformers.utils.hub import cached_file
 
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.detect import open_pretrained
+from anyshard.dropin.transformers.converted import Conversion, Source
 from anyshard.errors import ShardingError
 
 _FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-def open_weights(name: str, hub: Mapping[str, Any]) -> dict[str, StoredTensor]:
-    for file in _FILES:
+def open_weights(name: str, hub: Mapping[str, Any], files: Sequence[str] = _FILES) -> dict[str, StoredTensor]:
+    for file in files:
         found = cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
         if found is not None:
             if file.endswith(".json"):
                 for part in sorted(set(json.loads(Path(found).read_bytes())["weight_map"].values())):
                     cached_file(name, part, **hub)
             return open_pretrained(Path(found)).tensors
-    raise ShardingError(f"{name!r} has none of {', '.join(_FILES)}. Pass a model that has PyTorch weights.")
+    raise ShardingError(f"{name!r} has none of {', '.join(files)}. Pass a model that has PyTorch weights.")
 
 
 def by_model_name(model: Any, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     """A name that the model has no place for stays as it is."""
-    known, rename, prefix = model.state_dict(keep_vars=True), _renamer(model), f"{model.base_model_prefix}."
+    known, prefix = model.state_dict(keep_vars=True), f"{model.base_model_prefix}."
 
-    def place(key: str) -> str:
+    def place(*names: str) -> str | None:
         # A checkpoint with a head also loads into the bare model, and the other way round.
-        guesses = (each for name in (rename(key), key) for each in (name, name.removeprefix(prefix), prefix + name))
-        return next((guess for guess in guesses if guess in known), key)
+        guesses = (each for name in names for each in (name, name.removeprefix(prefix), prefix + name))
+        return next((guess for guess in guesses if guess in known), None)
 
-    return {place(key): tensor for key, tensor in stored.items()}
-
-
-def _renamer(model: Any) -> Callable[[str], str]:
     if importlib.util.find_spec("transformers.conversion_mapping") is None:  # before transformers 5
-        return lambda key: next((key.replace(old, new) for old, new in _OLD_ENDINGS.items() if key.endswith(old)), key)
+        return {place(_with_new_ending(key), key) or key: tensor for key, tensor in stored.items()}
+    return _converted(model, stored, place)
+
+
+def _with_new_ending(key: str) -> str:
+    return next((key.replace(old, new) for old, new in _OLD_ENDINGS.items() if key.endswith(old)), key)
+
+
+def _converted(model: Any, stored: Mapping[str, StoredTensor], place: Callable[..., Any]) -> dict[str, StoredTensor]:
     loading = importlib.import_module("transformers.core_model_loading")
     steps = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
-    model._weight_conversions = steps  # save_pretrained goes by these to write the names that it read
     renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
     converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
-
-    def rename(key: str) -> str:
-        renamed, converted = loading.rename_source_key(key, renamings, converters)
-        if converted is not None:
-            raise ShardingError(
-                f"transformers splits or merges {key!r} while it loads this model, which needs whole tensors. Load it "
-                "with transformers' own from_pretrained, and wrap that in ShardedModel."
-            )
-        return str(renamed)
-
-    return rename
+    converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
+    tensors, conversions = {}, dict[str, Conversion]()
+    for key in sorted(stored, key=loading.dot_natural_key):  # experts are stacked in this order
+        renamed, pattern = loading.rename_source_key(key, renamings, converters)
+        if pattern is not None and (target := place(renamed)) is not None:
+            conversion = conversions.setdefault(target, Conversion(model, converter_of[pattern], target))
+            conversion.sources.append(Source(key, pattern, stored[key]))
+        else:
+            tensors[place(renamed, key) or key] = stored[key]
+    # save_pretrained goes by these to write the names that it read.
+    model._weight_conversions = [step for step in steps if not hasattr(step, "was_used") or step.was_used()]
+    return tensors | {name: each for conversion in conversions.values() for name, each in conversion.results().items()}
