@@ -27,6 +27,7 @@ from anyshard.state.global_parameter import make_global
 from anyshard.state.sharded import ShardedState, parameters_of
 from anyshard.tensors.doors import make_copies_plain
 from anyshard.training import clipping, ema, optimizers, recompute
+from anyshard.training.late_adapters import refuse_late_adapters
 from anyshard.training.on_shards import declare_per_tensor, patch_optimizers
 from anyshard.training.other_wrappers import guard_other_wrappers
 from anyshard.training.readers import Readers
@@ -131,6 +132,7 @@ class ShardedModel(nn.Module):
         if isinstance(module, nn.Module):
             make_copies_plain(module)
         guard_other_wrappers()
+        refuse_late_adapters()
         serve_torchs_functions()
         prepared = build.prepare(module, options)
         fill = filling.plan_filling(prepared)

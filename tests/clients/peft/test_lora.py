@@ -4,10 +4,11 @@ import safetensors.torch
 import torch
 
 import under_ddp
-from anyshard import ShardedModel, ShardingError
+from anyshard import ShardedModel, ShardingError, patching
 from anyshard.dropin.transformers import from_pretrained
 from dropin.support import text, text_loss, tiny
 from parity import assert_close, train_both
+from patch_tables import listed
 from ranks import device, on_ranks, rank
 
 
@@ -71,10 +72,15 @@ def test_adapters_that_start_from_the_stored_weights(options, tmp_path):
 @pytest.mark.parametrize("parameters", ["local", "global"])
 @on_ranks(2)
 def test_adapters_that_come_after_wrapping_are_refused(parameters):
-    for part in lambda model: model, lambda model: model.module:
-        model = ShardedModel(tiny("llama"), parameters=parameters)
-        with pytest.raises(ShardingError, match="in from_pretrained's `prepare`"):
-            text_loss(with_lora(part(model)), 0, rank())
+    model = ShardedModel(tiny("llama"), parameters=parameters)
+    with pytest.raises(ShardingError, match="in from_pretrained's `prepare`"):
+        with_lora(model)
+    with pytest.raises(ShardingError, match="in from_pretrained's `prepare`"):
+        peft.get_peft_model(model.module, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj"]), model.module)
+    with pytest.raises(ShardingError, match="in from_pretrained's `prepare`"):
+        text_loss(model, 0, rank())
+    assert listed("peft") <= patching.MADE
 
 
 @pytest.mark.parametrize("parameters", ["local", "global"])
