@@ -22,6 +22,7 @@ WORK = ROOT / "build" / "compat"
 _TESTED = ("adapters", "tests", "examples", "pyproject.toml", "compat/matrix.py", "compat/crossing.py")
 # These compare the records with the code and the page, which holds again only once the run is over.
 _ABOUT_THE_RECORDS = "tests/compat/test_records.py"
+_WITH_CLIENTS = ("tests/clients/", "tests/downstream/")
 # It forks its ranks with the tests' own code, in the setting that their conftest makes.
 _CROSSING_VARIABLES = {"PYTHONPATH": "tests", "OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
@@ -85,7 +86,7 @@ def core_files(source: Path) -> list[str]:
     """Collecting the other files would import packages that take longer than the tests."""
     files = (path for path in sorted(source.glob("tests/**/test_*.py")) if "mark.core" in path.read_text("utf-8"))
     names = (path.relative_to(source).as_posix() for path in files)
-    return [name for name in names if name != _ABOUT_THE_RECORDS and not name.startswith("tests/clients/")]
+    return [name for name in names if name != _ABOUT_THE_RECORDS and not name.startswith(_WITH_CLIENTS)]
 
 
 def _test(space: Workspace, release: Release, options: Options) -> Record:

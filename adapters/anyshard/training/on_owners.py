@@ -18,6 +18,7 @@ from anyshard import nested
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Topology
 from anyshard.state import ShardedParam, as_global, read_grad, split_entries
+from anyshard.training.stand_ins import standing_in
 
 #: Of the weights that a rank owns at one time.
 _BYTES_AT_ONCE = 128 << 20
@@ -129,18 +130,11 @@ def _step_own(optimizer: Any, step: Any, wholes: _Tensors, others: Mapping[Any, 
 
 def _step_with(optimizer: Any, step: Any, shown: Mapping[Any, nn.Parameter], states: dict[Any, Any]) -> Any:
     """One step on the tensors that `shown` has in place of the members. It brings the state that `states` lacks."""
-    groups, state = [group["params"] for group in optimizer.param_groups], optimizer.state
     unsplit = {member: each for member, each in shown.items() if each not in states}
-    optimizer.state = after = collections.defaultdict(dict, states)
+    state, after = optimizer.state, collections.defaultdict(dict, states)
     after.update({each: state[member] for member, each in unsplit.items() if member in state})
-    for group, members in zip(optimizer.param_groups, groups):
-        group["params"] = [shown[each] for each in members if each in shown]
-    try:
+    with standing_in(optimizer, after, lambda members: [shown[each] for each in members if each in shown]):
         step()
-    finally:
-        optimizer.state = state
-        for group, members in zip(optimizer.param_groups, groups):
-            group["params"] = members
     state.update({member: after[each] for member, each in unsplit.items() if each in after})
     return after
 

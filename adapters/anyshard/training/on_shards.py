@@ -18,6 +18,7 @@ from anyshard.state import ShardedParam, as_global, find_param, sharded_states_a
 from anyshard.tensors.recipes import digest, spell
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
 from anyshard.training.on_owners import step_on_owners
+from anyshard.training.stand_ins import standing_in
 from anyshard.versions.optim import empty_ones_first
 from anyshard.versions.subclasses import means_missing_memory
 from anyshard.versions.transforms import outside_compiler
@@ -116,22 +117,15 @@ def _step(optimizer: Any, step: Any, way: Any) -> None:
 
 
 def _step_on_shards(optimizer: Any, step: Any, params: dict[Any, ShardedParam]) -> None:
-    groups, state = [group["params"] for group in optimizer.param_groups], optimizer.state
-    local_of = {id(parameter): param.local for parameter, param in params.items()}
+    state, local_of = optimizer.state, {id(parameter): param.local for parameter, param in params.items()}
     given = {id(key): _parts(entries) for key, entries in state.items() if id(key) in local_of}
     shown: Any = collections.defaultdict(dict)
     for key, entries in state.items():
         shown[local_of.get(id(key), key)] = dict(given[id(key)]) if id(key) in given else entries
-    for group, members in zip(optimizer.param_groups, groups):
-        local = [local_of.get(id(each), each) for each in members]
-        group["params"] = empty_ones_first(local)
-    optimizer.state = shown
     try:
-        step()
+        with standing_in(optimizer, shown, lambda members: empty_ones_first([local_of.get(id(p), p) for p in members])):
+            step()
     finally:
-        optimizer.state = state
-        for group, members in zip(optimizer.param_groups, groups):
-            group["params"] = members
         for parameter, param in params.items():
             before = given.get(id(parameter), {})
             for name, value in shown.pop(param.local, before).items():
