@@ -150,6 +150,7 @@ class ShardedModel(nn.Module):
         installed = Installed(runtime, functools.partial(recompute.transform, sharded.config))
         vars(self).update({name: vars(module)[name] for name in copies.SHARED})
         vars(self).update(_sharded=sharded, _runtime=runtime, _installed=installed, _state_dicts=state_dicts)
+        sharded.front = self
         del vars(self)["training"]  # the module's flag serves
         if type(self).forward is ShardedModel.forward:  # trainers choose their batches' fields by its signature
             vars(self)["forward"] = installed.call_root
@@ -224,6 +225,14 @@ class ShardedModel(nn.Module):
     @property
     def _backward_passes(self) -> int:
         return self._runtime.backward.passes
+
+    def _find_unused_parameters(self) -> None:
+        """Turns that option on."""
+        self._runtime.collectives.find_unused()
+
+    def _reclaim_forward(self) -> None:
+        """If the module has been given another forward, that too runs with the root unit gathered."""
+        self._installed.reclaim_forward()
 
     def _keep_gathered(self, modules: Collection[nn.Module]) -> None:
         """The units whose weights stay from forward to backward, in place of those that the strategy names."""

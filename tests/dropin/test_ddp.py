@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
-from anyshard import ShardedModel, ShardingError
+from anyshard import ShardedModel, ShardingError, shard
 from anyshard.dropin import ddp
 from anyshard.ranks import meetings
 from anyshard.state import sharded_states_in
@@ -98,6 +98,28 @@ def test_a_usual_script_gives_its_stock_result_and_each_resumes_the_other(backen
     assert_same(usual_script(ddp.DistributedDataParallel, stock_file)[0], resumed, 1e-5, "from the stock file")
     ddp.uninstall()
     assert_same(usual_script(DistributedDataParallel, our_file)[0], resumed, 1e-5, "from our file")
+
+
+class AroundSharded(DistributedDataParallel):
+    def __init__(self, module, **kwargs):
+        shard(module)
+        super().__init__(module, **kwargs)
+
+
+@on_ranks(2)
+def test_torchs_own_class_serves_a_model_that_is_sharded_already():
+    meetings.PATIENCE = 0.05
+    expected, _, _ = usual_script(DistributedDataParallel)
+    with_unused = trained(with_unused_parameters)[0]
+    for _ in "torch's", "with the drop-in installed":
+        actual, _, is_sharded = usual_script(AroundSharded)
+        assert is_sharded
+        assert_same(actual, expected, 1e-5, "sharded first")
+        model = DistributedDataParallel(shard(with_spare()), find_unused_parameters=True)
+        train(model, sgd(model))
+        assert_same(plain(model.state_dict()), with_unused, 1e-5, "with unused parameters")
+        assert model.module.spare.weight.grad is None
+        ddp.install()
 
 
 def with_spare():
@@ -194,9 +216,15 @@ def test_arguments_and_methods():
 
 @on_ranks(2)
 def test_refusals():
-    for parameters in ("local", "global"):
+    for module in ShardedModel(build()), nn.Sequential(shard(build()), nn.Linear(2, 2).to(device())):
         with pytest.raises(ShardingError, match="Drop DistributedDataParallel"):
-            DistributedDataParallel(ShardedModel(build(), parameters=parameters))
+            DistributedDataParallel(module)
+    with pytest.raises(ShardingError, match=r"shard with reduce_dtype=torch\.float16"):
+        DistributedDataParallel(shard(build())).register_comm_hook(None, default_hooks.fp16_compress_hook)
+    with pytest.raises(ShardingError, match="Pass 'backend' where it is sharded"):
+        ddp.DistributedDataParallel(shard(build()), backend="fsdp1")
+    with pytest.raises(ShardingError, match="same process_group"):
+        DistributedDataParallel(shard(build()), process_group=[dist.new_group([each]) for each in range(2)][rank()])
     with pytest.raises(ShardingError, match="already wrapped"):
         ddp.DistributedDataParallel(ShardedModel(build()))
     with pytest.raises(TypeError, match="bucket_size"):

@@ -36,7 +36,7 @@ def adam(model):
 @on_ranks(2)
 def test_torchs_wrappers_refuse_a_sharded_model_and_summoning_works(parameters):
     model, twin = pair(parameters=parameters)
-    for wrapper in nn.parallel.DistributedDataParallel, FullyShardedDataParallel:
+    for wrapper in [FullyShardedDataParallel] + [nn.parallel.DistributedDataParallel] * (parameters == "local"):
         with pytest.raises(ShardingError, match=f"sharded.*Drop {wrapper.__name__}"):
             wrapper(model)
     with FullyShardedDataParallel.summon_full_params(model):

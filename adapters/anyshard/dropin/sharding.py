@@ -72,13 +72,20 @@ class Sharding:
             self.model._apply(convert)
         return True
 
+    def replaced_methods(self) -> list[str]:
+        """Those of ours that other code has replaced since, so that they cannot be taken out."""
+        return [
+            f"{type(module).__name__}.{name}"
+            for module, name, _, ours in self._replaced
+            if callable(ours) and vars(module).get(name) is not ours
+        ]
+
     def check_undoable(self) -> None:
-        for module, name, _, ours in self._replaced:
-            if callable(ours) and vars(module).get(name) is not ours:
-                raise ShardingError(
-                    f"{type(module).__name__}.{name} was replaced after that module was wrapped, so it cannot be "
-                    "wrapped again. Apply checkpoint_wrapper and the like first."
-                )
+        for method in self.replaced_methods():
+            raise ShardingError(
+                f"{method} was replaced after that module was wrapped, so it cannot be wrapped again. Apply "
+                "checkpoint_wrapper and the like first."
+            )
 
     def undo(self) -> Parked:
         """Leaves plain modules with hollow parameters. No rank gathers anything."""

@@ -45,6 +45,10 @@ class Collectives:
         self.zeroed: set[ShardedParam] = set()
         self.reached: set[ShardedParam] = set()
 
+    def find_unused(self) -> None:
+        self._finds_unused = True
+        self.order.vote_always()
+
     def unshard(self, handle: Handle, in_backward: bool = False) -> None:
         """Forward needs the newest weights. Backward takes those that it finds."""
         is_alone = self.order.company is Company.ALONE and handle.layout.shard_size > 1

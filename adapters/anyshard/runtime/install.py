@@ -73,6 +73,11 @@ class Installed:
         with contextlib.suppress(ValueError):  # a builtin may have none
             self.call_root.__signature__ = inspect.signature(root.forward)  # type: ignore[attr-defined]
 
+    def reclaim_forward(self) -> None:
+        root = self._runtime.root
+        if has_forward(root) and not isinstance(root.forward, _Copyable):
+            self._install(root, "forward", root.forward, self._runtime.config.cast_inputs in ("all", "root"))
+
     def unit_of(self, module: nn.Module) -> Unit:
         return self._units[module]
 

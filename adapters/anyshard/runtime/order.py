@@ -62,6 +62,9 @@ class CollectiveOrder:
         #: The forwards that the next backward may belong to. Unlike what they used, all ranks agree on this.
         self._forwards: dict[Any, None] = {}
 
+    def vote_always(self) -> None:
+        self._always_votes = True
+
     def enrol(self, member: Member, always_votes: bool) -> int:
         number = next(self._numbers)
         self._members[number] = member

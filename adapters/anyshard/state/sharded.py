@@ -99,6 +99,8 @@ class ShardedState:
         #: Counts the moments at which shards may have changed.
         self.version = 0
         self.scheduler = Scheduler()
+        #: The `ShardedModel`, for wrappers that are given only its module.
+        self.front: Any = None
         #: With global parameters that are split.
         self.ledger: Ledger | None = None
         self.summoned: Summoned | None = None

@@ -24,6 +24,8 @@ from anyshard.state import (
     sharded_states_in,
 )
 from anyshard.tensors.doors import make_copies_plain
+from anyshard.training.data_parallel import global_state_of, names_left_alone, wrap_sharded
+from anyshard.training.hugging_face import serve_hugging_face
 from anyshard.versions import fsdp2
 from anyshard.versions.subclasses import write_grad
 
@@ -36,7 +38,11 @@ def _refuse_sharded(module: object, wrapper: str, left_alone: Collection[str] = 
 
 def _start_ddp(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
     make_copies_plain(module)
-    _refuse_sharded(module, "DistributedDataParallel", getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    if (sharded := global_state_of(module)) is not None:
+        wrap_sharded(stock, wrapper, sharded, module, *args, **kwargs)
+        return
+    advice = ", or give it the whole of one model with parameters='global'"
+    _refuse_sharded(module, f"DistributedDataParallel{advice}", names_left_alone(module))
     stock(wrapper, module, *args, **kwargs)
 
 
@@ -109,6 +115,7 @@ def _guard_fsdp1(patches: Patches, package: Any) -> None:
 def guard_other_wrappers() -> None:
     patches = Patches()
     patches.wrap(nn.parallel.DistributedDataParallel, "__init__", _start_ddp)
+    serve_hugging_face(patches)
     patches.after_import("torch.distributed.fsdp", functools.partial(_guard_fsdp1, patches))
     if not fsdp2.why_missing():
         patches.after_import(fsdp2.PUBLIC, lambda api: patches.wrap(api, "fully_shard", _start_fsdp2))

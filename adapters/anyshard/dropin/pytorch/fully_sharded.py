@@ -28,7 +28,7 @@ from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.plan.build import KEEPS_PRECISION
 from anyshard.plan.names import plain_name
-from anyshard.state import STAND_IN, Form, in_form, parameters_of
+from anyshard.state import STAND_IN, Form, in_form, parameters_of, sharded_states_in
 from anyshard.training import clipping
 from anyshard.versions import fsdp1
 from anyshard.versions.transforms import outside_compiler, skip_frame
@@ -296,4 +296,21 @@ def _construct_unless_a_backends(stock: Function, wrapper: Any, module: nn.Modul
     (stock if is_a_backends(module) else _construct)(wrapper, module, *args, **kwargs)
 
 
-INSTALLATION = Installation(lambda patches: patches.wrap(_Torchs, "__init__", _construct_unless_a_backends))
+def _prepare_model(stock: Function, accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """With mixed precision, accelerate makes FSDP1's flat parameters fp32 after wrapping, and these have none."""
+    given = inspect.signature(stock).bind(accelerator, model, *args, **kwargs).arguments
+    will_wrap = accelerator.distributed_type == "FSDP" and not (accelerator.is_fsdp2 or given.get("evaluation_mode"))
+    if will_wrap and accelerator.mixed_precision != "no" and not sharded_states_in(model):
+        for parameter in (each for each in model.parameters() if each.requires_grad):
+            parameter.data = parameter.data.float()
+    return stock(accelerator, model, *args, **kwargs)
+
+
+def _patch(patches: Patches) -> None:
+    patches.wrap(_Torchs, "__init__", _construct_unless_a_backends)
+    patches.after_import(
+        "accelerate.accelerator", lambda module: patches.wrap(module.Accelerator, "prepare_model", _prepare_model)
+    )
+
+
+INSTALLATION = Installation(_patch)

@@ -1,0 +1,199 @@
+"""The trainers of transformers and TRL, and an accelerate loop, beside their stock runs."""
+
+import copy
+import functools
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import accelerate
+import pytest
+import torch
+import transformers
+
+import anyshard
+from anyshard import ShardingError, patching
+from anyshard.dropin import ddp
+from anyshard.dropin.transformers import from_pretrained
+from parity import SHARDING_BACKENDS
+from patch_tables import assert_table_is_true
+from ranks import on_gpu, run_in_fork, run_on_ranks
+from under_ddp import assert_same, plain
+
+sys.path.insert(0, str(Path(__file__).parent))
+import hugging_face_jobs as jobs
+from hugging_face_jobs import SCRIPTS, Job
+
+pytestmark = pytest.mark.unforked
+BF16 = 2e-2
+
+
+def core(*values):
+    return pytest.param(*values, marks=pytest.mark.core)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    run_in_fork(jobs.write_model, folder=(folder := tmp_path_factory.mktemp("model")))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(source, tmp_path_factory):
+    """A job's results by rank, and its output folder. Each job runs once."""
+
+    @functools.cache
+    def run(job):
+        output = tmp_path_factory.mktemp("output")
+        return job.run(source, output), output
+
+    return run
+
+
+def stock_of(job):
+    return replace(job, way="stock", backend=None, sharded_checkpoints=False)
+
+
+def assert_as_stock(run, job, tolerance=1e-4):
+    assert_same(run(job)[0], run(stock_of(job))[0], tolerance, "the ranks' results")
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_an_unedited_script_gives_its_stock_result(run, script, sharding_backend):
+    assert_as_stock(run, Job(script, "run", sharding_backend))
+
+
+@pytest.mark.parametrize("script", [core(each) for each in SCRIPTS])
+def test_a_model_that_was_loaded_into_shards_gives_the_stock_result(run, script):
+    assert_as_stock(run, Job(script, "from_pretrained", "fsdp2"))
+
+
+@pytest.mark.parametrize("backend", ["fairscale", "fsdp1"])
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_result_of_shard_gives_the_stock_result(run, script, backend):
+    assert_as_stock(run, Job(script, "shard", backend))
+
+
+@pytest.mark.parametrize(("way", "backend"), [("run", "fsdp2"), ("from_pretrained", "fsdp1")])
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_bf16(run, script, way, backend):
+    assert_as_stock(run, Job(script, way, backend, bf16=True))
+    assert run(Job(script, bf16=True))[0][0]["saved"]["model.norm.weight"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("job", [Job("SFTTrainer", "from_pretrained", "fsdp2"), Job("DPOTrainer", "run", "fsdp1")])
+def test_lora(run, job):
+    assert_as_stock(run, replace(job, lora=True))
+
+
+def test_dpo_cannot_add_its_reference_adapter_to_a_sharded_model(run):
+    assert_as_stock(run, Job("DPOTrainer", "shard", "fsdp1", lora=True))
+
+
+def assert_each_resumes_the_other(run, job):
+    (_, theirs), (_, ours) = run(stock_of(job)), run(job)
+    expected = run(replace(stock_of(job), resumes=theirs))[0]
+    assert_same(run(replace(job, resumes=theirs))[0], expected, 1e-4, "from the stock run")
+    assert_same(run(replace(stock_of(job), resumes=ours))[0], expected, 1e-4, "from our run")
+
+
+@pytest.mark.parametrize(("way", "backend"), [("run", "fairscale"), ("from_pretrained", "fsdp2")])
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_each_resumes_the_other(run, script, way, backend):
+    assert_each_resumes_the_other(run, Job(script, way, backend))
+
+
+@pytest.mark.parametrize(("script", "lora"), [core("Trainer", False), ("SFTTrainer", True), ("DPOTrainer", False)])
+def test_sharded_checkpoints_resume_on_another_backend(run, script, lora):
+    job = Job(script, "from_pretrained", "fsdp2", lora=lora, sharded_checkpoints=True)
+    assert_as_stock(run, job)
+    (expected, stock), (_, ours) = run(stock_of(job)), run(job)
+    names = {path.name for path in (ours / "checkpoint-2").iterdir()}
+    assert "anyshard" in names and not any(name.endswith((".safetensors", "optimizer.pt")) for name in names)
+    for start in ours, stock:
+        resumed = run(replace(job, way="run", backend="fairscale", resumes=start))[0]
+        assert_same(resumed, expected, 1e-4, "resumed")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_script_for_fsdp_runs_on_each_backend(run, script, version, sharding_backend):
+    assert_as_stock(run, Job(script, "run", sharding_backend, fsdp=version))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("script", ["Trainer", "accelerate"])
+def test_a_script_for_fsdp_and_its_stock_run_resume_each_other(run, script, version, form):
+    assert_each_resumes_the_other(run, Job(script, "run", "fairscale", fsdp=version, fsdp_form=form))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_script_for_fsdp_trains_bf16_weights_in_fp32(run, version):
+    job = Job("Trainer", "run", SHARDING_BACKENDS[0], fsdp=version, bf16=True, stored_dtype=torch.bfloat16)
+    assert_as_stock(run, job, BF16)
+    assert run(job)[0][0]["saved"]["model.norm.weight"].dtype == torch.float32
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_script_for_fsdp_loads_on_rank_0_only(run, version):
+    assert_as_stock(run, Job("Trainer", "run", "fairscale", fsdp=version, loads_on_rank_0=True))
+
+
+def two_trainers(job, source, output):
+    jobs.start_as_torchrun_does()
+    if job.way == "run":
+        ddp.install(job.backend)
+    model, texts = job.load(source), jobs.datasets.Dataset.from_dict({"text": jobs.sentences(32)})
+    options = {**job.arguments(output), "max_steps": 1, "eval_strategy": "no", "load_best_model_at_end": False}
+    jobs.SFTTrainer(model, jobs.SFTConfig(**options), None, texts).train()
+    jobs.DPOTrainer(
+        model, None, jobs.DPOConfig(**options, precompute_ref_log_probs=True), None, jobs.preferences()
+    ).train()
+    return plain(dict(model.state_dict()))
+
+
+def test_one_model_goes_from_one_trainer_to_the_next(source, tmp_path):
+    stock, *ours = (
+        run_on_ranks(2, two_trainers, Job("", way, "fsdp2", bf16=True), source, tmp_path / way)
+        for way in ("stock", "run", "from_pretrained")
+    )
+    for each in ours:
+        assert_same(each, stock, 1e-4, "weights")
+
+
+def refusals(source, output):
+    jobs.start_as_torchrun_does()
+    arguments = transformers.TrainingArguments(output, use_cpu=not on_gpu(), report_to=[])
+    local = from_pretrained(source)
+    with pytest.raises(ShardingError, match=r"local parameters.*parameters='global'"):
+        transformers.Trainer(local, arguments)
+    with pytest.raises(ShardingError, match=r"is sharded.*parameters='global'"):
+        accelerate.Accelerator(cpu=not on_gpu()).prepare(local)
+    with pytest.raises(ShardingError, match=r"Return its `\.module`"):
+        transformers.Trainer(None, arguments, model_init=lambda: from_pretrained(source, parameters="global"))
+    unsharded = Job("Trainer", sharded_checkpoints=True)
+    with pytest.raises(ShardingError, match="needs one sharded model"):
+        jobs.with_trainer(unsharded, source, output)
+
+
+@pytest.mark.core
+def test_what_would_go_wrong_is_refused(source, tmp_path):
+    run_on_ranks(2, refusals, source, tmp_path)
+
+
+def patches_made(source, output):
+    jobs.start_as_torchrun_does()
+    model = anyshard.shard(jobs.LlamaForCausalLM.from_pretrained(source))
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(output, use_cpu=not on_gpu(), report_to=[]))
+    assert trainer.model is model.module and type(copy.copy(trainer)) is transformers.Trainer
+    return patching.MADE
+
+
+@pytest.mark.core
+def test_the_table_of_patches_is_true(source, tmp_path):
+    assert_table_is_true("transformers and accelerate", run_on_ranks(2, patches_made, source, tmp_path)[0])
