@@ -53,6 +53,7 @@ class Job:
     bf16: bool = False
     stored_dtype: torch.dtype = torch.float32
     lora: bool = False
+    gives_reference: bool = True
     #: The version of FSDP that the script is configured for, and the form of its checkpoints.
     fsdp: Optional[int] = None
     fsdp_form: str = "FULL_STATE_DICT"
@@ -187,7 +188,7 @@ def preferences():
 
 def with_dpo(job, source, output):
     arguments, pairs = DPOConfig(**job.arguments(output)), preferences()
-    model, reference = job.load(source), None if job.lora else job.load(source, is_trained=False)
+    model, reference = job.load(source), job.load(source, is_trained=False) if job.gives_reference else None
     trainer = job.trainer_class(DPOTrainer)(model, reference, arguments, None, pairs, pairs.select(range(7)))
     return train(job, trainer, output)
 

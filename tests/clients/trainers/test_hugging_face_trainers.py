@@ -81,13 +81,14 @@ def test_bf16(run, script, way, backend):
     assert run(Job(script, bf16=True))[0][0]["saved"]["model.norm.weight"].dtype == torch.float32
 
 
-@pytest.mark.parametrize("job", [Job("SFTTrainer", "from_pretrained", "fsdp2"), Job("DPOTrainer", "run", "fsdp1")])
-def test_lora(run, job):
-    assert_as_stock(run, replace(job, lora=True))
+@pytest.mark.parametrize("script", ["SFTTrainer", "DPOTrainer"])
+def test_lora(run, script):
+    assert_as_stock(run, Job(script, "from_pretrained", "fsdp2", lora=True))
 
 
-def test_dpo_cannot_add_its_reference_adapter_to_a_sharded_model(run):
-    assert_as_stock(run, Job("DPOTrainer", "shard", "fsdp1", lora=True))
+@pytest.mark.parametrize(("way", "lora"), [("run", True), ("from_pretrained", False)])
+def test_dpo_makes_its_own_reference(run, way, lora):
+    assert_as_stock(run, Job("DPOTrainer", way, "fsdp1", lora=lora, gives_reference=False))
 
 
 def assert_each_resumes_the_other(run, job):
@@ -176,6 +177,8 @@ def refusals(source, output):
         accelerate.Accelerator(cpu=not on_gpu()).prepare(local)
     with pytest.raises(ShardingError, match=r"Return its `\.module`"):
         transformers.Trainer(None, arguments, model_init=lambda: from_pretrained(source, parameters="global"))
+    with pytest.raises(ShardingError, match="prepare"):  # it would add an adapter for its reference
+        jobs.with_dpo(Job("DPOTrainer", "from_pretrained", "fsdp2", lora=True, gives_reference=False), source, output)
     unsharded = Job("Trainer", sharded_checkpoints=True)
     with pytest.raises(ShardingError, match="needs one sharded model"):
         jobs.with_trainer(unsharded, source, output)
