@@ -24,9 +24,9 @@ def listed(heading):
 
 
 def assert_table_is_true(heading, made):
-    """What `made` has beyond that table must be in the first, since every process may have those."""
+    """What `made` has beyond that table must be in those whose patches any process may have."""
     patterns = listed(heading)
-    known = patterns | listed("torch, fairscale and Python")
+    known = patterns | listed("torch, fairscale and Python") | listed("transformers, accelerate and peft")
     unlisted = sorted(name for name in made if not any(fnmatch.fnmatchcase(name, pattern) for pattern in known))
     unmade = sorted(pattern for pattern in patterns if not fnmatch.filter(made, pattern))
     assert not unlisted and not unmade, f"patched but not listed: {unlisted}; listed but not patched: {unmade}"

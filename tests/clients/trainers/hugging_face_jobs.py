@@ -24,7 +24,7 @@ from anyshard.ranks import meetings
 from anyshard.state import sharded_states_in
 from parity import seeded
 from ranks import device, on_gpu, rank, run_on_ranks, world
-from under_ddp import plain
+from under_ddp import assert_same, plain
 
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 accelerate.utils.extract_model_from_parallel(torch.nn.Identity())  # it imports DeepSpeed, which no fork need repeat
@@ -104,7 +104,6 @@ class Job:
             gradient_checkpointing=True,
             bf16=self.bf16,
             max_grad_norm=0.1,
-            optim="adamw_torch",
             adam_epsilon=1e-3,  # so that a wrong scale of the gradients shows
             learning_rate=0.01,
             weight_decay=0.1,
@@ -218,6 +217,12 @@ def with_accelerate(job, source, output):
             optimizer.step()
             optimizer.zero_grad()
     accelerator.save_state(str(output / "state"))
+    if job.way == "from_pretrained":
+        module.save(output / "shards", optimizer)
+        momenta = plain(optimizer.state_dict()["state"])
+        optimizer.state.clear()
+        module.load(output / "shards", optimizer)
+        assert_same(plain(optimizer.state_dict()["state"]), momenta, 0, "from the sharded form")
     bare, weights = accelerator.unwrap_model(model), accelerator.get_state_dict(model)
     if accelerator.is_main_process:
         bare.save_pretrained(output / "final", state_dict=weights)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +16,9 @@ import anyshard
 from anyshard import ShardingError, patching
 from anyshard.dropin import ddp
 from anyshard.dropin.transformers import from_pretrained
-from parity import SHARDING_BACKENDS
+from parity import SHARDING_BACKENDS, seeded
 from patch_tables import assert_table_is_true
-from ranks import on_gpu, run_in_fork, run_on_ranks
+from ranks import device, on_gpu, run_in_fork, run_on_ranks
 from under_ddp import assert_same, plain
 
 sys.path.insert(0, str(Path(__file__).parent))
@@ -152,19 +153,49 @@ def two_trainers(job, source, output):
     model, texts = job.load(source), jobs.datasets.Dataset.from_dict({"text": jobs.sentences(32)})
     options = {**job.arguments(output), "max_steps": 1, "eval_strategy": "no", "load_best_model_at_end": False}
     jobs.SFTTrainer(model, jobs.SFTConfig(**options), None, texts).train()
-    jobs.DPOTrainer(
-        model, None, jobs.DPOConfig(**options, precompute_ref_log_probs=True), None, jobs.preferences()
-    ).train()
+    pairs = jobs.datasets.load_from_disk(output / "pairs")  # beside which TRL's ranks share what they precompute
+    jobs.DPOTrainer(model, None, jobs.DPOConfig(**options, precompute_ref_log_probs=True), None, pairs).train()
     return plain(dict(model.state_dict()))
 
 
 def test_one_model_goes_from_one_trainer_to_the_next(source, tmp_path):
-    stock, *ours = (
-        run_on_ranks(2, two_trainers, Job("", way, "fsdp2", bf16=True), source, tmp_path / way)
-        for way in ("stock", "run", "from_pretrained")
-    )
+    def weights(way):
+        jobs.preferences().save_to_disk(tmp_path / way / "pairs")
+        return run_on_ranks(2, two_trainers, Job("", way, "fsdp2", bf16=True), source, tmp_path / way)
+
+    stock, *ours = map(weights, ["stock", "run", "from_pretrained"])
     for each in ours:
         assert_same(each, stock, 1e-4, "weights")
+
+
+def translations(is_sharded, output):
+    jobs.start_as_torchrun_does()
+    sizes = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
+    model = seeded(lambda: transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=31, **sizes)))
+    options = {**Job("").arguments(output), "max_steps": 2, "load_best_model_at_end": False, "eval_strategy": "no"}
+    arguments = transformers.Seq2SeqTrainingArguments(**options, predict_with_generate=True, generation_num_beams=2)
+    model = anyshard.shard(model, device=device()) if is_sharded else model
+    trainer = transformers.Seq2SeqTrainer(model, arguments, train_dataset=jobs.rows(16))
+    trainer.train()
+    predicted = trainer.predict(jobs.rows(7), max_new_tokens=3)
+    return [predicted.predictions.tolist(), predicted.metrics["test_loss"]]
+
+
+def test_a_trainer_generates_as_it_evaluates(tmp_path):
+    stock, ours = (run_on_ranks(2, translations, each, tmp_path / str(each)) for each in (False, True))
+    assert_same(ours, stock, 1e-4, "predictions")
+
+
+@pytest.mark.skipif(on_gpu(), reason="the script chooses its own device")
+def test_the_example_trains_and_saves(source, tmp_path):
+    example = Path(__file__).parents[3] / "examples" / "trainer_gpt2.py"
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2", example]
+    done = subprocess.run(
+        [*command, "--model", source, "--output", tmp_path], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    before, after = (jobs.LlamaForCausalLM.from_pretrained(each).model.norm.weight for each in (source, tmp_path))
+    assert not torch.equal(before, after)
 
 
 def refusals(source, output):
@@ -199,4 +230,4 @@ def patches_made(source, output):
 
 @pytest.mark.core
 def test_the_table_of_patches_is_true(source, tmp_path):
-    assert_table_is_true("transformers and accelerate", run_on_ranks(2, patches_made, source, tmp_path)[0])
+    assert_table_is_true("transformers, accelerate and peft", run_on_ranks(2, patches_made, source, tmp_path)[0])
