@@ -12,7 +12,7 @@ import argparse
 import ctypes
 import dataclasses
 import gc
-import importlib
+import importlib.util
 import itertools
 import json
 import os
@@ -99,6 +99,8 @@ def train_with(run: Run, trainer_class: Any, arguments_class: Any, **given: Any)
         ddp_find_unused_parameters=False,
         save_strategy="no",
         disable_tqdm=True,
+        log_level="error",
+        log_level_replica="error",
         report_to=[],
         fsdp=run.way == FSDP,
     )
@@ -237,6 +239,10 @@ def main() -> None:
     for option, default in {"ranks": 2, "width": 512, "layers": 4, "steps": 5, "rounds": 2}.items():
         parser.add_argument(f"--{option}", type=int, default=default)
     options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    if importlib.util.find_spec("deepspeed"):  # accelerate would import it within each run
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        importlib.import_module("deepspeed")
     print(f"A Llama of width {options.width} with {options.layers} layers, on {options.ranks} {options.device} ranks\n")
     print(
         f"| Trainer | ms a step | of {DDP} | of {FSDP} | Peak MiB | of {DDP} | of {FSDP} |\n{'|---' * 7}|", flush=True

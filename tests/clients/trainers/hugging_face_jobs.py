@@ -53,6 +53,7 @@ class Job:
     bf16: bool = False
     stored_dtype: torch.dtype = torch.float32
     lora: bool = False
+    syncs_each_batch: bool = False
     gives_reference: bool = True
     #: The version of FSDP that the script is configured for, and the form of its checkpoints.
     fsdp: Optional[int] = None
@@ -101,6 +102,7 @@ class Job:
             per_device_train_batch_size=2,
             per_device_eval_batch_size=2,
             gradient_accumulation_steps=2,
+            accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": self.syncs_each_batch}},
             gradient_checkpointing=True,
             bf16=self.bf16,
             max_grad_norm=0.1,

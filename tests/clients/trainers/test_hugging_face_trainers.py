@@ -16,14 +16,12 @@ import anyshard
 from anyshard import ShardingError, patching
 from anyshard.dropin import ddp
 from anyshard.dropin.transformers import from_pretrained
+from clients.trainers import hugging_face_jobs as jobs
+from clients.trainers.hugging_face_jobs import SCRIPTS, Job
 from parity import SHARDING_BACKENDS, seeded
 from patch_tables import assert_table_is_true
 from ranks import device, on_gpu, run_in_fork, run_on_ranks
 from under_ddp import assert_same, plain
-
-sys.path.insert(0, str(Path(__file__).parent))
-import hugging_face_jobs as jobs
-from hugging_face_jobs import SCRIPTS, Job
 
 pytestmark = pytest.mark.unforked
 BF16 = 2e-2
@@ -146,6 +144,23 @@ def test_a_script_for_fsdp_loads_on_rank_0_only(run, version):
     assert_as_stock(run, Job("Trainer", "run", "fairscale", fsdp=version, loads_on_rank_0=True))
 
 
+def refused_with_fsdp(job, source, output):
+    jobs.start_as_torchrun_does()
+    with pytest.raises(ShardingError, match=r"is sharded.*Drop"):
+        jobs.with_trainer(job, source, output)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_sharded_model_and_the_fsdp_setting_are_refused_together(source, tmp_path, version):
+    run_on_ranks(2, refused_with_fsdp, Job("Trainer", "from_pretrained", "fsdp2", fsdp=version), source, tmp_path)
+
+
+def test_gradients_need_not_accumulate_whole(run):
+    ours = run(Job("Trainer", "from_pretrained", "fsdp2", syncs_each_batch=True))[0]
+    assert_same(ours, run(Job("Trainer"))[0], 1e-4, "the ranks' results")
+
+
 def two_trainers(job, source, output):
     jobs.start_as_torchrun_does()
     if job.way == "run":
@@ -210,6 +225,10 @@ def refusals(source, output):
         transformers.Trainer(None, arguments, model_init=lambda: from_pretrained(source, parameters="global"))
     with pytest.raises(ShardingError, match="prepare"):  # it would add an adapter for its reference
         jobs.with_dpo(Job("DPOTrainer", "from_pretrained", "fsdp2", lora=True, gives_reference=False), source, output)
+    with pytest.raises(ShardingError, match="prepare"):
+        texts, lora = jobs.datasets.Dataset.from_dict({"text": jobs.sentences(2)}), jobs.peft.LoraConfig()
+        settings = jobs.SFTConfig(**Job("").arguments(output))
+        jobs.SFTTrainer(from_pretrained(source, parameters="global"), settings, None, texts, texts, peft_config=lora)
     unsharded = Job("Trainer", sharded_checkpoints=True)
     with pytest.raises(ShardingError, match="needs one sharded model"):
         jobs.with_trainer(unsharded, source, output)
