@@ -30,6 +30,7 @@ from anyshard.training import clipping, ema, optimizers, recompute
 from anyshard.training.late_adapters import refuse_late_adapters
 from anyshard.training.on_shards import declare_per_tensor, patch_optimizers
 from anyshard.training.other_wrappers import guard_other_wrappers
+from anyshard.training.quantised_state import watch_optimizers
 from anyshard.training.readers import Readers
 from anyshard.training.scaler import GradScaler
 
@@ -134,6 +135,7 @@ class ShardedModel(nn.Module):
         guard_other_wrappers()
         refuse_late_adapters()
         serve_torchs_functions()
+        watch_optimizers()
         prepared = build.prepare(module, options)
         fill = filling.plan_filling(prepared)
         sharded = build.shard(prepared)

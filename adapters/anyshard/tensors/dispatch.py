@@ -103,7 +103,8 @@ def _run(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     # The initialisers of torch.nn.init come with a keyword, and turn autograd off themselves.
     if args and isinstance(target, GlobalTensor) and records and requires_grad(target):
         _prepare_edit_in_graph(target, name)
-    if all(tensor._anyshard_view.plain is None for tensor in ours) and args:
+    declared = _declared_writes(function, args, kwargs)
+    if all(tensor._anyshard_view.plain is None for tensor in ours) and args and (in_place or not declared):
         result = _run_on_parts(function, name, args, kwargs, in_place, records)
         if result is not None:
             return result
@@ -111,6 +112,7 @@ def _run(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     written = (
         ours if is_collective else [each for each in (target, kwargs.get("out")) if isinstance(each, torch.Tensor)]
     )
+    written = [*written, *declared]
     if name in _UPDATING_STATISTICS:
         written = [tensor for tensor in ours if not requires_grad(tensor)]
     is_drawn = name in _DRAWING and len(tensors) == 1 and storage_behind(target) is not None
@@ -184,13 +186,19 @@ def _run_operator(function: Any, name: str, args: Sequence[Any], kwargs: Mapping
         raise refuse_transform(ours[0])
     if name.partition(".")[0] in ("detach", "alias"):
         return protocols.alias(args[0], keeps_version=True)
-    schema = function._schema
-    values = [*args, *(kwargs.get(argument.name) for argument in schema.arguments[len(args) :])]
-    written = [v for v, a in zip(values, schema.arguments) if a.alias_info is not None and a.alias_info.is_write]
+    written = ours if function._schema.name.startswith("c10d") else _declared_writes(function, args, kwargs)
     with torch.no_grad():
-        return whole.run(
-            function, name, args, kwargs, ours if schema.name.startswith("c10d") else tensors_in(written, {})
-        )
+        return whole.run(function, name, args, kwargs, written)
+
+
+def _declared_writes(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Of an operator from `torch.ops`. A native kernel leaves no sign on the version counter."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        overloads = (getattr(function, name) for name in function.overloads())
+        return [tensor for each in overloads for tensor in _declared_writes(each, args, kwargs)]
+    arguments = function._schema.arguments if isinstance(function, torch._ops.OpOverload) else []
+    values = [*args, *(kwargs.get(argument.name) for argument in arguments[len(args) :])]
+    return tensors_in([v for v, a in zip(values, arguments) if a.alias_info is not None and a.alias_info.is_write], {})
 
 
 def refuse_transform(tensor: GlobalTensor) -> ShardingError:

@@ -155,12 +155,23 @@ def shard_state(optimizer: Any) -> list[Any]:
             if storage is None or storage.ledger is not own.ledger or (storage.split is not own.split != storage.split):
                 if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
                     continue
-                entries[name] = torch.zeros_like(parameter.data, dtype=value.dtype).copy_(value.detach())
+                entries[name] = _split_like(parameter, value)
             found.append(entries[name])
     return found
 
 
-def _load_state_dict(stock: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    result = stock(optimizer, *args, **kwargs)
+def _split_like(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(parameter.data, dtype=value.dtype).copy_(value.detach())
+
+
+def _load_state_dict(stock: Any, optimizer: Any, state_dict: Any) -> Any:
+    """torch would first move all of the state to the GPU, whole."""
+    labels = [label for group in state_dict.get("param_groups", ()) for label in group["params"]]
+    members, states = (each for group in optimizer.param_groups for each in group["params"]), {}
+    for label, parameter in zip(labels, members):
+        if storage_behind(parameter) is not None and isinstance(state := state_dict["state"].get(label), dict):
+            wholes = (k for k, v in state.items() if type(v) is torch.Tensor and v.shape == parameter.shape)
+            states[label] = {**state, **{key: _split_like(parameter, state[key]) for key in wholes if key != "step"}}
+    result = stock(optimizer, {**state_dict, "state": {**state_dict["state"], **states}} if states else state_dict)
     shard_state(optimizer)
     return result

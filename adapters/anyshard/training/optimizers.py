@@ -104,7 +104,7 @@ def _check_elementwise(optimizer: Any) -> None:
 def _trains_pieces_differently(optimizer: Any, settings: dict[str, Any]) -> bool:
     """Runs fresh optimizers of this kind on a small matrix: whole, and on each of two pieces as two ranks would."""
     cls = type(optimizer)
-    arguments = _arguments_of(optimizer)
+    arguments = arguments_of(optimizer)
     if isinstance(settings.get("lr"), float):
         settings = {**settings, "lr": 0.05}
     device = optimizer.param_groups[0]["params"][0].device
@@ -141,7 +141,7 @@ def _trains_pieces_differently(optimizer: Any, settings: dict[str, Any]) -> bool
     )
 
 
-def _arguments_of(optimizer: Any) -> dict[str, Any]:
+def arguments_of(optimizer: Any) -> dict[str, Any]:
     """One that wraps another, as SAM does, takes that one's class."""
     accepted = list(inspect.signature(type(optimizer)).parameters.values())[1:]
     defaults = getattr(optimizer, "defaults", {})

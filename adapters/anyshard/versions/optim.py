@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,16 @@ def after_every_step(hook: Any) -> None:
         sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
 
 
+def before_every_step(hook: Any) -> None:
+    if TORCH >= (2, 0):
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(hook)
+
+
+def without_compiling() -> contextlib.AbstractContextManager[Any]:
+    """Earlier releases have no such switch, and compile."""
+    return torch.compiler.set_stance("force_eager") if TORCH >= (2, 6) else contextlib.nullcontext()
+
+
 def around_every_step(before: Any, after: Any) -> None:
     """Both are called as torch's hooks are. In torch 1.13 they reach the optimizers that are built from now on."""
 
@@ -47,7 +58,7 @@ def around_every_step(before: Any, after: Any) -> None:
 
     hooked: set[type] = set()
     if TORCH >= (2, 0):
-        sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(before)
+        before_every_step(before)
         after_every_step(after)
     else:
         Patches().wrap(torch.optim.Optimizer, "_hook_for_profile", hook_class)
