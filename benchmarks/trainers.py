@@ -154,6 +154,61 @@ def with_accelerate(run: Run) -> None:
         run.end_step()
 
 
+def shard_blocks(model: LlamaForCausalLM, mesh: Any) -> LlamaForCausalLM:
+    from torch.distributed.fsdp import fully_shard
+
+    for module in *model.model.layers, model:
+        fully_shard(module, mesh=mesh["data_parallel"])
+    return model
+
+
+def lightning_options(run: Run, package: Any, ours: Any, **for_fsdp: Any) -> dict[str, Any]:
+    """Its own FSDP is FSDP2, which also runs on the CPU."""
+    ranks, strategy = run.options.ranks, ours(backend=run.options.backend) if run.way == OURS else "ddp"
+    if run.way == FSDP:
+        sizes = {"data_parallel_size": ranks, "tensor_parallel_size": 1}
+        strategy = package.strategies.ModelParallelStrategy(**sizes, **for_fsdp)
+    return {"accelerator": run.options.device, "devices": ranks, "strategy": strategy}
+
+
+def with_lightning(run: Run) -> None:
+    from lightning import pytorch
+
+    from anyshard.dropin.lightning import TrainerStrategy
+
+    class Task(pytorch.LightningModule):
+        def configure_model(self) -> None:
+            self.net = shard_blocks(run.model(), self.device_mesh) if run.way == FSDP else run.model()
+
+        def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+            return self.net(**batch).loss
+
+        def on_train_batch_end(self, *args: Any) -> None:
+            run.end_step()
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.AdamW(self.parameters())
+
+    trainer = pytorch.Trainer(max_epochs=1, barebones=True, **lightning_options(run, pytorch, TrainerStrategy))
+    trainer.fit(Task(), DataLoader(run.rows(), BATCH))
+
+
+def with_fabric(run: Run) -> None:
+    import lightning
+
+    from anyshard.dropin.lightning import FabricStrategy
+
+    fabric = lightning.Fabric(**lightning_options(run, lightning.fabric, FabricStrategy, parallelize_fn=shard_blocks))
+    fabric.launch()
+    model = fabric.setup(run.model())
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters()))
+    for batch in fabric.setup_dataloaders(DataLoader(run.rows(), BATCH)):
+        fabric.backward(model(**batch).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        run.end_step()
+
+
 @dataclasses.dataclass(frozen=True)
 class Trainer:
     train: Callable[[Run], None]
@@ -167,6 +222,8 @@ TRAINERS = {
     "SFTTrainer": Trainer(with_sft, ("trl.trainer.sft_trainer",)),
     "DPOTrainer": Trainer(with_dpo, ("trl.trainer.dpo_trainer",)),
     "accelerate": Trainer(with_accelerate, ("accelerate",)),
+    "Lightning": Trainer(with_lightning, ("lightning",), has_fsdp_on_cpu=True),
+    "Fabric": Trainer(with_fabric, ("lightning",), has_fsdp_on_cpu=True),
 }
 
 

@@ -104,8 +104,8 @@ def test_each_declared_dependency_is_used_and_each_import_is_declared():
     loaded_on_use = set(re.findall(r'(?:import_module|find_spec)\("(\w+)', source))
     assert "torch" in required and required <= imported
     # mmcv's runner imports torchvision without requiring it. peft's adapters come in through `prepare`.
-    # fsspec imports s3fs.
-    assert packages(extras) - imported - loaded_on_use == {"torchvision", "peft", "s3fs"}
+    # fsspec imports s3fs. The strategies import lightning by a name that they are given.
+    assert packages(extras) - imported - loaded_on_use == {"torchvision", "peft", "s3fs", "lightning"}
     if sys.version_info >= (3, 10):
         assert imported - sys.stdlib_module_names - {"anyshard"} <= required | packages(extras)
 

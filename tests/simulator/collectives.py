@@ -7,7 +7,16 @@ from .boxing import finished_work
 from .communicator import Communicator, on_host
 
 OPERATORS = []
-_REDUCTIONS = {"SUM": torch.sum, "AVG": torch.mean, "MAX": torch.amax, "MIN": torch.amin, "PRODUCT": torch.prod}
+
+
+def _mean(stacked, dim):
+    """NCCL sums integers, and then divides them as C does."""
+    if stacked.is_floating_point() or stacked.is_complex():
+        return stacked.mean(dim)
+    return stacked.sum(dim).div(len(stacked), rounding_mode="trunc")
+
+
+_REDUCTIONS = {"SUM": torch.sum, "AVG": _mean, "MAX": torch.amax, "MIN": torch.amin, "PRODUCT": torch.prod}
 
 
 def _operator(function):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Collection, Mapping
@@ -30,7 +31,7 @@ _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "d
 _TELLING_SETTINGS = ("betas", "momentum", "alpha", "rho", "lr_decay")
 
 
-def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any) -> Any:
+def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, with_model: bool = True) -> Any:
     roll_call = sharded.topology.roll_call
     BACKGROUND.finish(roll_call, _CALL)
     with roll_call.together(_CALL):
@@ -48,6 +49,8 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any) 
         buffers = buffers_of(sharded)
         shapes = {param.slot.names: param.shape for param in sharded.params}
         check_fit(contents, shapes | {(name,): buffer.shape for name, buffer in buffers.items()}, path)
+        if not with_model:
+            contents = dataclasses.replace(contents, tensors={}, module_state={})
         ranges = {w: stored.read(w.start, w.stop) for w in sharded.params if (stored := stored_for(contents, w))}
         whole = {name: contents.tensors[name].whole() for name in buffers if name in contents.tensors}
         for param, data in ranges.items():

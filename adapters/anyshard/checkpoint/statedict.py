@@ -121,6 +121,9 @@ class StateDicts:
         self._sharded.handed_out.forget()
         for name, param in params.items():
             value = state.get(prefix + name)
+            # torch also loads stand-ins for tensors, such as those that read a file when they are used.
+            if torch.overrides.is_tensor_like(value) and not isinstance(value, torch.Tensor):
+                value = torch.detach(value)  # type: ignore[arg-type]
             if not isinstance(value, (torch.Tensor, _Cut)):
                 continue
             if boxes.is_spread(value) and value.shape == param.shape and summoned is None:  # type: ignore[union-attr]

@@ -11,6 +11,7 @@ import multiprocessing.util
 import os
 import re
 import runpy
+import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -22,9 +23,10 @@ from anyshard.backends import registry
 from anyshard.cli.options_file import read_options_file
 from anyshard.cli.run_report import RunReport
 from anyshard.dropin import fairscale, mmcv, mmengine
+from anyshard.dropin.lightning_shared.teardown import keep_shards_in_place
 from anyshard.dropin.openmmlab.extras import split_options
 from anyshard.errors import ShardingError
-from anyshard.patching import Patches
+from anyshard.patching import Function, Patches
 from anyshard.state import LISTENERS
 from anyshard.versions import fsdp2
 
@@ -52,6 +54,8 @@ def command(backend: str | None, config: Path | None, script: Path, args: tuple[
     marker = Path(multiprocessing.util.get_temp_dir()) / "sharded"  # which goes when this process ends
     report = _install(options, marker)
     _install_in_spawned_processes(options, marker)
+    flags = {"backend": backend, "config": config and config.resolve()}
+    _run_relaunches_alike(script.resolve(), [f"--{name}={value}" for name, value in flags.items() if value])
     try:
         runpy.run_path(str(script), run_name="__main__")
     except ShardingError:  # the user needs to see where in their code it arose
@@ -74,6 +78,7 @@ def _install(options: dict[str, Any], marker: Path) -> RunReport:
         Patches().after_import("fairscale", lambda package: install_fairscale())
     else:
         install_fairscale()
+    keep_shards_in_place()
     mmengine.install(**options)
     with contextlib.suppress(ShardingError):  # mmcv 2.x, whose code bases use mmengine
         mmcv.install(**options)
@@ -96,6 +101,18 @@ def _install_in_spawned_processes(options: dict[str, Any], marker: Path) -> None
         return {**stock(name), "anyshard": _InstallsWhenUnpickled(options, marker)}
 
     Patches().set(multiprocessing.spawn, "get_preparation_data", with_drop_ins)
+
+
+def _run_relaunches_alike(script: Path, flags: list[str]) -> None:
+    """A script may start its other ranks by running itself again, as Lightning does."""
+
+    def start(stock: Function, process: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
+        is_python = isinstance(args, (list, tuple)) and len(args) > 1 and args[0] == sys.executable
+        if is_python and os.path.realpath(args[1]) == str(script):
+            args = [args[0], "-m", "anyshard", "run", *flags, *args[1:]]
+        stock(process, args, *rest, **kwargs)
+
+    Patches().wrap(subprocess.Popen, "__init__", start)
 
 
 def _launcher_arguments(script: Path, args: tuple[str, ...]) -> list[str]:

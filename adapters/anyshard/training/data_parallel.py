@@ -23,7 +23,7 @@ from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.plan.build import is_ignored
 from anyshard.ranks.topology import Team
-from anyshard.state import ShardedState, sharded_states_in
+from anyshard.state import ShardedState, find_param, parameters_of, sharded_states_among, sharded_states_in
 from anyshard.tensors.doors import make_copies_plain
 from anyshard.translate import ddp
 from anyshard.versions.transforms import outside_compiler
@@ -134,11 +134,16 @@ def start_wrapper(
 
 
 def global_state_of(module: object) -> ShardedState | None:
-    """If `module` is the whole of one model with global parameters: the `ShardedModel`, or the module within."""
-    for sharded in sharded_states_in(module):
-        if sharded.config.parameters == "global" and (module is sharded.root or module is sharded.front):
-            return None if names_left_alone(module) else sharded
-    return None
+    """If all that `module` trains is in whole models with global parameters, within it: the first that trains."""
+    states = sharded_states_in(module)
+    if not states or not isinstance(module, nn.Module) or names_left_alone(module):
+        return None
+    members, trained = set(module.modules()), [each for each in parameters_of(module).values() if each.requires_grad]
+    if any(each.config.parameters != "global" or members.isdisjoint((each.root, each.front)) for each in states):
+        return None
+    if not all(find_param(each) or is_ignored(each) for each in trained):
+        return None
+    return (sharded_states_among(trained) or states)[0]
 
 
 def wrap_sharded(stock: Function, wrapper: Any, sharded: ShardedState, *args: Any, **kwargs: Any) -> None:
@@ -151,6 +156,8 @@ def wrap_sharded(stock: Function, wrapper: Any, sharded: ShardedState, *args: An
             f"The model is sharded for ranks {ours}, and DistributedDataParallel is for ranks {its}. Give both the "
             "same process_group."
         )
+    for frozen in (each for each in parameters_of(module).values() if not (find_param(each) or is_ignored(each))):
+        sharded.topology.everyone.broadcast(frozen.detach(), 0, sharded.topology.device)
     if options["find_unused_parameters"]:
         sharded.front._find_unused_parameters()
     vars(wrapper).update({_FOUND_SHARDED: True}, reducer=SyncingReducer(wrapper, sharded.front))

@@ -32,8 +32,7 @@ def train(model, optimizer, steps):
     return plain(dict(model.module.state_dict()))
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("per_tensor", [False, True])
+@pytest.mark.parametrize("per_tensor", [pytest.param(False, marks=pytest.mark.core), True])
 @on_ranks(2)
 def test_bitsandbytes_trains_saves_and_resumes_as_under_ddp(per_tensor, tmp_path):
     def ours(backend):

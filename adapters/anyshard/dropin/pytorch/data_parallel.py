@@ -112,11 +112,19 @@ def _construct(stock: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None
     options = {"device": place, **ddp.options_for(arguments), **INSTALLATION.options, **own}
     config = ShardConfig(**options)
     device = config.device or topology.init()
+    _join_streams(torch.device(device))
     start_wrapper(stock, wrapper, module, arguments, device)
     vars(wrapper)[_OPTIONS] = options
     _serve_copies()
     wrapper.reducer = Reducer(wrapper)
     wrapper.reducer.shard()
+    _join_streams(torch.device(device))
+
+
+def _join_streams(device: torch.device) -> None:
+    """torch advises wrapping on a side stream for CUDA graphs. Lightning always does, and waits for nothing."""
+    if device.type == "cuda" and torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
+        torch.cuda.synchronize(device)
 
 
 def _set_state(stock: Function, wrapper: Any, state: Mapping[str, Any]) -> None:

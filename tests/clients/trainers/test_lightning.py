@@ -1,0 +1,206 @@
+"""Lightning's Trainer and Fabric, under `anyshard run` and with our strategies, beside their own DDP."""
+
+import functools
+import importlib
+import pickle
+import subprocess
+import sys
+
+import lightning
+import pytest
+import torch
+from torch import nn
+
+import anyshard
+from anyshard import patching
+from anyshard.dropin.lightning import FabricStrategy, TrainerStrategy
+from anyshard.dropin.transformers import from_pretrained
+from anyshard.state import sharded_states_in
+from clients.trainers.lightning_jobs import (
+    QUIET,
+    Task,
+    adam,
+    as_under_torchrun,
+    batches,
+    launch,
+    llama,
+    places,
+    wait_after_wrapping,
+    with_fabric,
+    with_trainer,
+)
+from parity import seeded
+from patch_tables import listed
+from ranks import device, from_all, on_ranks, rank
+from under_ddp import assert_same, plain
+
+pytestmark = pytest.mark.unforked
+STRATEGIES = {with_trainer: TrainerStrategy, with_fabric: FabricStrategy}
+
+
+@pytest.fixture(scope="module", params=STRATEGIES)
+def script(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def stock(script, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stock")
+    return folder, launch(script, folder, "ddp")
+
+
+def assert_as_stock(seen, expected, tolerance=1e-5):
+    """A run that has resumed has no best model to reload."""
+    assert_same(seen, [{key: each[key] for key in seen[0]} for each in expected], tolerance, "ranks")
+
+
+def test_an_unedited_script_gives_its_stock_result(script, stock, backend, tmp_path):
+    assert_as_stock(launch(script, tmp_path, "ddp", under_run=backend), stock[1])
+
+
+@pytest.mark.core
+def test_the_strategy_gives_ddps_result_and_files(script, stock, tmp_path):
+    assert_as_stock(launch(script, tmp_path, "anyshard", on="fsdp2"), stock[1])
+    keys = ["state_dict", "optimizer_states"] if script is with_trainer else ["model", "optimizer"]
+    files = [torch.load(folder / "epoch=1.ckpt", map_location="cpu") for folder in (tmp_path, stock[0])]
+    assert_same(*(plain({key: file[key] for key in keys}) for file in files), 1e-5, "the last file")
+
+
+def test_each_resumes_the_other(script, stock, tmp_path):
+    launch(script, tmp_path / "ours", STRATEGIES[script](backend="fairscale"), on="fairscale")
+    assert_as_stock(launch(script, tmp_path / "a", "ddp", tmp_path / "ours"), stock[1])
+    assert_as_stock(launch(script, tmp_path / "b", "anyshard", stock[0], on="fsdp2"), stock[1])
+    assert_as_stock(launch(script, tmp_path / "c", "ddp", stock[0], under_run="fsdp1"), stock[1])
+
+
+@on_ranks(2)
+def test_gradients_can_accumulate_sharded():
+    as_under_torchrun()
+    wait_after_wrapping()
+    sums = []
+
+    class Looks(lightning.Callback):
+        def on_after_backward(self, trainer, task):
+            sums.append(task.net[1].weight.grad.sum().item())
+
+    weights = fit("plain", TrainerStrategy(sync_each_batch=True), callbacks=[Looks()])[1]
+    assert from_all(sums) == [sums, sums] and len(sums) == 4
+    assert_same(from_all(weights)[0], from_all(fit("plain", "ddp")[1])[0], 1e-5, "with rank 0's batch statistics")
+
+
+def test_bf16(script, tmp_path):
+    expected = launch(script, tmp_path / "stock", "ddp", precision="bf16-mixed")
+    assert_as_stock(launch(script, tmp_path / "ours", "anyshard", on="fsdp2", precision="bf16-mixed"), expected)
+
+
+def test_a_pretrained_model_with_sharded_checkpoints(script, stock, tmp_path):
+    llama().save_pretrained(tmp_path / "hub")
+
+    def run(name, backend, start=None):
+        build = functools.partial(from_pretrained, tmp_path / "hub", parameters="global", backend=backend)
+        model = {"task": lambda: Task(build)} if script is with_trainer else {"build": build}
+        return launch(script, tmp_path / name, STRATEGIES[script](sharded_checkpoints=True), start, on=backend, **model)
+
+    assert_as_stock(run("first", "fsdp1"), stock[1])
+    assert_as_stock(run("second", "fsdp2", tmp_path / "first"), stock[1])
+    sizes = [each.stat().st_size for each in (tmp_path / "first" / "epoch=0.ckpt").iterdir()]
+    assert max(sizes) < 0.75 * (stock[0] / "epoch=0.ckpt").stat().st_size
+
+
+def layers():
+    return nn.Sequential(nn.Embedding(31, 8), nn.Linear(8, 8), nn.Flatten(), nn.BatchNorm1d(48), nn.Linear(48, 3))
+
+
+class Small(lightning.LightningModule):
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.net = way, None
+
+    def configure_model(self):
+        if self.net is None:
+            with self.trainer.init_module(empty_init=self.way == "empty"):
+                self.net = seeded(layers)
+            assert self.net[1].weight.is_meta == (self.way == "empty")
+            self.head = seeded(lambda: nn.Linear(3, 3)) if self.way.endswith("head") else nn.Identity()
+            if self.way.startswith("sharded"):
+                self.net = anyshard.shard(self.net)
+            torch.manual_seed(0)
+
+    def training_step(self, tokens):
+        return self.head(self.net(tokens)).square().mean()
+
+    def configure_optimizers(self):
+        return adam(self.parameters())
+
+
+def fit(way, strategy, epochs=1, start=None, **options):
+    options |= {"accumulate_grad_batches": 2, "enable_checkpointing": False, "use_distributed_sampler": False}
+    trainer = lightning.Trainer(strategy=strategy, max_epochs=epochs, **places(), **QUIET, **options)
+    trainer.fit(task := Small(way), batches(4), ckpt_path=start)
+    assert strategy == "ddp" or (sharded_states_in(task) and task.device == device())
+    return trainer, plain(dict(task.state_dict()))
+
+
+@on_ranks(2)
+def test_configure_model_builds_on_the_meta_device_or_shards_a_part(tmp_path):
+    as_under_torchrun()
+    wait_after_wrapping()
+    assert_same(fit("sharded", "anyshard")[1], fit("plain", "ddp")[1], 1e-5, "a sharded child")
+    assert_same(fit("sharded, head", "anyshard")[1], fit("head", "ddp")[1], 1e-5, "beside a plain head")
+    trainer, _ = fit("empty", TrainerStrategy(sharded_checkpoints=True))
+    trainer.save_checkpoint(tmp_path / "folder")
+    trainer.strategy._saves_folders = False
+    trainer.save_checkpoint(tmp_path / "file")
+    expected = fit("plain", "ddp", 2, tmp_path / "file")[1]
+    for start in "file", "folder":
+        assert_same(fit("empty", "anyshard", 2, tmp_path / start)[1], expected, 1e-5, start)
+
+
+@on_ranks(2)
+def test_fabric_fills_an_empty_model(tmp_path):
+    as_under_torchrun()
+    fabric = lightning.Fabric(strategy="anyshard", **places())
+    fabric.launch()
+    with fabric.init_module(empty_init=True):
+        module = layers()
+    assert module[1].weight.is_meta
+    model, optimizer = fabric.setup(module, adam(module.parameters()))
+    assert set(optimizer.param_groups[0]["params"]) == set(model.parameters())
+    assert 0 < module[1].weight.abs().max() <= 8**-0.5
+    torch.save(expected := dict(seeded(layers).state_dict()), path := tmp_path / str(rank()))
+    fabric.load_raw(path, model)
+    path.write_bytes(b"")  # nothing may still point into the file
+    assert_same(plain(dict(model.state_dict())), expected, 0, "loaded")
+
+
+def test_a_misspelled_option_is_refused():
+    with pytest.raises(anyshard.ShardingError, match="backend"):
+        TrainerStrategy(backnd="fsdp2")
+
+
+def test_the_standalone_packages():
+    for package, name in ("pytorch_lightning", "TrainerStrategy"), ("lightning_fabric", "FabricStrategy"):
+        strategy, theirs = getattr(importlib.import_module(f"anyshard.dropin.{package}"), name), sys.modules[package]
+        runner = theirs.Trainer(strategy="anyshard", **QUIET) if name[0] == "T" else theirs.Fabric(strategy="anyshard")
+        assert type(runner.strategy) is pickle.loads(pickle.dumps(strategy))
+    assert listed("Lightning") == {"*.strategies.strategy.Strategy.teardown"}
+    assert "pytorch_lightning.strategies.strategy.Strategy.teardown" in patching.MADE
+
+
+SCRIPT = """
+import lightning_fabric, torch
+fabric = lightning_fabric.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+fabric.launch()
+model = fabric.setup(torch.nn.Linear(4, 4))
+fabric.backward(model(torch.ones(4)).sum())
+backend = model.weight._anyshard_param.owner.plan.backend
+print(f"rank {fabric.global_rank}: {model.weight.grad.sum().item()} on {backend}")
+"""
+
+
+def test_ranks_that_lightning_launches_itself_are_sharded_too(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    command = [sys.executable, "-m", "anyshard", "run", "--backend", "fsdp1", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert "rank 0: 16.0 on fsdp1" in done.stdout and "rank 1: 16.0 on fsdp1" in done.stdout
