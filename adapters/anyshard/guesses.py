@@ -224,6 +224,10 @@ def sets_to_none(zero_grad: FrameType) -> bool:
 # OpenMMLab's hooks and runners
 
 
+def mentions_the_model(function: Any) -> bool:
+    return not names_in(function).isdisjoint(("model", "optimizer", "optim_wrapper", "state_dict", "save_checkpoint"))
+
+
 def own_gradient_averaging(function: Any) -> str | None:
     """The name by which it averages gradients, unless that is mmcv's own, which is patched to leave shards alone."""
     known = inspect.unwrap(function).__globals__

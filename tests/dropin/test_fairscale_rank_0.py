@@ -1,5 +1,6 @@
 """fairscale scripts that save `optimizer.state_dict()` on rank 0 alone, and load it on all."""
 
+import contextlib
 import gc
 import multiprocessing
 import time
@@ -129,3 +130,41 @@ def test_a_trainer_may_call_cpu_when_it_finishes():
         with pytest.warns(UserWarning, match="stays on cuda"):
             module.cpu()
     train_both(model.to(device()), plain)
+
+
+@on_ranks(2)
+def test_edits_around_a_save_or_a_load_are_never_half_taken(tmp_path):
+    def build(sharded=True):
+        model = seeded(lambda: torch.nn.Linear(6, 6, bias=False)).to(device())
+        model = FSDP(model) if sharded else model
+        return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def passed_on(optimizer):
+        if rank() == 0:
+            torch.save(optimizer.state_dict(), tmp_path / "state.pt")
+        dist.barrier()
+        saved = torch.load(tmp_path / "state.pt", map_location="cpu")
+        dist.barrier()
+        return saved
+
+    plain, stepped = build(sharded=False)
+    plain(torch.arange(6.0, device=device())).square().sum().backward()
+    stepped.step()
+    (model, first), (other, second) = build(), build()
+    first.load_state_dict(passed_on(stepped))
+    second.load_state_dict(passed_on(first))  # with no step in between
+    expected = stepped.state[plain.weight]["momentum_buffer"].view(2, -1)[rank()]
+    assert torch.equal(second.state[next(other.parameters())]["momentum_buffer"].view(-1), expected)
+
+    saved = passed_on(first)
+    saved["state"][0]["momentum_buffer"].add_(1)
+    with pytest.raises(ShardingError, match="'state' was edited"):
+        second.load_state_dict(saved)
+    second.load_state_dict({**saved, "state": {}})
+    assert not second.state
+
+    if rank() == 1:
+        first.state[next(model.parameters())]["momentum_buffer"].zero_()
+    dist.barrier()
+    with pytest.warns(UserWarning, match="edited their state") if rank() == 0 else contextlib.nullcontext():
+        assert WHOLE_STATE not in passed_on(first)

@@ -56,6 +56,8 @@ def habits(job):
             job.module(tokens())
     job.module.load_state_dict({name: value * 0.5 for name, value in job.module.state_dict().items()})
     loss()
+    later = job.module.blocks[7].up.weight
+    job.module.blocks[6].up.register_forward_hook(lambda *_: (later.data.mul_(0.9), None)[1])
     return seen + job.train(2)
 
 

@@ -169,10 +169,12 @@ def test_its_hooks_see_global_tensors_and_it_may_come_before_the_wrapping():
 
 
 class Counting(Shampoo):
-    """It counts steps in its group, and edits the gradient."""
+    """It counts steps in its group, reads names, and edits the gradient."""
 
     def step(self):
         self.param_groups[0]["steps"] = self.param_groups[0].get("steps", 0) + 1
+        for p, name in zip(self.param_groups[0]["params"], self.param_groups[0].get("param_names", ())):
+            p.data.mul_(1 - 1e-3 * len(name))
         super().step()
 
     def update(self, p, gradient, state):
@@ -190,6 +192,7 @@ def test_a_per_tensor_optimizer_updates_each_tensor_on_one_rank(options, monkeyp
         is_ours = hasattr(job.model, "optimizer")
         job.optimizer = job.model.optimizer(Counting, per_tensor=True) if is_ours else Counting(job.model.parameters())
         job.optimizer.seen = []
+        job.optimizer.param_groups[0]["param_names"] = [name for name, _ in job.module.named_parameters()]
         job.train(1)
         job.optimizer.load_state_dict(copy.deepcopy(job.optimizer.state_dict()))
         gradients = job.train(1, after_step=lambda: [p.grad for p in job.model.parameters()])

@@ -132,6 +132,10 @@ class Channel:
         self._kinds_spread.add(kind)
         self._spread(self._links, pickle.dumps((kind, body, self.rank, None)))
 
+    def tell_each(self, kind: str, body: Any = None) -> None:
+        for peer in (peer for peer in range(self.size) if peer != self.rank):
+            self.send(peer, kind, body)
+
     def _spread(self, links: list[Link], data: bytes | bytearray) -> None:
         for link in links:
             for neighbour in (each for each in link.members if each != self.rank):

@@ -13,7 +13,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from anyshard.errors import ShardingError, name_ranks
 from anyshard.ranks.watchdog import MOST_ASKED, Wait, Watchdog
@@ -69,6 +69,27 @@ class RollCall:
             return value
         offer = _Offer(json.dumps(value if self.rank == 0 else None), 1)
         return json.loads(json.loads(self._meet(call, None, offer, ""))[0][0])
+
+    def first_does(self, call: str, work: Callable[[], object]) -> None:
+        """The first rank works, and waits for no one. Another that makes the call in the same step waits for it."""
+        key = f"{self._prefix}/done/{self.watchdog.digest if self.watchdog else 0}"
+        _ROUNDS[key] += 1
+        key, deadline = f"{key}/{_ROUNDS[key]}", time.monotonic() + self.timeout
+        if self.rank == 0:
+            try:
+                work()
+            except Exception as error:
+                claim(self._store, key, _FAILED + _describe(call, error))
+                raise
+            claim(self._store, key, _PRESENT)
+        with self._needing_the_store():
+            while (verdict := peek(self._store, key)) is None and time.monotonic() < deadline and not self._problem():
+                time.sleep(0.02)
+        if verdict != _PRESENT:
+            missed = (
+                f"{call} was called on rank {self.ranks[self.rank]} and not on the first, which alone does the work."
+            )
+            raise ShardingError(verdict.removeprefix(_FAILED) if verdict else self._problem() or missed)
 
     @contextlib.contextmanager
     def together(self, call: str) -> Iterator[None]:

@@ -156,6 +156,8 @@ class Runtime(Scheduler):
         params = handle.params[block]
         if handle.is_unsharded and any(map(ShardedParam.is_edited, params)):
             handle.expect_edit()
+        if handle.blocks and handle.is_stale:  # it was edited while another unit of its group ran
+            handle.version = -1
         self.collectives.unshard(handle, in_backward=call.is_recomputed)
         self.collectives.wait_for(handle)
         handle.users.add(call)

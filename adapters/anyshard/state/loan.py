@@ -56,11 +56,15 @@ class Loan:
     def __getitem__(self, key: Any) -> Any:
         """A copy of what is lent for a parameter, `(parameter, "grad")`, an optimizer or `(averages, name)`."""
         if key not in self._lent:
-            raise ShardingError(
-                "The other ranks hold most of this model and its optimizers, and do not stand by here. Register the "
-                "hook on every rank, and give the runner all optimizers, in a dict."
-            )
+            raise self.refusal()
         return self._copied(self._lent[key])
+
+    @staticmethod
+    def refusal() -> ShardingError:
+        return ShardingError(
+            "The other ranks hold most of this model and its optimizers, and do not stand by here. Register the hook "
+            "on every rank, and give the runner all optimizers, in a dict."
+        )
 
     def _copied(self, value: Any) -> Any:
         if isinstance(value, dict):

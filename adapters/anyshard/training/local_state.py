@@ -16,6 +16,9 @@ from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.state import STAMP, WHOLE_STATE, ShardedParam, cut_state, find_param
 
+#: Beside the whole state, the labels of which the first rank had pieces.
+OWN_LABELS = "anyshard_own_labels"
+
 
 def split_piece(parameter: object) -> ShardedParam | None:
     """None unless it is this rank's piece of a parameter that is split."""
@@ -77,6 +80,10 @@ def _load_state_dict(stock: Function, optimizer: Any, state_dict: Any) -> Any:
         return stock(optimizer, state_dict)  # which refuses it
     pairs = (pair for saved, group in zip(saved_groups, groups) for pair in zip(saved["params"], group["params"]))
     params = {label: param for label, parameter in pairs if (param := split_piece(parameter))}
+    if params:
+        _stamp_state_dicts(optimizer)
+    if OWN_LABELS in state_dict:
+        state_dict = _unless_edited(state_dict)
     stamps = [group.get(STAMP) for group in saved_groups]
     if not any(stamps):
         return stock(optimizer, {**state_dict, "state": _own_part(state_dict["state"], params)})
@@ -84,10 +91,35 @@ def _load_state_dict(stock: Function, optimizer: Any, state_dict: Any) -> Any:
     if WHOLE_STATE in state_dict and stamps != own_stamps:
         # In place, since a subclass may read the dict again. The whole state stays, so it still fits any rank.
         state_dict["state"] = _own_part(state_dict[WHOLE_STATE], params)
+        state_dict.pop(OWN_LABELS, None)
         for group, stamp in zip(saved_groups, own_stamps):
             group.pop(STAMP, None)
             group.update({} if stamp is None else {STAMP: stamp})
     return stock(optimizer, state_dict)
+
+
+def _unless_edited(state_dict: Any) -> Any:
+    """The other ranks load from the whole state, and would miss an edit of the first rank's pieces."""
+    own, whole = {label: state for label, state in state_dict["state"].items() if state}, state_dict[WHOLE_STATE]
+    if state_dict[OWN_LABELS] and not own:
+        return {**state_dict, WHOLE_STATE: {}}
+
+    def is_start_of(value: Any, other: Any) -> bool:
+        if not (torch.is_tensor(value) and torch.is_tensor(other)):
+            return type(value) is type(other) and (not isinstance(value, (int, float)) or value == other)
+        start = other.reshape(-1)[: value.numel()].to(value)
+        return len(start) == value.numel() and torch.allclose(value.reshape(-1), start, 0, 0, equal_nan=True)
+
+    is_same = list(own) == state_dict[OWN_LABELS] and all(
+        state.keys() == whole.get(label, {}).keys() and all(is_start_of(state[k], whole[label][k]) for k in state)
+        for label, state in own.items()
+    )
+    if not is_same:
+        raise ShardingError(
+            f"This optimizer state dict's 'state' was edited, and has only rank 0's pieces. Edit {WHOLE_STATE!r}, and "
+            "load it as the 'state' beside the optimizer's own 'param_groups'. Or edit the state after loading."
+        )
+    return state_dict
 
 
 def _own_part(states: dict[Any, Any], params: dict[Any, ShardedParam]) -> dict[Any, Any]:

@@ -37,7 +37,7 @@ class _Outcome(NamedTuple):
 
 def step_on_owners(optimizer: Any, step: Any, params: Mapping[Any, ShardedParam]) -> None:
     """On all ranks, within `together`. The state must be split as the parameters are."""
-    split = [param for param in params.values() if param.is_split and read_grad(param.local) is not None]
+    split = [param for param in params.values() if param.is_split and _may_change(param.local)]
     members = [each for group in optimizer.param_groups for each in group["params"]]
     wholes = {each: params[each].local if each in params else each for each in members}
     others = {each: whole for each, whole in wholes.items() if each not in params or not params[each].is_split}
@@ -50,6 +50,10 @@ def step_on_owners(optimizer: Any, step: Any, params: Mapping[Any, ShardedParam]
             group.update(before)
         _run_round(optimizer, step, owners, others)
         others = {}
+
+
+def _may_change(local: torch.Tensor) -> bool:
+    return local.requires_grad or read_grad(local) is not None
 
 
 def _rounds(params: Sequence[ShardedParam]) -> Iterator[dict[ShardedParam, int]]:
@@ -80,7 +84,8 @@ def _run_round(optimizer: Any, step: Any, owners: Mapping[ShardedParam, int], ot
     parts: _Tensors = {}
     for param in owners:
         state = split_entries(param, optimizer.state.get(param.parameter, {}))
-        parts[param] = {_WEIGHT: param.shard, _GRADIENT: read_grad(param.local), **dict(sorted(state.items()))}
+        tensors = [(_WEIGHT, param.shard), (_GRADIENT, read_grad(param.local)), *sorted(state.items())]
+        parts[param] = {key: part for key, part in tensors if part is not None}
     wholes = {
         param: {key: part.new_empty(param.shape) for key, part in parts[param].items()}
         for param, owner in owners.items()
@@ -110,16 +115,16 @@ def _step_own(optimizer: Any, step: Any, wholes: _Tensors, others: Mapping[Any, 
     shown, states, outcomes = dict(others), {}, []
     for param, tensors in wholes.items():
         weight = shown[param.parameter] = param.stand_in(tensors.pop(_WEIGHT))
-        weight.grad = tensors.pop(_GRADIENT)
+        weight.grad = tensors.pop(_GRADIENT, None)
         states[weight] = {**optimizer.state.get(param.parameter, {}), **tensors}
-    gradients = {weight: (weight.grad, weight.grad._version) for weight in states}  # type: ignore[union-attr]
+    gradients = {weight: (weight.grad, weight.grad._version) for weight in states if weight.grad is not None}
     after = _step_with(optimizer, step, shown, states)
     for param in wholes:
         weight, state = shown[param.parameter], after[shown[param.parameter]]
         keys = [key for key, each in state.items() if key != "step" and getattr(each, "shape", None) == param.shape]
         wholes[param] = {_WEIGHT: weight.detach(), **{key: state[key] for key in keys}}
         state.update(dict.fromkeys(keys))
-        if gradients[weight][0]._version != gradients[weight][1]:  # type: ignore[union-attr]
+        if weight in gradients and gradients[weight][0]._version != gradients[weight][1]:
             wholes[param][_GRADIENT] = gradients[weight][0]  # type: ignore[assignment]
         dtypes = {key: each.dtype for key, each in wholes[param].items()}
         were_on_gpu: list[bool] = []
@@ -133,7 +138,7 @@ def _step_with(optimizer: Any, step: Any, shown: Mapping[Any, nn.Parameter], sta
     unsplit = {member: each for member, each in shown.items() if each not in states}
     state, after = optimizer.state, collections.defaultdict(dict, states)
     after.update({each: state[member] for member, each in unsplit.items() if member in state})
-    with standing_in(optimizer, after, lambda members: [shown[each] for each in members if each in shown]):
+    with standing_in(optimizer, after, lambda members: {at: shown[p] for at, p in enumerate(members) if p in shown}):
         step()
     state.update({member: after[each] for member, each in unsplit.items() if each in after})
     return after
@@ -150,6 +155,8 @@ def _take_outcome(param: ShardedParam, outcome: _Outcome, optimizer: Any, parts:
         new[key] = state[key]
     state.clear()
     state.update(new)
+    if not state and _GRADIENT not in parts:
+        del optimizer.state[param.parameter]
     return {key: parts[key] for key in outcome.dtypes}
 
 

@@ -73,9 +73,10 @@ def fastest_flags(cls: type, parameters: Sequence[torch.Tensor]) -> dict[str, An
     return {"fused": True} if fits else {}
 
 
-def empty_ones_first(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Up to torch 2.1 the multi-tensor kernels skip their last launch if the last tensor is empty."""
-    return tensors if TORCH >= (2, 2) else sorted(tensors, key=lambda each: each.numel() > 0)
+def empty_ones_first(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By their places. Up to torch 2.1 the multi-tensor kernels skip their last launch if the last tensor is empty."""
+    placed = enumerate(tensors)
+    return dict(placed if TORCH >= (2, 2) else sorted(placed, key=lambda pair: pair[1].numel() > 0))
 
 
 def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:

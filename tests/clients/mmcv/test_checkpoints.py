@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import threading
+import time
 from pathlib import Path
 
 import mmcv.runner
@@ -17,6 +18,7 @@ from mmcv_jobs import Regressor, assert_same_checkpoints, build_runner, installe
 from anyshard import ShardedModel, ShardingError
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.dropin.mmcv import MMShardedModel
+from anyshard.ranks import meetings
 from anyshard.tensors.ledger import Ledger
 from parity import SHARDING_BACKENDS, TORCH, assert_close, seeded
 from ranks import on_ranks, rank, run_on_ranks
@@ -160,6 +162,16 @@ def test_a_full_disk_fails_on_every_rank_and_keeps_the_earlier_save(checkpoint_f
     assert mmcv.runner.load_checkpoint(model, str(path), strict=True)["meta"]["version"] == 1
     mmcv.runner.save_checkpoint(model, str(path), meta={"version": 3})
     assert mmcv.runner.load_checkpoint(model, str(path), strict=True)["meta"]["version"] == 3
+
+
+@pytest.mark.parametrize(("backend", "late"), [("ddp", 0), (NEWEST, 1)])
+@on_ranks(2)
+def test_ranks_that_do_not_meet_at_a_save_leave_it_to_the_first(backend, late, tmp_path):
+    meetings.PATIENCE = 0.1
+    model = MMShardedModel(Regressor(), backend=backend, parameters="global", checkpoint_format="sharded", timeout=30)
+    time.sleep(0.5 * (rank() == late))
+    mmcv.runner.save_checkpoint(model, str(tmp_path / "model.pth"), meta={"rank": rank()})
+    assert mmcv.runner.load_checkpoint(model, str(tmp_path / "model.pth"))["meta"]["rank"] == 0
 
 
 @on_ranks(2)

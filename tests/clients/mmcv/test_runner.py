@@ -318,13 +318,25 @@ class Counts(Hook):
         runner.meta["count"] = runner.iter
 
 
+class Notes(Hook):
+    def before_run(self, runner):
+        self.note("started")
+
+    @master_only
+    def note(self, text):
+        self.last = text
+
+
 @on_ranks(3)
 def test_with_local_parameters_the_ranks_stand_by_in_any_hook_of_any_runner(tmp_path):
     def job(backend, folder):
         runner = build_runner(backend, folder, cls=OwnHookCalls, broadcast_buffers=False)
         runner.register_hook(mmcv.runner.EMAHook(momentum=0.3), priority="HIGH")
-        runner.register_custom_hooks([Peeks(), SavesBehindBarrier(), *[Counts()] * (rank() == 0)])
-        return [train(runner).meta.get(key, 0) for key in ("errors", "count")]
+        runner.register_custom_hooks([Peeks(), SavesBehindBarrier(), notes := Notes(), *[Counts()] * (rank() == 0)])
+        train(runner)
+        if rank() == 0:
+            notes.note("finished")
+        return [runner.meta.get(key, 0) for key in ("errors", "count")]
 
     assert_close(*both(NEWEST, tmp_path, job, parameters="local"))
     assert_same_checkpoints(tmp_path / "ours/latest.pth", tmp_path / "stock/latest.pth")

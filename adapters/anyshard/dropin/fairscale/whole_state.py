@@ -24,10 +24,12 @@ import torch
 from anyshard.patching import Function, Patches
 from anyshard.ranks.channel import Channel
 from anyshard.state import WHOLE_STATE, ShardedParam, ShardedState
-from anyshard.training.local_state import split_piece
+from anyshard.training.local_state import OWN_LABELS, split_piece
 from anyshard.versions.optim import around_every_step
 
 _SECONDS_BETWEEN_REQUESTS = 0.02
+#: That the first rank waits for the others to edit their state, if it has edited its own.
+_SECONDS_FOR_EDITS = 30
 #: Of an optimizer on all ranks: a digest of what it trains, and how many such came before it.
 _Key = tuple[int, int]
 
@@ -47,6 +49,18 @@ class _Record:
     #: A step with a closure writes nothing before its backward, for which it needs the first rank.
     has_closure: bool = False
     last_states: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    #: The state's tensors after the last change, and their versions.
+    marks: list[tuple[weakref.ref[torch.Tensor], int]] = dataclasses.field(default_factory=list)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [each for state in self.states() for each in [*state.values()] if torch.is_tensor(each)]
+
+    def is_edited(self) -> bool:
+        """By the script, since the last step or load."""
+        now = self.tensors()
+        return len(now) != len(self.marks) or any(
+            mark() is not each or version != each._version for (mark, version), each in zip(self.marks, now)
+        )
 
     def states(self) -> list[dict[str, Any]]:
         """By index. A parameter that is whole on each rank has none here."""
@@ -79,7 +93,7 @@ class _Exchange:
         key, device = (digest, self._counts[digest]), params[0].topology.device
         self._counts[digest] += 1
         if self._channel.rank == 0:
-            goodbye = functools.partial(self._channel.tell_others, "state_unwanted", key)
+            goodbye = functools.partial(self._channel.tell_each, "state_unwanted", key)
             weakref.finalize(optimizer, self._channel.in_background, goodbye).atexit = False
             return _Record(key, self, weakref.ref(optimizer), None)
         stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -88,11 +102,14 @@ class _Exchange:
 
     def fetch(self, rank: int, record: _Record, timeout: float) -> dict[int, dict[str, Any]] | None:
         """That rank's states by index, after as many changes as here. None if it cannot give them."""
-        channel, deadline = self._channel, time.monotonic() + timeout
+        channel, is_edited = self._channel, record.is_edited()
+        deadline = time.monotonic() + (min(timeout, _SECONDS_FOR_EDITS) if is_edited else timeout)
         while time.monotonic() < deadline and channel.is_listening:
             self._request, self._received, self._outcome = next(self._requests), {}, "behind"
             self._answered.clear()
-            channel.send(channel.ranks.index(rank), "state_wanted", (self._request, record.key, record.changes))
+            channel.send(
+                channel.ranks.index(rank), "state_wanted", (self._request, record.key, record.changes, is_edited)
+            )
             channel.wait(self._answered, timeout, lambda: not channel.is_listening)
             if self._outcome != "behind":
                 received, self._received = self._received, {}
@@ -100,13 +117,15 @@ class _Exchange:
             time.sleep(_SECONDS_BETWEEN_REQUESTS)
         return None
 
-    def _answer(self, request: int, key: _Key, changes: int) -> None:
+    def _answer(self, request: int, key: _Key, changes: int, is_edited: bool) -> None:
         record, outcome = self._records.get(key), "behind"
-        if record is not None and record.changes >= changes:
+        is_unedited = record is not None and record.is_at(changes) and record.marks and not record.is_edited()
+        if record is not None and record.changes >= changes and not (is_edited and is_unedited):
             with contextlib.nullcontext() if record.stream is None else torch.cuda.stream(record.stream):
                 for index, state in enumerate(record.states() if record.is_at(changes) else ()):
                     self._channel.send(0, "state_part", (request, index, _on_host(state)))
-            outcome = "complete" if record.is_at(changes) else "ahead"  # a step may have begun meanwhile
+            # A step or an edit may have begun meanwhile.
+            outcome = "complete" if record.is_at(changes) and (is_edited or not record.is_edited()) else "ahead"
         self._channel.send(0, "state_sent", (request, outcome))
 
     def _on_part(self, peer: int, part: tuple[int, int, dict[str, Any]]) -> None:
@@ -176,6 +195,7 @@ def _begin_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def _end_change(optimizer: Any, *_: Any) -> None:
     if record := _RECORDS.get(optimizer):
         record.last_states = record.states()
+        record.marks = [(weakref.ref(each), each._version) for each in record.tensors()]
         if record.stream is not None:
             record.stream.wait_stream(torch.cuda.current_stream(record.stream.device))
         record.changes += 1
@@ -198,11 +218,12 @@ def _state_dict(stock: Function, optimizer: Any) -> Any:
     if record.is_changing or (whole := _assemble(record, params, saved["state"])) is None:
         warnings.warn(
             "anyshard: this optimizer.state_dict() has rank 0's pieces alone, since the other ranks are not at the "
-            "same step. To load it on all ranks, take it after optimizer.step() and before the next backward.",
+            "same step, or have edited their state since. To load it on all ranks, take it after optimizer.step(), and "
+            "before the next backward or edit, which a barrier ensures.",
             stacklevel=3,
         )
         return saved
-    return {**saved, WHOLE_STATE: whole}
+    return {**saved, WHOLE_STATE: whole, OWN_LABELS: [label for label, state in saved["state"].items() if state]}
 
 
 def _assemble(record: _Record, params: dict[int, ShardedParam], own: dict[int, Any]) -> dict[int, Any] | None:

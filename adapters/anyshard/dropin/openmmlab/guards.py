@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import threading
 from typing import Any, Callable
 
 import torch.distributed as dist
@@ -64,8 +65,11 @@ class Guards:
         for name in watched | own.keys():
             is_alone = self._is_master_only(getattr(cls, name))
             if is_alone or name in watched:
-                way = Standby.without_others if not is_everywhere else Standby.read if is_alone else Standby.watch
-                setattr(owner, name, self._guarded(getattr(owner, name), way))
+                ways = (
+                    (Standby.read, Standby.watch) if is_everywhere else (Standby.without_others, Standby.on_some_ranks)
+                )
+                is_helper = name not in watched and not any(map(guesses.mentions_the_model, own.values()))
+                setattr(owner, name, self._guarded(getattr(owner, name), ways[not is_alone], is_helper))
 
     def _is_master_only(self, function: Any) -> bool:
         def is_it(each: Any) -> bool:
@@ -73,10 +77,15 @@ class Guards:
 
         return is_it(inspect.unwrap(function, stop=is_it))
 
-    def _guarded(self, method: Callable[..., Any], way: Callable[..., Any]) -> Callable[..., Any]:
+    def _guarded(self, method: Callable[..., Any], way: Callable[..., Any], is_helper: bool) -> Callable[..., Any]:
+        """Outside a hook, rank 0 may call a helper without the others."""
+        thread = threading.get_ident()
+
         @functools.wraps(method)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            return way(self._find(), functools.partial(method, *args, **kwargs))
+            work = functools.partial(method, *args, **kwargs)
+            is_apart = threading.get_ident() != thread or (is_helper and not Standby.watching)
+            return work() if is_apart else way(self._find(), work)
 
         return guarded
 

@@ -45,6 +45,8 @@ class Standby:
 
     def save(self, work: Work) -> None:
         """Of the ranks that call this, the first does the work."""
+        if self.local and Standby.acting and not Standby.acting.loan.is_shown:
+            raise Loan.refusal()
         lender = Standby.acting or (Standby.watching[-1] if Standby.watching else self)
 
         def saving() -> None:
@@ -55,8 +57,10 @@ class Standby:
 
         if not self.states:
             work()
-        elif Standby.acting or not (self.local or (self.ledger and self.ledger.try_together(_CALL, []))):
+        elif Standby.acting:
             saving()
+        elif not (self.local or (self.ledger and self.ledger.try_together(_CALL, []))):
+            self.states[0].topology.roll_call.first_does("save_checkpoint()", saving)
         else:
             first = lender._tell(_SAVES).index(_SAVES) if self.local else 0
             lender._lend(saving if first == self.states[0].topology.everyone.rank else tuple)
@@ -71,6 +75,8 @@ class Standby:
     @staticmethod
     def run_model(work: Work) -> Any:
         """Within a hook, the other ranks may not run it."""
+        if Standby.acting and Standby.acting.local and not Standby.acting.loan.is_shown:
+            raise Loan.refusal()
         if Standby.acting or not Standby.watching or set(Standby.watching[-1]._tell(_RUNS)) == {_RUNS}:
             return work()
         return Standby.watching[-1]._lend(work)
@@ -94,6 +100,11 @@ class Standby:
                 self._lend(tuple)
             elif depth == max(words):
                 return
+
+    def on_some_ranks(self, work: Work) -> Any:
+        """It sees this rank's pieces, and cannot run or save the model."""
+        with self._acting(self.loan):
+            return work()
 
     def without_others(self, work: Work) -> Any:
         """Any use of the model in it is an error."""
