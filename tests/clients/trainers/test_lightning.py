@@ -9,6 +9,8 @@ import sys
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 import anyshard
@@ -129,15 +131,17 @@ class Small(lightning.LightningModule):
     def training_step(self, tokens):
         return self.head(self.net(tokens)).square().mean()
 
+    validation_step = training_step
+
     def configure_optimizers(self):
         return adam(self.parameters())
 
 
-def fit(way, strategy, epochs=1, start=None, **options):
-    options |= {"accumulate_grad_batches": 2, "enable_checkpointing": False, "use_distributed_sampler": False}
+def fit(way, strategy, epochs=1, start=None, kind=Small, **options):
+    options = {"accumulate_grad_batches": 2, "enable_checkpointing": False, "use_distributed_sampler": False, **options}
     trainer = lightning.Trainer(strategy=strategy, max_epochs=epochs, **places(), **QUIET, **options)
-    trainer.fit(task := Small(way), batches(4), ckpt_path=start)
-    assert strategy == "ddp" or (sharded_states_in(task) and task.device == device())
+    trainer.fit(task := kind(way), batches(4), ckpt_path=start)
+    assert type(trainer.strategy) is DDPStrategy or (sharded_states_in(task) and task.device == device())
     return trainer, plain(dict(task.state_dict()))
 
 
@@ -154,6 +158,81 @@ def test_configure_model_builds_on_the_meta_device_or_shards_a_part(tmp_path):
     expected = fit("plain", "ddp", 2, tmp_path / "file")[1]
     for start in "file", "folder":
         assert_same(fit("empty", "anyshard", 2, tmp_path / start)[1], expected, 1e-5, start)
+
+
+class Manual(Small):
+    """As a GAN is trained."""
+
+    def __init__(self, way):
+        super().__init__(way)
+        self.automatic_optimization = False
+
+    def training_step(self, tokens):
+        for optimizer in self.optimizers():
+            with self.toggled_optimizer(optimizer):
+                self.manual_backward(super().training_step(tokens))
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return adam(self.net.parameters()), adam(self.head.parameters())
+
+
+@on_ranks(2)
+def test_manual_optimization_with_two_optimizers(tmp_path):
+    as_under_torchrun()
+    wait_after_wrapping()
+    run = functools.partial(fit, "head", kind=Manual, accumulate_grad_batches=1)
+    run(TrainerStrategy(find_unused_parameters=True, sharded_checkpoints=True))[0].save_checkpoint(tmp_path / "ours")
+    run(DDPStrategy(find_unused_parameters=True))[0].save_checkpoint(tmp_path / "stock")
+    expected = run(DDPStrategy(find_unused_parameters=True), 2, tmp_path / "stock")[1]
+    assert_same(run(TrainerStrategy(find_unused_parameters=True), 2, tmp_path / "ours")[1], expected, 1e-5, "weights")
+
+
+@on_ranks(2)
+def test_a_callback_that_saves_its_average_in_place_of_the_weights(tmp_path):
+    as_under_torchrun()
+    wait_after_wrapping()
+
+    def averaging():
+        return WeightAveraging(avg_fn=lambda average, new, count: (average + new) / 2)
+
+    def run(strategy, name):
+        saver = ModelCheckpoint(tmp_path / name, "last")
+        fit("plain", strategy(), callbacks=[averaging(), saver], enable_checkpointing=True)
+        return fit("plain", strategy(), 2, tmp_path / name / "last.ckpt", callbacks=[averaging()])[1]
+
+    expected = run(DDPStrategy, "stock")
+    assert_same(run(TrainerStrategy, "file"), expected, 1e-5, "from a file")
+    assert_same(run(lambda: TrainerStrategy(sharded_checkpoints=True), "folder"), expected, 1e-5, "from a folder")
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_fp16_with_loss_scaling(tmp_path):
+    options = {"precision": "16-mixed"}
+    as_under_torchrun()
+    wait_after_wrapping()
+    trainer, weights = fit("plain", TrainerStrategy(sharded_checkpoints=True), **options)
+    trainer.save_checkpoint(tmp_path / "ours")
+    trainer, expected = fit("plain", "ddp", **options)
+    trainer.save_checkpoint(tmp_path / "stock")
+    assert_same(weights, expected, 1e-4, "from the start")
+    expected = fit("plain", "ddp", 2, tmp_path / "stock", **options)[1]
+    assert_same(fit("empty", "anyshard", 2, tmp_path / "ours", **options)[1], expected, 1e-4, "resumed")
+
+
+@on_ranks(2)
+def test_batch_norms_are_converted_once_before_sharding():
+    """Only in evaluation, since neither the CPU nor the simulated GPU can train a SyncBatchNorm."""
+    as_under_torchrun()
+    trainer = lightning.Trainer(strategy="anyshard", sync_batchnorm=True, **places(), **QUIET)
+    trainer.validate(task := Small("empty"), batches(1))
+    norm = task.net[3]
+    trainer.validate(task, batches(1))
+    assert type(norm) is nn.SyncBatchNorm and task.net[3] is norm and sharded_states_in(norm)
+    with pytest.raises(anyshard.ShardingError, match="convert_sync_batchnorm"):
+        trainer.validate(Small("sharded"), batches(1))
 
 
 @on_ranks(2)

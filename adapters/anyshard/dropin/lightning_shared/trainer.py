@@ -10,6 +10,8 @@ from torch import nn
 from anyshard.checkpoint import loading
 from anyshard.dropin.lightning_shared import checkpoints
 from anyshard.dropin.lightning_shared.strategy import ShardsFirst, building, has_meta_tensors
+from anyshard.errors import ShardingError
+from anyshard.state import sharded_states_in
 
 #: Under this key, a checkpoint that was read from a folder has its path.
 _FOLDER = "anyshard_folder"
@@ -23,10 +25,25 @@ class ForTrainer(ShardsFirst):
     """
 
     strategy_name = "anyshard"
+    _layer_sync: Any
 
     def __init__(self, *, sync_each_batch: bool = False, **keywords: Any) -> None:
         super().__init__(**keywords)
         self._syncs_each_batch = sync_each_batch
+        self._norm_sync: Any = None
+
+    def connect(self, model: nn.Module) -> None:
+        """Lightning would replace the batch norms before and after each fit, also in a model that is sharded."""
+        self._norm_sync, self._layer_sync = self._norm_sync or self._layer_sync, None
+        super().connect(model)
+
+    def _shard(self, module: nn.Module) -> None:
+        norms = (each for each in module.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm))
+        if self._norm_sync and not all(isinstance(each, nn.SyncBatchNorm) for each in norms):
+            if sharded_states_in(module):
+                raise ShardingError("The model is sharded already. Call convert_sync_batchnorm on it before that.")
+            self._norm_sync.apply(module)
+        super()._shard(module)
 
     def block_backward_sync(self) -> Any:
         return contextlib.nullcontext() if self._syncs_each_batch else super().block_backward_sync()
