@@ -15,6 +15,7 @@ import gc
 import importlib.util
 import itertools
 import json
+import logging
 import os
 import re
 import statistics
@@ -164,6 +165,7 @@ def shard_blocks(model: LlamaForCausalLM, mesh: Any) -> LlamaForCausalLM:
 
 def lightning_options(run: Run, package: Any, ours: Any, **for_fsdp: Any) -> dict[str, Any]:
     """Its own FSDP is FSDP2, which also runs on the CPU."""
+    logging.disable(logging.INFO)
     ranks, strategy = run.options.ranks, ours(backend=run.options.backend) if run.way == OURS else "ddp"
     if run.way == FSDP:
         sizes = {"data_parallel_size": ranks, "tensor_parallel_size": 1}

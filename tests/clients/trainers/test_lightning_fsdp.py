@@ -71,3 +71,19 @@ def test_it_runs_on_our_backend_and_each_resumes_the_other(script, kind, is_shar
 
     assert_same(run("ours", backend="fairscale"), run("stock"), 1e-5, "from the start")
     assert_same(run("a", "stock", "fsdp1" if kind == "fsdp2" else "fsdp2"), run("b", "ours"), 1e-5, "resumed")
+
+
+@pytest.mark.parametrize("kind", [pytest.param("fsdp1", marks=pytest.mark.gpu), "fsdp2"])
+def test_an_empty_model_is_filled(kind, tmp_path):
+    def script(folder):
+        strategy = strategy_of(fabric, kind, False, parallelize_fn=lambda net, mesh: fsdp.fully_shard(net))
+        runner = fabric.Fabric(strategy=strategy, **places())
+        runner.launch()
+        with runner.init_module(empty_init=True):
+            module = torch.nn.Linear(4, 6)
+        assert module.weight.is_meta
+        model = runner.setup(module)
+        return model, plain(model(runner.to_device(torch.eye(4))))
+
+    first, second = launch(script, tmp_path, under_run="fairscale")
+    assert torch.equal(first, second) and 0 < first.abs().max() <= 1
