@@ -32,9 +32,9 @@ accelerate.utils.extract_model_from_parallel(torch.nn.Identity())  # it imports 
 WORDS = ["end", *(f"w{number}" for number in range(30))]
 
 
-def write_model(folder):
+def write_model(folder, pad_token_id=0):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
-    ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0)
+    ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": pad_token_id}
     config = transformers.LlamaConfig(vocab_size=31, tie_word_embeddings=True, initializer_range=0.3, **sizes, **ids)
     seeded(lambda: LlamaForCausalLM(config)).save_pretrained(folder)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "end"))
@@ -60,6 +60,7 @@ class Job:
     fsdp_form: str = "FULL_STATE_DICT"
     loads_on_rank_0: bool = False
     sharded_checkpoints: bool = False
+    save_only_model: bool = False
 
     def run(self, source, output):
         return run_on_ranks(2, self._run_rank, source, output)
@@ -113,6 +114,7 @@ class Job:
             eval_strategy="steps",
             eval_steps=2,
             save_steps=2,
+            save_only_model=self.save_only_model,
             load_best_model_at_end=True,
             metric_for_best_model="loss",
             greater_is_better=True,  # so that the best is not the last

@@ -167,6 +167,7 @@ def two_trainers(job, source, output):
         ddp.install(job.backend)
     model, texts = job.load(source), jobs.datasets.Dataset.from_dict({"text": jobs.sentences(32)})
     options = {**job.arguments(output), "max_steps": 1, "eval_strategy": "no", "load_best_model_at_end": False}
+    del options["accelerator_config"]  # which the first trainer edits
     jobs.SFTTrainer(model, jobs.SFTConfig(**options), None, texts).train()
     pairs = jobs.datasets.load_from_disk(output / "pairs")  # beside which TRL's ranks share what they precompute
     jobs.DPOTrainer(model, None, jobs.DPOConfig(**options, precompute_ref_log_probs=True), None, pairs).train()
@@ -202,7 +203,8 @@ def test_a_trainer_generates_as_it_evaluates(tmp_path):
 
 
 @pytest.mark.skipif(on_gpu(), reason="the script chooses its own device")
-def test_the_example_trains_and_saves(source, tmp_path):
+def test_the_example_trains_and_saves(tmp_path):
+    run_in_fork(jobs.write_model, folder=(source := tmp_path / "model"), pad_token_id=None)  # all its words are unknown
     example = Path(__file__).parents[3] / "examples" / "trainer_gpt2.py"
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2", example]
     done = subprocess.run(
@@ -211,6 +213,23 @@ def test_the_example_trains_and_saves(source, tmp_path):
     assert done.returncode == 0, done.stderr
     before, after = (jobs.LlamaForCausalLM.from_pretrained(each).model.norm.weight for each in (source, tmp_path))
     assert not torch.equal(before, after)
+
+
+def head_in_a_new_forward(source):
+    jobs.start_as_torchrun_does()
+    model = from_pretrained(source, parameters="global", param_dtype="bf16")
+    model.module.forward = lambda: model.module.lm_head.weight.dtype  # as TRL's computes with it
+    assert accelerate.Accelerator(cpu=not on_gpu()).prepare_model(model, evaluation_mode=True)() == torch.bfloat16
+
+
+def test_a_forward_that_was_replaced_runs_with_the_root_gathered(source):
+    run_on_ranks(2, head_in_a_new_forward, source)
+
+
+def test_sharded_checkpoints_may_hold_only_the_model(run):
+    job = Job("Trainer", "from_pretrained", "fsdp2", sharded_checkpoints=True, save_only_model=True)
+    ours, stock = (run(replace(each, resumes=run(each)[1]))[0] for each in (job, stock_of(job)))
+    assert_same(ours, stock, 1e-4, "resumed")
 
 
 def refusals(source, output):
