@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+import anyshard
 from anyshard import ShardedModel, ShardingError
 from anyshard.checkpoint.detect import Hints, open_checkpoint
 from anyshard.dropin import ddp, fsdp1
@@ -191,3 +192,10 @@ def test_whole_state_of_mixed_wrappers_and_on_one_rank():
     assert_same(plain(get_model_state_dict(parent, options=options)), plain(twin.state_dict()), 0, "both")
     if rank() == 0:
         assert_same(plain(get_model_state_dict(parent[1], options=options)), plain(twin[1].state_dict()), 0, "alone")
+
+
+@on_ranks(2)
+def test_a_ddp_constructor_from_before_the_first_model_does_not_take_it():
+    stock = inspect.unwrap(nn.parallel.DistributedDataParallel.__init__)
+    with pytest.raises(ShardingError, match="shard the model before the line"):
+        stock(object.__new__(nn.parallel.DistributedDataParallel), anyshard.shard(Net()).module)

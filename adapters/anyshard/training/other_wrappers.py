@@ -46,6 +46,13 @@ def _start_ddp(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **k
     stock(wrapper, module, *args, **kwargs)
 
 
+def _list_for_reducer(stock: Function, wrapper: Any) -> Any:
+    """In `super().__init__(shard(module))`, Python has found the stock constructor before it was patched."""
+    advice = "DistributedDataParallel, or shard the model before the line that calls its constructor"
+    _refuse_sharded(wrapper.module, advice, wrapper.parameters_to_ignore)
+    return stock(wrapper)
+
+
 def _start_fsdp1(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
     _refuse_sharded(module, "FullyShardedDataParallel")
     stock(wrapper, module, *args, **kwargs)
@@ -115,6 +122,7 @@ def _guard_fsdp1(patches: Patches, package: Any) -> None:
 def guard_other_wrappers() -> None:
     patches = Patches()
     patches.wrap(nn.parallel.DistributedDataParallel, "__init__", _start_ddp)
+    patches.wrap(nn.parallel.DistributedDataParallel, "_build_params_for_reducer", _list_for_reducer)
     serve_hugging_face(patches)
     patches.after_import("torch.distributed.fsdp", functools.partial(_guard_fsdp1, patches))
     if not fsdp2.why_missing():
