@@ -1,5 +1,6 @@
 """Stock runners and hooks on a sharded model, beside the same job on stock mmcv."""
 
+import contextlib
 import json
 import math
 
@@ -320,10 +321,13 @@ class Counts(Hook):
 
 class Notes(Hook):
     def before_run(self, runner):
-        self.note("started")
+        with contextlib.suppress(OSError):
+            self.note(None)
 
     @master_only
     def note(self, text):
+        if text is None:
+            raise OSError("the hook catches this")
         self.last = text
 
 

@@ -69,7 +69,9 @@ class Guards:
                     (Standby.read, Standby.watch) if is_everywhere else (Standby.without_others, Standby.on_some_ranks)
                 )
                 is_helper = name not in watched and not any(map(guesses.mentions_the_model, own.values()))
-                setattr(owner, name, self._guarded(getattr(owner, name), ways[not is_alone], is_helper))
+                setattr(
+                    owner, name, self._guarded(getattr(owner, name), ways[not is_alone], is_helper, name == "after_run")
+                )
 
     def _is_master_only(self, function: Any) -> bool:
         def is_it(each: Any) -> bool:
@@ -77,7 +79,9 @@ class Guards:
 
         return is_it(inspect.unwrap(function, stop=is_it))
 
-    def _guarded(self, method: Callable[..., Any], way: Callable[..., Any], is_helper: bool) -> Callable[..., Any]:
+    def _guarded(
+        self, method: Callable[..., Any], way: Callable[..., Any], is_helper: bool, is_last: bool
+    ) -> Callable[..., Any]:
         """Outside a hook, rank 0 may call a helper without the others."""
         thread = threading.get_ident()
 
@@ -85,7 +89,9 @@ class Guards:
         def guarded(*args: Any, **kwargs: Any) -> Any:
             work = functools.partial(method, *args, **kwargs)
             is_apart = threading.get_ident() != thread or (is_helper and not Standby.watching)
-            return work() if is_apart else way(self._find(), work)
+            if is_apart:
+                return work()
+            return self._find().patiently(way, work) if is_last else way(self._find(), work)
 
         return guarded
 

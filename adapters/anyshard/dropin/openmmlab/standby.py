@@ -6,6 +6,7 @@ end of the hook, and lend their parts as global tensors.
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable, ClassVar
@@ -20,6 +21,7 @@ from anyshard.tensors.ledger import Ledger, ledger_of
 
 _CALL = "save_checkpoint() or a @master_only method"
 _SAVES, _READS, _RUNS = "saves", "reads", "runs the model"
+_A_WEEK = 7 * 24 * 3600.0
 Work = Callable[[], Any]
 
 
@@ -70,7 +72,17 @@ class Standby:
         if Standby.acting:
             return work()
         self._tell(_READS)
-        return self._lend(work)
+        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+        def keeping_failure() -> None:
+            """The hook may catch it, so it is this rank's alone."""
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self._lend(keeping_failure)
+        return outcome.result()
 
     @staticmethod
     def run_model(work: Work) -> Any:
@@ -100,6 +112,15 @@ class Standby:
                 self._lend(tuple)
             elif depth == max(words):
                 return
+
+    def patiently(self, way: Callable[[Standby, Work], Any], work: Work) -> Any:
+        """At the end of a run, where rank 0 may upload for as long as it likes."""
+        roll_call = self.states[0].topology.roll_call
+        timeout, roll_call.timeout = roll_call.timeout, _A_WEEK
+        try:
+            return way(self, work)
+        finally:
+            roll_call.timeout = timeout
 
     def on_some_ranks(self, work: Work) -> Any:
         """It sees this rank's pieces, and cannot run or save the model."""
