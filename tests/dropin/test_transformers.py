@@ -82,7 +82,8 @@ def test_no_rank_reads_or_holds_more_than_its_share(tmp_path, monkeypatch):
 def test_prepare_may_compute_with_stored_weights_and_edit_them(tmp_path):
     def prepare(model):
         model.extra = torch.nn.Parameter(model.lm_head.weight.norm(dim=1))
-        model.transformer.h[0].mlp.c_fc.weight.data[2:].mul_(3)
+        for row in [model.transformer.h[0].mlp.c_fc.weight.data[index] for index in (2, 3)]:
+            row.mul_(3)
         return model.to("cpu")
 
     ShardedModel(tiny("gpt2")).save_pretrained(tmp_path)
@@ -121,7 +122,7 @@ def test_heads_come_and_go_as_in_transformers(tmp_path):
     assert type(from_pretrained(tmp_path / "bare").module) is BartModel
     assert_same_weights(from_pretrained(tmp_path / "bare", TINY["bart"][0]), tiny("bart"), 0)
     with pytest.warns(UserWarning, match=r"'score\.weight', so these are newly initialised"):
-        model = from_pretrained(tmp_path / "gpt2", GPT2ForSequenceClassification, num_labels=5, dtype="bf16")
+        model = from_pretrained(tmp_path / "gpt2", GPT2ForSequenceClassification, num_labels=5, torch_dtype="bf16")
     state = model.state_dict()
     assert state["score.weight"].shape == (5, 12)
     assert 0.01 < state["score.weight"].float().std() < 0.03

@@ -12,7 +12,7 @@ from anyshard import ShardedModel, ShardingError
 from anyshard.versions.transforms import can_compile
 from parity import TORCH, Block, Net, assert_close, backward_both, pair, seeded, token_loss, tokens
 from ranks import device, on_gpu, on_ranks, rank
-from under_ddp import Job, assert_as_under_ddp, assert_same, outcome, sharding
+from under_ddp import Job, assert_as_under_ddp, assert_same, outcome, plain, sharding
 
 
 def penalised_and_edited(job):
@@ -218,3 +218,31 @@ def test_with_local_parameters_torchs_total_norm_is_right_whoever_collected_the_
     assert torch.cat([gradient.flatten() for gradient in collect(model)]).norm() < nn.utils.get_total_norm(
         collect(plain)
     )
+
+
+class TakesItsOwnWay(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ways = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+    def forward(self, x):
+        return self.ways[rank()](x)
+
+
+@on_ranks(2)
+def test_a_gradient_that_a_rank_only_serves_shows_while_another_model_goes_on(sharding_backend):
+    def train(wrap_each, wrap_all):
+        both = seeded(lambda: [nn.Linear(4, 4), TakesItsOwnWay()])
+        model = wrap_all(nn.Sequential(*(wrap_each(each.to(device())) for each in both)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.ones(4, device=device()) + rank()).square().mean().backward()
+            optimizer.step()
+        return plain(list(model.parameters()))
+
+    def in_ddp(module):
+        return nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
+
+    ours = train(lambda module: anyshard.shard(module, backend=sharding_backend), in_ddp)
+    assert_same(ours, train(lambda module: module, in_ddp), 1e-5, "weights")

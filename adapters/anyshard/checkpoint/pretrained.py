@@ -24,7 +24,8 @@ def save_pretrained(sharded: ShardedState, *args: Any, **kwargs: Any) -> None:
     sharded.settle()
     twin: Any = skeleton_of(sharded.root)
     wholes = {}
-    for param in _saved_weights(sharded):
+    converts = kwargs.get("path_initial_model_for_weight_conversion")  # for which peft computes with the frozen weights
+    for param in sharded.params if converts else _saved_weights(sharded):
         whole = param.gather()
         if topology.everyone.rank == 0:
             wholes[twin.get_parameter(param.name)] = nn.Parameter(whole.cpu(), param.local.requires_grad)

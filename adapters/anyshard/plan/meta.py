@@ -13,13 +13,13 @@ from anyshard.patching import Function, Patches
 
 def parameters_on_meta() -> contextlib.AbstractContextManager[None]:
     """Only parameters: constructors often compute with other tensors, which `torch.device("meta")` breaks."""
+    return replacing_parameters(blank_for)
 
-    def to_meta(parameter: nn.Parameter) -> nn.Parameter:
-        blank = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-        # Remembered on the original, so that registering it twice still ties.
-        return vars(parameter).setdefault("_anyshard_blank", blank)  # type: ignore[no-any-return]
 
-    return replacing_parameters(to_meta)
+def blank_for(parameter: nn.Parameter) -> nn.Parameter:
+    blank = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+    # Remembered on the original, so that registering it twice still ties.
+    return vars(parameter).setdefault("_anyshard_blank", blank)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager

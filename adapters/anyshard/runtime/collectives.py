@@ -15,6 +15,7 @@ from anyshard.runtime.edits import Fingerprints
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.order import order_of
 from anyshard.runtime.streams import CpuStreams, CudaStreams
+from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
 from anyshard.versions import gloo
@@ -170,6 +171,10 @@ class Collectives:
         self._unshard(handle)
         if action != _GATHER:
             self._reduce(handle, action, is_mine)
+            # This model's part of the pass may be over, while another's goes on.
+            self.streams.wait_for_reductions()
+            for param in (param for param in handle.params if param.is_global):
+                weight_of(param).take_in_gradient()
             self._unshard(handle)
         self.wait_for(handle)
         if not stays:

@@ -158,8 +158,8 @@ def wrap_sharded(stock: Function, wrapper: Any, sharded: ShardedState, *args: An
         )
     for frozen in (each for each in parameters_of(module).values() if not (find_param(each) or is_ignored(each))):
         sharded.topology.everyone.broadcast(frozen.detach(), 0, sharded.topology.device)
-    if options["find_unused_parameters"]:
-        sharded.front._find_unused_parameters()
+    for each in sharded_states_in(module) if options["find_unused_parameters"] else ():
+        each.front._find_unused_parameters()
     vars(wrapper).update({_FOUND_SHARDED: True}, reducer=SyncingReducer(wrapper, sharded.front))
     wrapper._assign_modules_buffers()
 

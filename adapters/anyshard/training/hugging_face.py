@@ -59,7 +59,7 @@ def _call_model_init(stock: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _prepare_model(stock: Function, accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if (sharded := global_state_of(model)) is not None and _state_behind(sharded.front) is not None:
-        model = sharded.root
+        model = sharded.root if model is sharded.front else model
         sharded.front._reclaim_forward()  # TRL's own computes with the head's weights
     return stock(accelerator, model, *args, **kwargs)
 

@@ -41,6 +41,8 @@ def _start_ddp(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **k
     if (sharded := global_state_of(module)) is not None:
         wrap_sharded(stock, wrapper, sharded, module, *args, **kwargs)
         return
+    for each in sharded_states_in(module):
+        each.settle()  # which names adapters that came late
     advice = ", or give it the whole of one model with parameters='global'"
     _refuse_sharded(module, f"DistributedDataParallel{advice}", names_left_alone(module))
     stock(wrapper, module, *args, **kwargs)

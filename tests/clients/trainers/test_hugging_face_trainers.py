@@ -18,9 +18,10 @@ from anyshard.dropin import ddp
 from anyshard.dropin.transformers import from_pretrained
 from clients.trainers import hugging_face_jobs as jobs
 from clients.trainers.hugging_face_jobs import SCRIPTS, Job
+from clients.trainers.lightning_jobs import as_under_torchrun
 from parity import SHARDING_BACKENDS, seeded
 from patch_tables import assert_table_is_true
-from ranks import device, on_gpu, run_in_fork, run_on_ranks
+from ranks import device, on_gpu, on_ranks, run_in_fork, run_on_ranks
 from under_ddp import assert_same, plain
 
 pytestmark = pytest.mark.unforked
@@ -269,3 +270,10 @@ def patches_made(source, output):
 @pytest.mark.core
 def test_the_table_of_patches_is_true(source, tmp_path):
     assert_table_is_true("transformers, accelerate and peft", run_on_ranks(2, patches_made, source, tmp_path)[0])
+
+
+@on_ranks(2)
+def test_a_module_around_a_sharded_model_is_not_dropped():
+    outer = torch.nn.Sequential(anyshard.shard(torch.nn.Linear(2, 2)), torch.nn.Tanh())
+    as_under_torchrun()
+    assert accelerate.Accelerator(cpu=not on_gpu()).prepare(outer).module is outer

@@ -283,3 +283,15 @@ def test_ranks_that_lightning_launches_itself_are_sharded_too(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     assert "rank 0: 16.0 on fsdp1" in done.stdout and "rank 1: 16.0 on fsdp1" in done.stdout
+
+
+@on_ranks(1)
+def test_weights_that_are_loaded_into_an_empty_model_are_kept(tmp_path):
+    source = llama()
+    source.save_pretrained(tmp_path)
+    with FabricStrategy().module_init_context(empty_init=True):
+        empty, pretrained = type(source)(source.config), type(source).from_pretrained(tmp_path)
+    assert all(each.is_meta for each in empty.parameters())
+    empty.load_state_dict(source.state_dict())
+    for model in empty, pretrained:
+        assert_same(plain(model.state_dict()), plain(source.state_dict()), 0, "weights")

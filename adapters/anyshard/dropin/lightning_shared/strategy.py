@@ -12,10 +12,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from anyshard.config import ShardConfig
+from anyshard.dropin.lightning_shared.empty import building_empty
 from anyshard.dropin.pytorch.installation import split_keywords
 from anyshard.errors import ShardingError, some_of
 from anyshard.model import shard
-from anyshard.plan.meta import parameters_on_meta
 from anyshard.state import find_param, parameters_of, sharded_states_in
 from anyshard.tensors.tensor import GlobalTensor
 from anyshard.training.data_parallel import SIGNATURE, names_left_alone
@@ -83,5 +83,5 @@ def _reset(module: Any) -> None:
 @contextlib.contextmanager
 def building(precision: contextlib.AbstractContextManager[Any], is_empty: bool | None) -> Iterator[None]:
     """Lightning's DDP strategy would build all of the model on the GPU."""
-    with precision, parameters_on_meta() if is_empty else contextlib.nullcontext():
+    with precision, building_empty() if is_empty else contextlib.nullcontext():
         yield

@@ -59,6 +59,8 @@ def from_pretrained(
         if config.init is not None:
             raise ShardingError("from_pretrained() fills the model itself. Drop init.")
         name, hub = os.path.expanduser(name), {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+        if (dtype := options.pop("torch_dtype", dtype)) == "auto":  # transformers' older name for it
+            raise ShardingError("dtype='auto' is not supported. Name the dtype to hold and train the weights in.")
         stored_as: Any = ShardConfig(param_dtype=dtype).param_dtype
         if (saved := diffusion.saved_config(name, hub)) is None:
             module = _build(name, model_class, stored_as, hub, options)

@@ -46,7 +46,10 @@ class ReadingOnUse(TorchFunctionMode):
         def read(tensor: torch.Tensor) -> torch.Tensor:
             if (source := self.source_of(tensor)) is None:
                 return tensor
-            reads.append((tensor, whole := source.whole().to(tensor.dtype)))
+            living = (revive() for other, revive in self._copies if other.data_ptr() == tensor.data_ptr())
+            if (whole := next((each for each in living if each is not None), None)) is None:
+                whole = source.whole().to(tensor.dtype)
+            reads.append((tensor, whole))
             self._copies.append((tensor, watch_storage(whole)))
             return whole
 
