@@ -1,4 +1,5 @@
 import argparse
+import collections
 import importlib
 import os
 
@@ -38,6 +39,7 @@ torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()  # unlike Ada
 def pytest_addoption(parser):
     parser.addoption("--device", choices=("cpu", "cuda"), help="where the ranks train; cpu unless GPUs are simulated")
     parser.addoption("--simulated-gpus", type=int, metavar="N", help="simulate N GPUs, and fail on any fault they see")
+    parser.addoption("--one-backend", action="store_true", help="run each case outside the core on one backend only")
 
 
 def pytest_configure(config):
@@ -60,8 +62,21 @@ def pytest_collection_modifyitems(config, items):
     available = {"gpu": on_gpu(), "simulated": on_gpu() and simulator.is_active()}
     lacking = {marker for marker, is_available in available.items() if not is_available}
     unfit = {item for item in items if any(map(item.get_closest_marker, lacking))}
+    if config.getoption("--one-backend"):
+        unfit |= _on_further_backends([item for item in items if not item.get_closest_marker("core")])
     config.hook.pytest_deselected(items=list(unfit))
     items[:] = [item for item in items if item not in unfit]
+
+
+def _on_further_backends(items):
+    """The sharding backends take turns from case to case. ddp goes another way, so its cases all stay."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        for backend in (given[name] for name in ("backend", "sharding_backend") if name in given):
+            if backend in SHARDING_BACKENDS:
+                cases[item.path, item.name.replace(backend, "")].append(item)
+    return {item for turn, case in enumerate(cases.values()) for item in case if item is not case[turn % len(case)]}
 
 
 def pytest_pyfunc_call(pyfuncitem):

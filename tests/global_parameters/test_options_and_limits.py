@@ -139,7 +139,7 @@ def test_what_cannot_be_done_names_the_parameter():
                 torch.func.grad(lambda each: each.square().sum())(given)
     job.train()
     with pytest.raises(ShardingError, match="Drop DistributedDataParallel"):
-        nn.parallel.DistributedDataParallel(job.model)
+        nn.parallel.DistributedDataParallel(job.module.blocks[0])
     weight.register_hook(lambda gradient: job.optimizer.step())
     with pytest.raises(RuntimeError, match="cannot run during backward"):
         job.loss().backward()

@@ -16,7 +16,7 @@ from anyshard.tensors.tensor import storage_behind
 from anyshard.tensors.whole import value_of
 
 
-class _Place(NamedTuple):
+class _ManifestKey(NamedTuple):
     """Of a tensor in the manifest. A model's own has no optimizer and no field."""
 
     optimizer: str | None
@@ -30,14 +30,14 @@ class LoneSave:
         self._id = writer.new_save_id()
         self._share = writer.Share(self._id, 0)
         self._share.index.update(names={}, omitted=[])
-        self._sharded: dict[_Place, GlobalStorage] = {}
+        self._sharded: dict[_ManifestKey, GlobalStorage] = {}
         self._first_names: dict[object, str] = {}
 
     def add_tensor(self, name: str, tensor: torch.Tensor) -> None:
         storage = storage_behind(tensor)
         tie = (storage.recipe.id, tensor.shape) if storage is not None and storage.is_served else name
         if self._share.index["names"].setdefault(name, self._first_names.setdefault(tie, name)) == name:
-            self._add(_Place(None, name, None, tuple(tensor.shape)), tensor)
+            self._add(_ManifestKey(None, name, None, tuple(tensor.shape)), tensor)
 
     def add_optimizer(self, key: str, model: Any, optimizer: Any, groups: Any, state: Mapping[int, Any]) -> None:
         """`groups` and `state` are those of its state dict. They are stored under the model's names."""
@@ -54,7 +54,7 @@ class LoneSave:
             rest = {field: each for field, each in entries.items() if field not in fields}
             states[names[number]] = {"values": values.encode(rest, "optimizer", self._store), "tensors": {}}
             for field in fields:
-                self._add(_Place(key, names[number], field, tuple(shape)), entries[field])
+                self._add(_ManifestKey(key, names[number], field, tuple(shape)), entries[field])
 
     def write(self, folder: Path, module_state: Any, extra: Any) -> None:
         index, storages = self._share.index, list(self._sharded.values())
@@ -67,7 +67,7 @@ class LoneSave:
             ledger.run_on_holders(_write_parts, storages, folder.absolute(), self._id, [*self._sharded], spans)
         writer.commit(folder, self._id, 1 + (storages[0].split.topology.shard.size if storages else 0))
 
-    def _add(self, place: _Place, tensor: torch.Tensor) -> None:
+    def _add(self, place: _ManifestKey, tensor: torch.Tensor) -> None:
         storage, first = storage_behind(tensor), next(iter(self._sharded.values()), None)
         if storage is not None and storage.is_served and storage.split.group_id == (first or storage).split.group_id:
             self._sharded[place] = storage
@@ -79,7 +79,7 @@ class LoneSave:
 
 
 def _write_parts(
-    holder: int, parts: Sequence[torch.Tensor], folder: Path, save_id: str, places: Sequence[_Place], spans: Any
+    holder: int, parts: Sequence[torch.Tensor], folder: Path, save_id: str, places: Sequence[_ManifestKey], spans: Any
 ) -> None:
     share = writer.Share(save_id, 1 + holder)
     for part, place, its_spans in zip(parts, places, spans):
@@ -88,7 +88,7 @@ def _write_parts(
     share.write(folder)
 
 
-def _add_range(share: writer.Share, place: _Place, start: int, part: torch.Tensor) -> None:
+def _add_range(share: writer.Share, place: _ManifestKey, start: int, part: torch.Tensor) -> None:
     entry = share.add_range("/".join(filter(None, place[:3])), place.shape, start, part)
     if place.optimizer is None:
         share.index["tensors"][place.name] = entry

@@ -35,7 +35,7 @@ _Key = tuple[int, int]
 
 
 @dataclasses.dataclass
-class _Record:
+class _Tracked:
     """One optimizer on one rank. It outlives the optimizer there, since the first rank may have yet to save."""
 
     key: _Key
@@ -77,7 +77,7 @@ class _Exchange:
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._requests = weakref.proxy(channel), itertools.count()
-        self._records: dict[_Key, _Record] = {}
+        self._records: dict[_Key, _Tracked] = {}
         self._counts: collections.Counter[int] = collections.Counter()
         self._request, self._answered, self._outcome = -1, threading.Event(), ""
         self._received: dict[int, dict[str, Any]] = {}
@@ -88,19 +88,19 @@ class _Exchange:
             state_sent=self._on_sent,
         )
 
-    def add(self, optimizer: Any, params: list[ShardedParam]) -> _Record:
+    def add(self, optimizer: Any, params: list[ShardedParam]) -> _Tracked:
         digest = zlib.crc32(repr((type(optimizer).__name__, [param.name for param in params])).encode())
         key, device = (digest, self._counts[digest]), params[0].topology.device
         self._counts[digest] += 1
         if self._channel.rank == 0:
             goodbye = functools.partial(self._channel.tell_each, "state_unwanted", key)
             weakref.finalize(optimizer, self._channel.in_background, goodbye).atexit = False
-            return _Record(key, self, weakref.ref(optimizer), None)
+            return _Tracked(key, self, weakref.ref(optimizer), None)
         stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._records[key] = _Record(key, self, weakref.ref(optimizer), stream)
+        self._records[key] = _Tracked(key, self, weakref.ref(optimizer), stream)
         return self._records[key]
 
-    def fetch(self, rank: int, record: _Record, timeout: float) -> dict[int, dict[str, Any]] | None:
+    def fetch(self, rank: int, record: _Tracked, timeout: float) -> dict[int, dict[str, Any]] | None:
         """That rank's states by index, after as many changes as here. None if it cannot give them."""
         channel, is_edited = self._channel, record.is_edited()
         deadline = time.monotonic() + (min(timeout, _SECONDS_FOR_EDITS) if is_edited else timeout)
@@ -139,7 +139,7 @@ class _Exchange:
 
 
 _EXCHANGES: weakref.WeakKeyDictionary[Channel, _Exchange] = weakref.WeakKeyDictionary()
-_RECORDS: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
+_RECORDS: weakref.WeakKeyDictionary[Any, _Tracked] = weakref.WeakKeyDictionary()
 #: With whether the first rank's state dict is to have the whole state.
 _MODELS: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
@@ -173,7 +173,7 @@ def _members(optimizer: Any) -> list[Any]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-def _record_of(optimizer: Any) -> _Record | None:
+def _record_of(optimizer: Any) -> _Tracked | None:
     if optimizer not in _RECORDS:
         params = list(filter(None, map(split_piece, _members(optimizer))))
         watchdogs = {param.topology.watchdog for param in params}
@@ -226,7 +226,7 @@ def _state_dict(stock: Function, optimizer: Any) -> Any:
     return {**saved, WHOLE_STATE: whole, OWN_LABELS: [label for label, state in saved["state"].items() if state]}
 
 
-def _assemble(record: _Record, params: dict[int, ShardedParam], own: dict[int, Any]) -> dict[int, Any] | None:
+def _assemble(record: _Tracked, params: dict[int, ShardedParam], own: dict[int, Any]) -> dict[int, Any] | None:
     whole = {index: state for index, state in own.items() if index not in params}
     topology = next(iter(params.values())).topology
     for rank in sorted({rank for param in params.values() for rank in param.topology.shard.ranks}):

@@ -14,7 +14,7 @@ from anyshard.checkpoint.dtypes import name_of
 from anyshard.checkpoint.memory import memory_of
 
 
-class Source(NamedTuple):
+class ConverterInput(NamedTuple):
     key: str
     #: Which of the converter's patterns it matches.
     pattern: str
@@ -26,13 +26,15 @@ class Conversion:
 
     def __init__(self, model: Any, converter: Any, target: str) -> None:
         self._model, self._converter, self._target = model, converter, target
-        self.sources: list[Source] = []
+        self.sources: list[ConverterInput] = []
 
     def results(self) -> dict[str, StoredTensor]:
         blanks = self.run(self.sources, lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"))
         return {name: _Converted(self, name, blank) for name, blank in blanks.items()}
 
-    def run(self, sources: Sequence[Source], read: Callable[[StoredTensor], torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run(
+        self, sources: Sequence[ConverterInput], read: Callable[[StoredTensor], torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
         converter = copy.deepcopy(self._converter)
         for source in sources:
             converter.add_tensor(self._target, source.key, source.pattern, read(source.stored))
@@ -48,7 +50,7 @@ class Conversion:
         is_stack = type(first) is loading.MergeModulelist and first.dim == 0
         return is_stack and all(type(each) is loading.Concatenate and each.dim > 0 for each in rest)
 
-    def sources_of_rows(self, rows: slice) -> list[Source]:
+    def sources_of_rows(self, rows: slice) -> list[ConverterInput]:
         patterns = dict.fromkeys(source.pattern for source in self.sources)
         return [each for pattern in patterns for each in [s for s in self.sources if s.pattern == pattern][rows]]
 

@@ -13,7 +13,7 @@ from transformers.utils.hub import cached_file
 
 from anyshard.checkpoint.contents import StoredTensor
 from anyshard.checkpoint.detect import open_pretrained
-from anyshard.dropin.transformers.converted import Conversion, Source
+from anyshard.dropin.transformers.converted import Conversion, ConverterInput
 from anyshard.errors import ShardingError
 
 _FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -60,7 +60,7 @@ def _converted(model: Any, stored: Mapping[str, StoredTensor], place: Callable[.
         renamed, pattern = loading.rename_source_key(key, renamings, converters)
         if pattern is not None and (target := place(renamed)) is not None:
             conversion = conversions.setdefault(target, Conversion(model, converter_of[pattern], target))
-            conversion.sources.append(Source(key, pattern, stored[key]))
+            conversion.sources.append(ConverterInput(key, pattern, stored[key]))
         else:
             tensors[place(renamed, key) or key] = stored[key]
     # save_pretrained goes by these to write the names that it read.
