@@ -56,8 +56,11 @@ def main() -> int:
     print(setting, end="\n\n", flush=True)
     results = []
     for case in args.cases:
-        timings = race.time_case(case, args.contenders, settings)
-        weighed = () if args.no_memory else args.contenders
+        # Muon multiplies in bf16, which takes most CPUs minutes on the larger models.
+        takes_muon = args.device == "cuda" or CASES[case].is_small
+        names = [name for name in args.contenders if takes_muon or CONTENDERS[name].family != "muon"]
+        timings = race.time_case(case, names, settings)
+        weighed = () if args.no_memory else names
         peaks = {name: race.peak_memory(case, name, args.device, args.ranks) for name in weighed}
         results.append(report.Result(str(CASES[case]), timings, peaks))
         print(report.table(results[-1]), flush=True)

@@ -47,7 +47,7 @@ def table(result: Result) -> str:
 def plot(results: Sequence[Result], setting: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    names = list(results[0].timings)
+    names = [name for name in results[0].timings if all(name in result.timings for result in results)]
     colours = ["tab:blue" if CONTENDERS[name].rival else "silver" for name in names]
     rows = 2 if results[0].peaks else 1
     figure = Figure(figsize=(2.5 + 2.8 * len(results), rows * (1 + 0.22 * len(names))), layout="constrained")
