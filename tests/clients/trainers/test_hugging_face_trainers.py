@@ -1,6 +1,7 @@
 """The trainers of transformers and TRL, and an accelerate loop, beside their stock runs."""
 
 import copy
+import fnmatch
 import functools
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from clients.trainers import hugging_face_jobs as jobs
 from clients.trainers.hugging_face_jobs import SCRIPTS, Job
 from clients.trainers.lightning_jobs import as_under_torchrun
 from parity import SHARDING_BACKENDS, seeded
-from patch_tables import assert_table_is_true
+from patch_tables import assert_table_is_true, listed
 from ranks import device, on_gpu, on_ranks, run_in_fork, run_on_ranks
 from under_ddp import assert_same, plain
 
@@ -269,7 +270,9 @@ def patches_made(source, output):
 
 @pytest.mark.core
 def test_the_table_of_patches_is_true(source, tmp_path):
-    assert_table_is_true("transformers, accelerate and peft", run_on_ranks(2, patches_made, source, tmp_path)[0])
+    made = set(run_on_ranks(2, patches_made, source, tmp_path)[0])
+    lightnings = {name for pattern in listed("Lightning") for name in fnmatch.filter(made, pattern)}  # by other files
+    assert_table_is_true("transformers, accelerate and peft", made - lightnings)
 
 
 @on_ranks(2)
