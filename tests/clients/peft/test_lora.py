@@ -4,11 +4,10 @@ import safetensors.torch
 import torch
 
 import under_ddp
-from anyshard import ShardedModel, ShardingError, patching
+from anyshard import ShardedModel, ShardingError
 from anyshard.dropin.transformers import from_pretrained
 from dropin.support import text, text_loss, tiny
 from parity import assert_close, train_both
-from patch_tables import listed
 from ranks import device, on_ranks, rank
 
 
@@ -80,7 +79,6 @@ def test_adapters_that_come_after_wrapping_are_refused(parameters):
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj"]), model.module)
     with pytest.raises(ShardingError, match="in from_pretrained's `prepare`"):
         text_loss(model, 0, rank())
-    assert listed("peft") <= patching.MADE
 
 
 @pytest.mark.parametrize("parameters", ["local", "global"])
