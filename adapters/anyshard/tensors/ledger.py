@@ -205,9 +205,11 @@ class Ledger:
         """Whether all ranks are about to do this to the same tensors. If so, those are shared and agreed on."""
         return self.meet(Point(Urgency.READ, call, _key(operands, details)), operands)
 
-    def try_writing(self, call: str, operands: Sequence[GlobalStorage], details: Any) -> bool:
+    def try_writing(
+        self, call: str, operands: Sequence[GlobalStorage], details: Any, urgency: Urgency = Urgency.READ
+    ) -> bool:
         """As `try_together`. If so, write the parts directly, and then call `publish`."""
-        is_together = self.meet(Point(Urgency.READ, call, _key(operands, details)), operands, publishes=False)
+        is_together = self.meet(Point(urgency, call, _key(operands, details)), operands, publishes=False)
         for storage in operands if is_together else ():
             self._note_change(storage.name)
         return is_together

@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 from anyshard.errors import ShardingError
+from anyshard.ranks.meetings import Point, Urgency
 from anyshard.tensors import whole
 from anyshard.tensors.mirrors import Follower, Mirror
 from anyshard.tensors.tensor import Cell, GlobalTensor, GlobalView, make, replaced, requires_grad, storage_behind
 from anyshard.versions.subclasses import as_plain_tensors, try_swapping, write_data
 
 UNSERVED = object()
+_LOADING = "Loading a sharded checkpoint"
 
 
 def alias(tensor: GlobalTensor, keeps_version: bool) -> torch.Tensor:
@@ -139,14 +141,16 @@ def become_plain(tensor: GlobalTensor) -> nn.Parameter:
 
 
 def _copy_from_disk(function: Any, tensor: Any, source: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Of a tensor that is not read yet, each rank reads only its part."""
+    """Of a tensor that is not read yet, each rank reads only its part. All must come, however late."""
     storage = storage_behind(tensor)
     if storage is None or not hasattr(type(source), "read_range") or source.shape != tensor.shape:
         return UNSERVED
+    storage.ledger.meet(Point(Urgency.REQUIRED, _LOADING), [storage])  # earlier writes may have differed by rank
+    if storage_behind(tensor) is None:
+        return UNSERVED
     part = source.read_range(storage.split.start, storage.split.stop)
     storage.announce_write()
-    if not storage.ledger.try_writing("copy_()", [storage], "from disk"):
-        return UNSERVED
+    storage.ledger.try_writing(_LOADING, [storage], None, Urgency.REQUIRED)
     storage.part.copy_(part)
     storage.ledger.publish()
     if (base := tensor._anyshard_view.base) is not None:
