@@ -110,9 +110,9 @@ TINY = {
 }
 
 
-def tiny(name, seed=0):
+def tiny(name):
     cls, config, _ = TINY[name]
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     return cls(type(config).from_dict(config.to_dict()))
 
 

@@ -50,11 +50,11 @@ def clip(model, most):
     return model.clip_grad_norm_(most) if TORCH >= (2, 0) else None  # before, torch's needs a GPU and returns nothing
 
 
-def same_as_stock(script, backend="auto", tolerance=1e-5):
+def same_as_stock(script, backend="auto"):
     with stock():
         expected = plain(script())
     fsdp1.install(backend)
-    assert_same(plain(script()), expected, tolerance, script.__name__)
+    assert_same(plain(script()), expected, 1e-5, script.__name__)
     fsdp1.uninstall()
 
 

@@ -75,11 +75,11 @@ def whole(model):
     return plain({key: value.full_tensor() if isinstance(value, DTensor) else value for key, value in state})
 
 
-def same_as_stock(script, backend="auto", tolerance=1e-5):
+def same_as_stock(script, backend="auto"):
     with stock():
         expected = plain(script())
     fsdp2.install(backend)
-    assert_same(plain(script()), expected, tolerance, script.__name__)
+    assert_same(plain(script()), expected, 1e-5, script.__name__)
     fsdp2.uninstall()
 
 

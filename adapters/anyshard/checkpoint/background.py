@@ -80,7 +80,7 @@ class Background:
             self._watched_process = os.getpid()
             # Writers and storage clients use thread pools, which this same hook closes, the latest first.
             threading._register_atexit(self._join)  # type: ignore[attr-defined]
-            ending.at_end(lambda *_: self._report())
+            ending.at_end(self._report)
 
     def _report(self) -> None:
         self._join()

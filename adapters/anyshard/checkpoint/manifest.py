@@ -21,6 +21,7 @@ VERSION = 2
 #: What version 2 added. A save without them is marked as version 1, so that earlier releases open it.
 _SINCE_VERSION_2 = ("versions", "metadata")
 MAX_BYTES = 1 << 30
+_MAX_JSON_BYTES = 100_000_000
 
 # What code that trusts a file's structure raises when the structure is another.
 _MALFORMED = (
@@ -84,10 +85,10 @@ def writing(path: Location) -> Iterator[None]:
         raise ShardingError(f"{str(path)!r} cannot be written: {error.strerror or error}.") from error
 
 
-def read_json(path: Location, limit: int = 100_000_000) -> Any:
+def read_json(path: Location) -> Any:
     with reading(path):
-        if path.stat().st_size > limit:
-            raise ValueError(f"it is over {limit:,} bytes")
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError(f"it is over {_MAX_JSON_BYTES:,} bytes")
         return json.loads(path.read_bytes())
 
 

@@ -156,7 +156,7 @@ class RollCall:
                 # One rank looks up who is missing. If that one dies meanwhile, the next takes over.
                 turn = int(max(time.monotonic() - deadline, 0) / _SECONDS_TO_NAME)
                 if store.add(f"{key}/naming/{turn}", 1) == 1:
-                    self._decide(key, _ABANDONED + self._name_missing(key, wait, advice))
+                    self._decide(key, _ABANDONED + self._name_missing(wait, advice))
             time.sleep(pause)
             pause = min(pause * 1.3, 0.05)
         if verdict.startswith(_FAILED):
@@ -195,7 +195,7 @@ class RollCall:
     def _decide(self, key: str, verdict: str) -> None:
         claim(self._store, f"{key}/verdict", verdict)
 
-    def _name_missing(self, key: str, wait: Wait, advice: str) -> str:
+    def _name_missing(self, wait: Wait, advice: str) -> str:
         missing = [
             rank
             for index, rank in enumerate(self.ranks)

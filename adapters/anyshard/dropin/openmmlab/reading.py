@@ -98,14 +98,14 @@ def _torch_load(source: Any, map_location: Any = None, **ignored: Any) -> Any:
     with tempfile.NamedTemporaryFile(suffix=".pth") as file:
         shutil.copyfileobj(source, file)
         file.flush()
-        return _load(Path(file.name), map_location, is_passing=True)
+        return _load(Path(file.name), map_location)
 
 
-def _load(path: Path, map_location: Any, is_passing: bool = False) -> Any:
+def _load(path: Path, map_location: Any) -> Any:
     path = path.resolve()  # latest.pth may move on while tensors are still unread
     tree = read_folder(path) if path.is_dir() else read_archive(path, settler=_KeepingVersions)
     device = map_location if isinstance(map_location, (str, torch.device)) and not _SHARDED_LOADS else "cpu"
-    is_lazy = bool(_SHARDED_LOADS) and path.is_dir() and not is_passing
+    is_lazy = bool(_SHARDED_LOADS) and path.is_dir()
 
     def fetch(stored: StoredTensor) -> torch.Tensor:
         return Unread.of(stored) if is_lazy and stored.numel > 1 else stored.whole().to(device)
