@@ -105,6 +105,11 @@ class Patches:
             self._undo.pop()()
 
 
+def either(is_ours: Callable[[Any], bool], ours: Function) -> Function:
+    """For `Patches.wrap`, on a method of a class of which only some objects are ours."""
+    return lambda stock, self, *args, **kwargs: (ours if is_ours(self) else stock)(self, *args, **kwargs)
+
+
 class Swaps:
     """Patches that are prepared once, for a `with` block that runs around every collective. It can be nested."""
 

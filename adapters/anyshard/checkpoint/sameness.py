@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from anyshard.checkpoint.contents import Contents, HeldTensor, StoredTensor
+from anyshard.checkpoint.contents import Contents, HeldTensor, StoredTensor, as_stored
 from anyshard.checkpoint.foreign.opening import counters_in
 from anyshard.checkpoint.manifest import reading
 from anyshard.checkpoint.memory import is_tensor
@@ -90,7 +90,7 @@ def _leaves(value: Any, where: str) -> Iterator[tuple[str, StoredTensor | None]]
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(item, f"{where}/{key}")
     elif isinstance(value, StoredTensor) or is_tensor(value):
-        tensor = value if isinstance(value, StoredTensor) else HeldTensor(value)
+        tensor = as_stored(value)
         yield f"{where} {tensor.dtype_name} {tensor.shape}", tensor
     elif isinstance(value, (str, bytes, int, float)):
         yield f"{where} {value!r}", None

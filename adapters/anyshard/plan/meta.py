@@ -23,11 +23,16 @@ def blank_for(parameter: nn.Parameter) -> nn.Parameter:
 
 
 @contextlib.contextmanager
-def replacing_parameters(replace: Callable[[nn.Parameter], nn.Parameter]) -> Iterator[None]:
-    """Each real parameter that a module registers in this block goes through `replace`."""
+def replacing_parameters(replace: Callable[[nn.Parameter], nn.Parameter], only_new: bool = False) -> Iterator[None]:
+    """Each real parameter that a module registers in this block goes through `replace`.
+
+    With `only_new`, one that takes another's place does not.
+    """
 
     def register(stock: Function, module: nn.Module, name: str, param: Any) -> None:
-        stock(module, name, replace(param) if type(param) is nn.Parameter and not param.is_meta else param)
+        if type(param) is nn.Parameter and not param.is_meta and (not only_new or module._parameters.get(name) is None):
+            param = replace(param)
+        stock(module, name, param)
 
     with Patches() as patches:
         patches.wrap(nn.Module, "register_parameter", register)

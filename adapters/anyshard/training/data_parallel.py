@@ -10,7 +10,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Mapping
-from typing import Any, Callable, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from anyshard.errors import ShardingError
-from anyshard.patching import Function, Patches
+from anyshard.patching import Function, Patches, either
 from anyshard.plan.build import is_ignored
 from anyshard.ranks.topology import Team
 from anyshard.state import ShardedState, find_param, parameters_of, sharded_states_among, sharded_states_in
@@ -184,18 +184,15 @@ def _set_state(stock: Function, wrapper: Any, state: dict[str, Any]) -> None:
     stock(wrapper, state)
 
 
-def _if_ours(ours: Function) -> Callable[..., Any]:
-    def either(stock: Function, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        return (ours if isinstance(vars(wrapper).get("reducer"), SyncingReducer) else stock)(wrapper, *args, **kwargs)
-
-    return either
+def _is_ours(wrapper: Any) -> bool:
+    return isinstance(vars(wrapper).get("reducer"), SyncingReducer)
 
 
 @functools.cache
 def serve_methods() -> None:
     """These would hand our reducer to C++. They are changed in torch's class, so that `type(model)` stays."""
     patches = Patches()
-    patches.wrap(DistributedDataParallel, "register_comm_hook", _if_ours(_register_comm_hook))
-    patches.wrap(DistributedDataParallel, "_register_builtin_comm_hook", _if_ours(_register_builtin_comm_hook))
-    patches.wrap(DistributedDataParallel, "join_hook", _if_ours(lambda wrapper, **_: _EvenInputs(wrapper)))
+    patches.wrap(DistributedDataParallel, "register_comm_hook", either(_is_ours, _register_comm_hook))
+    patches.wrap(DistributedDataParallel, "_register_builtin_comm_hook", either(_is_ours, _register_builtin_comm_hook))
+    patches.wrap(DistributedDataParallel, "join_hook", either(_is_ours, lambda wrapper, **_: _EvenInputs(wrapper)))
     patches.wrap(DistributedDataParallel, "__setstate__", _set_state)

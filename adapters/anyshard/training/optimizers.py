@@ -19,6 +19,10 @@ from anyshard.versions.groups import all_collectives_started
 from anyshard.versions.optim import fastest_flags
 
 
+def members_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def build_optimizer(sharded: ShardedState, cls: Any, groups: Iterable[Any] | None, options: dict[str, Any]) -> Any:
     by_name = {name: param.parameter for param in sharded.params for name in param.slot.names}
 
@@ -81,9 +85,7 @@ def refuse_by_name(cls: Any, split: list[str]) -> None:
 
 
 def check_optimizer(optimizer: Any) -> None:
-    if not any(
-        param and param.is_global for group in optimizer.param_groups for param in map(find_param, group["params"])
-    ):
+    if not any(param and param.is_global for param in map(find_param, members_of(optimizer))):
         _check_elementwise(optimizer)
         check_state(optimizer)
 

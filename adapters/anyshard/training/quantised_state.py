@@ -22,7 +22,7 @@ from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.state import ShardedParam, find_param
 from anyshard.tensors.tensor import GlobalTensor
-from anyshard.training.optimizers import arguments_of
+from anyshard.training.optimizers import arguments_of, members_of
 from anyshard.versions.optim import after_every_step, before_every_step, without_compiling
 from anyshard.versions.subclasses import is_dtensor
 from anyshard.versions.transforms import outside_compiler
@@ -83,7 +83,7 @@ def _after_step(optimizer: Any, *_: Any) -> None:
 
 
 def _first_split(optimizer: Any) -> ShardedParam | None:
-    params = (find_param(each) for group in optimizer.param_groups for each in group["params"])
+    params = map(find_param, members_of(optimizer))
     return next((param for param in params if param is not None and param.is_split), None)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from anyshard import nested
 from anyshard.config import ShardConfig
+from anyshard.patching import Function
 from anyshard.versions import transforms
 
-Function = Callable[..., Any]
 _Buffers = list[tuple[dict[str, Any], str, torch.Tensor]]
 
 

@@ -25,6 +25,7 @@ from anyshard.patching import Function, Patches
 from anyshard.ranks.channel import Channel
 from anyshard.state import WHOLE_STATE, ShardedParam, ShardedState
 from anyshard.training.local_state import OWN_LABELS, split_piece
+from anyshard.training.optimizers import members_of
 from anyshard.versions.optim import around_every_step
 
 _SECONDS_BETWEEN_REQUESTS = 0.02
@@ -66,7 +67,7 @@ class _Tracked:
         """By index. A parameter that is whole on each rank has none here."""
         if (optimizer := self.optimizer()) is None:
             return self.last_states
-        return [optimizer.state.get(each, {}) if split_piece(each) else {} for each in _members(optimizer)]
+        return [optimizer.state.get(each, {}) if split_piece(each) else {} for each in members_of(optimizer)]
 
     def is_at(self, changes: int) -> bool:
         return (not self.is_changing or self.has_closure) and self.changes == changes
@@ -169,13 +170,9 @@ def _patch_optimizers() -> None:
     around_every_step(_begin_step, _end_change)
 
 
-def _members(optimizer: Any) -> list[Any]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
-
-
 def _record_of(optimizer: Any) -> _Tracked | None:
     if optimizer not in _RECORDS:
-        params = list(filter(None, map(split_piece, _members(optimizer))))
+        params = list(filter(None, map(split_piece, members_of(optimizer))))
         watchdogs = {param.topology.watchdog for param in params}
         if len(watchdogs) != 1 or not all(param.owner in _MODELS for param in params):
             return None
@@ -210,7 +207,7 @@ def _on_host(state: dict[str, Any]) -> dict[str, Any]:
 
 def _state_dict(stock: Function, optimizer: Any) -> Any:
     saved = stock(optimizer)
-    params = {index: param for index, param in enumerate(map(split_piece, _members(optimizer))) if param}
+    params = {index: param for index, param in enumerate(map(split_piece, members_of(optimizer))) if param}
     if not params or not all(_MODELS.get(each.owner) and each.topology.everyone.rank == 0 for each in params.values()):
         return saved
     if (record := _RECORDS.get(optimizer)) is None:  # before the first step or load

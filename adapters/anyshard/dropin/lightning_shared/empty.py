@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,25 +11,21 @@ from torch import nn
 
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
-from anyshard.plan.meta import blank_for
+from anyshard.plan.meta import blank_for, replacing_parameters
 from anyshard.versions.subclasses import try_swapping
 
 _IS_EMPTY = "_anyshard_is_empty"
 
 
-@contextlib.contextmanager
-def building_empty() -> Iterator[None]:
+def building_empty() -> contextlib.AbstractContextManager[None]:
+    """A parameter that takes another's place keeps its values, since transformers loads in that way."""
     _fill_on_loading()
-    with Patches() as patches:
-        patches.wrap(nn.Module, "register_parameter", _register)
-        yield
+    return replacing_parameters(_empty_for, only_new=True)
 
 
-def _register(stock: Function, module: nn.Module, name: str, param: Any) -> None:
-    """One that takes another's place keeps its values, since transformers loads in that way."""
-    if type(param) is nn.Parameter and not param.is_meta and module._parameters.get(name) is None:
-        vars(param := blank_for(param))[_IS_EMPTY] = True
-    stock(module, name, param)
+def _empty_for(parameter: nn.Parameter) -> nn.Parameter:
+    vars(blank := blank_for(parameter))[_IS_EMPTY] = True
+    return blank
 
 
 def _load(stock: Function, module: nn.Module, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:

@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError, brief, did_you_mean
 from anyshard.state import Averages, ShardedState
@@ -36,7 +34,3 @@ def split_options(options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         )
     ShardConfig(**rest)
     return spelled.lower(), rest
-
-
-def members_of(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

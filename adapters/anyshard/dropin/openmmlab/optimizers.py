@@ -8,12 +8,11 @@ from typing import Any, Callable
 import torch
 
 from anyshard import guesses
-from anyshard.dropin.openmmlab.extras import members_of
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.dropin.openmmlab.unread import Unread
 from anyshard.errors import ShardingError
 from anyshard.state import ShardedParam, ShardedState, cut_state, find_param, sharded_states_among, whole_states
-from anyshard.training.optimizers import adopt
+from anyshard.training.optimizers import adopt, members_of
 
 _WEIGHTS_ONLY = "use load_from in place of resume."
 

@@ -21,11 +21,11 @@ from torch.distributed import fsdp
 from anyshard.checkpoint.torch_api.fsdp1 import form_for
 from anyshard.checkpoint.torch_api.optimizers import moved_to_cpu
 from anyshard.config import ShardConfig
-from anyshard.dropin.pytorch.installation import Installation, LikeItsBase, either, is_a_backends, split_keywords
+from anyshard.dropin.pytorch.installation import Installation, LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.errors import ShardingError
-from anyshard.patching import Function, Patches
+from anyshard.patching import Function, Patches, either
 from anyshard.plan.build import KEEPS_PRECISION
 from anyshard.plan.names import plain_name
 from anyshard.state import STAND_IN, Form, in_form, parameters_of, sharded_states_in

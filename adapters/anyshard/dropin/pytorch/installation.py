@@ -7,7 +7,7 @@ from typing import Any, Callable
 from anyshard.backends import registry
 from anyshard.backends.wrapping import FlatModule
 from anyshard.config import ShardConfig
-from anyshard.patching import Function, Patches
+from anyshard.patching import Patches
 from anyshard.training.other_wrappers import guard_other_wrappers
 
 
@@ -42,11 +42,6 @@ class LikeItsBase(type):
 def is_a_backends(module: object) -> bool:
     """Our backends wrap only this class, and need torch's real wrappers for it."""
     return isinstance(module, FlatModule)
-
-
-def either(is_ours: Callable[[Any], bool], ours: Function) -> Function:
-    """For `Patches.wrap`, on a method of a class of which only some objects are ours."""
-    return lambda stock, self, *args, **kwargs: (ours if is_ours(self) else stock)(self, *args, **kwargs)
 
 
 def split_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
