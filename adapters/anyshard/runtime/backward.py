@@ -36,7 +36,7 @@ from anyshard.versions.subclasses import as_plain_tensors, read_grad, write_grad
 # Uses handles on behalf of the graph that `create_graph=True` builds, which has none of our hooks.
 _SECOND_ORDER = object()
 _NO_GRAPH = (
-    "A sharded .grad has no graph, so backward(create_graph=True) would lose it. Wrap the model with anyshard.shard(), "
+    "A sharded .grad has no graph, so backward(create_graph=True) would lose it. On a model from anyshard.shard(), "
     "use torch.autograd.grad(loss, parameters, create_graph=True), and assign the results to .grad."
 )
 
@@ -83,7 +83,7 @@ class Backward:
                     torch.Tensor.register_hook(tensor.requires_grad_(), hook)  # type: ignore[no-untyped-call]
                 tensor.requires_grad_(param.trainable)
 
-    def link(self, call: Call, node: Any, is_inner: bool = False) -> None:
+    def link(self, call: Call, node: Any, is_inner: bool) -> None:
         call.is_in_graph = True
         before_node(node, lambda gradients: self._begin(call, is_inner))
 
@@ -173,7 +173,7 @@ class Backward:
                 self._collectives.handle_of[param].add_pending(param, gradient)
                 self._has_pending = True
 
-    def complete_gradients(self, averages: bool = False) -> None:
+    def complete_gradients(self, averages: bool) -> None:
         """Deal with what `no_sync` has left, so that whoever reads a gradient gets all of it."""
         if not self._has_pending and self._finisher is None:
             return

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
+from anyshard.patching import Function
 from anyshard.runtime.unit import Unit
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.transforms import frame_switch, skip_frame
-
-Function = Callable[..., Any]
 
 
 class _Paused(threading.local):

@@ -56,6 +56,7 @@ class Handle:
         self._edits: Edits | GlobalEdits = self._edits_class((), (), False)
         ends = [slot.offset for slot in self.layout.slots[1:]] + [self.layout.length]
         self._gaps = [end - slot.offset - slot.numel for slot, end in zip(self.layout.slots, ends)]
+        self._lengths, self._places = _cut_into_pieces(self.params, self.layout.range_length)
 
     @property
     def is_trainable(self) -> bool:
@@ -155,7 +156,7 @@ class Handle:
                 gap += param.slot.numel
             else:
                 self.used.add(param)
-                parts.append((gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1))
+                parts.append((gradient.to_dense() if gradient.is_sparse else gradient).flatten())
             if gap:
                 parts.append(zero.expand(gap))
         if len(parts) == 1 and (buffer is None or not buffer.is_cuda):  # on a GPU it must lie in the buffer's pool
@@ -191,9 +192,25 @@ class Handle:
         return self.holder.reduce_and_keep(gradients) if self.is_resident else self.holder.reduce(gradients)
 
     def deliver(self, reduced: torch.Tensor, receivers: Sequence[ShardedParam]) -> None:
+        pieces = reduced.unsafe_split_with_sizes(self._lengths)  # they are no views, so each counts its own edits
         for param in receivers:
-            gradient, earlier = param.part_of(reduced), read_grad(param.local)
+            gradient, earlier = pieces[self._places[param]], read_grad(param.local)
+            if not (param.is_global and param.is_split):
+                gradient = param.shaped(gradient).data
             if earlier is None:
-                write_grad(param.local, gradient.data)
+                write_grad(param.local, gradient)
             else:
                 earlier.add_(gradient)
+
+
+def _cut_into_pieces(params: Sequence[ShardedParam], length: int) -> tuple[list[int], dict[ShardedParam, int]]:
+    """The lengths of a flat shard's parameters and padding, and each parameter's place among them."""
+    lengths, places, end = [], {}, 0
+    for param in params:
+        if param.stop > param.start and param.start_in_flat_shard > end:
+            lengths.append(param.start_in_flat_shard - end)
+            end = param.start_in_flat_shard
+        places[param] = len(lengths)
+        lengths.append(param.stop - param.start)
+        end += lengths[-1]
+    return [*lengths, length - end], places

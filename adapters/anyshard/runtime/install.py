@@ -11,6 +11,7 @@ from typing import Any, Callable
 from torch import nn
 
 from anyshard import guesses
+from anyshard.patching import Function
 from anyshard.plan.build import find_methods
 from anyshard.plan.units import has_forward
 from anyshard.runtime import compiling
@@ -19,7 +20,6 @@ from anyshard.runtime.forward import Runtime
 from anyshard.runtime.unit import Unit
 from anyshard.versions.transforms import is_compiled, skip_frame
 
-Function = Callable[..., Any]
 #: Given a unit and its forward, returns what to run in place of that.
 Transform = Callable[[nn.Module, Function], Function]
 

@@ -34,12 +34,11 @@ from anyshard.state.sharded import (
     sharded_states_in,
 )
 from anyshard.state.skeleton import skeleton_of
-from anyshard.state.summon import Summoned
 from anyshard.versions.subclasses import read_grad
 
 __all__ = [
     "LISTENERS", "STAMP", "STAND_IN", "WHOLE_STATE", "Averages", "Form", "Loan", "LocalParameter", "Prepared",
-    "ShardedParam", "ShardedState", "Summoned",
+    "ShardedParam", "ShardedState",
     "as_global", "broadcast_buffers", "cut_state", "find_param", "gather_states", "in_form", "is_blank",
     "local_state_dict", "make_state_global", "mark_blank", "outline_states", "param_of", "parameters_of",
     "part_of_state", "read_grad", "release", "shard_what_waits", "sharded_state_of", "sharded_states_among",

@@ -43,7 +43,7 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
 
     @grad.setter
     def grad(self, gradient: torch.Tensor | None) -> None:
-        self._weight.set_gradient(gradient)
+        self._anyshard_view.weight.set_gradient(gradient)  # type: ignore[union-attr]
 
     @grad.deleter
     def grad(self) -> None:
@@ -148,7 +148,7 @@ class GlobalWeight:
 
     def gradient(self) -> torch.Tensor | None:
         param, storage = self._param, self._gradient_storage
-        if self._is_in_hook or (read_grad(param.unsharded) is not None and is_backward_running()):
+        if self._is_in_hook or (is_backward_running() and read_grad(param.unsharded) is not None):
             return read_grad(param.unsharded)  # type: ignore[no-any-return]
         self._sharded.scheduler.finish_gradients()
         if self._ledger is None:

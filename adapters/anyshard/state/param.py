@@ -64,8 +64,8 @@ class ShardedParam:
         self.start, self.stop = layout.span(slot, rank)
         self.is_split, self.is_global = layout.shard_size > 1, False
         first = slot.offset - (rank % layout.shard_size) * layout.range_length
-        self._in_flat_shard = slice(max(first + self.start, 0), max(first + self.stop, 0))
-        self._home = flat_shard[self._in_flat_shard].data
+        self.start_in_flat_shard = max(first + self.start, 0)
+        self._home = flat_shard[self.start_in_flat_shard : max(first + self.stop, 0)].data
         #: Those elements. They lie in the flat shard, unless `local.data = ...` has pointed elsewhere.
         self.shard = self._home
         self._lent: list[weakref.ref[torch.Tensor]] = []
@@ -81,7 +81,6 @@ class ShardedParam:
         self.before_edits: torch.Tensor | None = None
         self.unsharded_aliases: list[weakref.ref[torch.Tensor]] = []
         self._local_version = self.local._version
-        self._strided = (self.local.shape, self.local.stride())
 
     @property
     def is_first_copy(self) -> bool:
@@ -114,10 +113,6 @@ class ShardedParam:
                 topology.shard.broadcast(whole[start:stop], rank, topology.device)
             return whole.view(self.shape)
 
-    def part_of(self, flat_shard: torch.Tensor) -> torch.Tensor:
-        """The local parameter's place in a contiguous tensor that is laid out as the flat shard."""
-        return flat_shard.as_strided(*self._strided, flat_shard.storage_offset() + self._in_flat_shard.start)
-
     def stand_in(self, data: torch.Tensor) -> nn.Parameter:
         """A plain parameter that carries the user's attributes, and leads back here."""
         parameter = nn.Parameter(data, self.local.requires_grad)
@@ -128,7 +123,7 @@ class ShardedParam:
         """The user's object is about to become global, so the shard needs a parameter of its own."""
         self.is_global = True
         self.local = nn.Parameter(self.shaped(self.shard).data, self.parameter.requires_grad)
-        self._local_version, self._strided = self.local._version, (self.local.shape, self.local.stride())
+        self._local_version = self.local._version
 
     def with_prefix(self, prefix: str) -> ShardedParam:
         """The same memory under the names that it has in a container, for checkpoints."""

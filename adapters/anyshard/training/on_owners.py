@@ -18,6 +18,7 @@ from anyshard import nested
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Topology
 from anyshard.state import ShardedParam, as_global, read_grad, split_entries
+from anyshard.training.optimizers import members_of
 from anyshard.training.stand_ins import standing_in
 
 #: Of the weights that a rank owns at one time.
@@ -38,7 +39,7 @@ class _Outcome(NamedTuple):
 def step_on_owners(optimizer: Any, step: Any, params: Mapping[Any, ShardedParam]) -> None:
     """On all ranks, within `together`. The state must be split as the parameters are."""
     split = [param for param in params.values() if param.is_split and _may_change(param.local)]
-    members = [each for group in optimizer.param_groups for each in group["params"]]
+    members = members_of(optimizer)
     wholes = {each: params[each].local if each in params else each for each in members}
     others = {each: whole for each, whole in wholes.items() if each not in params or not params[each].is_split}
     for each in (each for each in members if each.grad is not None):

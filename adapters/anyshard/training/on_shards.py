@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import types
 from typing import Any
 
@@ -14,10 +15,11 @@ import torch
 
 from anyshard.errors import ShardingError
 from anyshard.patching import Patches
-from anyshard.state import ShardedParam, as_global, find_param, sharded_states_among
+from anyshard.state import ShardedParam, as_global, find_param
 from anyshard.tensors.recipes import digest, spell
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
 from anyshard.training.on_owners import step_on_owners
+from anyshard.training.optimizers import members_of
 from anyshard.training.stand_ins import standing_in
 from anyshard.versions.optim import empty_ones_first
 from anyshard.versions.subclasses import means_missing_memory
@@ -35,8 +37,19 @@ def patch_optimizers() -> None:
             if "step" in vars(cls):
                 patches.set(cls, "step", _stepping(cls.step, way))
     patches.wrap(torch.optim.Optimizer, "load_state_dict", _load_state_dict)
+    sets_to_none = inspect.signature(torch.optim.Optimizer.zero_grad).parameters["set_to_none"].default
+    patches.wrap(torch.optim.Optimizer, "zero_grad", outside_compiler(functools.partial(_zero_grad, sets_to_none)))
     if add_hooks := getattr(torch.optim.Optimizer, "profile_hook_step", None):  # it wraps each class's `step`, once
         patches.set(torch.optim.Optimizer, "profile_hook_step", staticmethod(lambda step: add_hooks(_explaining(step))))
+
+
+def _zero_grad(by_default: bool, stock: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """torch first reads each `.grad`, for which a global tensor would be made only to be dropped."""
+    if args[0] if args else kwargs.get("set_to_none", by_default):
+        for member in members_of(optimizer):
+            if isinstance(member, GlobalTensor):
+                member.grad = None
+    stock(optimizer, *args, **kwargs)
 
 
 def declare_per_tensor(optimizer: Any) -> None:
@@ -49,7 +62,7 @@ def _explaining(step: Any) -> Any:
         try:
             return step(optimizer, *args, **kwargs)
         except RuntimeError as error:
-            params = (find_param(each) for group in optimizer.param_groups for each in group["params"])
+            params = map(find_param, members_of(optimizer))
             if not means_missing_memory(error) or (param := next(filter(None, params), None)) is None:
                 raise
             raise ShardingError(
@@ -69,7 +82,7 @@ def _stepping(stock: Any, way: Any) -> Any:
 
     @functools.wraps(inner)
     def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        members = [find_param(each) for group in optimizer.param_groups for each in group["params"]]
+        members = map(find_param, members_of(optimizer))
         if not any(param and param.is_global for param in members) or optimizer.defaults.get("differentiable"):
             return inner(optimizer, *args, **kwargs)
         closure = args[0] if args else kwargs.pop("closure", None)
@@ -87,18 +100,18 @@ def _stepping(stock: Any, way: Any) -> Any:
 
 @outside_compiler
 def _step(optimizer: Any, step: Any, way: Any) -> None:
-    members = [each for group in optimizer.param_groups for each in group["params"]]
+    members = members_of(optimizer)
     params = {
         each: param for each in members if (param := find_param(each)) and param.is_global and each is param.parameter
     }
-    states = sharded_states_among(params)
+    states: list[Any] = list(dict.fromkeys([param.owner for param in params.values()]))
     for sharded in states:
         sharded.refuse_while_summoned("An optimizer")
         sharded.finish_gradients()
         sharded.scheduler.before_edit(None)
     ledgers = {sharded.ledger for sharded in states} - {None}
     teams = {sharded.topology.shard.id for sharded in states} if way is step_on_owners else ()
-    has_copies = any(isinstance(each, GlobalTensor) for each in members if each not in params)
+    has_copies = len(params) < len(members) and any(isinstance(m, GlobalTensor) for m in members if m not in params)
     if len(ledgers) > 1 or len(teams) > 1 or has_copies:
         step()
     elif not ledgers:
@@ -117,17 +130,25 @@ def _step(optimizer: Any, step: Any, way: Any) -> None:
 
 
 def _step_on_shards(optimizer: Any, step: Any, params: dict[Any, ShardedParam]) -> None:
-    state, local_of = optimizer.state, {id(parameter): param.local for parameter, param in params.items()}
-    given = {id(key): _parts(entries) for key, entries in state.items() if id(key) in local_of}
+    state, param_of = optimizer.state, {id(parameter): param for parameter, param in params.items()}
     shown: Any = collections.defaultdict(dict)
+    given = {}
     for key, entries in state.items():
-        shown[local_of.get(id(key), key)] = dict(given[id(key)]) if id(key) in given else entries
+        if (param := param_of.get(id(key))) is None:
+            shown[key] = entries
+        else:
+            given[param] = _parts(entries)
+            shown[param.local] = given[param].copy()
+
+    def replace(members: list[Any]) -> dict[int, Any]:
+        return empty_ones_first([param_of[id(each)].local if id(each) in param_of else each for each in members])
+
     try:
-        with standing_in(optimizer, shown, lambda members: empty_ones_first([local_of.get(id(p), p) for p in members])):
+        with standing_in(optimizer, shown, replace):
             step()
     finally:
         for parameter, param in params.items():
-            before = given.get(id(parameter), {})
+            before = given.get(param, {})
             for name, value in shown.pop(param.local, before).items():
                 if name not in before or value is not before[name]:
                     is_part = param.is_split and name != "step" and isinstance(value, torch.Tensor) and value.dim() == 1
@@ -167,7 +188,7 @@ def _split_like(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 def _load_state_dict(stock: Any, optimizer: Any, state_dict: Any) -> Any:
     """torch would first move all of the state to the GPU, whole."""
     labels = [label for group in state_dict.get("param_groups", ()) for label in group["params"]]
-    members, states = (each for group in optimizer.param_groups for each in group["params"]), {}
+    members, states = members_of(optimizer), {}
     for label, parameter in zip(labels, members):
         if storage_behind(parameter) is not None and isinstance(state := state_dict["state"].get(label), dict):
             wholes = (k for k, v in state.items() if type(v) is torch.Tensor and v.shape == parameter.shape)
