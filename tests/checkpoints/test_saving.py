@@ -275,3 +275,16 @@ def test_format_version_2_still_opens():
     contents = open_checkpoint(DATA / "version2", Hints())
     assert_same_tensors(in_memory(contents.tensors), Sample("fairscale_flat_w3").weights)
     assert contents.metadata == {"licence": "MIT"} and contents.versions["blocks.0.up"] == {"version": 1}
+
+
+def test_a_manifest_that_could_not_be_loaded_is_not_written(tmp_path):
+    def save_twice():
+        model, optimizer = filled(1.0)
+        model.save(tmp_path, optimizer, extra=1.0)
+        writer.MAX_BYTES = 100
+        refill(model, optimizer, 2.0)
+        with pytest.raises(ShardingError, match="could not be loaded"):
+            model.save(tmp_path, optimizer, extra=2.0)
+
+    run_on_ranks(2, save_twice)
+    assert value_in(tmp_path) == 1

@@ -92,7 +92,8 @@ def _add_model(share: writer.Share, sharded: ShardedState, trained_only: bool) -
             omitted += aliases
             continue
         names.update(dict.fromkeys(aliases, name))
-        if param.is_first_copy:
+        # The first rank lists all. With many ranks, each other one has few of them.
+        if param.is_first_copy and (param.shard.numel() or sharded.topology.everyone.rank == 0):
             share.index["tensors"][name] = share.add_range(name, param.shape, param.start, param.shard)
     if sharded.topology.everyone.rank == 0:
         first_names: dict[int, str] = {}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from anyshard.checkpoint import values
 from anyshard.checkpoint.contents import HeldTensor, StoredTensor
-from anyshard.checkpoint.manifest import MANIFEST, OUR_FILE, read_manifest, seal
+from anyshard.checkpoint.manifest import MANIFEST, MAX_BYTES, OUR_FILE, read_manifest, seal
 from anyshard.checkpoint.sink import write_file
 from anyshard.checkpoint.storage import Location, names_in
 from anyshard.checkpoint.tensorfile import write_tensors
@@ -98,14 +98,19 @@ def commit(folder: Location, save_id: str, ranks: int) -> None:
                 f"Rank 0 cannot see what rank {rank} wrote in {str(folder)!r}. Save to a folder that all ranks share."
             ) from None
     _check_whole(joined)
+    if len(manifest := seal(joined).encode()) > MAX_BYTES:
+        raise ShardingError(
+            f"The manifest of {ranks} ranks would take more than {MAX_BYTES:,} bytes, and could not be loaded. Shard "
+            "over fewer ranks, with strategy='hybrid', and keep long lists out of extra."
+        )
     if isinstance(folder, Path):
         draft = folder / f"anyshard-{save_id}-manifest.json"
-        write_file(draft, seal(joined).encode())
+        write_file(draft, manifest)
         flush_names(folder)
         draft.replace(folder / MANIFEST)
         flush_names(folder)
     else:
-        write_file(folder / MANIFEST, seal(joined).encode())
+        write_file(folder / MANIFEST, manifest)
     clear_debris(folder)
 
 
