@@ -1,7 +1,7 @@
 """How anyshard's own costs grow with the ranks: `python -m benchmarks.scale`. It needs Linux.
 
-Real ranks count their store traffic, sockets and threads. Larger jobs are simulated: one rank runs on torch's fake
-process group, whose collectives move nothing, and the other ranks are taken to agree at every roll call and meeting.
+Real ranks count their store traffic, sockets and threads. Larger jobs are simulated: one rank runs Llama 70B on fake
+tensors and torch's fake process group, and the other ranks are taken to agree at every roll call and meeting.
 """
 
 from __future__ import annotations
@@ -26,12 +26,16 @@ from torch import nn
 
 import anyshard
 import anyshard.model
+from anyshard.checkpoint import tensorfile, writer
+from anyshard.checkpoint.contents import HeldTensor
+from anyshard.checkpoint.manifest import MANIFEST, read_manifest
+from anyshard.plan.build import make_plan
 from anyshard.ranks import ballot, channel, meetings, rollcall, topology
 from anyshard.versions import cpu, fsdp2, groups
+from benchmarks.fake_tensors import FakeTensors
 
-#: Llama 70B has these 80 layers and 723 tensors, each side 64 times as long.
-LLAMA = {
-    **{"hidden_size": 128, "intermediate_size": 448, "vocab_size": 2004, "num_hidden_layers": 80},
+LLAMA_70B = {
+    **{"hidden_size": 8192, "intermediate_size": 28672, "vocab_size": 128256, "num_hidden_layers": 80},
     **{"num_attention_heads": 64, "num_key_value_heads": 8, "use_cache": False},
 }
 _FORK = multiprocessing.get_context("fork")
@@ -101,12 +105,41 @@ def simulated_rank(ranks: int, folder: str, results: Any) -> None:
     vars(cpu._DIST).update({name: lambda *args, **kwargs: None for name in vars(cpu._DIST) if name != "_module"})
     fsdp2.gather_in_place = lambda *args: False
     ballot.Ballot.maxima = lambda self, values: list(values)
-    module, tokens = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA)), torch.zeros(1, 8).long()
-    torch.set_flush_denormal(True)  # the fake collectives leave stray values
-    seconds, started = {}, time.process_time()
-    for phase in phases(module, lambda model: model(tokens).logits.sum(), folder, units=["LlamaDecoderLayer"]):
-        seconds[phase], started = time.process_time() - started, time.process_time()
+    tensorfile.stream = lambda tensors: ()  # a file gets its header, and none of the tensors' bytes
+    module, tokens, seconds = _llama().to_empty(device="cpu"), torch.zeros(1, 8).long(), {}
+    with FakeTensors() as fake:
+        started = time.process_time()
+        for phase in phases(module, lambda model: model(tokens).logits.sum(), folder, units=["LlamaDecoderLayer"]):
+            now = time.process_time() - fake.seconds
+            seconds[phase], started = now - started, now
     results.put(seconds)
+    time.sleep(600)
+
+
+def _llama() -> nn.Module:
+    with torch.device("meta"):
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA_70B))
+
+
+def first_rank(ranks: int, folder: str, results: Any) -> None:
+    """It alone joins what all have written, here for the weights and Adam's two values. Every rank reads the result."""
+    plan = make_plan(_llama(), anyshard.ShardConfig(units=["LlamaDecoderLayer"]), "fsdp2", ranks, ranks, ())
+    slots, save_id = [(layout, slot) for layout in plan.buckets() for slot in layout.slots], writer.new_save_id()
+    tensorfile.stream = lambda tensors: ()
+    for rank in range(ranks):
+        share = writer.Share(save_id, rank)
+        for layout, slot in slots:
+            start, stop = layout.span(slot, rank)
+            for name in (f"{slot.name}/{kind}" for kind in range(3) if stop > start):
+                part = HeldTensor(torch.empty(stop - start, device="meta"))
+                share.index["tensors"][name] = share.add_range(name, slot.shape, start, part)
+        share.write(Path(folder))
+    started = time.process_time()
+    writer.commit(Path(folder), save_id, ranks)
+    joined = time.process_time()
+    read_manifest(Path(folder))
+    size = Path(folder, MANIFEST).stat().st_size / 2**20
+    results.put({"join": joined - started, "read": time.process_time() - joined, "MiB": size})
     time.sleep(600)
 
 
@@ -143,6 +176,8 @@ def main() -> None:
         runs = [run(simulated_rank, [(ranks,)])[0] for _ in range(args.repeats)]
         medians = {phase: round(statistics.median(each[phase] for each in runs), 2) for phase in runs[0]}
         print(f"{ranks} simulated ranks, CPU seconds of one:", medians, flush=True)
+        manifest = run(first_rank, [(ranks,)])[0]
+        print("  its manifest:", {key: round(value, 2) for key, value in manifest.items()}, flush=True)
 
 
 if __name__ == "__main__":
