@@ -53,6 +53,8 @@ class Job:
     bf16: bool = False
     stored_dtype: torch.dtype = torch.float32
     lora: bool = False
+    #: As after earlier training, the adapters change the result from the start.
+    is_tuned: bool = False
     syncs_each_batch: bool = False
     gives_reference: bool = True
     #: The version of FSDP that the script is configured for, and the form of its checkpoints.
@@ -84,6 +86,7 @@ class Job:
     def load(self, source, is_trained=True):
         def prepare(base):
             lora = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+            lora.init_lora_weights = not self.is_tuned
             return seeded(lambda: peft.get_peft_model(base, lora)) if self.lora and is_trained else base
 
         if self.way == "from_pretrained":

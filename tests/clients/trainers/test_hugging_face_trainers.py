@@ -87,7 +87,7 @@ def test_lora(run, script):
     assert_as_stock(run, Job(script, "from_pretrained", "fsdp2", lora=True))
 
 
-@pytest.mark.parametrize(("way", "lora"), [("run", True), ("from_pretrained", False)])
+@pytest.mark.parametrize(("way", "lora"), [("run", True), ("from_pretrained", False), ("from_pretrained", True)])
 def test_dpo_makes_its_own_reference(run, way, lora):
     assert_as_stock(run, Job("DPOTrainer", way, "fsdp1", lora=lora, gives_reference=False))
 
@@ -244,8 +244,9 @@ def refusals(source, output):
         accelerate.Accelerator(cpu=not on_gpu()).prepare(local)
     with pytest.raises(ShardingError, match=r"Return its `\.module`"):
         transformers.Trainer(None, arguments, model_init=lambda: from_pretrained(source, parameters="global"))
+    tuned = Job("DPOTrainer", "from_pretrained", "fsdp2", lora=True, is_tuned=True, gives_reference=False)
     with pytest.raises(ShardingError, match="prepare"):  # it would add an adapter for its reference
-        jobs.with_dpo(Job("DPOTrainer", "from_pretrained", "fsdp2", lora=True, gives_reference=False), source, output)
+        jobs.with_dpo(tuned, source, output)
     with pytest.raises(ShardingError, match="prepare"):
         texts, lora = jobs.datasets.Dataset.from_dict({"text": jobs.sentences(2)}), jobs.peft.LoraConfig()
         settings = jobs.SFTConfig(**Job("").arguments(output))
