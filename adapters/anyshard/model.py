@@ -266,7 +266,11 @@ class ShardedModel(nn.Module):
         self._runtime.reshard_idle(even_budgeted=True)
 
     def state_dict(self, *args: Any, rank0_only: bool = False, **kwargs: Any) -> Any:
-        """The plain model's state dict, on the CPU. Call it on all ranks; with `rank0_only` the others get {}."""
+        """The plain model's state dict. With `rank0_only` the other ranks get {}.
+
+        Global parameters give global tensors, and one rank may ask alone. Local ones give copies on the CPU, and all
+        ranks must ask.
+        """
         return self._state_dicts.state_dict(rank0_only, *args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | None, strict: bool = True, assign: bool = False) -> Any:

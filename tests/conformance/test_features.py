@@ -258,6 +258,16 @@ def case_compile(backend):
     return bool(graphs)
 
 
+def case_parameters(backend):
+    model = trained(backend=backend, parameters="global", steps=2)
+    return [each.shape for each in model.parameters()] == [each.shape for each in two_blocks().parameters()]
+
+
+def case_memory_budget(backend):
+    options = {"backend": backend, "parameters": "global"}
+    return kept_after_forward(memory_budget="1GiB", **options) > kept_after_forward(**options)
+
+
 def recomputes(backend, kind):
     runs = []
 

@@ -35,6 +35,8 @@ def whole_run(path, **options):
 @pytest.mark.core
 @pytest.mark.unforked
 @pytest.mark.parametrize("parameters", ["local", "global"])
-def test_a_correct_run_has_no_warning(sharding_backend, parameters, tmp_path, capfd):
+def test_a_correct_run_has_no_warning(sharding_backend, parameters, tmp_path, capfd, request):
+    if sharding_backend == "fairscale" and torch.__version__.startswith("2.0.0"):
+        request.applymarker(pytest.mark.xfail(reason="torch 2.0.0 warns at each of fairscale's uses of TypedStorage"))
     assert run_on_ranks(2, whole_run, tmp_path / "run", backend=sharding_backend, parameters=parameters) == [[], []]
     assert "Warning" not in capfd.readouterr().err

@@ -61,7 +61,7 @@ class Ddp(Backend):
     shards = False
     support = {  # noqa: RUF012
         **dict.fromkeys(("none", "process_group"), NATIVE),
-        **dict.fromkeys(("prefetch", "limit_all_gathers", "reshard_root"), _NOTHING_TO_GATHER),
+        **dict.fromkeys(("prefetch", "limit_all_gathers", "reshard_root", "memory_budget"), _NOTHING_TO_GATHER),
         **dict.fromkeys(("full", "grad_op"), Support(Level.IGNORED, "ddp keeps the whole model on every rank")),
         "hybrid": Support(Level.REFUSED, "ddp shards nothing"),
         "offload": Support(Level.REFUSED, "ddp keeps weights and gradients on the device"),

@@ -24,7 +24,7 @@ def _is_set(option: str) -> Callable[[ShardConfig], bool]:
 _OPTIONS = (
     *("param_dtype", "reduce_dtype", "buffer_dtype", "cast_inputs", "frozen", "exclude", "roots", "methods"),
     *("find_unused_parameters", "init", "offload", "prefetch", "limit_all_gathers", "reshard_root"),
-    *("process_group", "mesh", "compile"),
+    *("process_group", "mesh", "compile", "parameters", "memory_budget"),
 )
 #: Each feature, with the test of whether a config asks for it.
 FEATURES: dict[str, Callable[[ShardConfig], bool]] = {
