@@ -20,8 +20,10 @@ if _gpus := _early.parse_known_args()[0].simulated_gpus:
 import torch  # noqa: E402
 
 pytest.register_assert_rewrite("parity")
-from parity import BACKENDS, SHARDING_BACKENDS  # noqa: E402
+from parity import BACKENDS, SHARDING_BACKENDS, TORCH  # noqa: E402
 from ranks import on_gpu, run_in_fork  # noqa: E402
+
+QUICK_CASES = 3
 
 # Imported before any fork, or every rank of every test would spend seconds on them.
 for name in ("anyshard.model", "fairscale.nn", "torch.distributed.fsdp"):
@@ -39,7 +41,7 @@ torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()  # unlike Ada
 def pytest_addoption(parser):
     parser.addoption("--device", choices=("cpu", "cuda"), help="where the ranks train; cpu unless GPUs are simulated")
     parser.addoption("--simulated-gpus", type=int, metavar="N", help="simulate N GPUs, and fail on any fault they see")
-    parser.addoption("--one-backend", action="store_true", help="run each case outside the core on one backend only")
+    parser.addoption("--quick", action="store_true", help="run every test, but on one backend and in few of its cases")
 
 
 def pytest_configure(config):
@@ -62,21 +64,36 @@ def pytest_collection_modifyitems(config, items):
     available = {"gpu": on_gpu(), "simulated": on_gpu() and simulator.is_active()}
     lacking = {marker for marker, is_available in available.items() if not is_available}
     unfit = {item for item in items if any(map(item.get_closest_marker, lacking))}
-    if config.getoption("--one-backend"):
-        unfit |= _on_further_backends([item for item in items if not item.get_closest_marker("core")])
+    if config.getoption("--quick"):
+        unfit |= _on_further_backends([item for item in items if item not in unfit])
+        unfit |= _further_cases([item for item in items if item not in unfit])
     config.hook.pytest_deselected(items=list(unfit))
     items[:] = [item for item in items if item not in unfit]
 
 
+def _backend_of(item):
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    return given.get("backend", given.get("sharding_backend"))
+
+
 def _on_further_backends(items):
-    """The sharding backends take turns from case to case. ddp goes another way, so its cases all stay."""
+    """The sharding backends take turns from case to case, and from release to release. ddp goes another way."""
     cases = collections.defaultdict(list)
     for item in items:
-        given = getattr(getattr(item, "callspec", None), "params", {})
-        for backend in (given[name] for name in ("backend", "sharding_backend") if name in given):
-            if backend in SHARDING_BACKENDS:
-                cases[item.path, item.name.replace(backend, "")].append(item)
-    return {item for turn, case in enumerate(cases.values()) for item in case if item is not case[turn % len(case)]}
+        if _backend_of(item) in SHARDING_BACKENDS:
+            cases[item.path, item.name.replace(_backend_of(item), "")].append(item)
+    turns = enumerate(cases.values(), TORCH[1] // 2)
+    return {item for turn, case in turns for item in case if item is not case[turn % len(case)]}
+
+
+def _further_cases(items):
+    """Outside the core, a test that starts ranks keeps a few of its cases, evenly spaced."""
+    tests = collections.defaultdict(list)
+    for item in items:
+        if (_backend_of(item) or item.get_closest_marker("unforked")) and not item.get_closest_marker("core"):
+            tests[item.path, item.originalname].append(item)
+    kept = {cases[len(cases) * turn // QUICK_CASES] for cases in tests.values() for turn in range(QUICK_CASES)}
+    return {item for cases in tests.values() for item in cases} - kept
 
 
 def pytest_pyfunc_call(pyfuncitem):
