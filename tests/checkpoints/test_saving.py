@@ -288,3 +288,17 @@ def test_a_manifest_that_could_not_be_loaded_is_not_written(tmp_path):
 
     run_on_ranks(2, save_twice)
     assert value_in(tmp_path) == 1
+
+
+@pytest.mark.parametrize("lost", range(3))
+def test_all_ranks_hear_of_a_file_that_one_finds_missing(lost, tmp_path):
+    def save_and_load():
+        model, optimizer = filled(1.0)
+        model.save(tmp_path, optimizer)
+        if rank() == 0:
+            next(tmp_path.glob(f"*rank{lost}.safetensors")).unlink()
+        from_all(None)
+        with pytest.raises(ShardingError, match=f"rank{lost}.safetensors' is missing"):
+            model.load(tmp_path, optimizer)
+
+    run_on_ranks(3, save_and_load)

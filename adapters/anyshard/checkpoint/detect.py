@@ -45,7 +45,7 @@ def _survey(path: Location, hints: Hints) -> Contents:
                 "file was not copied. Use another checkpoint. If the folder has an older one in another format, name "
                 "its file."
             )
-    return _with_models_names(read_native(target.folder), hints)
+    return _with_models_names(read_native(target.folder, hints.turn), hints)
 
 
 def _with_models_names(contents: Contents, hints: Hints) -> Contents:

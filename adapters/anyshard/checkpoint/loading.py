@@ -40,7 +40,8 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, 
         path, optimizers = as_location(source), by_key(optimizer)
         groups = {key: group_names(sharded, each) for key, each in optimizers.items()}
         units = [unit.name for unit in sharded.plan.units if unit.name]
-        hints = Hints(lambda: skeleton_of(sharded.root), units, groups, weights_only=not optimizers)
+        turn = roll_call.rank, len(roll_call.ranks)
+        hints = Hints(lambda: skeleton_of(sharded.root), units, groups, weights_only=not optimizers, turn=turn)
         contents = with_names_of(sharded.root, open_checkpoint(path, hints))
     identity = require_same_save(roll_call, _CALL, contents, path)
     with roll_call.together(_CALL):

@@ -96,10 +96,15 @@ def missing(path: Readable) -> ShardingError:
     return ShardingError(f"{str(path)!r} is missing. Copy all of the checkpoint's files into one folder.")
 
 
-def inside(folder: Location, name: str) -> Location:
-    """The file that a manifest or an index names. It must lie in the same folder."""
+def beside(folder: Location, name: str) -> Location:
+    """The path that a manifest or an index names. It must lie in the same folder."""
     if name in ("", "..") or PurePath(name).name != name:
         raise ValueError(f"it names {name!r}, which is not a file in its own folder")
-    if not (folder / name).is_file():
-        raise missing(folder / name)
     return folder / name
+
+
+def inside(folder: Location, name: str) -> Location:
+    """As `beside`, for a file that must be there."""
+    if not (path := beside(folder, name)).is_file():
+        raise missing(path)
+    return path

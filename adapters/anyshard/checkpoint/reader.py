@@ -12,7 +12,7 @@ from typing import Any
 from anyshard.checkpoint import values
 from anyshard.checkpoint.checksums import BLOCK_BYTES
 from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor
-from anyshard.checkpoint.manifest import MANIFEST, damaged, inside, read_manifest, reading
+from anyshard.checkpoint.manifest import MANIFEST, beside, damaged, inside, read_manifest, reading
 from anyshard.checkpoint.storage import Location
 
 
@@ -53,7 +53,7 @@ class _Range:
 
 
 class _RangedTensor(StoredTensor):
-    def __init__(self, entry: dict[str, Any], folder: Location, sizes: dict[str, int]) -> None:
+    def __init__(self, entry: dict[str, Any], paths: dict[str, Location], sizes: dict[str, int]) -> None:
         self.shape, self.dtype_name = tuple(entry["shape"]), f"{entry['dtype']:s}"
         if not all(type(length) is int and length >= 0 for length in self.shape):
             raise ValueError(f"{self.shape} is no shape")
@@ -65,7 +65,7 @@ class _RangedTensor(StoredTensor):
             fits = 0 < size <= sizes[part["file"]] - offset and len(part["crc32"]) == math.ceil(size / BLOCK_BYTES)
             if start != end or not fits:
                 raise ValueError("a tensor's ranges do not fit together")
-            self._ranges.append(_Range(folder / part["file"], start * width, stop * width, offset, list(part["crc32"])))
+            self._ranges.append(_Range(paths[part["file"]], start * width, stop * width, offset, list(part["crc32"])))
             end = stop
         if end != self.numel:
             raise ValueError("a tensor's ranges do not cover it")
@@ -75,26 +75,29 @@ class _RangedTensor(StoredTensor):
             part.copy_into(target, start)
 
 
-def read_native(folder: Location) -> Contents:
+def read_native(folder: Location, turn: tuple[int, int] = (0, 1)) -> Contents:
+    """Ranks take turns at the files, or shared storage would be asked about each of them by each rank."""
     with reading(folder / MANIFEST):
         manifest = read_manifest(folder)
-        _check_files(folder, manifest["files"])
+        _check_files(folder, list(manifest["files"].items())[turn[0] :: turn[1]])
         return _contents_of(manifest, folder)
 
 
-def _check_files(folder: Location, sizes: dict[str, int]) -> None:
-    for name, size in sizes.items():
+def _check_files(folder: Location, sizes: list[tuple[str, int]]) -> None:
+    for name, size in sizes:
         path = inside(folder, name)
         if path.stat().st_size != size:
             raise damaged(path, f"it has {path.stat().st_size:,} bytes in place of {size:,}")
 
 
 def _contents_of(manifest: dict[str, Any], folder: Location) -> Contents:
+    paths = {name: beside(folder, name) for name in manifest["files"]}
+
     def stored(entries: dict[str, Any]) -> dict[str, StoredTensor]:
-        return {name: _RangedTensor(entry, folder, manifest["files"]) for name, entry in entries.items()}
+        return {name: _RangedTensor(entry, paths, manifest["files"]) for name, entry in entries.items()}
 
     def decoded(tree: Any) -> Any:
-        return values.decode(tree, lambda entry: _RangedTensor(entry, folder, manifest["files"]).whole())
+        return values.decode(tree, lambda entry: _RangedTensor(entry, paths, manifest["files"]).whole())
 
     tensors = stored(manifest["tensors"])
     optimizers = {
@@ -112,7 +115,7 @@ def _contents_of(manifest: dict[str, Any], folder: Location) -> Contents:
         dict(decoded(manifest["module_state"])),
         list(manifest["omitted"]),
         ranks=max(len(manifest["files"]), len(manifest["extras"])),
-        files=[folder / name for name in (MANIFEST, *manifest["files"])],
+        files=[folder / MANIFEST, *paths.values()],
         digest=hashlib.sha256(json.dumps(manifest).encode()).hexdigest(),
         folder=folder,
         versions={path: dict(each) for path, each in decoded(manifest.get("versions", {})).items()},
