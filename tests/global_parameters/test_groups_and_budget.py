@@ -153,3 +153,62 @@ def test_a_budget_is_a_size(budget):
     with pytest.raises(ShardingError, match="a size such as '20GiB'"):
         anyshard.ShardConfig(memory_budget=budget)
     assert anyshard.ShardConfig(memory_budget=" 1.5 kib").memory_budget == 1536
+
+
+def edits_through_kept_parameters(job):
+    """In a unit that is running, that is gathered with its group, that waits for backward, and in the root."""
+    blocks = job.module.blocks
+    own, neighbour, head = blocks[3].up.weight, blocks[4].up.weight, job.module.head.weight
+
+    def edit(*_):
+        with torch.no_grad():
+            own.clamp_(-0.2, 0.2)
+        own.data.mul_(1.1)
+        neighbour.data = neighbour.data * 0.9
+
+    blocks[3].up.register_forward_pre_hook(edit)
+    seen = job.train(2)
+    loss = job.loss()
+    for weight in head, neighbour, blocks[11].up.weight:
+        weight.data.mul_(0.5)
+    loss.backward()
+    return [seen, plain([each.grad for each in job.module.parameters()])]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("options", [{}, ROOMY], ids=["grouped", "budgeted"])
+@on_ranks(2)
+def test_edits_reach_weights_that_are_gathered(sharding_backend, options):
+    assert_as_under_ddp(edits_through_kept_parameters, sharding_backend, options=options, make=DEEP)
+
+
+def idle_edits_on_one_rank(job):
+    seen, kept = job.train(3), job.module.blocks[5].up.weight
+
+    @torch.no_grad()
+    def edit(layer, args):
+        for weight in (layer.weight, kept) if rank() == 0 else ():
+            weight.clamp_(-9, 9)
+
+    job.module.blocks[4].up.register_forward_pre_hook(edit)
+    return seen + job.train(2)
+
+
+@pytest.mark.parametrize("options", [{}, ROOMY], ids=["grouped", "budgeted"])
+@on_ranks(2)
+def test_an_edit_on_one_rank_that_changes_nothing_keeps_the_ranks_in_step(options):
+    assert_as_under_ddp(idle_edits_on_one_rank, "fsdp1", options=options, make=DEEP)
+
+
+@on_ranks(2)
+def test_edits_both_ways_in_one_forward_are_refused():
+    model = anyshard.shard(seeded(Net))
+    kept = model.blocks[1].up.weight
+
+    def edit(layer, args):
+        layer.weight.data.mul_(2)
+        kept.data.add_(1)
+
+    model.blocks[1].up.register_forward_pre_hook(edit)
+    with pytest.raises(ShardingError, match="both through its module and through a reference"):
+        token_loss(model, 0, rank())

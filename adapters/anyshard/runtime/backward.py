@@ -214,6 +214,7 @@ class Backward:
         self._unshard(call)
         for handle, block in call.handles.items():
             self._collectives.wait_for(handle)
+            handle.catch_up(handle.params[block])
             for param in handle.params[block]:
                 param.mirror()
             if torch.is_grad_enabled():

@@ -92,9 +92,7 @@ class GlobalEdits:
     def keep(self, goes_on_watching: bool, block: slice) -> None:
         edited = []
         for param, view, version in zip(self._params[block], self._views[block], self._versions[block]):
-            before, param.before_edits = param.before_edits, None
-            is_marked = _take_back(param, view) or param.unsharded._version != version
-            if is_marked or (before is not None and not torch.equal(before, view)):
+            if _take_edit(param, view, version):
                 edited.append((param, view))
         if edited:  # first, since a write may ask for the edits so far
             self._versions[block] = [param.unsharded._version for param in self._params[block]]
@@ -107,6 +105,29 @@ class GlobalEdits:
                     _warn_of_rounding(param, view.dtype)
             elif self._is_transient or view.data_ptr() != param.shard.data_ptr():
                 data.copy_(now)
+
+    def overwrite(self, param: ShardedParam) -> None:
+        """The other way: give the unsharded weight the global parameter's value."""
+        place = self._params.index(param)
+        view = self._views[place]
+        with outside_autograd():
+            is_copy = self._is_transient or view.data_ptr() != param.shard.data_ptr()
+            if _take_edit(param, view, self._versions[place]) and is_copy:
+                raise ShardingError(
+                    f"A call edited {param.name!r} both through its module and through a reference that was kept "
+                    "from outside, and one edit would be lost. Edit it through the module only."
+                )
+            if is_copy:
+                view.copy_(value_of(param.parameter, "An edit") if param.is_split else param.shard.view(param.shape))
+            param.pass_on_version()
+        self._versions[place] = param.unsharded._version
+
+
+def _take_edit(param: ShardedParam, view: torch.Tensor, version: int) -> bool:
+    """Whether a call has edited the unsharded weight."""
+    before, param.before_edits = param.before_edits, None
+    is_marked = _take_back(param, view) or param.unsharded._version != version
+    return is_marked or (before is not None and not torch.equal(before, view))
 
 
 def _fingerprint(view: torch.Tensor) -> torch.Tensor:

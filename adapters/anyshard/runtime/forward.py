@@ -154,12 +154,13 @@ class Runtime(Scheduler):
 
     def _use(self, call: Call, handle: Handle, block: slice = EVERY) -> None:
         params = handle.params[block]
-        if handle.is_unsharded and any(map(ShardedParam.is_edited, params)):
+        if handle.is_unsharded and any(param.is_edited() and param not in handle.outdated for param in params):
             handle.expect_edit()
-        if handle.blocks and handle.is_stale:  # it was edited while another unit of its group ran
+        if self._is_global and handle.is_stale and not handle.users:
             handle.version = -1
         self.collectives.unshard(handle, in_backward=call.is_recomputed)
         self.collectives.wait_for(handle)
+        handle.catch_up(params)
         handle.users.add(call)
         call.handles[handle] = block
         if not self._is_global and (call.method.unit.touches_data or not call.method.is_forward or call.method.is_step):
@@ -242,6 +243,7 @@ class Runtime(Scheduler):
             self._use(call, handle)
         else:
             call.handles[handle] = EVERY  # the weight may be that of another unit of the group
+        handle.catch_up([param])
         self._may_have_edits = True
         param.mirror()
         return param.unsharded
@@ -276,11 +278,19 @@ class Runtime(Scheduler):
 
     def before_edit(self, param: ShardedParam | None) -> None:
         if param is not None:
-            self.collectives.handle_of[param].expect_edit()
+            self.collectives.handle_of[param].expect_edit_of(param)
         for handle in self._resident if param is None else ():  # an optimizer leaves alone what has no gradient
             handle.is_stale = handle.is_stale or any(read_grad(each.local) is not None for each in handle.params)
         self.collectives.streams.wait_for_uploads()
         self._expect_shard_edits()
+
+    def after_edit(self, param: ShardedParam) -> None:
+        """A forward that is running may be about to compute with it. Any other catches up when it starts."""
+        handle = self.collectives.handle_of[param]
+        for call in self._calls if param in handle.outdated else ():
+            if call.undo is not None and handle in call.handles and param in handle.params[call.handles[handle]]:
+                self.collectives.wait_for(handle)
+                handle.catch_up([param])
 
     def expect_writes(self) -> None:
         for handle in self._resident:

@@ -34,6 +34,8 @@ class Handle:
         self.is_unsharded = False
         #: It stays unsharded until its weights change, which makes it stale.
         self.is_resident, self.is_stale = is_resident, False
+        #: The global parameters that were written since the gather, other than through the unsharded ones.
+        self.outdated: set[ShardedParam] = set()
         #: If it serves a group of units, the parameters of each.
         self.blocks: list[slice] = []
         #: This rank has filled the buffer alone, and the backend takes it for free.
@@ -50,7 +52,7 @@ class Handle:
         self.pending: torch.Tensor | None = None
         self.used: set[ShardedParam] = set()
         self._flat: torch.Tensor | None = None
-        self._is_parked = False
+        self._is_parked = self._is_keeping_edits = False
         self._is_global = sharded.config.parameters == "global"
         self._edits_class = GlobalEdits if self._is_global else functools.partial(Edits, fingerprints)
         self._edits: Edits | GlobalEdits = self._edits_class((), (), False)
@@ -64,7 +66,7 @@ class Handle:
 
     @property
     def is_fresh(self) -> bool:
-        return self.is_unsharded and not (self.is_stale or self.is_fetched)
+        return self.is_unsharded and not (self.is_stale or self.is_fetched or self.outdated)
 
     def unpark(self) -> None:
         if self._is_parked:
@@ -98,12 +100,26 @@ class Handle:
             param.pass_on_version()
         self._edits.restart(is_watching=bool(self.editors))
         self.is_unsharded, self.is_stale = True, False
+        self.outdated.clear()
 
     def expect_edit(self) -> None:
         """What was fetched ahead of its use must be fetched again."""
         self.is_stale = True
         if not self.users:
             self.version = -1
+
+    def expect_edit_of(self, param: ShardedParam) -> None:
+        if not self._is_global:
+            self.expect_edit()
+        elif self.is_unsharded and not self._is_keeping_edits:
+            self.outdated.add(param)
+
+    def catch_up(self, params: Sequence[ShardedParam]) -> None:
+        """Read those of them that are outdated. A second gather would need all ranks, and one may have edited alone."""
+        if self.outdated and isinstance(self._edits, GlobalEdits):
+            for param in [param for param in params if param in self.outdated]:
+                self.outdated.remove(param)
+                self._edits.overwrite(param)
 
     def park(self) -> None:
         """From now on, whoever has kept one of its unsharded weights gets the global parameter's value."""
@@ -129,7 +145,11 @@ class Handle:
 
     def keep_edits(self, block: slice = EVERY) -> None:
         if self.is_unsharded:
-            self._edits.keep(bool(self.editors), block)
+            was_keeping, self._is_keeping_edits = self._is_keeping_edits, True
+            try:
+                self._edits.keep(bool(self.editors), block)
+            finally:
+                self._is_keeping_edits = was_keeping
 
     def unused_blocks(self, used: Collection[ShardedParam] | None = None) -> list[bool]:
         """For each unit of its group, whether none of its weights has a gradient."""

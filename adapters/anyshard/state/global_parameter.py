@@ -64,6 +64,7 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
         elif value is not self:
             param.assign(whole.value_of(value, ".data"))
             self._anyshard_view.cell.storage.whole = param.local.detach().view(-1)
+            self._anyshard_view.cell.storage.after_write()  # type: ignore[misc]
 
     @property
     def requires_grad(self) -> bool:
@@ -115,6 +116,7 @@ class GlobalWeight:
             self._gradient_storage.label = f"the gradient of {param.name!r}"
             self.take_in_gradient()
         self.storage.label, self.storage.before_write = repr(param.name), lambda: sharded.before_edit(param)
+        self.storage.after_write = lambda: sharded.scheduler.after_edit(param)
 
     @property
     def has_hooks(self) -> bool:
@@ -298,6 +300,13 @@ def _convert(sharded: ShardedState, param: ShardedParam) -> None:
     parameter.__class__ = GlobalParameter
     parameter.requires_grad = param.local.requires_grad
     param.unsharded.__dict__, param.unsharded.__class__ = vars(parameter), UnshardedParameter
+
+
+def replace_gradient(param: ShardedParam, part: torch.Tensor | None) -> None:
+    """With this rank's part of another, or None. On all ranks, within `together`."""
+    param.parameter.grad = None
+    write_grad(param.local, part)
+    weight_of(param).take_in_gradient()
 
 
 def weight_of(param: ShardedParam) -> GlobalWeight:

@@ -65,6 +65,9 @@ class Scheduler:
     def before_edit(self, param: ShardedParam | None) -> None:
         """User code may be about to write to this shard, or to any."""
 
+    def after_edit(self, param: ShardedParam) -> None:
+        """User code has written to this global parameter."""
+
     def expect_writes(self) -> None:
         """The library is about to write to any of the shards."""
 

@@ -54,12 +54,17 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_o
         with as_plain_tensors():
             return function(*args, **kwargs)
     ours = [tensor for tensor in tensors_in(args, kwargs) if isinstance(tensor, GlobalTensor)]
-    mirrors = [mirror for tensor in ours for mirror in tensor._anyshard_view.cell.storage.mirrors]
+    storages = [tensor._anyshard_view.cell.storage for tensor in ours]
+    mirrors = [mirror for storage in storages for mirror in storage.mirrors]
     for mirror in mirrors:
         mirror.take_in()
+    watched = [(storage, storage.writes, notify) for storage in storages if (notify := storage.after_write)]
     result = _compute(function, name, args, kwargs, ours if is_operator else None)
     for mirror in mirrors:
         mirror.follow()
+    for storage, writes, notify in watched:
+        if storage.writes != writes:
+            notify()
     return result
 
 

@@ -42,7 +42,7 @@ class GlobalStorage:
 
     __slots__ = (
         *("__weakref__", "before_write", "device", "dtype", "is_gradient", "label", "ledger", "name", "on_death"),
-        *("agreed", "mirrors", "part", "recipe", "split", "whole", "writes"),
+        *("after_write", "agreed", "mirrors", "part", "recipe", "split", "whole", "writes"),
     )
 
     def __init__(self, ledger: Any, split: Split, part: torch.Tensor, recipe: Recipe) -> None:
@@ -58,6 +58,7 @@ class GlobalStorage:
         self.label: str | None = None
         self.is_gradient = False
         self.before_write: Callable[[], None] | None = None
+        self.after_write: Callable[[], None] | None = None
         self.on_death: Callable[[int], None] | None = None
         self.writes = 0
         self.mirrors: list[Any] = []
