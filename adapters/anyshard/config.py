@@ -260,7 +260,7 @@ def _timeout(value: Any) -> float:
 def _memory_budget(value: Any) -> int | None:
     size = parse_bytes(value) if isinstance(value, str) else value
     if value is not None and (type(size) is not int or size < 1):
-        raise _refuse("memory_budget", value, "a size such as '20GiB', or a number of bytes")
+        raise _refuse("memory_budget", value, "a size such as '20GiB', or an int of bytes")
     return size  # type: ignore[no-any-return]
 
 

@@ -9,9 +9,10 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from anyshard import ShardingError
 from anyshard.training import on_owners
+from anyshard.versions.transforms import can_compile
 from parity import SHARDING_BACKENDS, TORCH
 from ranks import from_all, on_ranks, rank, world
-from under_ddp import Job, assert_as_under_ddp, assert_same, outcome, sharding
+from under_ddp import Job, assert_as_under_ddp, assert_same, outcome, plain, sharding
 
 
 class HandWritten(torch.optim.Optimizer):
@@ -213,3 +214,54 @@ def test_a_failure_on_an_owner_is_one_on_every_rank():
     job.optimizer = job.model.optimizer(Failing, per_tensor=True)
     with pytest.raises(ZeroDivisionError if rank() else ShardingError, match="division by zero"):
         job.train(1)
+
+
+class HandlingGradients(HandWritten):
+    """Each parameter's gradient meets another fate, none of which its version counter shows."""
+
+    def update(self, p, gradient, state):
+        step = gradient.clone()
+        if p.dim() == 1:
+            p.grad = None
+        elif p.shape[0] > p.shape[1]:
+            gradient.data.zero_()
+        else:
+            p.grad = gradient / 2
+        return step
+
+
+@on_ranks(3)
+def test_what_a_per_tensor_optimizer_does_to_gradients_stays():
+    def script(job):
+        build = getattr(job.model, "optimizer", lambda cls, per_tensor: cls(job.model.parameters()))
+        optimizer, seen = build(HandlingGradients, per_tensor=True), []
+        for _ in range(3):
+            job.loss().backward()
+            optimizer.step()
+            seen.append(plain([p.grad for p in job.model.parameters()]))
+        return seen
+
+    assert_as_under_ddp(script, SHARDING_BACKENDS[-1], 1e-4)
+
+
+@on_ranks(2)
+def test_per_tensor_state_that_shares_memory_is_refused():
+    class Aliasing(HandWritten):
+        def update(self, p, gradient, state):
+            return gradient + state.setdefault("weight", p.data)
+
+    job = Job(sharding(SHARDING_BACKENDS[-1]))
+    job.optimizer = job.model.optimizer(Aliasing, per_tensor=True)
+    with pytest.raises(ShardingError, match="shares memory"):
+        job.train(1)
+
+
+@pytest.mark.skipif(not can_compile(), reason="this torch has no compiler for this Python")
+@on_ranks(1)
+def test_the_step_of_an_unsharded_model_still_compiles():
+    Job(sharding(SHARDING_BACKENDS[-1]))
+    layer = torch.nn.Linear(2, 2)
+    optimizer, expected = torch.optim.SGD(layer.parameters(), lr=1), layer.bias.detach() - 1
+    layer(torch.ones(2)).sum().backward()
+    torch.compile(lambda: optimizer.step(), backend="eager")()
+    assert torch.allclose(layer.bias, expected)

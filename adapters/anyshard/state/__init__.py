@@ -5,6 +5,7 @@ Checkpoints, training helpers, verification and drop-ins use only the names here
 
 from anyshard.state.blanks import is_blank, mark_blank
 from anyshard.state.build import LISTENERS, Prepared, broadcast_buffers
+from anyshard.state.global_parameter import replace_gradient
 from anyshard.state.loan import Averages, Loan
 from anyshard.state.local import LocalParameter
 from anyshard.state.optimizer import (
@@ -41,6 +42,6 @@ __all__ = [
     "ShardedParam", "ShardedState",
     "as_global", "broadcast_buffers", "cut_state", "find_param", "gather_states", "in_form", "is_blank",
     "local_state_dict", "make_state_global", "mark_blank", "outline_states", "param_of", "parameters_of",
-    "part_of_state", "read_grad", "release", "shard_what_waits", "sharded_state_of", "sharded_states_among",
-    "sharded_states_in", "skeleton_of", "split_entries", "whole_states",
+    "part_of_state", "read_grad", "release", "replace_gradient", "shard_what_waits", "sharded_state_of",
+    "sharded_states_among", "sharded_states_in", "skeleton_of", "split_entries", "whole_states",
 ]  # fmt: skip

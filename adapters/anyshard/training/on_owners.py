@@ -17,7 +17,7 @@ from torch import nn
 from anyshard import nested
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Topology
-from anyshard.state import ShardedParam, as_global, read_grad, split_entries
+from anyshard.state import ShardedParam, as_global, read_grad, replace_gradient, split_entries
 from anyshard.training.optimizers import members_of
 from anyshard.training.stand_ins import standing_in
 
@@ -34,6 +34,7 @@ class _Outcome(NamedTuple):
     dtypes: dict[Any, torch.dtype]
     rest: dict[str, Any]
     were_on_gpu: list[bool]
+    has_gradient: bool
 
 
 def step_on_owners(optimizer: Any, step: Any, params: Mapping[Any, ShardedParam]) -> None:
@@ -118,20 +119,32 @@ def _step_own(optimizer: Any, step: Any, wholes: _Tensors, others: Mapping[Any, 
         weight = shown[param.parameter] = param.stand_in(tensors.pop(_WEIGHT))
         weight.grad = tensors.pop(_GRADIENT, None)
         states[weight] = {**optimizer.state.get(param.parameter, {}), **tensors}
-    gradients = {weight: (weight.grad, weight.grad._version) for weight in states if weight.grad is not None}
+    # An edit through `.data` leaves no trace.
+    gradients = {weight: weight.grad.clone() for weight in states if weight.grad is not None}
     after = _step_with(optimizer, step, shown, states)
     for param in wholes:
         weight, state = shown[param.parameter], after[shown[param.parameter]]
         keys = [key for key, each in state.items() if key != "step" and getattr(each, "shape", None) == param.shape]
         wholes[param] = {_WEIGHT: weight.detach(), **{key: state[key] for key in keys}}
         state.update(dict.fromkeys(keys))
-        if weight in gradients and gradients[weight][0]._version != gradients[weight][1]:
-            wholes[param][_GRADIENT] = gradients[weight][0]  # type: ignore[assignment]
+        before, gradient = gradients.pop(weight, None), weight.grad
+        _refuse_shared_memory(param, [*wholes[param].values(), gradient])
+        if gradient is not None and (before is None or not torch.equal(before, gradient)):
+            wholes[param][_GRADIENT] = gradient
         dtypes = {key: each.dtype for key, each in wholes[param].items()}
         were_on_gpu: list[bool] = []
         rest = nested.converted(state, lambda each, flags=were_on_gpu: flags.append(each.is_cuda) or each.cpu())  # type: ignore[misc]
-        outcomes.append(_Outcome(dtypes, rest, were_on_gpu))
+        outcomes.append(_Outcome(dtypes, rest, were_on_gpu, gradient is not None))
     return outcomes
+
+
+def _refuse_shared_memory(param: ShardedParam, tensors: list[Any]) -> None:
+    addresses = [each.data_ptr() for each in tensors if each is not None and each.numel()]
+    if len(set(addresses)) < len(addresses):
+        raise ShardingError(
+            f"The optimizer's state of {param.name!r} shares memory with that weight, its gradient or other state, "
+            "and with per_tensor=True each travels as a copy. Clone it, or drop per_tensor."
+        )
 
 
 def _step_with(optimizer: Any, step: Any, shown: Mapping[Any, nn.Parameter], states: dict[Any, Any]) -> Any:
@@ -158,6 +171,9 @@ def _take_outcome(param: ShardedParam, outcome: _Outcome, optimizer: Any, parts:
     state.update(new)
     if not state and _GRADIENT not in parts:
         del optimizer.state[param.parameter]
+    if outcome.has_gradient != (_GRADIENT in parts):
+        parts[_GRADIENT] = torch.empty_like(param.shard)
+        replace_gradient(param, parts[_GRADIENT] if outcome.has_gradient else None)
     return {key: parts[key] for key in outcome.dtypes}
 
 

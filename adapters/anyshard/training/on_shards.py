@@ -77,13 +77,14 @@ def _explaining(step: Any) -> Any:
 def _stepping(stock: Any, way: Any) -> Any:
     """torch wraps `step` to run the user's hooks. That must stay outside, so that hooks see global tensors."""
     add_hooks = getattr(torch.optim.Optimizer, "profile_hook_step", None)
-    is_wrapped = add_hooks is not None and getattr(stock, "hooked", False)
+    # Not by its `hooked`: the compiler of torch 2.1 takes the wrapper off, and sets that all the same.
+    is_wrapped = add_hooks is not None and getattr(stock, "__code__", None) is add_hooks(stock).__code__
     inner = stock.__wrapped__ if is_wrapped else stock
 
     @functools.wraps(inner)
     def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        members = map(find_param, members_of(optimizer))
-        if not any(param and param.is_global for param in members) or optimizer.defaults.get("differentiable"):
+        is_ours = any(isinstance(each, GlobalTensor) for each in members_of(optimizer))
+        if not is_ours or optimizer.defaults.get("differentiable"):
             return inner(optimizer, *args, **kwargs)
         closure = args[0] if args else kwargs.pop("closure", None)
         with torch.enable_grad():
