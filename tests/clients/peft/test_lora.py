@@ -70,6 +70,25 @@ def test_adapters_that_start_from_the_stored_weights(options, tmp_path):
 
 @pytest.mark.parametrize("parameters", ["local", "global"])
 @on_ranks(2)
+def test_a_pissa_adapter_is_saved_as_plain_lora(parameters, tmp_path):
+    module, plain = (with_lora(tiny("llama"), init_lora_weights="pissa") for _ in range(2))
+    for each in module, plain:
+        each.peft_config["default"].init_lora_weights = True  # as peft asks, so that loading does not decompose again
+    plain.save_pretrained(initial := tmp_path / f"initial{rank()}")
+    model = ShardedModel(module, parameters=parameters)
+    train_both(model, plain.to(device()), text_loss)
+    folders = tmp_path / "ours", tmp_path / f"plain{rank()}"
+    for each, folder in zip((model, plain), folders):
+        each.peft_config["default"].init_lora_weights = "pissa"
+        each.save_pretrained(folder, path_initial_model_for_weight_conversion=str(initial))
+    saved, expected = (safetensors.torch.load_file(folder / "adapter_model.safetensors") for folder in folders)
+    assert_close(saved, expected)
+    assert {min(tensor.shape) for tensor in saved.values()} == {6}  # twice the rank: trained minus initial
+    assert_close(text_loss(model, 5, 0), text_loss(plain, 5, 0))
+
+
+@pytest.mark.parametrize("parameters", ["local", "global"])
+@on_ranks(2)
 def test_adapters_that_come_after_wrapping_are_refused(parameters):
     model = ShardedModel(tiny("llama"), parameters=parameters)
     with pytest.raises(ShardingError, match="in from_pretrained's `prepare`"):

@@ -9,7 +9,7 @@ import sys
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
@@ -205,6 +205,44 @@ def test_a_callback_that_saves_its_average_in_place_of_the_weights(tmp_path):
     expected = run(DDPStrategy, "stock")
     assert_same(run(TrainerStrategy, "file"), expected, 1e-5, "from a file")
     assert_same(run(lambda: TrainerStrategy(sharded_checkpoints=True), "folder"), expected, 1e-5, "from a folder")
+
+
+class Thaws(BaseFinetuning):
+    def freeze_before_training(self, task):
+        self.freeze(task.net[:2])
+
+    def finetune_function(self, task, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(task.net[:2], optimizer, initial_denom_lr=1)
+
+
+class FreezesAfterWrapping(Thaws):
+    """DDP never averages the gradient of a weight that was frozen when it was built."""
+
+    def setup(self, trainer, task, stage):
+        pass
+
+    def on_fit_start(self, trainer, task):
+        self.freeze_before_training(task)
+
+
+class FineTuned(Small):
+    def __init__(self, way):
+        super().__init__(way)
+        self.net, self.head = seeded(layers), nn.Identity()
+
+    def configure_optimizers(self):
+        return adam(self.net[2:].parameters())
+
+
+@on_ranks(2)
+def test_weights_that_a_callback_unfreezes_get_the_average_gradient(backend):
+    as_under_torchrun()
+    wait_after_wrapping()
+    run = functools.partial(fit, "plain", epochs=2, kind=FineTuned)
+    expected = run(DDPStrategy(find_unused_parameters=True), callbacks=[FreezesAfterWrapping()])[1]
+    assert_same(run(TrainerStrategy(backend=backend), callbacks=[Thaws()])[1], expected, 1e-5, "weights")
+    assert not torch.equal(*from_all(run("ddp", callbacks=[Thaws()])[1]["net.1.weight"].cpu()))  # stock ranks drift
 
 
 @pytest.mark.gpu
