@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import multiprocessing
+import sys
 import time
 
 import pytest
@@ -85,14 +86,61 @@ def test_state_of_two_different_steps_is_never_joined():
             optimizer.step()
 
 
+@pytest.mark.parametrize("factor", [1, 2])
+@on_ranks(2)
+def test_the_others_may_move_their_state_while_rank_0_saves(factor):
+    """As Lightning does when it ends. A move keeps the values, which tells it from an edit."""
+    model, plain = nested(), seeded(Net).to(device())
+    optimizer, twin = sgd(model), sgd(plain)
+    train_both(model, plain, optimizers=(optimizer, twin))
+    if rank() == 1:
+        for parameter, state in optimizer.state.items():
+            optimizer.state[parameter] = {key: each.cpu() * factor for key, each in state.items()}
+    dist.barrier()
+    if rank() == 0 and factor == 1:
+        assert_close(optimizer.state_dict()[WHOLE_STATE], twin.state_dict()["state"])
+    elif rank() == 0:
+        with pytest.warns(UserWarning, match="edited their state"):
+            assert WHOLE_STATE not in optimizer.state_dict()
+    dist.barrier()
+
+
+def after_one_step(index, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=index, world_size=2)
+    model = FSDP(torch.nn.Linear(4, 4), backend="fsdp1", device="cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+@contextlib.contextmanager
+def two_processes(main):
+    ranks = [multiprocessing.get_context("fork").Process(target=main, args=[index]) for index in range(2)]
+    try:
+        for each in ranks:
+            each.start()
+        yield ranks
+    finally:
+        for each in ranks:
+            each.kill()
+
+
+@pytest.mark.unforked
+def test_a_rank_that_fails_does_not_wait_for_rank_0(tmp_path):
+    def main(index):
+        _model, _optimizer = after_one_step(index, tmp_path)
+        time.sleep(120) if index == 0 else sys.exit(3)
+
+    with two_processes(main) as ranks:
+        ranks[1].join(60)
+        assert [each.exitcode for each in ranks] == [None, 3]
+
+
 @pytest.mark.unforked
 def test_rank_0_saves_after_the_others_have_ended(tmp_path):
     def train(index):
-        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=index, world_size=2)
-        model = FSDP(torch.nn.Linear(4, 4), backend="fsdp1", device="cpu")
-        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-        model(torch.ones(4)).sum().backward()
-        optimizer.step()
+        _, optimizer = after_one_step(index, tmp_path)
         if index == 0:
             time.sleep(0.5)
             torch.save(optimizer.state_dict(), tmp_path / "last.pt")
@@ -101,14 +149,8 @@ def test_rank_0_saves_after_the_others_have_ended(tmp_path):
         train(index)
         gc.collect()
 
-    ranks = [multiprocessing.get_context("fork").Process(target=main, args=[index]) for index in range(2)]
-    try:
-        for each in ranks:
-            each.start()
+    with two_processes(main) as ranks:
         assert [each.join(60) or each.exitcode for each in ranks] == [0, 0]
-    finally:
-        for each in ranks:
-            each.kill()
     state = torch.load(tmp_path / "last.pt")[WHOLE_STATE]
     assert_close(state, {0: {"momentum_buffer": torch.ones(4, 4)}, 1: {"momentum_buffer": torch.ones(4)}})
 

@@ -65,7 +65,7 @@ def command(backend: str | None, config: Path | None, script: Path, args: tuple[
         sys.exit(1)
     except SystemExit as exit:
         if exit.code:
-            raise
+            sys.exit(exit.code)  # which tells the other ranks, as a bare SystemExit does not
     report.warn_if_nothing_was_sharded(script)
 
 

@@ -23,6 +23,7 @@ import torch
 
 from anyshard.patching import Function, Patches
 from anyshard.ranks.channel import Channel
+from anyshard.ranks.ending import watch_exit_status
 from anyshard.state import WHOLE_STATE, ShardedParam, ShardedState
 from anyshard.training.local_state import OWN_LABELS, split_piece
 from anyshard.training.optimizers import members_of
@@ -53,14 +54,22 @@ class _Tracked:
     #: The state's tensors after the last change, and their versions.
     marks: list[tuple[weakref.ref[torch.Tensor], int]] = dataclasses.field(default_factory=list)
 
-    def tensors(self) -> list[torch.Tensor]:
-        return [each for state in self.states() for each in [*state.values()] if torch.is_tensor(each)]
-
     def is_edited(self) -> bool:
         """By the script, since the last step or load."""
-        now = self.tensors()
-        return len(now) != len(self.marks) or any(
-            mark() is not each or version != each._version for (mark, version), each in zip(self.marks, now)
+        return not self._are_marked(_tensors_of(self.states()))
+
+    def has_same_values(self) -> bool:
+        """A trainer that has finished moves its state to the CPU, while the first rank may still be saving."""
+        now, last = _tensors_of(self.states()), _tensors_of(self.last_states)
+        return (
+            self._are_marked(last)
+            and len(now) == len(last)
+            and all(new.dtype == old.dtype and torch.equal(new.cpu(), old.cpu()) for new, old in zip(now, last))
+        )
+
+    def _are_marked(self, tensors: list[torch.Tensor]) -> bool:
+        return len(tensors) == len(self.marks) and all(
+            mark() is each and version == each._version for (mark, version), each in zip(self.marks, tensors)
         )
 
     def states(self) -> list[dict[str, Any]]:
@@ -125,8 +134,9 @@ class _Exchange:
             with contextlib.nullcontext() if record.stream is None else torch.cuda.stream(record.stream):
                 for index, state in enumerate(record.states() if record.is_at(changes) else ()):
                     self._channel.send(0, "state_part", (request, index, _on_host(state)))
-            # A step or an edit may have begun meanwhile.
-            outcome = "complete" if record.is_at(changes) and (is_edited or not record.is_edited()) else "ahead"
+                # A step or an edit may have begun meanwhile.
+                is_alike = is_edited or not record.is_edited() or record.has_same_values()
+            outcome = "complete" if is_alike and record.is_at(changes) else "ahead"
         self._channel.send(0, "state_sent", (request, outcome))
 
     def _on_part(self, peer: int, part: tuple[int, int, dict[str, Any]]) -> None:
@@ -178,6 +188,7 @@ def _record_of(optimizer: Any) -> _Tracked | None:
             return None
         if (watchdog := watchdogs.pop()).channel is None:
             return None
+        watch_exit_status()  # a rank that has failed must not wait
         watchdog.outlasts_first = True
         _RECORDS[optimizer] = _EXCHANGES[watchdog.channel].add(optimizer, params)
     return _RECORDS[optimizer]
@@ -192,11 +203,15 @@ def _begin_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def _end_change(optimizer: Any, *_: Any) -> None:
     if record := _RECORDS.get(optimizer):
         record.last_states = record.states()
-        record.marks = [(weakref.ref(each), each._version) for each in record.tensors()]
+        record.marks = [(weakref.ref(each), each._version) for each in _tensors_of(record.last_states)]
         if record.stream is not None:
             record.stream.wait_stream(torch.cuda.current_stream(record.stream.device))
         record.changes += 1
         record.is_changing = False
+
+
+def _tensors_of(states: list[dict[str, Any]]) -> list[torch.Tensor]:
+    return [each for state in states for each in [*state.values()] if torch.is_tensor(each)]
 
 
 def _on_host(state: dict[str, Any]) -> dict[str, Any]:
