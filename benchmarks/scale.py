@@ -26,9 +26,9 @@ from torch import nn
 
 import anyshard
 import anyshard.model
-from anyshard.checkpoint import tensorfile, writer
-from anyshard.checkpoint.contents import HeldTensor
-from anyshard.checkpoint.manifest import MANIFEST, read_manifest
+from anyshard.formats import tensorfile, writer
+from anyshard.formats.contents import HeldTensor
+from anyshard.formats.manifest import MANIFEST, read_manifest
 from anyshard.plan.build import make_plan
 from anyshard.ranks import ballot, channel, meetings, rollcall, topology
 from anyshard.versions import cpu, fsdp2, groups

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.formats.detect import Hints, open_checkpoint
 
 ROOT, BACKENDS = Path(__file__).parent.parent, ["fairscale", "fsdp1", "fsdp2"]
 SEEDED = """

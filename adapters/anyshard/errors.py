@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import difflib
 import reprlib
+import sys
 from collections.abc import Callable, Iterable
+from types import FrameType
+
+_NOT_THE_USERS = ("anyshard", "torch", "copy", "contextlib", "threading")
 
 
 class ShardingError(RuntimeError):
@@ -42,3 +46,11 @@ def some_of(items: Iterable[object], limit: int = 5, show: Callable[[object], st
 def name_ranks(ranks: Iterable[int]) -> str:
     listed = sorted(ranks)
     return f"rank{'s' if len(listed) > 1 else ''} {some_of(listed, limit=16)}"
+
+
+def users_line(frame: FrameType | None = None) -> tuple[str, int]:
+    """For a message: the innermost line that is neither ours nor torch's."""
+    frame = frame or sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_USERS:
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno

@@ -10,7 +10,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from types import CodeType, FrameType
 from typing import Any
 
@@ -53,29 +53,6 @@ def has_word(name: str, wanted: Collection[str]) -> bool:
     """Words end at underscores, digits and capitals. Two may be spelled as one, as in NovoGrad."""
     words = [word.lower() for word in _WORD.findall(name)]
     return any(word in wanted for word in (*words, *map("".join, zip(words, words[1:]))))
-
-
-def names_a_parameter(key: str) -> bool:
-    """For a state dict's key, when there is no model to ask."""
-    return has_word(key.rpartition(".")[2], ("weight", "bias")) or has_word(key, ("expert", "experts"))
-
-
-def names_training_state(file_name: str) -> bool:
-    return has_word(file_name, {*_OPTIMIZER, "scheduler", "scaler", "rng", "random", "ema"})
-
-
-def is_random_state(keys: Collection[object]) -> bool:
-    """As the Trainer and accelerate save it."""
-    return ("python" in keys and "cpu" in keys) or "torch_manual_seed" in keys
-
-
-def looks_whole(shapes: Sequence[tuple[int, ...]], ranks: int) -> bool:
-    """Whether tensors that were cut by rows had no more ranks. One layer's rows are the next one's columns."""
-    columns = {shape[1] for shape in shapes if len(shape) > 1 and shape[1] > 1}
-    rows = [shape[0] for shape in shapes if shape]
-    counts = {column * ranks // row for row in set(rows) if row for column in columns}
-    fits = {count: sum(row * count / ranks in columns for row in rows) for count in counts if count >= ranks}
-    return fits.get(ranks, 0) == max(fits.values(), default=1) > 0
 
 
 def base_named(value: object, names: Collection[str]) -> str | None:
@@ -156,16 +133,6 @@ def caller() -> FrameType:
 
 def caller_keeps_records() -> bool:
     return sys._getframe(2).f_code.co_name in _BOOKKEEPING
-
-
-def users_line(frame: FrameType | None = None) -> tuple[str, int]:
-    """For a message: the innermost line that is neither ours nor torch's."""
-    frame = frame or sys._getframe(1)
-    while frame.f_back and _is_within(
-        str(frame.f_globals.get("__name__")), ("anyshard", "torch", "copy", "contextlib", "threading")
-    ):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
 
 
 def caller_is_in(*packages: str) -> bool:

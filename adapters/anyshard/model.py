@@ -14,10 +14,11 @@ from typing import Any, Callable, TypeVar
 import torch
 from torch import nn
 
-from anyshard.checkpoint import filling, loading, pretrained, saving
+from anyshard.checkpoint import filling, loading, saving
 from anyshard.checkpoint.statedict import GlobalStateDicts, StateDicts, refuse_other_dtypes
-from anyshard.checkpoint.torch_api import serve_torchs_functions
 from anyshard.config import ShardConfig
+from anyshard.dropin.interop import pretrained
+from anyshard.dropin.interop.guards import guard_other_libraries
 from anyshard.errors import ShardingError
 from anyshard.plan.layout import Plan
 from anyshard.runtime.forward import Runtime
@@ -25,11 +26,9 @@ from anyshard.runtime.install import Installed
 from anyshard.state import build, copies
 from anyshard.state.global_parameter import make_global
 from anyshard.state.sharded import ShardedState, parameters_of
-from anyshard.tensors.doors import make_copies_plain
+from anyshard.tensors.bypasses import make_copies_plain
 from anyshard.training import clipping, ema, optimizers, recompute
-from anyshard.training.late_adapters import refuse_late_adapters
 from anyshard.training.on_shards import declare_per_tensor, patch_optimizers
-from anyshard.training.other_wrappers import guard_other_wrappers
 from anyshard.training.quantised_state import watch_optimizers
 from anyshard.training.readers import Readers
 from anyshard.training.scaler import GradScaler
@@ -132,9 +131,7 @@ class ShardedModel(nn.Module):
     def _shard(self, module: nn.Module, options: Mapping[str, Any]) -> None:
         if isinstance(module, nn.Module):
             make_copies_plain(module)
-        guard_other_wrappers()
-        refuse_late_adapters()
-        serve_torchs_functions()
+        guard_other_libraries()
         watch_optimizers()
         prepared = build.prepare(module, options)
         fill = filling.plan_filling(prepared)
@@ -279,7 +276,7 @@ class ShardedModel(nn.Module):
         The values are copied, also with `assign`, which therefore needs the model's dtypes.
         """
         if assign:
-            with self._sharded.topology.roll_call.together("load_state_dict()"):
+            with self._sharded.topology.roll_call.sharing_errors("load_state_dict()"):
                 refuse_other_dtypes(parameters_of(self.module), state_dict or {})
         return self._state_dicts.load_state_dict(state_dict, strict)
 

@@ -10,8 +10,8 @@ import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
-from anyshard.checkpoint.contents import in_memory
 from anyshard.cli import main
+from anyshard.formats.contents import in_memory
 
 DATA = Path(__file__).parents[1] / "data"
 LEGACY = DATA / "legacy"

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from anyshard import ShardingError
-from anyshard.checkpoint.contents import in_memory
-from anyshard.checkpoint.detect import Hints, open_checkpoint
-from anyshard.checkpoint.manifest import MANIFEST, read_manifest, seal
+from anyshard.formats.contents import in_memory
+from anyshard.formats.detect import Hints, open_checkpoint
+from anyshard.formats.manifest import MANIFEST, read_manifest, seal
 from checkpoints.samples import DATA, Sample, assert_same_tensors, cli, flat_tensors
 
 MUTATIONS = int(os.environ.get("ANYSHARD_TEST_MUTATIONS", 10))

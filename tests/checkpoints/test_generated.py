@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from anyshard import ShardingError
-from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.formats.detect import Hints, open_checkpoint
 from checkpoints import writers
 from checkpoints.samples import assert_same_tensors, flat_tensors
 from parity import TORCH

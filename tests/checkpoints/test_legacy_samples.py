@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from anyshard import ShardedModel, ShardingError
-from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.formats.detect import Hints, open_checkpoint
 from checkpoints.samples import CODE, RECOVERABLE, Sample, assert_same_tensors, cli, flat_tensors, report
 from ranks import device, run_on_ranks
 

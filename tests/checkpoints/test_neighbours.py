@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from anyshard.checkpoint.contents import in_memory
-from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.formats.contents import in_memory
+from anyshard.formats.detect import Hints, open_checkpoint
 from checkpoints.samples import Sample, assert_same_tensors, cli, flat_tensors, report, snapshot
 
 WEIGHTS, OTHERS = {"fc.weight": torch.ones(2, 3)}, {"fc.weight": torch.zeros(2, 3)}

@@ -13,9 +13,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from anyshard import ShardingError
-from anyshard.checkpoint.detect import Hints, open_checkpoint
-from anyshard.checkpoint.export.pretrained import write_pretrained
 from anyshard.cli import output
+from anyshard.formats.detect import Hints, open_checkpoint
+from anyshard.formats.export.pretrained import write_pretrained
 from checkpoints.samples import CODE, RECOVERABLE, Sample, assert_same_tensors, cli, flat_tensors, report, snapshot
 from parity import TORCH
 from ranks import run_on_ranks

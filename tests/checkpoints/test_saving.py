@@ -16,10 +16,10 @@ from torch import nn
 
 import ranks
 from anyshard import ShardedModel, ShardingError
-from anyshard.checkpoint import writer
-from anyshard.checkpoint.contents import in_memory
-from anyshard.checkpoint.detect import Hints, open_checkpoint
-from anyshard.checkpoint.manifest import MANIFEST, read_manifest
+from anyshard.formats import writer
+from anyshard.formats.contents import in_memory
+from anyshard.formats.detect import Hints, open_checkpoint
+from anyshard.formats.manifest import MANIFEST, read_manifest
 from checkpoints.samples import DATA, Sample, assert_same_tensors, cli, flat_tensors, snapshot
 from parity import Net, seeded, token_loss
 from ranks import device, from_all, on_ranks, rank, run_on_ranks

@@ -16,7 +16,7 @@ from torch import nn
 import anyshard
 from anyshard import ShardedModel, ShardingError
 from anyshard.checkpoint import loading, sameness
-from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.formats.detect import Hints, open_checkpoint
 from checkpoints.samples import assert_same_tensors, cli
 from parity import seeded
 from ranks import TIMEOUT, from_all, on_ranks, rank

@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from anyshard import ShardingError
-from anyshard.checkpoint.contents import in_memory
-from anyshard.checkpoint.detect import Hints, open_checkpoint
-from anyshard.checkpoint.foreign.assembled import from_boxes
+from anyshard.formats.contents import in_memory
+from anyshard.formats.detect import Hints, open_checkpoint
+from anyshard.formats.foreign.assembled import from_boxes
 from checkpoints.samples import Sample, assert_same_tensors, cli, report
 from parity import TORCH
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from anyshard import ShardedModel, ShardingError
-from anyshard.checkpoint.contents import in_memory
-from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.formats.contents import in_memory
+from anyshard.formats.detect import Hints, open_checkpoint
 from checkpoints.samples import CODE, TRAINERS, Sample, assert_same_tensors, cli, flat_tensors, recoverable, report
 from ranks import rank, run_on_ranks
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from anyshard import ShardedModel, ShardingError
-from anyshard.checkpoint.detect import Hints, open_checkpoint
-from anyshard.checkpoint.storage import as_location
+from anyshard.formats.detect import Hints, open_checkpoint
+from anyshard.formats.storage import as_location
 from checkpoints.samples import DATA, TRAINERS, Sample, assert_same_tensors, cli, flat_tensors, recoverable, report
 from parity import Net, seeded
 from ranks import on_ranks

@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as Fsdp1
 from torch.distributed.fsdp import ShardingStrategy, StateDictType
 
-from anyshard.checkpoint.foreign.sections import unwrapped
+from anyshard.formats.foreign.sections import unwrapped
 from anyshard.versions import cpu
 from parity import TORCH
 from ranks import device, on_gpu, rank, run_on_ranks, world

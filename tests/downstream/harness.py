@@ -21,7 +21,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.formats.detect import Hints, open_checkpoint
 from anyshard.versions import fsdp2
 
 ROOT, RESULTS = Path(__file__).parents[2], Path(__file__).parent / "results"

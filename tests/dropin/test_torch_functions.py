@@ -10,8 +10,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 import anyshard
 from anyshard import ShardedModel, ShardingError
-from anyshard.checkpoint.detect import Hints, open_checkpoint
 from anyshard.dropin import ddp, fsdp1
+from anyshard.formats.detect import Hints, open_checkpoint
 from parity import TORCH, Block, Net, assert_same_weights, pair, seeded, sgd, token_loss, train_both
 from ranks import device, on_ranks, rank, world
 from under_ddp import assert_same, plain

@@ -60,7 +60,7 @@ def test_a_model_that_computes_in_bf16_is_saved_in_fp32_and_in_parts(tmp_path):
 
 @on_ranks(2)
 def test_no_rank_reads_or_holds_more_than_its_share(tmp_path, monkeypatch):
-    from anyshard.checkpoint.foreign.views import Storage
+    from anyshard.formats.foreign.views import Storage
 
     ShardedModel(tiny("llama")).save_pretrained(tmp_path)
     read, fill = [], Storage.fill
@@ -94,7 +94,7 @@ def test_prepare_may_compute_with_stored_weights_and_edit_them(tmp_path):
 @pytest.mark.parametrize("name", ["Mixtral", "Qwen3Moe"])
 @on_ranks(3)
 def test_a_mixture_of_experts_loads_trains_and_is_saved_under_the_same_names(name, tmp_path, monkeypatch):
-    from anyshard.checkpoint.foreign.views import Storage
+    from anyshard.formats.foreign.views import Storage
 
     sizes = {"hidden_size": 16, "intermediate_size": 24, "moe_intermediate_size": 24, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 11}

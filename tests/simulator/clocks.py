@@ -1,4 +1,4 @@
-"""The ledger: a vector clock for each stream, and the accesses to each block of memory.
+"""The synchronizer: a vector clock for each stream, and the accesses to each block of memory.
 
 Two accesses to the same bytes race if one writes and no wait orders them. CUDA's caching allocator is taken to reuse
 a freed block as early as its rules allow: at once, for any later allocation on the stream that allocated it.
@@ -43,7 +43,7 @@ def merge(clock, other):
             clock[stream] = tick
 
 
-class Ledger:
+class Synchronizer:
     def __init__(self):
         self.stream_names = {0: "the default stream", HOST: "the host"}
         self.allocated = self.peak = 0

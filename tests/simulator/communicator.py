@@ -14,7 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from . import streams
 from .boxing import unboxed
-from .native import ledger, shim
+from .native import shim, synchronizer
 
 _TEXT_BYTES = 256
 _SECONDS_OF_HANGING = 10  # NCCL hangs until its timeout, and anyshard needs about 4 to abort it
@@ -54,7 +54,7 @@ def calling(op, is_async):
 
 
 def on_host(tensor):
-    """A CPU tensor over the same bytes. The ledger does not see what is done through it."""
+    """A CPU tensor over the same bytes. The synchronizer does not see what is done through it."""
     alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
     shim.alias_on_host(tensor._cdata, alias._cdata)
     return alias
@@ -92,7 +92,7 @@ class Communicator:
                 _own_streams[self._group] = streams.Stream(current.device)
             call.stream, call.tensors = _own_streams[self._group], [*inputs, *outputs]
             current.record_event().wait(call.stream)
-        with ledger() as books:
+        with synchronizer() as books:
             books.launch(f"nccl:{name}", call.stream.stream_id, spans)
         if call.is_async:
             call.end = call.stream.record_event()

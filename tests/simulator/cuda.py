@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from . import context, streams
-from .native import ledger, shim
+from .native import shim, synchronizer
 
 NAME = "simulated GPU"
 _MEMORY = 80 * 2**30
@@ -16,17 +16,17 @@ _aten = torch.library.Library("aten", "IMPL")
 
 
 def _allocated(device=None):
-    with ledger() as books:
+    with synchronizer() as books:
         return books.allocated
 
 
 def _peak(device=None):
-    with ledger() as books:
+    with synchronizer() as books:
         return books.peak
 
 
 def _reset_peak(device=None):
-    with ledger() as books:
+    with synchronizer() as books:
         books.peak = books.allocated
 
 

@@ -1,4 +1,4 @@
-"""Loads the shim, and passes what it reports to the ledger. Import this before torch."""
+"""Loads the shim, and passes what it reports to the synchronizer. Import this before torch."""
 
 import atexit
 import contextlib
@@ -7,7 +7,7 @@ import threading
 import traceback
 
 from . import compiling
-from .clocks import Ledger
+from .clocks import Synchronizer
 from .reporting import report
 
 shim = ctypes.PyDLL(str(compiling.shim()), ctypes.RTLD_GLOBAL)
@@ -17,42 +17,42 @@ shim.is_pinned_address.restype, shim.is_pinned_address.argtypes = ctypes.c_bool,
 shim.resize_storage.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 shim.alias_on_host.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
 
-_ledger = Ledger()
+_synchronizer = Synchronizer()
 _lock = threading.RLock()  # autograd has a thread for the device
 _events = {}
 
 
 @contextlib.contextmanager
-def ledger():
-    """The ledger, locked and told of every free so far."""
+def synchronizer():
+    """The synchronizer, locked and told of every free so far."""
     with _lock:
         while address := shim.pop_freed():
-            _ledger.free(address)
-        yield _ledger
+            _synchronizer.free(address)
+        yield _synchronizer
 
 
 def _allocation(name, *block):
-    _ledger.allocate(*block)
+    _synchronizer.allocate(*block)
 
 
 def _kernel(name, stream, *numbers):
-    _ledger.launch(name, stream, [numbers[first : first + 4] for first in range(0, len(numbers), 4)])
+    _synchronizer.launch(name, stream, [numbers[first : first + 4] for first in range(0, len(numbers), 4)])
 
 
 def _record_event(name, event, stream):
-    _events[event] = _ledger.now(stream)
+    _events[event] = _synchronizer.now(stream)
 
 
 def _wait_event(name, event, stream):
-    _ledger.stream_waits(stream, _events[event])
+    _synchronizer.stream_waits(stream, _events[event])
 
 
 def _host_wait(name, stream):
-    _ledger.host_waits(_ledger.now(stream), name)
+    _synchronizer.host_waits(_synchronizer.now(stream), name)
 
 
 def _record_stream(name, address, stream):
-    _ledger.record_stream(address, stream)
+    _synchronizer.record_stream(address, stream)
 
 
 _HANDLERS = (_allocation, _kernel, _record_event, _wait_event, _host_wait, _record_stream)  # as in shim/reports.h
@@ -61,7 +61,7 @@ _HANDLERS = (_allocation, _kernel, _record_event, _wait_event, _host_wait, _reco
 @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_int)
 def _listen(kind, name, numbers, count):
     try:
-        with ledger():
+        with synchronizer():
             _HANDLERS[kind](name.decode(), *numbers[:count])
     except Exception:  # ctypes would print it and carry on
         report(f"error in the simulator: {traceback.format_exc()}")

@@ -6,7 +6,7 @@ import itertools
 import torch
 
 from .context import index_of, initialize
-from .native import ledger, shim
+from .native import shim, synchronizer
 from .places import place
 
 _EventBase = _StreamBase = object
@@ -19,20 +19,20 @@ class Event(_EventBase):
         self.clock = {}
 
     def record(self, stream=None):
-        with ledger() as books:
+        with synchronizer() as books:
             self.clock = books.now((stream or current_stream()).stream_id)
 
     def wait(self, stream=None):
-        with ledger() as books:
+        with synchronizer() as books:
             books.stream_waits((stream or current_stream()).stream_id, self.clock)
 
     def synchronize(self):
-        with ledger() as books:
+        with synchronizer() as books:
             books.host_waits(self.clock, "Event.synchronize")
 
     def query(self):
         """The device is as slow as it may be: nothing has finished until the host has waited for it."""
-        with ledger() as books:
+        with synchronizer() as books:
             return books.host_has_seen(self.clock)
 
 
@@ -44,7 +44,7 @@ class Stream(_StreamBase):
         self.device = torch.device("cuda", self.device_index)
         self.stream_id = next(self._ids) if stream_id is None else stream_id
         if stream_id is None:
-            with ledger() as books:
+            with synchronizer() as books:
                 books.stream_names[self.stream_id] = f"stream {self.stream_id} of {place().split('<')[0]}"
 
     def record_event(self, event=None):
@@ -59,7 +59,7 @@ class Stream(_StreamBase):
         stream.record_event().wait(self)
 
     def synchronize(self):
-        with ledger() as books:
+        with synchronizer() as books:
             books.host_waits(books.now(self.stream_id), "Stream.synchronize")
 
     def query(self):
@@ -107,12 +107,12 @@ def on_stream(stream):
 
 def synchronize(device=None):
     initialize()
-    with ledger() as books:
+    with synchronizer() as books:
         books.host_waits(books.everything(), "synchronize")
 
 
 def record_stream(tensor, stream):
     if not tensor.is_cuda:
         raise NotImplementedError("Could not run 'aten::record_stream' with arguments from the 'CPU' backend.")
-    with ledger() as books:
+    with synchronizer() as books:
         books.record_stream(tensor.untyped_storage().data_ptr(), stream.stream_id)

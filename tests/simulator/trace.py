@@ -55,14 +55,14 @@ class Recording:
 @contextlib.contextmanager
 def recording():
     """Records every thread of this process. It waits for nothing, so earlier work may still be in flight."""
-    from .native import ledger
+    from .native import synchronizer
 
     record = Recording()
-    with ledger() as books:
+    with synchronizer() as books:
         record.peak_memory, record.worst_memory = books.allocated, books.worst_case()
         open_recordings.append(record)
     try:
         yield record
     finally:
-        with ledger():
+        with synchronizer():
             open_recordings[:] = [other for other in open_recordings if other is not record]

@@ -1,1 +1,1 @@
-"""Our checkpoint format, and moving state between it and a live model."""
+"""Between the files of `formats/` and a live model: saving, loading and state dicts."""

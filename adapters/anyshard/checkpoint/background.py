@@ -69,7 +69,7 @@ class Background:
         self._failure = None
         failed = [(failure, is_heard) for failure, is_heard in outcomes if failure]
         if failed and not any(is_heard for _, is_heard in failed):
-            roll_call.meet(call, ShardingError(f"{failed[0][0]} This {call} has done nothing, and may be repeated."))
+            roll_call.barrier(call, ShardingError(f"{failed[0][0]} This {call} has done nothing, and may be repeated."))
 
     def _join(self) -> None:
         if self._thread not in (None, threading.current_thread()):

@@ -7,21 +7,21 @@ from typing import Any, Callable
 
 import torch
 
-from anyshard.checkpoint.contents import Contents
-from anyshard.checkpoint.detect import Hints, open_checkpoint
 from anyshard.checkpoint.loading import check_fit, load_module_state, stored_for, warn_of_notes, with_names_of
 from anyshard.checkpoint.sameness import require_same_save, require_unchanged
-from anyshard.checkpoint.storage import Location, as_location, is_url
 from anyshard.errors import ShardingError, did_you_mean, some_of
+from anyshard.formats.contents import Contents
+from anyshard.formats.detect import Hints, open_checkpoint
+from anyshard.formats.storage import Location, as_location, is_url
 from anyshard.plan.names import plain_name
 from anyshard.ranks.agreement import CALL
-from anyshard.state import Prepared, ShardedState, broadcast_buffers, is_blank
+from anyshard.state import Prepared, ShardedState, broadcast_buffers, is_uninitialised
 
 
 def plan_filling(prepared: Prepared) -> Callable[[ShardedState], None]:
     """Checks what it can while the model is still untouched, and returns the work to do after sharding."""
     init, root = prepared.config.init, prepared.root
-    with prepared.topology.roll_call.together(CALL):
+    with prepared.topology.roll_call.sharing_errors(CALL):
         if init is None:
             _refuse_unfilled(list(prepared.blank), "Pass init: a checkpoint's path, a function or a method's name.")
             return lambda sharded: None
@@ -65,7 +65,7 @@ def _open(prepared: Prepared, path: Location) -> Contents:
 
 @torch.no_grad()
 def _read(contents: Contents, identity: str, sharded: ShardedState) -> None:
-    with sharded.topology.roll_call.together(CALL):
+    with sharded.topology.roll_call.sharing_errors(CALL):
         for param in sharded.params:
             if (stored := stored_for(contents, param)) is not None:
                 param.shard.copy_(stored.read(param.start, param.stop))
@@ -82,7 +82,7 @@ def _run_initialiser(prepared: Prepared, initialise: Callable[[], Any], sharded:
     protected = {param for param in sharded.params if blank and param.name not in blank}
     kept = {name: buffer.clone() for name, buffer in root.named_buffers() if blank and name not in blank}
     with (
-        topology.roll_call.together(CALL),
+        topology.roll_call.sharing_errors(CALL),
         sharded.summon("init", writes_back=True, protected=protected),
         torch.no_grad(),
     ):
@@ -92,7 +92,7 @@ def _run_initialiser(prepared: Prepared, initialise: Callable[[], Any], sharded:
             if buffer is not None and not buffer.is_meta:
                 module._buffers[name] = kept.get(f"{prefix}.{name}".lstrip("."), buffer).to(topology.device)
     tensors = {param.name: param.shard for param in sharded.params} | dict(root.named_buffers())
-    mine = [name for name in blank if name in tensors and is_blank(tensors[name])]
+    mine = [name for name in blank if name in tensors and is_uninitialised(tensors[name])]
     unfilled = {name for names in topology.roll_call.exchange(CALL, mine) for name in names}
     _refuse_unfilled([name for name in blank if name in unfilled], "Make init set every element of them.")
     broadcast_buffers(root, topology)

@@ -63,7 +63,7 @@ def group_names(sharded: ShardedState, optimizer: Any) -> list[list[str]]:
 def named_state_dict(sharded: ShardedState, optimizer: Any, call: str) -> dict[str, Any] | None:
     """`optimizer.state_dict()` of the plain model with names for indices, on the first rank's CPU. Others get None."""
     team = sharded.topology.everyone
-    with sharded.topology.roll_call.together(call):
+    with sharded.topology.roll_call.sharing_errors(call):
         by_key(optimizer)
         members = groups_of(sharded, optimizer)
         saved = optimizer.state_dict()  # all that an optimizer's wrapper, such as fairseq's, offers

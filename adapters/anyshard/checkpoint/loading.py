@@ -12,15 +12,15 @@ import torch
 from torch import nn
 
 from anyshard.checkpoint.background import BACKGROUND
-from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor, in_memory
-from anyshard.checkpoint.detect import Hints, open_checkpoint
-from anyshard.checkpoint.equality import same_value
-from anyshard.checkpoint.foreign.target import STATE_SUFFIXES
 from anyshard.checkpoint.live import buffers_of, by_key, group_names, groups_of, stateful_modules
 from anyshard.checkpoint.sameness import require_same_save, require_unchanged
-from anyshard.checkpoint.storage import Location, as_location
 from anyshard.config import class_path
 from anyshard.errors import ShardingError, did_you_mean, some_of
+from anyshard.formats.contents import Contents, OptimizerRecord, StoredTensor, in_memory
+from anyshard.formats.detect import Hints, open_checkpoint
+from anyshard.formats.equality import same_value
+from anyshard.formats.foreign.target import STATE_SUFFIXES
+from anyshard.formats.storage import Location, as_location
 from anyshard.plan.names import plain_name
 from anyshard.state import ShardedParam, ShardedState, local_state_dict, make_state_global, skeleton_of
 
@@ -34,9 +34,9 @@ _TELLING_SETTINGS = ("betas", "momentum", "alpha", "rho", "lr_decay")
 def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, with_model: bool = True) -> Any:
     roll_call = sharded.topology.roll_call
     BACKGROUND.finish(roll_call, _CALL)
-    with roll_call.together(_CALL):
+    with roll_call.sharing_errors(_CALL):
         sharded.settle()
-    with roll_call.together(_CALL):
+    with roll_call.sharing_errors(_CALL):
         path, optimizers = as_location(source), by_key(optimizer)
         groups = {key: group_names(sharded, each) for key, each in optimizers.items()}
         units = [unit.name for unit in sharded.plan.units if unit.name]
@@ -44,7 +44,7 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, 
         hints = Hints(lambda: skeleton_of(sharded.root), units, groups, weights_only=not optimizers, turn=turn)
         contents = with_names_of(sharded.root, open_checkpoint(path, hints))
     identity = require_same_save(roll_call, _CALL, contents, path)
-    with roll_call.together(_CALL):
+    with roll_call.sharing_errors(_CALL):
         warn_of_notes(contents, roll_call.rank)
         extra = in_memory(contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0])
         buffers = buffers_of(sharded)
@@ -60,7 +60,7 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, 
             key: _stage_optimizer(sharded, each, _record(contents, key, path)) for key, each in optimizers.items()
         }
         require_unchanged(contents, identity)
-    with roll_call.together(_CALL), sharded.together(_CALL), torch.no_grad():
+    with roll_call.sharing_errors(_CALL), sharded.writing_shards(_CALL), torch.no_grad():
         for param, data in ranges.items():
             param.local.view(-1).copy_(data)
         for name, data in whole.items():
@@ -68,7 +68,7 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, 
         load_module_state(sharded, contents)
         for key, each in optimizers.items():
             make_state_global(states[key], groups_of(sharded, each))
-    with roll_call.together(_CALL):
+    with roll_call.sharing_errors(_CALL):
         for key, each in optimizers.items():
             each.load_state_dict(states.pop(key))
     return extra

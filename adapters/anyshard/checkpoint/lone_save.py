@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.checkpoint import values, writer
 from anyshard.config import class_path
+from anyshard.formats import values, writer
 from anyshard.state import find_param, parameters_of
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.tensor import storage_behind
@@ -35,7 +35,7 @@ class LoneSave:
 
     def add_tensor(self, name: str, tensor: torch.Tensor) -> None:
         storage = storage_behind(tensor)
-        tie = (storage.recipe.id, tensor.shape) if storage is not None and storage.is_served else name
+        tie = (storage.expression.id, tensor.shape) if storage is not None and storage.is_agreed else name
         if self._share.index["names"].setdefault(name, self._first_names.setdefault(tie, name)) == name:
             self._add(_ManifestKey(None, name, None, tuple(tensor.shape)), tensor)
 
@@ -63,13 +63,13 @@ class LoneSave:
         writer.prepare(folder)
         self._share.write(folder)
         if storages:
-            spans, ledger = [storage.split.spans for storage in storages], storages[0].ledger
-            ledger.run_on_holders(_write_parts, storages, folder.absolute(), self._id, [*self._sharded], spans)
+            spans, synchronizer = [storage.split.spans for storage in storages], storages[0].synchronizer
+            synchronizer.run_on_holders(_write_parts, storages, folder.absolute(), self._id, [*self._sharded], spans)
         writer.commit(folder, self._id, 1 + (storages[0].split.topology.shard.size if storages else 0))
 
     def _add(self, place: _ManifestKey, tensor: torch.Tensor) -> None:
         storage, first = storage_behind(tensor), next(iter(self._sharded.values()), None)
-        if storage is not None and storage.is_served and storage.split.group_id == (first or storage).split.group_id:
+        if storage is not None and storage.is_agreed and storage.split.group_id == (first or storage).split.group_id:
             self._sharded[place] = storage
         else:
             _add_range(self._share, place, 0, value_of(tensor, "Saving a checkpoint"))

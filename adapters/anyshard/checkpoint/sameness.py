@@ -7,12 +7,12 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from anyshard.checkpoint.contents import Contents, HeldTensor, StoredTensor, as_stored
-from anyshard.checkpoint.foreign.opening import counters_in
-from anyshard.checkpoint.manifest import reading
-from anyshard.checkpoint.memory import is_tensor
-from anyshard.checkpoint.storage import Location, stamp_of
 from anyshard.errors import ShardingError, name_ranks
+from anyshard.formats.contents import Contents, HeldTensor, StoredTensor, as_stored
+from anyshard.formats.foreign.opening import counters_in
+from anyshard.formats.manifest import reading
+from anyshard.formats.memory import is_tensor
+from anyshard.formats.storage import Location, stamp_of
 from anyshard.ranks.rollcall import RollCall
 
 
@@ -29,14 +29,14 @@ def _identity_of(contents: Contents) -> str:
 
 def require_same_save(roll_call: RollCall, call: str, contents: Contents, path: Location) -> str:
     """Returns what `require_unchanged` takes."""
-    with roll_call.together(call):
+    with roll_call.sharing_errors(call):
         mine = _identity_of(contents)
     identities = roll_call.exchange(call, mine)
     if len(set(identities)) == 1:
         return mine
     # The ranks that see one copy share the work of reading it.
     team = [rank for rank, identity in enumerate(identities) if identity == mine]
-    with roll_call.together(call):
+    with roll_call.sharing_errors(call):
         leaves = list(_leaves(_state_of(contents), ""))
         share = _checksum(leaves[team.index(roll_call.rank) :: len(team)])
     sums = dict.fromkeys(identities, 0)
@@ -47,7 +47,7 @@ def require_same_save(roll_call: RollCall, call: str, contents: Contents, path: 
             f"{str(path)!r} holds one save on rank {roll_call.ranks[0]} and another on {others}. Load from a folder "
             "that all ranks share, or give each host a copy of the same save, and write nothing there meanwhile."
         )
-        roll_call.meet(call, ShardingError(problem))
+        roll_call.barrier(call, ShardingError(problem))
     return mine
 
 
@@ -59,14 +59,14 @@ def require_unchanged(contents: Contents, identity: str) -> None:
 def require_same_weights(roll_call: RollCall, call: str, weights: Mapping[str, Any]) -> None:
     if len(roll_call.ranks) == 1:
         return
-    with roll_call.together(call):
+    with roll_call.sharing_errors(call):
         checksum = _checksum(list(_leaves(weights, "")))
     if others := _unlike_first(roll_call, roll_call.exchange(call, checksum)):
         problem = (
             f"{call} got some weights on rank {roll_call.ranks[0]} and others on {others}. Pass the same whole state "
             "dict on every rank, or on rank 0 alone."
         )
-        roll_call.meet(call, ShardingError(problem))
+        roll_call.barrier(call, ShardingError(problem))
 
 
 def _unlike_first(roll_call: RollCall, values: list[int]) -> str:

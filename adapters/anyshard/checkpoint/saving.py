@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from anyshard.checkpoint import values, writer
 from anyshard.checkpoint.background import BACKGROUND
 from anyshard.checkpoint.live import buffers_of, by_key, group_names, groups_of, stateful_modules
-from anyshard.checkpoint.manifest import writing
-from anyshard.checkpoint.memory import memory_of, plain
-from anyshard.checkpoint.storage import Location, as_location
 from anyshard.config import class_path
 from anyshard.errors import ShardingError
+from anyshard.formats import values, writer
+from anyshard.formats.manifest import writing
+from anyshard.formats.memory import memory_of, plain
+from anyshard.formats.storage import Location, as_location
 from anyshard.plan.names import plain_name
 from anyshard.ranks.rollcall import RollCall
 from anyshard.state import ShardedState, split_entries
@@ -33,13 +33,13 @@ def save(
     roll_call = sharded.topology.roll_call
     sharded.require_all(_CALL)
     BACKGROUND.finish(roll_call, _CALL)
-    with roll_call.together(_CALL):
+    with roll_call.sharing_errors(_CALL):
         sharded.settle()
         folder, digest = as_location(path), _digest(extra)
         request = f"blocking={bool(blocking)}, trained_only={bool(trained_only)}, optimizer={sorted(by_key(optimizer))}"
     save_id = None if roll_call.rank else writer.new_save_id()
     save_ids, digests, requests = zip(*roll_call.exchange(_CALL, (save_id, digest, request)))
-    with roll_call.together(_CALL):
+    with roll_call.sharing_errors(_CALL):
         if request != requests[0]:
             raise ShardingError(f"{_CALL} got {request}, and on the first rank {requests[0]}. Pass the same on all.")
         share = writer.Share(save_ids[0], roll_call.rank, copies=not blocking)
@@ -56,13 +56,13 @@ def save(
 
 
 def _write(share: writer.Share, folder: Location, save_id: str, roll_call: RollCall) -> None:
-    with roll_call.together(_CALL), writing(folder):
+    with roll_call.sharing_errors(_CALL), writing(folder):
         if roll_call.rank == 0:
             writer.prepare(folder)
-    with roll_call.together(_CALL), writing(folder):
+    with roll_call.sharing_errors(_CALL), writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         share.write(folder)
-    with roll_call.together(_CALL), writing(folder):
+    with roll_call.sharing_errors(_CALL), writing(folder):
         if roll_call.rank == 0:
             writer.commit(folder, save_id, len(roll_call.ranks))
 

@@ -14,10 +14,10 @@ from torch import nn
 
 from anyshard import guesses
 from anyshard.checkpoint import boxes
-from anyshard.checkpoint.dtypes import dtype_named
 from anyshard.checkpoint.sameness import require_same_weights
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
+from anyshard.formats.dtypes import dtype_named
 from anyshard.state import Form, ShardedParam, ShardedState, find_param, in_form
 from anyshard.tensors.tensor import GlobalTensor
 from anyshard.tensors.whole import value_of
@@ -89,7 +89,7 @@ class StateDicts:
             self._sharded.settle()
             gathers = self._sharded.topology.shard.size > 1 and self._sharded.form is not Form.SHARDED
             if gathers and not self._is_all_open():
-                self._sharded.topology.roll_call.meet("state_dict()")
+                self._sharded.topology.roll_call.barrier("state_dict()")
             self._destination = None if type(destination) is dict else weakref.ref(destination)
             self._tied.clear()
 
@@ -153,7 +153,7 @@ class StateDicts:
             state = _from_first(sharded, state, lambda param, whole: _Cut(param.cut(whole).clone()))
         elif all(has_state):
             _require_same(sharded, state)
-        with self._undone_on_failure(), roll_call.together(_LOAD):
+        with self._undone_on_failure(), roll_call.sharing_errors(_LOAD):
             try:
                 return nn.Module.load_state_dict(sharded.root, state or {}, strict)
             except RuntimeError as error:
@@ -237,7 +237,7 @@ def load_without_assigning(stock: Callable[..., None], module: nn.Module, *args:
 def _from_first(sharded: ShardedState, state: Any, keep: Callable[[ShardedParam, torch.Tensor], Any]) -> dict[str, Any]:
     """What `state_dict(rank0_only=True)` gave: each rank keeps what it needs of the first rank's tensors."""
     topology, layout = sharded.topology, None
-    with topology.roll_call.together(_LOAD):
+    with topology.roll_call.sharing_errors(_LOAD):
         if topology.everyone.rank == 0:
             if other := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
                 raise ShardingError(f"The state dict's {other[0]!r} is no tensor. Pass the dict on every rank.")

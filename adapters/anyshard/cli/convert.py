@@ -7,14 +7,14 @@ import dataclasses
 import click
 from rich.filesize import decimal
 
-from anyshard.checkpoint import editing
-from anyshard.checkpoint.contents import Contents
-from anyshard.checkpoint.export.formats import FORMATS, export, format_for
-from anyshard.checkpoint.ordering import order_groups
-from anyshard.checkpoint.storage import Location
 from anyshard.cli.output import printable, progress_bar
 from anyshard.cli.sources import as_path, hint_options, make_hints, print_notes, survey
 from anyshard.errors import ShardingError, some_of
+from anyshard.formats import editing
+from anyshard.formats.contents import Contents
+from anyshard.formats.export.formats import FORMATS, export, format_for
+from anyshard.formats.ordering import order_groups
+from anyshard.formats.storage import Location
 
 
 @click.command("convert")

@@ -6,11 +6,11 @@ import dataclasses
 
 import click
 
-from anyshard.checkpoint import editing
-from anyshard.checkpoint.compare import differences
-from anyshard.checkpoint.storage import Location
 from anyshard.cli.output import json_option, print_json, print_table, progress_bar
 from anyshard.cli.sources import as_path, hint_options, make_hints, print_notes, survey
+from anyshard.formats import editing
+from anyshard.formats.compare import differences
+from anyshard.formats.storage import Location
 
 
 @click.command("diff")

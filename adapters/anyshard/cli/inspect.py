@@ -9,12 +9,12 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from anyshard.checkpoint import editing
-from anyshard.checkpoint.contents import Contents, OptimizerRecord, StoredTensor, map_leaves
-from anyshard.checkpoint.storage import Location
-from anyshard.checkpoint.streaming import stream
 from anyshard.cli.output import json_option, print_json, print_table, printable, progress_bar
 from anyshard.cli.sources import as_path, hint_options, make_hints, survey
+from anyshard.formats import editing
+from anyshard.formats.contents import Contents, OptimizerRecord, StoredTensor, map_leaves
+from anyshard.formats.storage import Location
+from anyshard.formats.streaming import stream
 
 
 @click.command("inspect")

@@ -7,13 +7,13 @@ from typing import Any, Callable, TypeVar
 
 import click
 
-from anyshard.checkpoint.contents import Contents
-from anyshard.checkpoint.detect import survey_checkpoint
-from anyshard.checkpoint.editing import tie_as_model
-from anyshard.checkpoint.hints import MODEL_ORDER, Hints
-from anyshard.checkpoint.storage import Location, as_location
 from anyshard.cli.output import printable
 from anyshard.errors import ShardingError
+from anyshard.formats.contents import Contents
+from anyshard.formats.detect import survey_checkpoint
+from anyshard.formats.editing import tie_as_model
+from anyshard.formats.hints import MODEL_ORDER, Hints
+from anyshard.formats.storage import Location, as_location
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _MAX_GROUPS_BYTES = 1 << 26

@@ -12,9 +12,9 @@ from torch.distributed import fsdp
 from torch.distributed.fsdp import BackwardPrefetch, ShardingStrategy
 
 from anyshard.checkpoint.live import by_key, named_state_dict
-from anyshard.checkpoint.torch_api.fsdp1 import form_for
-from anyshard.checkpoint.torch_api.optimizers import by_index, groups_in
 from anyshard.config import ShardConfig
+from anyshard.dropin.interop.torch_api.fsdp1 import form_for
+from anyshard.dropin.interop.torch_api.optimizers import by_index, groups_in
 from anyshard.dropin.pytorch.fully_sharded import fsdp1_attributes
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
@@ -94,7 +94,7 @@ def load_fsdp_model_optimizer_state_dict(
     model: ShardedModel, optimizer: Any, model_state: Mapping[str, Any], optimizer_state: Mapping[str, Any]
 ) -> None:
     """Loads what the function above gave. Call it on all ranks; only rank 0 needs the states."""
-    with sharded_state_of(model).topology.roll_call.together("load_fsdp_model_optimizer_state_dict()"):
+    with sharded_state_of(model).topology.roll_call.sharing_errors("load_fsdp_model_optimizer_state_dict()"):
         by_key(optimizer)
     own = by_index(model, groups_in(optimizer), optimizer_state, is_on_first_only=True)
     model.load_state_dict(model_state)

@@ -42,7 +42,7 @@ class Sharding:
             raise
         self.sharded = sharded_state_of(self.model)
         vars(self.sharded)[_SHARDING] = self
-        with self.sharded.together("Wrapping"):
+        with self.sharded.writing_shards("Wrapping"):
             refill(parked)
         for name, buffer in root.named_buffers():
             if name in own:

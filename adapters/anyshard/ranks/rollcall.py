@@ -51,15 +51,15 @@ class RollCall:
         other.watchdog = self.watchdog
         return other
 
-    def meet(self, call: str, failure: BaseException | None = None, advice: str = "") -> None:
+    def barrier(self, call: str, failure: BaseException | None = None, advice: str = "") -> None:
         """Wait for every rank. If one brings a `failure`, all raise it."""
-        self._meet(call, failure, None, advice)
+        self._call_roll(call, failure, None, advice)
 
     def exchange(self, call: str, value: Any) -> list[Any]:
         """Every rank's JSON value."""
         if len(self.ranks) == 1:
             return [value]
-        distinct, places = json.loads(self._meet(call, None, _Offer(json.dumps(value), len(self.ranks)), ""))
+        distinct, places = json.loads(self._call_roll(call, None, _Offer(json.dumps(value), len(self.ranks)), ""))
         values = list(map(json.loads, distinct))
         return [values[place] for place in places or [0] * len(self.ranks)]
 
@@ -68,7 +68,7 @@ class RollCall:
         if len(self.ranks) == 1:
             return value
         offer = _Offer(json.dumps(value if self.rank == 0 else None), 1)
-        return json.loads(json.loads(self._meet(call, None, offer, ""))[0][0])
+        return json.loads(json.loads(self._call_roll(call, None, offer, ""))[0][0])
 
     def first_does(self, call: str, work: Callable[[], object]) -> None:
         """The first rank works, and waits for no one. Another that makes the call in the same step waits for it."""
@@ -92,16 +92,16 @@ class RollCall:
             raise ShardingError(verdict.removeprefix(_FAILED) if verdict else self._problem() or missed)
 
     @contextlib.contextmanager
-    def together(self, call: str) -> Iterator[None]:
+    def sharing_errors(self, call: str) -> Iterator[None]:
         """Run local work. If it fails on any rank, it fails on all."""
         try:
             yield
         except Exception as error:
-            self.meet(call, error)
+            self.barrier(call, error)
         else:
-            self.meet(call)
+            self.barrier(call)
 
-    def _meet(self, call: str, failure: BaseException | None, offer: _Offer | None, advice: str) -> str:
+    def _call_roll(self, call: str, failure: BaseException | None, offer: _Offer | None, advice: str) -> str:
         verdict = _PRESENT if failure is None else _FAILED + _describe(call, failure)
         watchdog = self.watchdog if self._is_main else None
         waiting = contextlib.nullcontext(Wait(call)) if watchdog is None else watchdog.waiting(call)

@@ -19,8 +19,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
-from anyshard import guesses
-from anyshard.errors import ShardingError, name_ranks
+from anyshard.errors import ShardingError, name_ranks, users_line
 from anyshard.ranks import ending
 from anyshard.ranks.channel import THREAD_PREFIX, Channel
 from anyshard.ranks.trail import FAILS, STALL, Event, Progress, Trails, out_of_step
@@ -211,7 +210,7 @@ class Watchdog:
 
     def _on_where(self, peer: int, _: None) -> None:
         frame, wait = sys._current_frames().get(self._caller), self._wait
-        place = "at its end" if frame is None else "at {}:{}".format(*guesses.users_line(frame))
+        place = "at its end" if frame is None else "at {}:{}".format(*users_line(frame))
         doing = f", in {wait.call}" if wait else f", waiting to {self._last}" if self.communicating.depth else ""
         if self.channel is not None:
             self.channel.send(peer, "here", place + doing)

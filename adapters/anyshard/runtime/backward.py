@@ -14,11 +14,11 @@ from typing import Any, Callable, NoReturn
 import torch
 
 from anyshard.errors import ShardingError, some_of
-from anyshard.runtime import company
+from anyshard.runtime import participants
 from anyshard.runtime.calls import Call
 from anyshard.runtime.collectives import Collectives
-from anyshard.runtime.company import Company
 from anyshard.runtime.handle import Handle
+from anyshard.runtime.participants import Participants
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
@@ -69,7 +69,7 @@ class Backward:
         self._is_full, self._owes_gradients = True, False
         #: Since the last pass, all ranks have run a training forward of the wrapper together.
         self.follows_joint_forward = False
-        self._reached: set[Company] = set()
+        self._reached: set[Participants] = set()
         self._has_pending = self._has_lost_graph = False
         self._own: dict[ShardedParam, None] = {}
         self._has_warned = False
@@ -117,13 +117,13 @@ class Backward:
             if torch.is_grad_enabled():
                 raise ShardingError(_NO_GRAPH)
             self._take_back_own()
-        found = company.for_backward(self._sharded, "backward()", is_optional=not self._is_full)
+        found = participants.for_backward(self._sharded, "backward()", is_optional=not self._is_full)
         finisher = functools.partial(Backward._finish, self)
         self._finisher = weakref.ref(finisher, self._note_failure)  # it dies with a pass that fails
-        self._owes_gradients = self._is_full and found is not Company.ALONE
+        self._owes_gradients = self._is_full and found is not Participants.ALONE
         after_backward(finisher)
         self._collectives.order.open_backward(finisher, (self.syncs, self._is_full, self._has_pending))
-        self._collectives.order.note_company(found)
+        self._collectives.order.note_participants(found)
         if self._is_full:
             self._on_start()
 
@@ -134,7 +134,7 @@ class Backward:
             self._collectives.order.abandon(self._finisher() or self)
             self._finisher = None
             self._collectives.streams.wait_for_reductions()
-            company.end_backward(self._sharded)
+            participants.end_backward(self._sharded)
             for handle in self._handles:
                 handle.users -= {self, *self._active}
                 for param in handle.params:
@@ -187,9 +187,9 @@ class Backward:
                     self._hand_out_pending()
             elif self._has_pending:
                 call = "Reading gradients after no_sync()"
-                found = company.for_backward(self._sharded, call, is_optional=False)
+                found = participants.for_backward(self._sharded, call, is_optional=False)
                 self._collectives.order.open(self, call, (), is_routine=False)
-                self._collectives.order.note_company(found)
+                self._collectives.order.note_participants(found)
                 with outside_autograd():
                     self._flush(self, syncs=True)
 
@@ -202,7 +202,7 @@ class Backward:
             self._begin(call.parent)
         elif call.parent is None and not call.is_recomputed:
             call.method.is_routine = True
-            self._reached.add(call.company)
+            self._reached.add(call.participants)
         left = [] if call.is_recomputed else [other for other in self._active if other.order > call.order]
         self._active.append(call)
         for handle in call.handles:
@@ -216,7 +216,7 @@ class Backward:
             self._collectives.wait_for(handle)
             handle.catch_up(handle.params[block])
             for param in handle.params[block]:
-                param.mirror()
+                param.sync_requires_grad()
             if torch.is_grad_enabled():
                 self._pinned.add(handle)
                 handle.users.add(_SECOND_ORDER)
@@ -273,7 +273,7 @@ class Backward:
             self._note_failure()
             raise
         if self._owes_gradients:
-            if self.follows_joint_forward and self._reached == {Company.ALONE}:
+            if self.follows_joint_forward and self._reached == {Participants.ALONE}:
                 self._sharded.topology.watchdog.record("skip the backward of a batch", is_collective=False)
             self._owes_gradients = self.follows_joint_forward = False
         self._reached.clear()
@@ -289,14 +289,14 @@ class Backward:
                 self._collectives.reshard_if_idle(handle)
         except BaseException:
             self._collectives.order.abandon(sequence)
-            company.end_backward(self._sharded)
+            participants.end_backward(self._sharded)
             raise
         self._has_pending = self._has_pending and not syncs
         self._collectives.order.close(sequence, self._collectives)
         self._collectives.streams.wait_for_reductions()
         self._collectives.streams.wait_for_uploads()
         self._collectives.is_restricted = False
-        company.end_backward(self._sharded)
+        participants.end_backward(self._sharded)
         if self._has_lost_graph and syncs:
             self._has_lost_graph = False
             with torch.enable_grad():  # type: ignore[no-untyped-call]

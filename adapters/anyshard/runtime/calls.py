@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 from torch import nn
 
-from anyshard.runtime.company import Company
 from anyshard.runtime.handle import Handle
+from anyshard.runtime.participants import Participants
 from anyshard.runtime.unit import Unit
 
 
@@ -44,7 +44,7 @@ class Call:
     is_recomputed: bool
     #: The flat parameters that it used, in order, each with the part of its parameters.
     handles: dict[Handle, slice] = dataclasses.field(default_factory=dict)
-    company: Company = Company.UNKNOWN
+    participants: Participants = Participants.UNKNOWN
     is_running: bool = True
     is_in_graph: bool = False
     #: The call that ended just before this one, whose backward should come next.

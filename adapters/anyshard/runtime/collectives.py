@@ -10,10 +10,10 @@ import torch
 from anyshard import tracing
 from anyshard.errors import ShardingError
 from anyshard.ranks.ballot import ballot_of
-from anyshard.runtime.company import Company
 from anyshard.runtime.edits import Fingerprints
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.order import order_of
+from anyshard.runtime.participants import Participants
 from anyshard.runtime.streams import CpuStreams, CudaStreams
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
@@ -52,7 +52,7 @@ class Collectives:
 
     def unshard(self, handle: Handle, in_backward: bool = False) -> None:
         """Forward needs the newest weights. Backward takes those that it finds."""
-        is_alone = self.order.company is Company.ALONE and handle.layout.shard_size > 1
+        is_alone = self.order.participants is Participants.ALONE and handle.layout.shard_size > 1
         is_usable = handle.is_unsharded and (is_alone or not handle.is_fetched)
         if is_usable and (in_backward or handle.version == self._sharded.version):
             handle.unpark()
@@ -99,7 +99,7 @@ class Collectives:
             self.reshard_if_idle(handle, even_budgeted=True)
 
     def reduce(self, handle: Handle) -> None:
-        if self.order.company is Company.ALONE:
+        if self.order.participants is Participants.ALONE:
             raise ShardingError(f"Only this rank has gradients for {handle.label}. Call backward() on every rank.")
         self.unshard(handle, in_backward=True)
         self._lingering.pop(handle, None)
@@ -164,7 +164,7 @@ class Collectives:
             self.zeroed.update(receivers)
         return receivers
 
-    def serve(self, wish: int, is_mine: bool) -> None:
+    def join_collective(self, wish: int, is_mine: bool) -> None:
         """Join in a collective that some ranks need. Backends skip a gather that they have, so all start afresh."""
         handle, action = self._meaning(wish)
         stays = handle.is_unsharded or is_mine
@@ -203,7 +203,7 @@ class Collectives:
         except BaseException as error:
             if isinstance(error, RuntimeError):
                 self.topology.everyone.explain(error, f"{action} {handle.label}")
-            if self.order.company is not Company.ALONE and not isinstance(error, ShardingError):
+            if self.order.participants is not Participants.ALONE and not isinstance(error, ShardingError):
                 watchdog.record_failure(f"the call to {action} {handle.label}", error)
             raise
         finally:

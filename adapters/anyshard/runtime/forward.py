@@ -12,15 +12,15 @@ from torch import nn
 from anyshard import nested
 from anyshard.errors import ShardingError
 from anyshard.plan.cost import kept_units
-from anyshard.runtime import company
+from anyshard.runtime import participants
 from anyshard.runtime.backward import Backward
 from anyshard.runtime.calls import Call, Method
 from anyshard.runtime.collectives import Collectives
-from anyshard.runtime.company import Company
 from anyshard.runtime.edits import compare_edits
 from anyshard.runtime.handle import EVERY, Handle
 from anyshard.runtime.inputs import run_for_inputs
 from anyshard.runtime.outputs import Outputs, note_inner_result
+from anyshard.runtime.participants import Participants
 from anyshard.runtime.transformed import Transformed
 from anyshard.runtime.unit import Unit, cache_weights
 from anyshard.state.local import retire
@@ -97,16 +97,16 @@ class Runtime(Scheduler):
         is_training = self.root.training or not any(handle.is_trainable for handle in self.handles)
         key = (self.collectives.number, records, self.root.training)
         self._is_routine = method.is_routine and (records or is_training)
-        found, held = Company.UNKNOWN, company.Held()
+        found, held = Participants.UNKNOWN, participants.Held()
         if not order.is_open:
             held = tuple(handle.index for handle in self._resident if handle.is_fresh)
-            found, held = company.for_forward(self.sharded, method.label, key, held)
+            found, held = participants.for_forward(self.sharded, method.label, key, held)
         for handle in self._resident:
             handle.is_stale = handle.index not in held
             handle.version = handle.version if handle.is_stale else self.sharded.version
         order.open(call, method.label, (key, held), self._is_routine)
-        order.note_company(found)
-        call.company = order.company
+        order.note_participants(found)
+        call.participants = order.participants
         if records:
             order.note_forward()
         try:
@@ -119,7 +119,7 @@ class Runtime(Scheduler):
         if order.close(call, self.collectives, has_edits=bool(fingerprints)):
             compare_edits(self.sharded, fingerprints)
         self.backward.follows_joint_forward |= (
-            found is Company.ALL and method.is_wrappers and call.is_in_graph and self.root.training
+            found is Participants.ALL and method.is_wrappers and call.is_in_graph and self.root.training
         )
         if not method.is_routine:  # it may have kept what `parameters()` gave it
             for param in (param for handle in call.handles for param in handle.params):
@@ -166,12 +166,12 @@ class Runtime(Scheduler):
         if not self._is_global and (call.method.unit.touches_data or not call.method.is_forward or call.method.is_step):
             handle.add_editor(call)
         for param in params:
-            param.mirror()
+            param.sync_requires_grad()
             if not self._is_global and type(param.unsharded) is not nn.Parameter:
                 param.unsharded.__class__ = nn.Parameter
 
     def _prefetch_after(self, unit: Unit, call: Call) -> None:
-        if not call.is_recomputed and self.collectives.order.company is not Company.ALONE:
+        if not call.is_recomputed and self.collectives.order.participants is not Participants.ALONE:
             if self._last_unit is not None:
                 self._last_unit.followers[self._is_routine] = unit
             self._last_unit, follower = unit, unit.followers.pop(self._is_routine, None)
@@ -207,7 +207,7 @@ class Runtime(Scheduler):
             handle.users.discard(call)
             handle.editors.discard(call)
             for param in handle.params[block]:
-                param.mirror()
+                param.sync_requires_grad()
             if call.is_recomputed or (stays and handle.is_trainable):
                 continue
             if handle.blocks and call.method.unit.has_later:
@@ -245,7 +245,7 @@ class Runtime(Scheduler):
             call.handles[handle] = EVERY  # the weight may be that of another unit of the group
         handle.catch_up([param])
         self._may_have_edits = True
-        param.mirror()
+        param.sync_requires_grad()
         return param.unsharded
 
     def lists_unsharded(self) -> bool:

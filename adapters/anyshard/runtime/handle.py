@@ -85,7 +85,7 @@ class Handle:
         self.is_fetched = self.is_unsharded = True
         for param in self.params:
             storage = weight_of(param).storage
-            self._flat.narrow(0, param.slot.offset, param.slot.numel).copy_(storage.ledger.read_alone(storage))
+            self._flat.narrow(0, param.slot.offset, param.slot.numel).copy_(storage.synchronizer.read_alone(storage))
         self._show(self._flat)
 
     def _show(self, flat: torch.Tensor) -> None:

@@ -19,7 +19,7 @@ def run_for_inputs(run: Pass, inputs: Sequence[Any], allows_unused: bool, accumu
     # A loss may also use a local parameter as it is, so both are asked for.
     local = {at: param_of(each) for at, each in enumerate(inputs) if type(each) is LocalParameter}
     for param in local.values():
-        param.mirror()
+        param.sync_requires_grad()
     results = run([*inputs, *(param.unsharded for param in local.values())], allows_unused or bool(local))
     if accumulates or not local:
         return results

@@ -20,7 +20,7 @@ from anyshard.ranks.ballot import Ballot
 from anyshard.ranks.topology import Topology
 from anyshard.ranks.trail import out_of_step
 from anyshard.ranks.watchdog import Watchdog
-from anyshard.runtime.company import Company
+from anyshard.runtime.participants import Participants
 
 #: The wish of a rank that needs nothing more. Lower wishes are served first.
 _DONE = 1 << 62
@@ -39,7 +39,7 @@ class Member(Protocol):
     ballot: Ballot
     number: int
 
-    def serve(self, wish: int, is_mine: bool) -> None: ...
+    def join_collective(self, wish: int, is_mine: bool) -> None: ...
 
     def describe(self, wish: int) -> str: ...
 
@@ -57,7 +57,7 @@ class CollectiveOrder:
         self._owners: weakref.WeakSet[Any] = weakref.WeakSet()
         self._call, self._is_routine, self._has_joined = "", False, False
         self._key: Any = None
-        self.company = Company.UNKNOWN
+        self.participants = Participants.UNKNOWN
         self._ways: dict[int, Any] | None = None
         #: The forwards that the next backward may belong to. Unlike what they used, all ranks agree on this.
         self._forwards: dict[Any, None] = {}
@@ -75,21 +75,21 @@ class CollectiveOrder:
         """Start a sequence. A routine one is part of a training step, and all ranks are trusted to make it."""
         if not self._owners:
             self._call, self._key, self._is_routine, self._has_joined = call, (call, key), is_routine, False
-            self.company = Company.UNKNOWN
+            self.participants = Participants.UNKNOWN
         self._owners.add(owner)
 
     @property
     def is_open(self) -> bool:
         return bool(self._owners)
 
-    def note_company(self, company: Company) -> None:
-        if company is not Company.UNKNOWN:
-            was_alone, self.company = self.company is Company.ALONE, company
-            if company is Company.IRREGULAR or (was_alone and company is Company.ALL):
-                self.company, self._has_joined, self._ways = Company.IRREGULAR, True, None
+    def note_participants(self, participants: Participants) -> None:
+        if participants is not Participants.UNKNOWN:
+            was_alone, self.participants = self.participants is Participants.ALONE, participants
+            if participants is Participants.IRREGULAR or (was_alone and participants is Participants.ALL):
+                self.participants, self._has_joined, self._ways = Participants.IRREGULAR, True, None
 
     def note_forward(self) -> None:
-        if self.company is not Company.ALONE:
+        if self.participants is not Participants.ALONE:
             self._forwards[self._key] = None
 
     def open_backward(self, owner: object, key: Any) -> None:
@@ -102,8 +102,8 @@ class CollectiveOrder:
     def close(self, owner: object, member: Member, has_edits: bool = False) -> bool:
         """Whether some rank is known to have edited weights, and all have ended the sequence here."""
         self._owners.discard(owner)
-        is_expected = self._has_joined or self._is_routine or self.company is Company.ALL
-        is_joint = not self._owners and is_expected and self.company is not Company.ALONE
+        is_expected = self._has_joined or self._is_routine or self.participants is Participants.ALL
+        is_joint = not self._owners and is_expected and self.participants is not Participants.ALONE
         self._has_edits = has_edits
         if is_joint:
             self._wait_for(_DONE, member)
@@ -152,22 +152,22 @@ class CollectiveOrder:
                 return True
             self._note_divergence(lowest)
             number, served = divmod(lowest, _WISHES_PER_MEMBER)
-            self._members[number].serve(served, lowest == wish)
+            self._members[number].join_collective(served, lowest == wish)
             if lowest == wish:
                 return False
 
     def _join(self, topology: Topology) -> None:
         follows_paths = self._is_routine and not self._always_votes
         is_new = not self._is_routine or (follows_paths and self._key not in self._paths)
-        if is_new and self.company is Company.UNKNOWN:
-            topology.roll_call.meet(self._call, advice=_ON_EVERY_RANK)
+        if is_new and self.participants is Participants.UNKNOWN:
+            topology.roll_call.barrier(self._call, advice=_ON_EVERY_RANK)
         self._has_joined = True
         self._ways = self._paths.setdefault(self._key, {}) if follows_paths else None
 
     def _meet_or_stop(self, topology: Topology, call: str, advice: str) -> None:
         """Ranks that do not come have started a collective which this one will never join."""
         try:
-            topology.roll_call.meet(call, advice=advice)
+            topology.roll_call.barrier(call, advice=advice)
         except ShardingError as error:
             self._watchdog.declare(self._watchdog.problem() or out_of_step(str(error)))
             raise ShardingError(self._watchdog.problem()) from None
@@ -203,7 +203,7 @@ class CollectiveOrder:
 
     def _note_divergence(self, wish: int) -> None:
         self._ways = None
-        if self._is_routine and not self._always_votes and self.company is not Company.IRREGULAR:
+        if self._is_routine and not self._always_votes and self.participants is not Participants.IRREGULAR:
             self._always_votes = True
             warnings.warn(
                 f"anyshard: in {self._call} only some ranks needed to {self._describe(wish)}. From now on the ranks "

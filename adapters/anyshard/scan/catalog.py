@@ -221,8 +221,8 @@ class Symbol(NamedTuple):
     @property
     def stays(self) -> bool:
         """Whether it is one of torch's names that work with its drop-ins as they are."""
-        is_served = self.is_listed and self.name not in _NOT_SERVED
-        return self.backend in ("fsdp1", "fsdp2") and is_served and not self.moves
+        is_agreed = self.is_listed and self.name not in _NOT_SERVED
+        return self.backend in ("fsdp1", "fsdp2") and is_agreed and not self.moves
 
     @property
     def equivalent(self) -> str:

@@ -3,7 +3,6 @@
 Checkpoints, training helpers, verification and drop-ins use only the names here.
 """
 
-from anyshard.state.blanks import is_blank, mark_blank
 from anyshard.state.build import LISTENERS, Prepared, broadcast_buffers
 from anyshard.state.global_parameter import replace_gradient
 from anyshard.state.loan import Averages, Loan
@@ -35,13 +34,14 @@ from anyshard.state.sharded import (
     sharded_states_in,
 )
 from anyshard.state.skeleton import skeleton_of
+from anyshard.state.uninitialised import is_uninitialised, mark_uninitialised
 from anyshard.versions.subclasses import read_grad
 
 __all__ = [
     "LISTENERS", "STAMP", "STAND_IN", "WHOLE_STATE", "Averages", "Form", "Loan", "LocalParameter", "Prepared",
     "ShardedParam", "ShardedState",
-    "as_global", "broadcast_buffers", "cut_state", "find_param", "gather_states", "in_form", "is_blank",
-    "local_state_dict", "make_state_global", "mark_blank", "outline_states", "param_of", "parameters_of",
+    "as_global", "broadcast_buffers", "cut_state", "find_param", "gather_states", "in_form", "is_uninitialised",
+    "local_state_dict", "make_state_global", "mark_uninitialised", "outline_states", "param_of", "parameters_of",
     "part_of_state", "read_grad", "release", "replace_gradient", "shard_what_waits", "sharded_state_of",
     "sharded_states_among", "sharded_states_in", "skeleton_of", "split_entries", "whole_states",
 ]  # fmt: skip

@@ -23,12 +23,12 @@ from anyshard.plan.cost import reduce_dtype_of
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.ranks.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
 from anyshard.ranks.topology import Topology, arrange, find_device, find_shard_size, find_team, roll_call_of
-from anyshard.state.blanks import mark_blank
 from anyshard.state.local import refuse_hook
 from anyshard.state.normalised import guard_normalised_weights
 from anyshard.state.param import ShardedParam, find_param
 from anyshard.state.sharded import STAND_IN, FlatGroup, ShardedState
 from anyshard.state.tables import ParameterTable
+from anyshard.state.uninitialised import mark_uninitialised
 from anyshard.tracing import LOG
 from anyshard.versions import gloo
 from anyshard.versions.autograd import outside_autograd, storage_of
@@ -54,17 +54,17 @@ def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
     where = ShardConfig(**{name: options[name] for name in LOCAL_OPTIONS if name in options})
     team = find_team(where)
     roll_call = roll_call_of(team, where)
-    with roll_call.together(CALL):
+    with roll_call.sharing_errors(CALL):
         config = ShardConfig(**options)
     require_same(roll_call, describe_options(config))
-    with roll_call.together(CALL):
+    with roll_call.sharing_errors(CALL):
         _check_module(root, config)
         backend = registry.find(config.backend)()
         notes = features.check(type(backend), config)
         backend.check_options(config.backend_options)
         device = find_device(config, team, root)
     shard_size = find_shard_size(config, team, roll_call) if backend.shards else 1
-    with roll_call.together(CALL):
+    with roll_call.sharing_errors(CALL):
         plan = make_plan(root, config, backend.name, team.size, shard_size, notes)
         plan = spend_budget(plan, config, buffer_bytes(root, config))
     require_same(roll_call, describe_model(root, plan))
@@ -120,7 +120,7 @@ def shard(prepared: Prepared) -> ShardedState:
                     storage_of(holder.shard).resize_(0)
         for part, size in postponed:
             storage_of(part).resize_(size)
-            mark_blank(part)
+            mark_uninitialised(part)
         _place_buffers(prepared)
     by_name = {param.name: param for group in sharded.groups for param in group.params}
     sharded.params.extend(by_name[name] for name in originals)
@@ -148,7 +148,7 @@ def _hold(prepared: Prepared, layout: BucketPlan, originals: Mapping[str, nn.Par
     for slot in layout.slots:
         place = flat.narrow(0, slot.offset, slot.numel)
         if slot.name in prepared.blank:
-            mark_blank(place)
+            mark_uninitialised(place)
         elif topology.everyone.rank == 0:
             place.view(slot.shape).copy_(originals[slot.name])
     if any(slot.name not in prepared.blank for slot in layout.slots):
@@ -167,7 +167,7 @@ def _place_buffers(prepared: Prepared) -> None:
     topology, placed = prepared.topology, {}
     for name, buffer in prepared.root.named_buffers():
         if buffer.is_meta or name in prepared.blank:
-            placed[buffer] = mark_blank(torch.empty(buffer.shape, dtype=buffer.dtype, device=topology.device))
+            placed[buffer] = mark_uninitialised(torch.empty(buffer.shape, dtype=buffer.dtype, device=topology.device))
         else:
             placed[buffer] = buffer.to(topology.device)
     _swap_buffers(prepared.root, placed)

@@ -16,10 +16,10 @@ from anyshard.state.param import PARAM, ShardedParam, param_of
 from anyshard.state.sharded import ShardedState
 from anyshard.state.unsharded import UnshardedParameter
 from anyshard.tensors import dispatch, protocols, whole
-from anyshard.tensors.doors import guard_doors
-from anyshard.tensors.ledger import ledger_of
-from anyshard.tensors.recipes import ABSENT, Step, filled
+from anyshard.tensors.bypasses import patch_bypasses
+from anyshard.tensors.expressions import ABSENT, Step, filled
 from anyshard.tensors.storage import GlobalStorage, Split
+from anyshard.tensors.synchronizer import synchronizer_of
 from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, GlobalView, make
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.optim import allow_foreach
@@ -54,7 +54,9 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
     @property
     def data(self) -> torch.Tensor:
         param = param_of(self)
-        return protocols.alias(self, keeps_version=False) if param.is_split else param.lend(read_data(param.local))
+        return (
+            protocols.alias(self, keeps_version=False) if param.is_split else param.track_alias(read_data(param.local))
+        )
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -100,19 +102,23 @@ class GlobalWeight:
     """Joins a global parameter to its shard, its gradient and its hooks."""
 
     def __init__(self, sharded: ShardedState, param: ShardedParam, split: Split) -> None:
-        self._sharded, self._param, self._ledger = sharded, param, sharded.ledger if param.is_split else None
+        self._sharded, self._param, self._synchronizer = (
+            sharded,
+            param,
+            sharded.synchronizer if param.is_split else None,
+        )
         self.compute_dtype = param.layout.compute_dtype
         #: As under DDP, both kinds see this rank's own whole gradient, before it is averaged.
         self.hooks: dict[int, Any] = collections.OrderedDict()
         self.later_hooks: dict[int, Any] = collections.OrderedDict()
         self._is_hooked = self._is_in_hook = False
         self._gradient: Any = None
-        if self._ledger is None:
+        if self._synchronizer is None:
             self.storage = self._gradient_storage = GlobalStorage(None, split, param.shard, ABSENT)
             self.storage.whole = param.local.detach().view(-1)
         else:
-            self.storage = self._ledger.create_agreed(split, param.shard)
-            self._gradient_storage = self._ledger.create_agreed(split, param.shard, is_gradient=True)
+            self.storage = self._synchronizer.create_agreed(split, param.shard)
+            self._gradient_storage = self._synchronizer.create_agreed(split, param.shard, is_gradient=True)
             self._gradient_storage.label = f"the gradient of {param.name!r}"
             self.take_in_gradient()
         self.storage.label, self.storage.before_write = repr(param.name), lambda: sharded.before_edit(param)
@@ -123,9 +129,9 @@ class GlobalWeight:
         return bool(self.hooks or self.later_hooks)
 
     def leaf(self) -> torch.Tensor:
-        self._param.mirror()
-        if self._sharded.ledger is not None:
-            self._sharded.ledger.is_irregular = True
+        self._param.sync_requires_grad()
+        if self._sharded.synchronizer is not None:
+            self._sharded.synchronizer.is_irregular = True
         return self._param.unsharded
 
     def start_backward(self) -> None:
@@ -144,18 +150,18 @@ class GlobalWeight:
 
     def take_in_gradient(self) -> None:
         """The reductions have written the gradient's shard, on all ranks."""
-        if self._ledger is not None:
+        if self._synchronizer is not None:
             self._gradient_storage.part = read_grad(self._param.local)
-            self._ledger.serve(self._gradient_storage)
+            self._synchronizer.commit(self._gradient_storage)
 
     def gradient(self) -> torch.Tensor | None:
         param, storage = self._param, self._gradient_storage
         if self._is_in_hook or (is_backward_running() and read_grad(param.unsharded) is not None):
             return read_grad(param.unsharded)  # type: ignore[no-any-return]
         self._sharded.scheduler.finish_gradients()
-        if self._ledger is None:
+        if self._synchronizer is None:
             return read_grad(param.local)  # type: ignore[no-any-return]
-        if self._ledger.is_reducing:
+        if self._synchronizer.is_reducing:
             self.take_in_gradient()
         if self._gradient is None and storage.part is not None:
             self._gradient = make(GlobalView(Cell(storage), param.shape, is_fixed=True))
@@ -170,13 +176,13 @@ class GlobalWeight:
         self._replace_gradient(value)
 
     def _replace_gradient(self, value: torch.Tensor | None) -> None:
-        param, storage, ledger = self._param, self._gradient_storage, self._ledger
-        if ledger is None:
+        param, storage, synchronizer = self._param, self._gradient_storage, self._synchronizer
+        if synchronizer is None:
             write_grad(param.local, whole.value_of(value, ".grad") if isinstance(value, GlobalTensor) else value)
             return
         if (value is None and storage.part is None) or (value is not None and value is self._gradient):
             return
-        ledger.refuse_while_reducing(storage, "replaced")
+        synchronizer.refuse_while_reducing(storage, "replaced")
         if value is not None and (value.shape, value.dtype, value.device) != (
             param.shape,
             storage.dtype,
@@ -189,7 +195,7 @@ class GlobalWeight:
             protocols.detach_aliases(cell())
         is_plain = value is not None and not isinstance(value, GlobalTensor) and value.layout == torch.strided
         zeros = ABSENT if value is None else Step.of(filled, [0, storage.dtype, storage.device], {})
-        ledger.note_write(storage, ledger.own_recipe if is_plain else zeros, replaces_part=True)
+        synchronizer.note_write(storage, synchronizer.own_expression if is_plain else zeros, replaces_part=True)
         storage.part, storage.whole = None if value is None else torch.zeros_like(param.shard), None
         storage.writes += 1
         write_grad(param.local, storage.part)
@@ -203,8 +209,8 @@ class GlobalWeight:
     def take_gradient(self) -> torch.Tensor | None:
         """Whole, leaving None."""
         gradient, storage = read_grad(self._param.local), self._gradient_storage
-        if gradient is not None and self._ledger is not None:
-            gradient = self._ledger.read_alone(storage)
+        if gradient is not None and self._synchronizer is not None:
+            gradient = self._synchronizer.read_alone(storage)
         self._replace_gradient(None)
         return gradient  # type: ignore[no-any-return]
 
@@ -253,7 +259,9 @@ class GlobalWeight:
         self._sharded.scheduler.finish_gradients()
         self.take_in_gradient()
         if (part := read_grad(self._param.local)) is not None:
-            averaged = part if self._ledger is None else whole.read([self._gradient_storage], "A hook").popitem()[1]
+            averaged = (
+                part if self._synchronizer is None else whole.read([self._gradient_storage], "A hook").popitem()[1]
+            )
             earlier = averaged.view(leaf.shape).to(leaf.device) + (0 if earlier is None else earlier)
         if earlier is not None:
             read_grad(leaf).add_(earlier)
@@ -268,15 +276,15 @@ class GlobalWeight:
 
 def make_global(sharded: ShardedState) -> None:
     """Turns the user's objects, which are local parameters so far, into global ones. Call it on all ranks."""
-    guard_doors()
+    patch_bypasses()
     allow_foreach(GlobalParameter, also_in_clipping=True)
     topology, split_params = sharded.topology, [param for param in sharded.params if param.is_split]
-    ledger = sharded.ledger = ledger_of(topology) if split_params else None
-    with sharded.together("anyshard.shard()"):
+    synchronizer = sharded.synchronizer = synchronizer_of(topology) if split_params else None
+    with sharded.writing_shards("anyshard.shard()"):
         for param in sharded.params:
             _convert(sharded, param)
-    if ledger is not None:
-        ledger.slow_path.add_model(
+    if synchronizer is not None:
+        synchronizer.slow_path.add_model(
             sharded, sum(param.slot.numel * param.shard.element_size() for param in split_params)
         )
 
@@ -303,7 +311,7 @@ def _convert(sharded: ShardedState, param: ShardedParam) -> None:
 
 
 def replace_gradient(param: ShardedParam, part: torch.Tensor | None) -> None:
-    """With this rank's part of another, or None. On all ranks, within `together`."""
+    """With this rank's part of another, or None. On all ranks, within `writing_shards`."""
     param.parameter.grad = None
     write_grad(param.local, part)
     weight_of(param).take_in_gradient()

@@ -14,7 +14,7 @@ from anyshard.state.optimizer import as_global, whole_states
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
 from anyshard.state.summon import Summoned
-from anyshard.tensors.ledger import Ledger
+from anyshard.tensors.synchronizer import Synchronizer
 from anyshard.tensors.tensor import GlobalTensor
 from anyshard.tensors.whole import value_of
 from anyshard.versions.subclasses import read_grad
@@ -31,7 +31,7 @@ class Loan:
         self._states, self._lent = states, dict[Any, Any]()
         self.is_shown = self.is_lazy = False
 
-    def open(self, ledger: Ledger | None, optimizers: Iterable[Any], averages: Iterable[Averages]) -> bool:
+    def open(self, synchronizer: Synchronizer | None, optimizers: Iterable[Any], averages: Iterable[Averages]) -> bool:
         """On all ranks. False if they have not brought the same."""
         params, optimizers = [param for sharded in self._states for param in sharded.params], list(optimizers)
         for sharded in self._states:
@@ -39,10 +39,14 @@ class Loan:
 
         def lend(param: ShardedParam, part: torch.Tensor | None) -> torch.Tensor:
             part = param.shard.new_zeros(()).expand(param.shard.shape) if part is None else part.detach().reshape(-1)
-            return as_global(param, part, ledger) if param.is_split else part.view(param.shape)
+            return as_global(param, part, synchronizer) if param.is_split else part.view(param.shape)
 
         key = [param.name for param in params], len(optimizers)
-        with contextlib.nullcontext(True) if ledger is None else ledger.together(_CALL, key) as is_alike:
+        with (
+            contextlib.nullcontext(True)
+            if synchronizer is None
+            else synchronizer.writing_shards(_CALL, key) as is_alike
+        ):
             if is_alike:
                 self._lent = {each: whole_states(each, lend) for each in optimizers}
                 self._lent.update({param: lend(param, param.shard) for param in params})

@@ -22,7 +22,7 @@ class _Behind(Protocol):
 
     def set_gradient(self, gradient: torch.Tensor | None) -> None: ...
 
-    def lend(self, alias: torch.Tensor) -> torch.Tensor: ...
+    def track_alias(self, alias: torch.Tensor) -> torch.Tensor: ...
 
     def assign(self, data: torch.Tensor) -> None: ...
 
@@ -46,14 +46,14 @@ class LocalParameter(nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        return self._anyshard_param.lend(read_data(self))
+        return self._anyshard_param.track_alias(read_data(self))
 
     @data.setter
     def data(self, data: torch.Tensor) -> None:
         self._anyshard_param.assign(data)
 
     def detach(self) -> torch.Tensor:
-        return self._anyshard_param.lend(super().detach())
+        return self._anyshard_param.track_alias(super().detach())
 
     def register_hook(self, hook: Any) -> NoReturn:
         raise refuse_hook(self._anyshard_param.name)

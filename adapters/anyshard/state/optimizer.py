@@ -37,15 +37,19 @@ def split_entries(param: ShardedParam, state: State) -> dict[str, torch.Tensor]:
 def part_of(param: ShardedParam, tensor: torch.Tensor) -> torch.Tensor:
     """This rank's elements of a plain or global tensor that has a global parameter's shape."""
     storage, own = storage_behind(tensor), storage_behind(param.parameter)
-    if storage is not None and own is not None and (storage.ledger, storage.split) == (own.ledger, own.split):
+    if (
+        storage is not None
+        and own is not None
+        and (storage.synchronizer, storage.split) == (own.synchronizer, own.split)
+    ):
         return storage.part  # type: ignore[no-any-return]
     return param.cut(value_of(tensor, "An optimizer's state"))
 
 
-def as_global(param: ShardedParam, part: torch.Tensor, ledger: Any = None) -> torch.Tensor:
-    """The tensor of which each rank has given its `part`. Only within `together`. A local parameter needs `ledger`."""
-    ledger = ledger or param.parameter._anyshard_view.cell.storage.ledger
-    return make(GlobalView(Cell(ledger.create_agreed(param.split, part)), param.shape))  # type: ignore[no-any-return]
+def as_global(param: ShardedParam, part: torch.Tensor, synchronizer: Any = None) -> torch.Tensor:
+    """The tensor of which each rank has given its `part`. Only within `writing_shards`."""
+    synchronizer = synchronizer or param.parameter._anyshard_view.cell.storage.synchronizer
+    return make(GlobalView(Cell(synchronizer.create_agreed(param.split, part)), param.shape))  # type: ignore[no-any-return]
 
 
 def _has_shape(key: str, value: object, shape: torch.Size) -> bool:
@@ -148,7 +152,7 @@ def _marked(param: ShardedParam, part: torch.Tensor) -> Any:
 
 
 def make_state_global(state_dict: dict[str, Any], groups: Sequence[Sequence[ShardedParam]]) -> None:
-    """Completes what `local_state_dict` gave for global parameters. Only within `together`."""
+    """Completes what `local_state_dict` gave for global parameters. Only within `writing_shards`."""
     params = [param for members in groups for param in members]
     for position, state in state_dict["state"].items():
         param = params[position]

@@ -68,7 +68,7 @@ class ShardedParam:
         self._home = flat_shard[self.start_in_flat_shard : max(first + self.stop, 0)].data
         #: Those elements. They lie in the flat shard, unless `local.data = ...` has pointed elsewhere.
         self.shard = self._home
-        self._lent: list[weakref.ref[torch.Tensor]] = []
+        self._aliases: list[weakref.ref[torch.Tensor]] = []
         self._moved: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
         self.trainable = original.requires_grad
         #: The shard as a parameter, which also holds the gradient's shard.
@@ -81,6 +81,11 @@ class ShardedParam:
         self.before_edits: torch.Tensor | None = None
         self.unsharded_aliases: list[weakref.ref[torch.Tensor]] = []
         self._local_version = self.local._version
+
+    @property
+    def shown(self) -> Any:
+        """The user's object, which `parameters()` gives."""
+        return self.parameter
 
     @property
     def is_first_copy(self) -> bool:
@@ -153,7 +158,7 @@ class ShardedParam:
         local.__class__ = LocalParameter
         return local
 
-    def mirror(self) -> None:
+    def sync_requires_grad(self) -> None:
         """Carry `requires_grad` between the local and the unsharded parameter, from whichever of them was switched."""
         local, whole = self.local, self.unsharded
         if local.requires_grad != whole.requires_grad:
@@ -169,10 +174,10 @@ class ShardedParam:
             self._local_version = self.local._version
             torch.detach(self.unsharded).as_strided((0,), (1,)).zero_()
 
-    def lend(self, alias: torch.Tensor) -> torch.Tensor:
+    def track_alias(self, alias: torch.Tensor) -> torch.Tensor:
         self.owner.before_edit(self)
         if self.shard is self._home:
-            self._lent = [*(each for each in self._lent if each() is not None), weakref.ref(alias)]
+            self._aliases = [*(each for each in self._aliases if each() is not None), weakref.ref(alias)]
         return alias
 
     def assign(self, data: torch.Tensor) -> None:
@@ -194,14 +199,14 @@ class ShardedParam:
 
     def _move_aliases(self) -> None:
         """The flat shard is about to hold other values, and one of these may be a backup of the weight."""
-        aliases = [alias for each in self._lent if (alias := each()) is not None]
+        aliases = [alias for each in self._aliases if (alias := each()) is not None]
         aliases = [alias for alias in aliases if alias.data_ptr() == self._home.data_ptr()]
         if aliases:
             copy = self.shaped(self._home.clone())
             for alias in aliases:
                 alias.data = copy
             self._moved = weakref.WeakValueDictionary({id(alias): alias for alias in aliases})
-        self._lent = []
+        self._aliases = []
 
     def _comes_home(self, data: torch.Tensor) -> bool:
         """Putting such a backup back needs no second copy of the weight."""
@@ -210,7 +215,7 @@ class ShardedParam:
         self._home.copy_(data.reshape(-1))
         for alias in self._moved.values():
             alias.data = self.shaped(self._home)
-            self._lent.append(weakref.ref(alias))
+            self._aliases.append(weakref.ref(alias))
         self._moved = None
         return True
 

@@ -21,7 +21,7 @@ from anyshard.ranks.topology import Topology
 from anyshard.state.handed_out import HandedOut
 from anyshard.state.param import ShardedParam, find_param, refuse_change
 from anyshard.state.summon import Summoned
-from anyshard.tensors.ledger import Ledger
+from anyshard.tensors.synchronizer import Synchronizer
 from anyshard.versions.subclasses import read_grad
 
 #: Where a module that stands in for one of torch's wrappers keeps its record. An outer wrap may shard such a module.
@@ -105,7 +105,7 @@ class ShardedState:
         #: The `ShardedModel`, for wrappers that are given only its module.
         self.front: Any = None
         #: With global parameters that are split.
-        self.ledger: Ledger | None = None
+        self.synchronizer: Synchronizer | None = None
         self.summoned: Summoned | None = None
         #: While a module runs loading code of its own, which may look at its weights' shapes.
         self.shows_shapes = False
@@ -160,25 +160,25 @@ class ShardedState:
         try:
             yield summoned
             self.summoned = None
-            with self.together(f"The end of {call}") if summoned.writes_back else contextlib.nullcontext():
+            with self.writing_shards(f"The end of {call}") if summoned.writes_back else contextlib.nullcontext():
                 summoned.write_back()
         finally:
             self.summoned = None
             summoned.close()
             self.version += 1
 
-    def together(self, call: str, needs_gradients: bool = False) -> contextlib.AbstractContextManager[object]:
+    def writing_shards(self, call: str, needs_gradients: bool = False) -> contextlib.AbstractContextManager[object]:
         """Around code that all ranks run and that writes to the shards, which other ranks may be reading."""
-        if self.ledger is None:
+        if self.synchronizer is None:
             return contextlib.nullcontext()
         self.scheduler.settle()
         if not needs_gradients:
             self.scheduler.expect_writes()
-        return self.ledger.together(call, needs_gradients=needs_gradients)
+        return self.synchronizer.writing_shards(call, needs_gradients=needs_gradients)
 
     def require_all(self, call: str) -> None:
         """Before code that all ranks run and that reads the shards."""
-        with self.together(call):
+        with self.writing_shards(call):
             pass
 
     def refuse_while_summoned(self, call: str) -> None:
@@ -187,8 +187,8 @@ class ShardedState:
 
     def announce(self, call: str) -> None:
         """Before a collective that training steps make. It is free once per step, and calls the roll otherwise."""
-        if self.ledger is None and not self.scheduler.has_new_gradients(call):
-            self.topology.roll_call.meet(call)
+        if self.synchronizer is None and not self.scheduler.has_new_gradients(call):
+            self.topology.roll_call.barrier(call)
         self.topology.watchdog.record(f"call {call}")
         self.topology.watchdog.check()
 

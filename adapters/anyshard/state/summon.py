@@ -49,7 +49,7 @@ class Summoned:
 
     def write_back(self) -> None:
         if self.writes_back and self._has_met:
-            self._topology.roll_call.meet(f"The end of {self._call}")
+            self._topology.roll_call.barrier(f"The end of {self._call}")
             for param in list(self._open):
                 self._write_back(param)
 
@@ -72,7 +72,7 @@ class Summoned:
     def look_up(self, param: ShardedParam) -> torch.Tensor:
         if param not in self._open:
             if not self._has_met:
-                self._topology.roll_call.meet(self._call)
+                self._topology.roll_call.barrier(self._call)
                 self._has_met = True
             size = param.slot.numel * param.shard.element_size()
             if self._open_bytes + size > self._limit:

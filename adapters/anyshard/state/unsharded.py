@@ -13,7 +13,7 @@ from torch import nn
 from anyshard.state.param import ShardedParam, param_of
 from anyshard.tensors import whole
 from anyshard.tensors.dispatch import DESCRIBING
-from anyshard.tensors.recipes import name_of
+from anyshard.tensors.expressions import name_of
 from anyshard.tensors.tensor import replaced
 from anyshard.versions.autograd import storage_of
 from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad, write_data
@@ -46,16 +46,16 @@ class UnshardedParameter(nn.Parameter):
         param, data = param_of(self), read_data(self)
         if param.before_edits is None:
             param.before_edits = data.clone()
-        return self._lent(data)
+        return self._tracked(data)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         write_data(self, whole.value_of(value, ".data"))
 
     def detach(self) -> torch.Tensor:
-        return torch.detach(self) if is_traced() else self._lent(torch.detach(self))
+        return torch.detach(self) if is_traced() else self._tracked(torch.detach(self))
 
-    def _lent(self, alias: torch.Tensor) -> torch.Tensor:
+    def _tracked(self, alias: torch.Tensor) -> torch.Tensor:
         param_of(self).unsharded_aliases.append(weakref.ref(alias))
         return alias
 

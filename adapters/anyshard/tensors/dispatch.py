@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Topology
-from anyshard.tensors import elementwise, foreach, formulas, protocols, reductions, views, whole
-from anyshard.tensors.recipes import name_of
+from anyshard.tensors import autograd, elementwise, foreach, protocols, reductions, views, whole
+from anyshard.tensors.expressions import name_of
 from anyshard.tensors.tensor import (
     VIEW,
-    Formula,
+    Derivation,
     GlobalTensor,
     replaced,
     requires_grad,
@@ -74,7 +74,7 @@ def _compute(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str,
         return _run_operator(function, name, args, kwargs, operands)
     if (
         name in protocols.HANDLERS
-        and (result := protocols.HANDLERS[name](function, *args, **kwargs)) is not protocols.UNSERVED
+        and (result := protocols.HANDLERS[name](function, *args, **kwargs)) is not protocols.UNHANDLED
     ):
         return result
     if name in _MODEL_ARGUMENT and len(args) > (at := _MODEL_ARGUMENT[name]) and isinstance(args[at], GlobalTensor):
@@ -132,7 +132,7 @@ def _drawing(function: Any, name: str, like: GlobalTensor) -> Any:
 
     def draw(*args: Any, **kwargs: Any) -> Any:
         drawn = function(*args, **kwargs)
-        if storage.ledger is None or storage.ledger.try_together(f"{name}()", [storage]):
+        if storage.synchronizer is None or storage.synchronizer.try_meeting(f"{name}()", [storage]):
             topology.everyone.broadcast(drawn, 0, topology.device)
         return drawn
 
@@ -143,7 +143,7 @@ def _run_on_parts(
     function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], in_place: bool, records: bool
 ) -> Any:
     """None if that cannot be done."""
-    if records and (in_place or not all(map(formulas.can_follow, tensors_in(args, kwargs)))):
+    if records and (in_place or not all(map(autograd.can_follow, tensors_in(args, kwargs)))):
         return None
     if name in views.NAMES:
         return views.take(function, args, kwargs, records)
@@ -153,7 +153,7 @@ def _run_on_parts(
             return None
         if records and reduction.kind not in ("any", "all", "count"):
             rest = args[1:]  # the graph must not keep the operand
-            return formulas.reduce(args[0], reduction, lambda value: function(value, *rest, **kwargs), f"{name}()")
+            return autograd.reduce(args[0], reduction, lambda value: function(value, *rest, **kwargs), f"{name}()")
         return reductions.reduce(reduction, [storage], f"{name}()")[0][0].clone()
     base_name = name.removeprefix("_foreach_")
     if (base_name[:-1] if in_place and base_name[-2] != "_" else base_name) not in elementwise.NAMES:
@@ -169,12 +169,12 @@ def _run_on_parts(
     if not records or not result.is_floating_point():
         return result
     terms = operation.mapped(_term)
-    return formulas.follow(result._anyshard_view, Formula(function, *terms))
+    return autograd.follow(result._anyshard_view, Derivation(function, *terms))
 
 
 def _term(value: Any) -> Any:
     if isinstance(value, GlobalTensor):
-        return formulas.term_of(value) if requires_grad(value) else value.clone()  # it may be edited before backward
+        return autograd.term_of(value) if requires_grad(value) else value.clone()  # it may be edited before backward
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 

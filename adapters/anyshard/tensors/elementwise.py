@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from anyshard.tensors import recipes, whole
-from anyshard.tensors.recipes import Literal, Recipe, Step
+from anyshard.tensors import expressions, whole
+from anyshard.tensors.expressions import Expression, Literal, Step
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.tensor import Cell, GlobalTensor, GlobalView, make, storage_behind
 from anyshard.versions.autograd import outside_autograd
@@ -56,7 +56,11 @@ class Operation:
 
     def lines_up(self, value: Any) -> bool:
         storage = storage_behind(value)
-        is_alike = storage is not None and storage.ledger is self.storage.ledger and storage.split == self.storage.split
+        is_alike = (
+            storage is not None
+            and storage.synchronizer is self.storage.synchronizer
+            and storage.split == self.storage.split
+        )
         return is_alike and value._anyshard_view.shape == self.first._anyshard_view.shape
 
     def part_of(self, value: Any) -> Any:
@@ -93,7 +97,7 @@ def plan(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
 def _refuse_while_reducing(tensor: GlobalTensor, is_written: bool) -> None:
     storage = tensor._anyshard_view.cell.storage
     if storage.is_gradient:
-        storage.ledger.refuse_while_reducing(storage, "edited" if is_written else "computed with")
+        storage.synchronizer.refuse_while_reducing(storage, "edited" if is_written else "computed with")
 
 
 def compute(operation: Operation) -> Any:
@@ -107,21 +111,21 @@ def compute(operation: Operation) -> Any:
             part is not NotImplemented
             and part.device != operation.storage.device
             and not operation.name.endswith("_like")
-            and not operation.storage.ledger.keeps_moves_sharded
+            and not operation.storage.synchronizer.keeps_moves_sharded
         ):
             return None  # a copy on another device is plain, as those expect who hand it to NumPy or another process
         if part is NotImplemented:
             return part
         if operation.name == "empty_like":
             part.zero_()
-        storage = operation.storage.ledger.create(operation.storage.split, part, _recipe(operation, part))
+        storage = operation.storage.synchronizer.create(operation.storage.split, part, _expression(operation, part))
         return make(GlobalView(Cell(storage), operation.first._anyshard_view.shape))
 
 
 def edit(operations: Sequence[Operation], at_once: Any = None) -> None:
-    """In place. `at_once` does them all in one call, for when no recipes are needed."""
-    ledger, name = operations[0].storage.ledger, operations[0].name
-    cost = sum(ledger.cost_of_writing(each.storage) for each in operations)
+    """In place. `at_once` does them all in one call, for when no expressions are needed."""
+    synchronizer, name = operations[0].storage.synchronizer, operations[0].name
+    cost = sum(synchronizer.cost_of_writing(each.storage) for each in operations)
     if len(operations) == 1:
         cost += _line_up(operations[0])
     for operation in operations:
@@ -129,7 +133,9 @@ def edit(operations: Sequence[Operation], at_once: Any = None) -> None:
         if (base := operation.first._anyshard_view.base) is not None:
             base.count_write()
     operands = [storage for each in operations for value in each.values if (storage := storage_behind(value))]
-    is_direct = not ledger.can_afford(cost) and ledger.try_writing(f"{name}()", operands, _details(operations))
+    is_direct = not synchronizer.can_afford(cost) and synchronizer.try_writing(
+        f"{name}()", operands, _details(operations)
+    )
     try:
         with outside_autograd():
             if is_direct and at_once is not None:
@@ -138,11 +144,11 @@ def edit(operations: Sequence[Operation], at_once: Any = None) -> None:
                 _edit_part(operation, is_direct)
     finally:
         if is_direct:
-            ledger.publish()
+            synchronizer.publish()
 
 
 def _details(operations: Sequence[Operation]) -> Any:
-    return [recipes.spell([v for v in each.values if not isinstance(v, GlobalTensor)]) for each in operations]
+    return [expressions.spell([v for v in each.values if not isinstance(v, GlobalTensor)]) for each in operations]
 
 
 def _line_up(operation: Operation) -> int:
@@ -169,13 +175,13 @@ def _edit_part(operation: Operation, is_direct: bool) -> None:
         return
     args, kwargs = operation.mapped(operation.part_of)
     if not is_direct:
-        # Torch checks the arguments first, so that a recipe never holds a step that failed.
+        # Torch checks the arguments first, so that an expression never holds a step that failed.
         empty, empty_keywords = operation.mapped(lambda value: _emptied(operation.part_of(value)))
         operation.function(*empty, **empty_keywords)
         kept = sum(
             storage.nbytes for value in operation.values if not isinstance(value, GlobalTensor) and is_dense(value)
         )
-        storage.ledger.note_write(storage, _recipe(operation, storage.part), kept)
+        storage.synchronizer.note_write(storage, _expression(operation, storage.part), kept)
     operation.function(*args, **kwargs)
 
 
@@ -183,10 +189,10 @@ def _emptied(value: Any) -> Any:
     return value.new_empty(0) if is_dense(value) else value
 
 
-def _recipe(operation: Operation, result: torch.Tensor) -> Recipe:
+def _expression(operation: Operation, result: torch.Tensor) -> Expression:
     def ingredient(value: Any) -> Any:
         if isinstance(value, GlobalTensor):
-            return value._anyshard_view.cell.storage.recipe
+            return value._anyshard_view.cell.storage.expression
         if not isinstance(value, torch.Tensor):
             return value
         copy = value.detach().clone(memory_format=torch.contiguous_format)
@@ -196,13 +202,13 @@ def _recipe(operation: Operation, result: torch.Tensor) -> Recipe:
     args, kwargs = operation.mapped(ingredient)
     if name in _CONSTANTS or name in ("fill_", "full_like"):
         given = [*args[1:], *(kwargs[key] for key in ("value", "fill_value") if key in kwargs)]
-        return Step.of(recipes.filled, [_CONSTANTS[name] if name in _CONSTANTS else given[0]], place)
+        return Step.of(expressions.filled, [_CONSTANTS[name] if name in _CONSTANTS else given[0]], place)
     source = (
         operation.args[1] if name == "copy_" and len(args) > 1 else operation.first if name in _KEEP_THE_VALUE else None
     )
     if source is not None and is_dense(source):
-        recipe = args[1] if name == "copy_" else operation.storage.recipe
-        moved = Step.of(torch.Tensor.to, [recipe], place)
+        expression = args[1] if name == "copy_" else operation.storage.expression
+        moved = Step.of(torch.Tensor.to, [expression], place)
         # With its source's id, a backup that is put back counts as no change.
-        return dataclasses.replace(moved, id=recipe.id) if source.dtype == result.dtype else moved
+        return dataclasses.replace(moved, id=expression.id) if source.dtype == result.dtype else moved
     return Step.of(operation.function, args, kwargs, operation.in_place)

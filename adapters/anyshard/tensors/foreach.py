@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-from anyshard.tensors import elementwise, recipes, reductions, whole
+from anyshard.tensors import elementwise, expressions, reductions, whole
 from anyshard.tensors.tensor import GlobalTensor, replaced, requires_grad, storage_behind, tensors_in
 
 Run = Callable[[Any, str, Sequence[Any], Mapping[str, Any]], Any]
@@ -65,7 +65,7 @@ def _edit_at_once(function: Any, one: Any, rows: list[list[Any]], args: Sequence
             return False
         else:
             others.append(row)
-    if len({operation.storage.ledger for operation in ours}) != 1:
+    if len({operation.storage.synchronizer for operation in ours}) != 1:
         return False
 
     def at_once() -> None:
@@ -88,7 +88,9 @@ def _norms(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tup
         storage = storage_behind(tensor)
         reduction = storage and reductions.parse("_foreach_norm", args[1:], kwargs, storage.dtype)
         if storage and reduction:
-            batches[reduction, storage.ledger, storage.split.group_id, storage.dtype, storage.device][index] = storage
+            batches[reduction, storage.synchronizer, storage.split.group_id, storage.dtype, storage.device][index] = (
+                storage
+            )
         else:
             results[index] = function([whole.value_of(tensor, "_foreach_norm()")], *args[1:], **kwargs)[0]
     for (reduction, *_), storages in batches.items():
@@ -99,10 +101,10 @@ def _norms(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tup
 def _unscale(function: Any, gradients: Sequence[torch.Tensor], found_inf: torch.Tensor, scale: torch.Tensor) -> bool:
     """A loss scaler's one pass over the gradients. Each rank must hear of an overflow in any part."""
     storages: list[Any] = [storage_behind(each) for each in gradients if isinstance(each, GlobalTensor)]
-    if not all(storages) or len({storage.ledger for storage in storages}) != 1:
+    if not all(storages) or len({storage.synchronizer for storage in storages}) != 1:
         return False
-    ledger, topology = storages[0].ledger, storages[0].split.topology
-    if not ledger.try_writing("unscale_()", storages, recipes.spell(scale)):
+    synchronizer, topology = storages[0].synchronizer, storages[0].split.topology
+    if not synchronizer.try_writing("unscale_()", storages, expressions.spell(scale)):
         return False
     try:
         for storage in storages:
@@ -112,5 +114,5 @@ def _unscale(function: Any, gradients: Sequence[torch.Tensor], found_inf: torch.
             function(filled, found_inf, scale)
         found_inf.copy_(topology.everyone.all_reduce(found_inf.to(topology.device), dist.ReduceOp.MAX))
     finally:
-        ledger.publish()
+        synchronizer.publish()
     return True

@@ -13,17 +13,17 @@ from torch import nn
 from anyshard.errors import ShardingError
 from anyshard.ranks.meetings import Point, Urgency
 from anyshard.tensors import whole
-from anyshard.tensors.mirrors import Follower, Mirror
+from anyshard.tensors.shared_memory import Follower, Mirror
 from anyshard.tensors.tensor import Cell, GlobalTensor, GlobalView, make, replaced, requires_grad, storage_behind
 from anyshard.versions.subclasses import as_plain_tensors, try_swapping, write_data
 
-UNSERVED = object()
+UNHANDLED = object()
 _LOADING = "Loading a sharded checkpoint"
 
 
 def alias(tensor: GlobalTensor, keeps_version: bool) -> torch.Tensor:
     view = tensor._anyshard_view
-    if view.plain is not None or view.cell.storage.ledger is None:  # whole on every rank, so it can be plain
+    if view.plain is not None or view.cell.storage.synchronizer is None:  # whole on every rank, so it can be plain
         plain = whole.value_of(tensor, "detach()")
         return plain.detach() if keeps_version else plain.data
     return make(GlobalView(view.cell, view.shape, view.window, view.base if keeps_version else None))  # type: ignore[no-any-return]
@@ -31,7 +31,7 @@ def alias(tensor: GlobalTensor, keeps_version: bool) -> torch.Tensor:
 
 def _detach_(function: Any, tensor: GlobalTensor) -> GlobalTensor:
     view = tensor._anyshard_view
-    view.formula, view.plain = None, None if view.plain is None else view.plain.detach()
+    view.derivation, view.plain = None, None if view.plain is None else view.plain.detach()
     with as_plain_tensors():
         return tensor if tensor.is_leaf and not tensor.requires_grad else function(tensor)  # type: ignore[no-any-return]
 
@@ -85,7 +85,7 @@ def _in_a_graph(tensor: GlobalTensor, is_hooking: bool = False) -> torch.Tensor:
 
 def _pickled(tensor: GlobalTensor, protocol: int) -> Any:
     """As a plain whole tensor on the CPU, so that the file opens without us."""
-    plain = whole.lend(tensor, on_device=False).detach()
+    plain = whole.shared_copy(tensor, on_device=False).detach()
     if isinstance(tensor, nn.Parameter):
         plain = nn.Parameter(plain, requires_grad(tensor))
     vars(plain).update(_attributes(tensor))
@@ -121,13 +121,13 @@ def _reshape_in_place(function: Any, tensor: GlobalTensor, *args: Any, **kwargs:
     if tensor._anyshard_view.is_fixed:
         raise whole.refuse_reshaping(str(tensor._anyshard_view.cell.storage.label), f"{function.__name__}()")
     if requires_grad(tensor):
-        return UNSERVED
+        return UNHANDLED
     assign_data(tensor, getattr(tensor, function.__name__[:-1])(*args, **kwargs))
     return tensor
 
 
-def _lend(on_device: bool, function: Any, tensor: GlobalTensor, *args: Any, **kwargs: Any) -> Any:
-    return function(whole.lend(tensor, on_device), *args, **kwargs)
+def _on_shared_copy(on_device: bool, function: Any, tensor: GlobalTensor, *args: Any, **kwargs: Any) -> Any:
+    return function(whole.shared_copy(tensor, on_device), *args, **kwargs)
 
 
 def become_plain(tensor: GlobalTensor) -> nn.Parameter:
@@ -144,15 +144,15 @@ def _copy_from_disk(function: Any, tensor: Any, source: Any = None, *args: Any, 
     """Of a tensor that is not read yet, each rank reads only its part. All must come, however late."""
     storage = storage_behind(tensor)
     if storage is None or not hasattr(type(source), "read_range") or source.shape != tensor.shape:
-        return UNSERVED
-    storage.ledger.meet(Point(Urgency.REQUIRED, _LOADING), [storage])  # earlier writes may have differed by rank
+        return UNHANDLED
+    storage.synchronizer.meet(Point(Urgency.REQUIRED, _LOADING), [storage])  # earlier writes may have differed by rank
     if storage_behind(tensor) is None:
-        return UNSERVED
+        return UNHANDLED
     part = source.read_range(storage.split.start, storage.split.stop)
     storage.announce_write()
-    storage.ledger.try_writing(_LOADING, [storage], None, Urgency.REQUIRED)
+    storage.synchronizer.try_writing(_LOADING, [storage], None, Urgency.REQUIRED)
     storage.part.copy_(part)
-    storage.ledger.publish()
+    storage.synchronizer.publish()
     if (base := tensor._anyshard_view.base) is not None:
         base.count_write()
     return tensor
@@ -161,7 +161,7 @@ def _copy_from_disk(function: Any, tensor: Any, source: Any = None, *args: Any, 
 def _type(function: Any, tensor: GlobalTensor, dtype: Any = None, **kwargs: Any) -> Any:
     if dtype is None:
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device).type()
-    return tensor.to(dtype, **kwargs) if isinstance(dtype, torch.dtype) else UNSERVED
+    return tensor.to(dtype, **kwargs) if isinstance(dtype, torch.dtype) else UNHANDLED
 
 
 def _version(function: Any, tensor: GlobalTensor) -> int:
@@ -217,7 +217,7 @@ def detach_aliases(cell: Cell | None) -> None:
         if old.whole is not None:
             cell.storage = whole.private(old.whole.clone(), old)
         else:
-            cell.storage = old.ledger.create(old.split, old.part.clone(), old.recipe)
+            cell.storage = old.synchronizer.create(old.split, old.part.clone(), old.expression)
 
 
 def adopt_aliases(view: GlobalView, value: torch.Tensor) -> None:
@@ -249,9 +249,10 @@ HANDLERS: dict[str, Any] = {
     "backward": _backward,
     **dict.fromkeys(("t_", "transpose_", "squeeze_", "unsqueeze_", "swapaxes_", "swapdims_"), _reshape_in_place),
     **dict.fromkeys(
-        ("numpy", "__array__", "untyped_storage", "storage", "_typed_storage"), functools.partial(_lend, False)
+        ("numpy", "__array__", "untyped_storage", "storage", "_typed_storage"),
+        functools.partial(_on_shared_copy, False),
     ),
-    **dict.fromkeys(("data_ptr", "__dlpack__", "__cuda_array_interface__"), functools.partial(_lend, True)),
+    **dict.fromkeys(("data_ptr", "__dlpack__", "__cuda_array_interface__"), functools.partial(_on_shared_copy, True)),
     "copy_": _copy_from_disk,
     "detach_": _detach_,
     "grad": _gradient,

@@ -43,8 +43,8 @@ def reduce(reduction: Reduction, storages: Sequence[GlobalStorage], call: str) -
 
     Either way the bits are the same, so that ranks cannot drift apart.
     """
-    ledger, topology = storages[0].ledger, storages[0].split.topology
-    is_together = ledger.try_together(call, storages, reduction)
+    synchronizer, topology = storages[0].synchronizer, storages[0].split.topology
+    is_together = synchronizer.try_meeting(call, storages, reduction)
     with outside_autograd():
         if is_together:
             table = torch.zeros(topology.shard.size, len(storages), dtype=torch.float64, device=topology.device)
@@ -59,7 +59,7 @@ def reduce(reduction: Reduction, storages: Sequence[GlobalStorage], call: str) -
 
 
 def _alone(reduction: Reduction, storage: GlobalStorage) -> torch.Tensor:
-    whole = storage.ledger.read_alone(storage)
+    whole = storage.synchronizer.read_alone(storage)
     parts = [whole[:0]] * storage.split.topology.shard.size
     for rank, start, stop in storage.split.spans:
         parts[rank] = whole[start:stop]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 
-from anyshard import guesses
+from anyshard.errors import users_line
 
 # The units gather each weight twice in a step. A save of weights and Adam's state reads three times their bytes.
 _TIMES_THE_MODEL = 6
@@ -30,7 +30,7 @@ class SlowPath:
         self._gathered += nbytes
         if self._steps and not self._has_warned and self._gathered > _TIMES_THE_MODEL * self.model_bytes:
             self._has_warned = True
-            file, line = guesses.users_line()
+            file, line = users_line()
             warnings.warn_explicit(
                 f"anyshard: this step has gathered over {_TIMES_THE_MODEL} times the model, one tensor at a time, most "
                 f"recently for {call} at {file}:{line}. That is right, but slow. Use weights inside a forward, keep to "

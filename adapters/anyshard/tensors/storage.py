@@ -9,7 +9,7 @@ import torch
 
 from anyshard.plan.layout import Spans, item_size
 from anyshard.ranks.topology import Topology
-from anyshard.tensors.recipes import Recipe
+from anyshard.tensors.expressions import Expression
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,19 +41,25 @@ class GlobalStorage:
     """It is *shared* while each rank has a `part`. If it turns out to differ between ranks, each has it `whole`."""
 
     __slots__ = (
-        *("__weakref__", "before_write", "device", "dtype", "is_gradient", "label", "ledger", "name", "on_death"),
-        *("after_write", "agreed", "mirrors", "part", "recipe", "split", "whole", "writes"),
+        *("__weakref__", "before_write", "device", "dtype", "is_gradient", "label", "synchronizer", "name", "on_death"),
+        *("after_write", "agreed", "mirrors", "part", "expression", "split", "whole", "writes"),
     )
 
-    def __init__(self, ledger: Any, split: Split, part: torch.Tensor, recipe: Recipe) -> None:
-        self.ledger, self.split, self.recipe, self.dtype, self.device = ledger, split, recipe, part.dtype, part.device
+    def __init__(self, synchronizer: Any, split: Split, part: torch.Tensor, expression: Expression) -> None:
+        self.synchronizer, self.split, self.expression, self.dtype, self.device = (
+            synchronizer,
+            split,
+            expression,
+            part.dtype,
+            part.device,
+        )
         #: None for a gradient that is None.
         self.part: Any = part
         self.whole: torch.Tensor | None = None
         #: The same on all ranks, once they have found that all have it.
         self.name: int | None = None
-        #: Its recipe while it has the value that they have agreed on.
-        self.agreed = recipe
+        #: Its expression while it has the value that they have agreed on.
+        self.agreed = expression
         #: What it is to the user, for a model's own weights and gradients. Those have to stay shared.
         self.label: str | None = None
         self.is_gradient = False
@@ -68,9 +74,9 @@ class GlobalStorage:
         return self.split.numel * item_size(self.dtype)
 
     @property
-    def is_served(self) -> bool:
-        """Whether it equals a tensor that the ranks have agreed on, whose name is then its recipe's id."""
-        return self.whole is None and isinstance(self.recipe.id, int)
+    def is_agreed(self) -> bool:
+        """Whether it equals a tensor that the ranks have agreed on, whose name is then its expression's id."""
+        return self.whole is None and isinstance(self.expression.id, int)
 
     def announce_write(self) -> None:
         self.writes += 1

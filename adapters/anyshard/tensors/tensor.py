@@ -46,7 +46,7 @@ class Weight(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Formula:
+class Derivation:
     """How a tensor that autograd follows comes from parameters. Backward replays it, so nothing whole is saved."""
 
     function: Callable[..., Any]
@@ -71,8 +71,8 @@ class GlobalView:
     weight: Weight | None = None
     #: It is a model's parameter or gradient itself, which must stay in its storage.
     is_fixed: bool = False
-    formula: Formula | None = None
-    #: A later formula goes straight to the parameters, so no gradient passes through this tensor.
+    derivation: Derivation | None = None
+    #: A later derivation goes straight to the parameters, so no gradient passes through this tensor.
     is_bypassed: bool = False
     #: Once it needs a place of its own in a graph, it stands for this plain tensor.
     plain: torch.Tensor | None = None

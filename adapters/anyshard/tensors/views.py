@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from anyshard.tensors import formulas
-from anyshard.tensors.tensor import Formula, GlobalTensor, GlobalView, make, tensors_in
+from anyshard.tensors import autograd
+from anyshard.tensors.tensor import Derivation, GlobalTensor, GlobalView, make, tensors_in
 
 NAMES = frozenset(
     """view reshape flatten unflatten ravel squeeze unsqueeze t T mT transpose swapaxes swapdims permute movedim
@@ -44,6 +44,8 @@ def take(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], records:
         if records:
             is_reshape, rest = is_all and view.window is None and results is not result, args[1:]
             chosen = index if results is result else None
-            formula = Formula(function, (formulas.term_of(tensor), *rest), dict(kwargs), chosen, is_reshape, is_reshape)
-        made.append(formulas.follow(new, formula) if records else make(new))
+            derivation = Derivation(
+                function, (autograd.term_of(tensor), *rest), dict(kwargs), chosen, is_reshape, is_reshape
+            )
+        made.append(autograd.follow(new, derivation) if records else make(new))
     return type(result)(made) if results is result else made[0]

@@ -9,8 +9,8 @@ from typing import Any, Callable
 import torch
 
 from anyshard.errors import ShardingError
-from anyshard.tensors.mirrors import Mirror
-from anyshard.tensors.recipes import ABSENT
+from anyshard.tensors.expressions import ABSENT
+from anyshard.tensors.shared_memory import Mirror
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.tensor import GlobalTensor, GlobalView, make, replaced, requires_grad, tensors_in
 from anyshard.versions.autograd import outside_autograd, storage_of
@@ -59,14 +59,14 @@ class _Gather(torch.autograd.Function):
 
 
 def read(storages: Iterable[GlobalStorage], call: str) -> dict[GlobalStorage, torch.Tensor]:
-    wholes, by_ledger = {}, collections.defaultdict(list)
+    wholes, by_synchronizer = {}, collections.defaultdict(list)
     for storage in dict.fromkeys(storages):
         if storage.whole is None:
-            by_ledger[storage.ledger].append(storage)
+            by_synchronizer[storage.synchronizer].append(storage)
         else:
             wholes[storage] = storage.whole
-    for ledger, shared in by_ledger.items():
-        wholes.update(zip(shared, ledger.read(shared, call)))
+    for synchronizer, shared in by_synchronizer.items():
+        wholes.update(zip(shared, synchronizer.read(shared, call)))
     return wholes
 
 
@@ -91,7 +91,7 @@ def stand_for_plain(tensor: GlobalTensor, whole: torch.Tensor) -> torch.Tensor:
     """From now on it is whole on this rank, like any tensor whose gradient is this rank's own."""
     view = tensor._anyshard_view
     if not tensor.is_leaf:
-        view.plain, view.formula = in_graph(tensor, whole).clone(), None
+        view.plain, view.derivation = in_graph(tensor, whole).clone(), None
         return view.plain
     old = view.cell.storage
     if old.label is None and old.whole is None and view.window is None:  # so that its aliases follow
@@ -102,7 +102,7 @@ def stand_for_plain(tensor: GlobalTensor, whole: torch.Tensor) -> torch.Tensor:
 
 
 def private(flat: torch.Tensor, like: GlobalStorage) -> GlobalStorage:
-    storage = GlobalStorage(like.ledger, like.split, flat, ABSENT)
+    storage = GlobalStorage(like.synchronizer, like.split, flat, ABSENT)
     storage.part, storage.whole = None, flat
     return storage
 
@@ -140,10 +140,10 @@ def run(
                 if view.cell.storage in changed and view.base is not None:
                     view.base.count_write()
         for storage in (storage for storage in wholes if storage in changed):
-            if storage.ledger is None:
+            if storage.synchronizer is None:
                 storage.announce_write()
             else:
-                storage.ledger.overwrite(storage, wholes[storage], f"{name}()")
+                storage.synchronizer.overwrite(storage, wholes[storage], f"{name}()")
 
     if hasattr(result, "is_completed") and name in _POINT_TO_POINT:
         return _Transfer(result, finish if _POINT_TO_POINT[name] else lambda: opened.clear())
@@ -212,7 +212,7 @@ def _as_result(
         return plain
     for view in (tensor._anyshard_view for tensor in ours.values()):
         whole = wholes.get(view.cell.storage)
-        if whole is not None and view.cell.storage.ledger is not None and _is_within(plain, whole):
+        if whole is not None and view.cell.storage.synchronizer is not None and _is_within(plain, whole):
             if plain.dtype != whole.dtype or plain.is_conj():
                 if view.cell.storage.whole is None:
                     Mirror(view.cell.storage, whole)
@@ -226,7 +226,7 @@ def _is_within(plain: torch.Tensor, whole: torch.Tensor) -> bool:
     return bool(storage_of(plain)._cdata == storage_of(whole)._cdata)
 
 
-def lend(tensor: GlobalTensor, on_device: bool) -> torch.Tensor:
+def shared_copy(tensor: GlobalTensor, on_device: bool) -> torch.Tensor:
     """A plain tensor that shares its value from now on."""
     view, storage = tensor._anyshard_view, tensor._anyshard_view.cell.storage
     if view.plain is not None or storage.whole is not None:

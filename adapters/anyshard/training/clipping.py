@@ -42,7 +42,7 @@ def clip_grad_norm(
 ) -> torch.Tensor:
     """`others` are plain gradients that count too."""
     sharded.scheduler.finish_gradients(averages=True)
-    with sharded.together("clip_grad_norm_()", needs_gradients=True):
+    with sharded.writing_shards("clip_grad_norm_()", needs_gradients=True):
         return _clip(sharded, max_norm, order, others)
 
 

@@ -31,7 +31,7 @@ def update_ema(sharded: ShardedState, source: nn.Module, decay: float) -> None:
     copies = [(ours, new) for ours, theirs, new in pairs if theirs is None and isinstance(new, GlobalTensor)]
     if copies:
         raise ShardingError(f"The source's {copies[0][0].name!r} belongs to a copy of a sharded model. Pass the model.")
-    with sharded.together("update_ema()"):
+    with sharded.writing_shards("update_ema()"):
         _update(sharded, source, pairs, decay)
 
 

@@ -38,7 +38,7 @@ class _Outcome(NamedTuple):
 
 
 def step_on_owners(optimizer: Any, step: Any, params: Mapping[Any, ShardedParam]) -> None:
-    """On all ranks, within `together`. The state must be split as the parameters are."""
+    """On all ranks, within `writing_shards`. The state must be split as the parameters are."""
     split = [param for param in params.values() if param.is_split and _may_change(param.local)]
     members = members_of(optimizer)
     wholes = {each: params[each].local if each in params else each for each in members}

@@ -16,7 +16,7 @@ import torch
 from anyshard.errors import ShardingError
 from anyshard.patching import Patches
 from anyshard.state import ShardedParam, as_global, find_param
-from anyshard.tensors.recipes import digest, spell
+from anyshard.tensors.expressions import digest, spell
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
 from anyshard.training.on_owners import step_on_owners
 from anyshard.training.optimizers import members_of
@@ -110,21 +110,21 @@ def _step(optimizer: Any, step: Any, way: Any) -> None:
         sharded.refuse_while_summoned("An optimizer")
         sharded.finish_gradients()
         sharded.scheduler.before_edit(None)
-    ledgers = {sharded.ledger for sharded in states} - {None}
+    synchronizers = {sharded.synchronizer for sharded in states} - {None}
     teams = {sharded.topology.shard.id for sharded in states} if way is step_on_owners else ()
     has_copies = len(params) < len(members) and any(isinstance(m, GlobalTensor) for m in members if m not in params)
-    if len(ledgers) > 1 or len(teams) > 1 or has_copies:
+    if len(synchronizers) > 1 or len(teams) > 1 or has_copies:
         step()
-    elif not ledgers:
+    elif not synchronizers:
         way(optimizer, step, params)
     else:
-        tensors, ledger = shard_state(optimizer), ledgers.pop()
-        assert ledger is not None
-        key = [(s.name, s.recipe.id) for s in (each._anyshard_view.cell.storage for each in (*params, *tensors))]
+        tensors, synchronizer = shard_state(optimizer), synchronizers.pop()
+        assert synchronizer is not None
+        key = [(s.name, s.expression.id) for s in (each._anyshard_view.cell.storage for each in (*params, *tensors))]
         settings = [spell({k: v for k, v in group.items() if k != "params"}) for group in optimizer.param_groups]
-        with ledger.together("optimizer.step()", digest((key, settings))) as is_alike:
+        with synchronizer.writing_shards("optimizer.step()", digest((key, settings))) as is_alike:
             if is_alike and all(map(storage_behind, tensors)):
-                ledger.expect_direct_writes(tensor._anyshard_view.cell.storage for tensor in tensors)
+                synchronizer.expect_direct_writes(tensor._anyshard_view.cell.storage for tensor in tensors)
                 way(optimizer, step, params)
                 return
         step()  # the ranks have different optimizers, as under ZeRO
@@ -174,7 +174,11 @@ def shard_state(optimizer: Any) -> list[Any]:
             if name == "step":
                 continue
             storage = storage_behind(value)
-            if storage is None or storage.ledger is not own.ledger or (storage.split is not own.split != storage.split):
+            if (
+                storage is None
+                or storage.synchronizer is not own.synchronizer
+                or (storage.split is not own.split != storage.split)
+            ):
                 if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
                     continue
                 entries[name] = _split_like(parameter, value)

@@ -8,8 +8,8 @@ import torch
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 
 from anyshard import ShardingError
-from anyshard.checkpoint import writer
 from anyshard.dropin.dinov2 import FSDPCheckpointer
+from anyshard.formats import writer
 from dropin.student_teacher import update_teacher, wrapped_pair
 from dropin.support import LEGACY, about, assert_resumes, assert_state_of, legacy, legacy_loss, saved_optimizer
 from parity import SHARDING_BACKENDS, assert_same_weights

@@ -16,10 +16,10 @@ import torch
 from mmcv_jobs import Regressor, assert_same_checkpoints, build_runner, installed, saved_in, train
 
 from anyshard import ShardedModel, ShardingError
-from anyshard.checkpoint.contents import StoredTensor
 from anyshard.dropin.mmcv import MMShardedModel
+from anyshard.formats.contents import StoredTensor
 from anyshard.ranks import meetings
-from anyshard.tensors.ledger import Ledger
+from anyshard.tensors.synchronizer import Synchronizer
 from parity import SHARDING_BACKENDS, TORCH, assert_close, seeded
 from ranks import on_ranks, rank, run_on_ranks
 
@@ -55,14 +55,14 @@ def test_a_run_moves_between_stock_mmcv_backends_rank_counts_and_formats(tmp_pat
 @pytest.mark.parametrize("parameters", ["global", "local"])
 @on_ranks(4)
 def test_the_sharded_format_gathers_nothing_and_is_the_librarys_own(parameters, tmp_path):
-    read, Ledger.read = Ledger.read, None
+    read, Synchronizer.read = Synchronizer.read, None
     with installed(NEWEST, checkpoint_format="Sharded", strategy="hybrid", shard_size=2, parameters=parameters):
         first = train(build_runner(NEWEST, tmp_path, 1, ADAM))
         whole, read_whole = [], StoredTensor.whole
         StoredTensor.whole = lambda stored: whole.append(stored.shape) or read_whole(stored)
         second = build_runner(NEWEST, tmp_path, 1, ADAM)
         second.resume(str(tmp_path / "latest.pth"))
-    Ledger.read = read
+    Synchronizer.read = read
     assert not [shape for shape in whole if len(shape) == 2]
     assert len(list((tmp_path / "epoch_1.pth").glob("*.safetensors"))) == 1 + 2  # the buffers, and each shard
     plain = ShardedModel(Regressor(), backend=OLDEST)

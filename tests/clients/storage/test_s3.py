@@ -17,9 +17,9 @@ import torch
 from torch import nn
 
 from anyshard import ShardedModel, ShardingError
-from anyshard.checkpoint import sink
-from anyshard.checkpoint.detect import Hints, open_checkpoint
-from anyshard.checkpoint.storage import as_location
+from anyshard.formats import sink
+from anyshard.formats.detect import Hints, open_checkpoint
+from anyshard.formats.storage import as_location
 from checkpoints.samples import DATA, Sample, assert_same_tensors, cli, flat_tensors, report
 from ranks import from_all, rank, run_on_ranks
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from anyshard import ShardedModel, ShardingError
-from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.formats.detect import Hints, open_checkpoint
 from checkpoints.samples import CODE, assert_same_tensors, cli, flat_tensors
 from ranks import rank, run_on_ranks, world
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from anyshard import ShardedModel
-from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.formats.detect import Hints, open_checkpoint
 from checkpoints.samples import Sample, assert_same_tensors, cli, flat_tensors, report
 from ranks import rank, run_on_ranks, world
 

@@ -10,8 +10,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.fsdp import fully_shard
 
 from anyshard import ShardingError
-from anyshard.checkpoint.contents import in_memory
-from anyshard.checkpoint.detect import Hints, open_checkpoint
+from anyshard.formats.contents import in_memory
+from anyshard.formats.detect import Hints, open_checkpoint
 from checkpoints.samples import CODE, assert_same_tensors, cli, flat_tensors
 from ranks import rank, run_on_ranks
 

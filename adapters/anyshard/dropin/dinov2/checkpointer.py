@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from fvcore.common.checkpoint import Checkpointer  # type: ignore[import-not-found, import-untyped]
 
-from anyshard.checkpoint.manifest import MANIFEST
 from anyshard.dropin.dinov2 import container
 from anyshard.errors import ShardingError
+from anyshard.formats.manifest import MANIFEST
 from anyshard.ranks.rollcall import RollCall
 
 _TAG = "last_checkpoint"
@@ -88,7 +88,7 @@ class FSDPCheckpointer(Checkpointer):  # type: ignore[misc]
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
         roll_call = self._roll_call
-        with roll_call.together("tag_last_checkpoint()"):
+        with roll_call.sharing_errors("tag_last_checkpoint()"):
             if roll_call.rank == 0:
                 draft = Path(self.save_dir, f"{_TAG}.new")
                 with draft.open("w", encoding="utf-8") as file:

@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 
 from anyshard.checkpoint import loading, saving
-from anyshard.checkpoint.hints import dotted
 from anyshard.errors import ShardingError
+from anyshard.formats.hints import dotted
 from anyshard.model import ShardedModel
 from anyshard.state import ShardedState, find_param, sharded_state_of
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.nn.modules.module import _IncompatibleKeys
 
-from anyshard.checkpoint.foreign.fairscale_shards import backings
-from anyshard.checkpoint.hints import dotted
 from anyshard.checkpoint.live import buffers_of, stateful_modules
 from anyshard.dropin.fairscale.settings import Wrap
 from anyshard.errors import ShardingError, some_of
+from anyshard.formats.foreign.fairscale_shards import backings
+from anyshard.formats.hints import dotted
 from anyshard.state import ShardedParam, ShardedState, param_of
 
 _LOAD = "load_local_state_dict()"
@@ -99,7 +99,7 @@ def load(sharded: ShardedState, units: Sequence[Wrap], state: Mapping[str, Any],
     missing = [param.name for param in sharded.params if param not in loaded]
     missing += [key for key in (*buffers, *stateful) if key not in state]
     unexpected = [key for key in state if key not in holders and key not in buffers and key not in stateful]
-    with roll_call.together(_LOAD):
+    with roll_call.sharing_errors(_LOAD):
         if any(list(each) != keys for each in sizes):
             raise _misfit("The ranks were given different keys.")
         if strict and (missing or unexpected):
@@ -113,7 +113,7 @@ def load(sharded: ShardedState, units: Sequence[Wrap], state: Mapping[str, Any],
         pair for key in keys for pair in _ranges(sharded, holders[key], state[key], [each[key] for each in sizes])
     ]
     ranges = dict(staged)
-    with roll_call.together(_LOAD):
+    with roll_call.sharing_errors(_LOAD):
         for param, values in staged:
             if values is not ranges[param] and not torch.equal(values, ranges[param]):
                 raise ShardingError(

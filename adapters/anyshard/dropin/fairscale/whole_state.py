@@ -163,7 +163,7 @@ def offer(sharded: ShardedState) -> None:
         _MODELS[sharded] = True
         if channel not in _EXCHANGES:
             _EXCHANGES[channel] = _Exchange(channel)
-            sharded.topology.roll_call.meet("Wrapping")  # all handlers are in place
+            sharded.topology.roll_call.barrier("Wrapping")  # all handlers are in place
 
 
 def withdraw(sharded: ShardedState) -> None:

@@ -311,10 +311,10 @@ def _apply_within_wrap(module: nn.Module, convert: Convert, *args: Any, **kwargs
 
 def _label(param: ShardedParam, world_size: int) -> None:
     """Code that computes its own gradient norm sums over the ranks for parameters that have `_is_sharded`."""
-    vars(param.local).pop("_is_sharded", None)
-    param.local._orig_size = param.shape
+    vars(param.shown).pop("_is_sharded", None)
+    param.shown._orig_size = param.shape
     if param.is_split or world_size == 1:
-        param.local._is_sharded = param.is_split
+        param.shown._is_sharded = param.is_split
     elif param.trainable and param.layout.whole_because in ("scalar", "complex"):
         warnings.warn(
             f"anyshard: the {param.layout.whole_because} parameter {param.name!r} stays whole on every rank, "

@@ -14,11 +14,11 @@ import torch
 from torch import nn
 
 from anyshard import nested
-from anyshard.checkpoint.contents import in_memory
-from anyshard.checkpoint.manifest import MANIFEST
-from anyshard.checkpoint.reader import read_native
-from anyshard.checkpoint.storage import as_location, for_reading
 from anyshard.errors import ShardingError, some_of
+from anyshard.formats.contents import in_memory
+from anyshard.formats.manifest import MANIFEST
+from anyshard.formats.reader import read_native
+from anyshard.formats.storage import as_location, for_reading
 from anyshard.state import ShardedState, find_param, sharded_states_in
 from anyshard.tensors.tensor import storage_behind
 
@@ -42,7 +42,7 @@ def without_weights_of(sharded: ShardedState, state: Mapping[str, Any]) -> dict[
 def save_folder(sharded: ShardedState, path: Any, optimizers: Mapping[str, Any], rest: Mapping[str, Any]) -> None:
     """As in Lightning's file, the first rank's `rest` counts."""
     extra = None
-    with sharded.topology.roll_call.together("Saving a checkpoint"):
+    with sharded.topology.roll_call.sharing_errors("Saving a checkpoint"):
         if sharded.topology.everyone.rank == 0:
             torch.save(rest, file := io.BytesIO())
             extra = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)

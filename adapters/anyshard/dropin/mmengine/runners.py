@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from anyshard.checkpoint.foreign.records import CLASS
 from anyshard.dropin.mmengine.averages import start_averaging
 from anyshard.dropin.openmmlab import optimizers, reading, writing
 from anyshard.dropin.openmmlab.guards import Guards
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.dropin.openmmlab.unused import as_in_graph
 from anyshard.errors import ShardingError
+from anyshard.formats.foreign.records import CLASS
 from anyshard.patching import Function, Patches
 from anyshard.state import broadcast_buffers, sharded_states_in
 

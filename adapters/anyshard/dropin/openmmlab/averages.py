@@ -22,7 +22,7 @@ def keep_whole_in_state_dict(
         if names and Standby.acting:
             state.update({prefix + path + name: Standby.acting.loan[averages, name] for name in names})
         elif names:
-            sharded.topology.roll_call.meet("state_dict()")
+            sharded.topology.roll_call.barrier("state_dict()")
             parts = averages()
             state.update({prefix + path + name: parts[name][0].gather(parts[name][1]).cpu() for name in names})
 

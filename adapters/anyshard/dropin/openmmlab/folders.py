@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from anyshard.checkpoint.contents import OptimizerRecord
 from anyshard.checkpoint.lone_save import LoneSave
-from anyshard.checkpoint.reader import read_native
 from anyshard.dropin.openmmlab.standby import Standby
+from anyshard.formats.contents import OptimizerRecord
+from anyshard.formats.reader import read_native
 
 # mmengine's second state dict. Its tensors are stored beside the model's, under this prefix.
 _AVERAGED = "ema_state_dict"

@@ -43,8 +43,8 @@ class Guards:
         _patch_barrier()
         roll_call = standby.states[0].topology.roll_call
         everyones = roll_call.exchange(_START, [type(each).__name__ for each in new])
-        with roll_call.together(_START):
-            _ = standby.ledger  # so that a missing network shows before the first save
+        with roll_call.sharing_errors(_START):
+            _ = standby.synchronizer  # so that a missing network shows before the first save
             for each in new:
                 fit_hook(each, True)
                 self._guard(each, each is not runner, all(type(each).__name__ in names for names in everyones))

@@ -37,7 +37,7 @@ def _whole_state(sharded: ShardedState, optimizer: Any) -> dict[str, Any]:
     if Standby.acting:
         wholes = Standby.acting.loan[optimizer]
     else:
-        sharded.topology.roll_call.meet("optimizer.state_dict()")
+        sharded.topology.roll_call.barrier("optimizer.state_dict()")
         wholes = whole_states(optimizer, lambda param, part: param.gather(part).cpu())
     packed = type(optimizer).state_dict(optimizer)  # the instance's own would mark it as one rank's
     return {**packed, "state": dict(sorted({**packed["state"], **wholes}.items()))}

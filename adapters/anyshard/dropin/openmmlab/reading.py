@@ -15,15 +15,15 @@ from typing import Any, Callable
 
 import torch
 
-from anyshard.checkpoint.contents import StoredTensor
-from anyshard.checkpoint.foreign.archive import read_archive
-from anyshard.checkpoint.foreign.records import Settler, is_unreadable_tensor
-from anyshard.checkpoint.foreign.spread import RankPart
-from anyshard.checkpoint.foreign.unpickle import Record
 from anyshard.dropin.openmmlab.folders import read_folder
 from anyshard.dropin.openmmlab.unread import Unread
 from anyshard.dropin.openmmlab.writing import is_folder
 from anyshard.errors import ShardingError
+from anyshard.formats.contents import StoredTensor
+from anyshard.formats.foreign.archive import read_archive
+from anyshard.formats.foreign.records import Settler, is_unreadable_tensor
+from anyshard.formats.foreign.spread import RankPart
+from anyshard.formats.foreign.unpickle import Record
 from anyshard.patching import Function, Overlay, Patches
 from anyshard.state import sharded_states_in
 
@@ -72,7 +72,7 @@ def loading_into(model: object) -> Iterator[None]:
 def _load_state_dict(stock: Function, module: Any, *args: Any, **kwargs: Any) -> Any:
     """Stock code reports a mismatch on rank 0 only."""
     states = [sharded for sharded in sharded_states_in(module) if sharded.summoned is None]
-    with states[0].topology.roll_call.together("Loading a checkpoint") if states else contextlib.nullcontext():
+    with states[0].topology.roll_call.sharing_errors("Loading a checkpoint") if states else contextlib.nullcontext():
         return stock(module, *args, **kwargs)
 
 

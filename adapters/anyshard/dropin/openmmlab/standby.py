@@ -17,7 +17,7 @@ from anyshard.dropin.openmmlab.extras import extras_of
 from anyshard.errors import ShardingError
 from anyshard.ranks.meetings import Point, Urgency
 from anyshard.state import Loan, sharded_states_in
-from anyshard.tensors.ledger import Ledger, ledger_of
+from anyshard.tensors.synchronizer import Synchronizer, synchronizer_of
 
 _CALL = "save_checkpoint() or a @master_only method"
 _SAVES, _READS, _RUNS = "saves", "reads", "runs the model"
@@ -41,9 +41,9 @@ class Standby:
         return any(extras_of(sharded).checkpoint_format == "sharded" for sharded in self.states)
 
     @property
-    def ledger(self) -> Ledger | None:
+    def synchronizer(self) -> Synchronizer | None:
         topology = self.states[0].topology
-        return ledger_of(topology) if self.local and topology.everyone.size > 1 else self.states[0].ledger
+        return synchronizer_of(topology) if self.local and topology.everyone.size > 1 else self.states[0].synchronizer
 
     def save(self, work: Work) -> None:
         """Of the ranks that call this, the first does the work."""
@@ -53,15 +53,15 @@ class Standby:
 
         def saving() -> None:
             with self._acting(lender.loan), lender.loan.lazily(), contextlib.ExitStack() as stack:
-                if self.writes_folder and (ledger := lender.ledger):
-                    stack.enter_context(ledger.keeping_moves_sharded())
+                if self.writes_folder and (synchronizer := lender.synchronizer):
+                    stack.enter_context(synchronizer.keeping_moves_sharded())
                 work()
 
         if not self.states:
             work()
         elif Standby.acting:
             saving()
-        elif not (self.local or (self.ledger and self.ledger.try_together(_CALL, []))):
+        elif not (self.local or (self.synchronizer and self.synchronizer.try_meeting(_CALL, []))):
             self.states[0].topology.roll_call.first_does("save_checkpoint()", saving)
         else:
             first = lender._tell(_SAVES).index(_SAVES) if self.local else 0
@@ -137,16 +137,19 @@ class Standby:
 
     def _lend(self, work: Work) -> Any:
         """All ranks come here. They wait at a meeting, where a reader finds out at once that it is alone."""
-        ledger, averages = self.ledger, [each for sharded in self.local for each in extras_of(sharded).averages]
-        with self.states[0].topology.roll_call.together(_CALL):
-            if self.local and not self.loan.open(ledger, self.optimizers.values(), averages):
+        synchronizer, averages = (
+            self.synchronizer,
+            [each for sharded in self.local for each in extras_of(sharded).averages],
+        )
+        with self.states[0].topology.roll_call.sharing_errors(_CALL):
+            if self.local and not self.loan.open(synchronizer, self.optimizers.values(), averages):
                 raise ShardingError(f"{_CALL} got another model or other optimizers on some ranks.")
             try:
                 return self.without_others(work)
             finally:
                 self.loan.close()
-                if ledger is not None:
-                    ledger.meet(Point(Urgency.REQUIRED, _CALL))
+                if synchronizer is not None:
+                    synchronizer.meet(Point(Urgency.REQUIRED, _CALL))
 
     @contextlib.contextmanager
     def _acting(self, loan: Loan) -> Iterator[None]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from anyshard.checkpoint.contents import StoredTensor, map_leaves
+from anyshard.formats.contents import StoredTensor, map_leaves
 
 _DESCRIBING = frozenset(("size", "dim", "numel", "is_floating_point", "is_complex", "element_size", "__len__"))
 _DESCRIBED = frozenset(("shape", "ndim", "dtype", "layout", "requires_grad", "is_sparse", "is_cuda", "is_leaf"))

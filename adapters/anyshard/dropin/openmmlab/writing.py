@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
-from anyshard.checkpoint.foreign.records import CLASS, MAX_DEPTH
-from anyshard.checkpoint.manifest import MANIFEST
 from anyshard.config import class_path
 from anyshard.dropin.openmmlab.folders import write_folder
 from anyshard.dropin.openmmlab.standby import Standby
 from anyshard.errors import ShardingError
+from anyshard.formats.foreign.records import CLASS, MAX_DEPTH
+from anyshard.formats.manifest import MANIFEST
 from anyshard.tensors.tensor import GlobalTensor
 from anyshard.tensors.whole import value_of
 

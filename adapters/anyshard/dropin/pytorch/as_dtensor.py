@@ -16,7 +16,7 @@ from anyshard.patching import Function, Patches
 from anyshard.ranks.topology import Team, Topology
 from anyshard.tensors import reductions
 from anyshard.tensors.dispatch import DRAWING_AS_ONE
-from anyshard.tensors.recipes import name_of
+from anyshard.tensors.expressions import name_of
 from anyshard.tensors.tensor import VIEW, GlobalTensor, replaced, tensors_in
 from anyshard.versions import fsdp2
 from anyshard.versions.autograd import is_backward_running
@@ -29,7 +29,7 @@ _MESHES: weakref.WeakKeyDictionary[Topology, Any] = weakref.WeakKeyDictionary()
 PLAIN_RESULTS: list[None] = []
 
 
-def serve(topology: Topology, mesh: Any) -> None:
+def register(topology: Topology, mesh: Any) -> None:
     _add_members()
     _MESHES[topology] = mesh
     DRAWING_AS_ONE.add(topology)

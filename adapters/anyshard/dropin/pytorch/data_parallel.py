@@ -15,6 +15,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as TorchDataParallel
 
 from anyshard.config import ShardConfig
+from anyshard.dropin.interop.data_parallel import (
+    SIGNATURE,
+    SyncingReducer,
+    arguments_by_name,
+    global_state_of,
+    names_left_alone,
+    patch_methods,
+    start_wrapper,
+    wrap_sharded,
+)
 from anyshard.dropin.pytorch.installation import Installation, LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.sharding import Sharding, sharding_of
 from anyshard.errors import ShardingError, some_of
@@ -22,17 +32,7 @@ from anyshard.patching import Function, Patches
 from anyshard.plan.build import ignore, is_ignored
 from anyshard.ranks import topology
 from anyshard.state import ShardedState, sharded_states_in
-from anyshard.tensors.doors import make_copies_plain
-from anyshard.training.data_parallel import (
-    SIGNATURE,
-    SyncingReducer,
-    arguments_by_name,
-    global_state_of,
-    names_left_alone,
-    serve_methods,
-    start_wrapper,
-    wrap_sharded,
-)
+from anyshard.tensors.bypasses import make_copies_plain
 from anyshard.translate import ddp
 from anyshard.versions.subclasses import can_swap
 
@@ -115,7 +115,7 @@ def _construct(stock: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None
     _join_streams(torch.device(device))
     start_wrapper(stock, wrapper, module, arguments, device)
     vars(wrapper)[_OPTIONS] = options
-    _serve_copies()
+    _patch_copies()
     wrapper.reducer = Reducer(wrapper)
     wrapper.reducer.shard()
     _join_streams(torch.device(device))
@@ -138,8 +138,8 @@ def _set_state(stock: Function, wrapper: Any, state: Mapping[str, Any]) -> None:
 
 
 @functools.cache
-def _serve_copies() -> None:
-    serve_methods()
+def _patch_copies() -> None:
+    patch_methods()
     Patches().wrap(TorchDataParallel, "__setstate__", _set_state)
 
 
@@ -161,7 +161,7 @@ def _construct_unless_a_backends(stock: Function, wrapper: Any, module: nn.Modul
 
 
 def _patch(patches: Patches) -> None:
-    _serve_copies()
+    _patch_copies()
     patches.wrap(TorchDataParallel, "__init__", _construct_unless_a_backends)
 
 

@@ -24,7 +24,7 @@ from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.errors import ShardingError, some_of
 from anyshard.patching import Function, Patches
 from anyshard.ranks import topology
-from anyshard.state import STAND_IN, ShardedState, find_param, mark_blank, parameters_of
+from anyshard.state import STAND_IN, ShardedState, find_param, mark_uninitialised, parameters_of
 from anyshard.versions import fsdp2
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.transforms import outside_compiler, skip_frame
@@ -61,7 +61,7 @@ class _FullyShardCall(TorchWrap):
         buffers: Any = [(each._buffers, *pair) for each in self.module.modules() for pair in each._buffers.items()]
         blank = [(table, name, buffer) for table, name, buffer in buffers if buffer is not None and buffer.is_meta]
         for table, name, buffer in blank:
-            table[name] = mark_blank(torch.empty_like(buffer, device=self.device))
+            table[name] = mark_uninitialised(torch.empty_like(buffer, device=self.device))
         for each in (each for wrap in self.family() for each in wrap.parameters()):
             as_dtensor.forget_waiting(each)
             if each.is_meta:
@@ -71,7 +71,7 @@ class _FullyShardCall(TorchWrap):
         sharding = super().shard(convert)
         for table, name, buffer in blank:
             table[name] = buffer
-        as_dtensor.serve(sharding.sharded.topology, self.mesh)
+        as_dtensor.register(sharding.sharded.topology, self.mesh)
         return sharding
 
     def configure(self) -> None:

@@ -18,9 +18,9 @@ import torch
 from torch import nn
 from torch.distributed import fsdp
 
-from anyshard.checkpoint.torch_api.fsdp1 import form_for
-from anyshard.checkpoint.torch_api.optimizers import moved_to_cpu
 from anyshard.config import ShardConfig
+from anyshard.dropin.interop.torch_api.fsdp1 import form_for
+from anyshard.dropin.interop.torch_api.optimizers import moved_to_cpu
 from anyshard.dropin.pytorch.installation import Installation, LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
@@ -78,7 +78,7 @@ def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     asked = {name: value for name, value in given.items() if name not in _NOT_OPTIONS}
     config = ShardConfig.from_fsdp1(**{**asked, "sharding_strategy": "HYBRID_SHARD" if keeps else strategy})
     ignored_modules, ignored = outer[1:3] if outer else _find_ignored(module, given)
-    serve_methods()
+    patch_methods()
     nn.Module.__init__(wrapper)
     wrapper._modules[_WRAPPED] = module
     wrapper._register_state_dict_hook(_save_plain_names)
@@ -273,7 +273,7 @@ class _WrapperMethods(nn.Module):
 
 
 @functools.cache
-def serve_methods() -> None:
+def patch_methods() -> None:
     patches = Patches()
     for name, ours in vars(_WrapperMethods).items():
         if inspect.isfunction(ours):

@@ -7,8 +7,8 @@ from typing import Any, Callable
 from anyshard.backends import registry
 from anyshard.backends.wrapping import FlatModule
 from anyshard.config import ShardConfig
+from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
 from anyshard.patching import Patches
-from anyshard.training.other_wrappers import guard_other_wrappers
 
 
 class Installation:

@@ -12,7 +12,7 @@ from anyshard.dropin.hollow import hollow
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
 from anyshard.tensors.dispatch import DESCRIBING
-from anyshard.tensors.recipes import name_of
+from anyshard.tensors.expressions import name_of
 from anyshard.tensors.tensor import replaced
 from anyshard.versions.subclasses import as_plain_tensors
 
@@ -57,10 +57,10 @@ class _RowSplit(NamedTuple):
     def _meet(self) -> None:
         storage = self.tensor._anyshard_view.cell.storage
         key = f"{storage.label} {storage.name} {tuple(self.tensor.shape)}"
-        if storage.ledger is None:
+        if storage.synchronizer is None:
             is_same = len(set(storage.split.topology.roll_call.exchange(_EDIT, key))) == 1
         else:
-            with storage.ledger.together(_EDIT, key, needs_gradients=False) as keys_agree:
+            with storage.synchronizer.writing_shards(_EDIT, key, needs_gradients=False) as keys_agree:
                 is_same = keys_agree
         if not is_same:
             raise ShardingError(

@@ -9,9 +9,9 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from anyshard.checkpoint.contents import StoredTensor
-from anyshard.checkpoint.dtypes import name_of
-from anyshard.checkpoint.memory import memory_of
+from anyshard.formats.contents import StoredTensor
+from anyshard.formats.dtypes import name_of
+from anyshard.formats.memory import memory_of
 
 
 class ConverterInput(NamedTuple):

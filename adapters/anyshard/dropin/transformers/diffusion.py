@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from transformers.utils.hub import cached_file
 
-from anyshard.checkpoint.contents import StoredTensor
 from anyshard.dropin.transformers.stored import open_weights
 from anyshard.errors import ShardingError, did_you_mean
+from anyshard.formats.contents import StoredTensor
 from anyshard.plan.meta import parameters_on_meta
 
 _FILES = [f"diffusion_pytorch_model.{kind}{index}" for kind in ("safetensors", "bin") for index in ("", ".index.json")]

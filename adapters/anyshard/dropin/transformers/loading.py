@@ -15,15 +15,14 @@ import torch
 import transformers
 from torch import nn
 
-from anyshard import guesses
-from anyshard.checkpoint.contents import StoredTensor
-from anyshard.checkpoint.equality import same_bits
 from anyshard.config import ShardConfig
 from anyshard.dropin.hollow import hollow
 from anyshard.dropin.transformers import diffusion
 from anyshard.dropin.transformers.preparing import ReadingOnUse
 from anyshard.dropin.transformers.stored import by_model_name, open_weights
 from anyshard.errors import ShardingError, did_you_mean, some_of
+from anyshard.formats.contents import StoredTensor
+from anyshard.formats.equality import same_bits
 from anyshard.model import ShardedModel
 from anyshard.plan.meta import parameters_on_meta
 from anyshard.ranks import topology
@@ -55,7 +54,7 @@ def from_pretrained(
     config = ShardConfig(**{key: options.pop(key) for key in _SHARD_OPTIONS if key in options})
     team = topology.find_team(config)
     roll_call = topology.roll_call_of(team, config)
-    with roll_call.together(_CALL):
+    with roll_call.sharing_errors(_CALL):
         if config.init is not None:
             raise ShardingError("from_pretrained() fills the model itself. Drop init.")
         name, hub = os.path.expanduser(name), {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
@@ -71,7 +70,7 @@ def from_pretrained(
         if prepare is not None:
             module, sources = _prepared(prepare, module, sources)
     model = ShardedModel(module, config)
-    with roll_call.together(_CALL), torch.no_grad():
+    with roll_call.sharing_errors(_CALL), torch.no_grad():
         for parameter, source in sources.items():
             param = param_of(parameter)
             param.shard.copy_(source.read(param.start, param.stop))
@@ -150,7 +149,7 @@ def _initialise(model: Any, name: str, new: list[str]) -> None:
 
 def _report(name: str, model: Any, new: list[str], unused: list[str]) -> None:
     base = {id(parameter) for parameter in getattr(model, "base_model", model).parameters()}
-    lost = [key for key in new if id(model.get_parameter(key)) in base and not guesses.has_word(key, ["pooler"])]
+    lost = [key for key in new if id(model.get_parameter(key)) in base and "pooler" not in key.split(".")]
     for pattern in getattr(model, "_keys_to_ignore_on_load_missing", None) or ():
         lost = [key for key in lost if not re.search(pattern, key)]
     if lost and unused:

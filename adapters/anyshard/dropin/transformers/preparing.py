@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from anyshard.checkpoint.contents import StoredTensor
+from anyshard.formats.contents import StoredTensor
 from anyshard.tensors.dispatch import DESCRIBING
-from anyshard.tensors.recipes import name_of
+from anyshard.tensors.expressions import name_of
 from anyshard.tensors.tensor import replaced, tensors_in
 from anyshard.versions.autograd import storage_of, watch_storage
 from anyshard.versions.subclasses import write_data

@@ -11,10 +11,10 @@ from typing import Any, Callable
 
 from transformers.utils.hub import cached_file
 
-from anyshard.checkpoint.contents import StoredTensor
-from anyshard.checkpoint.detect import open_pretrained
 from anyshard.dropin.transformers.converted import Conversion, ConverterInput
 from anyshard.errors import ShardingError
+from anyshard.formats.contents import StoredTensor
+from anyshard.formats.detect import open_pretrained
 
 _FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}

@@ -1,0 +1,74 @@
+"""Opens a checkpoint of any format, from its folder or any one of its files."""
+
+from __future__ import annotations
+
+import contextlib
+
+from anyshard.errors import ShardingError, did_you_mean
+from anyshard.formats import adapters
+from anyshard.formats.contents import Contents
+from anyshard.formats.foreign.locate import read_saved, target_of
+from anyshard.formats.foreign.opening import read_foreign
+from anyshard.formats.foreign.pretrained import index_of, read_weights
+from anyshard.formats.foreign.target import Saved
+from anyshard.formats.hints import Hints
+from anyshard.formats.manifest import MANIFEST, OUR_FILE, reading
+from anyshard.formats.reader import read_native
+from anyshard.formats.storage import Location, for_reading, names_in
+
+__all__ = ["Hints", "open_checkpoint", "open_pretrained", "survey_checkpoint"]
+
+
+def survey_checkpoint(path: Location, hints: Hints) -> Contents:
+    """Goes as far as the hints allow. What they do not settle is in `weights_problem` and `optimizer_problem`."""
+    contents = _survey(for_reading(path), hints)
+    contents.protected.append(path)
+    return contents
+
+
+def _survey(path: Location, hints: Hints) -> Contents:
+    with reading(path):
+        if not path.exists():
+            siblings = []
+            with contextlib.suppress(OSError):
+                siblings = names_in(path.parent)
+            raise ShardingError(f"{str(path)!r} does not exist.{did_you_mean(path.name, siblings)}")
+        if not path.is_dir() and not path.is_file():
+            raise ShardingError(f"{str(path)!r} is a pipe or a device. Save it as a file first.")
+        target = target_of(path, hints)
+        names = [path.name] if target.named or path.name == MANIFEST else [each.name for each in target.entries]
+        if MANIFEST not in names and not any(map(OUR_FILE.fullmatch, names)):
+            return read_foreign(read_saved(target), target)
+        if not (target.folder / MANIFEST).exists():
+            raise ShardingError(
+                f"{str(target.folder / MANIFEST)!r} is missing: the first save to this folder did not finish, or the "
+                "file was not copied. Use another checkpoint. If the folder has an older one in another format, name "
+                "its file."
+            )
+    return _with_models_names(read_native(target.folder, hints.turn), hints)
+
+
+def _with_models_names(contents: Contents, hints: Hints) -> Contents:
+    """An adapter that was converted without the model still has the names of peft's files."""
+    new = adapters.names_in_model(contents.tensors, hints)
+    contents.tensors = {new.get(name, name): tensor for name, tensor in contents.tensors.items()}
+    for record in contents.optimizers.values():
+        record.state = {new.get(name, name): state for name, state in record.state.items()}
+        record.groups = [{**group, "params": [new.get(n, n) for n in group["params"]]} for group in record.groups]
+    if not contents.omitted and adapters.is_adapter_alone(contents.tensors) and hints.outline:
+        contents.omitted = adapters.frozen_and_absent(contents.tensors, hints.outline, is_adapter=True)
+    return contents
+
+
+def open_pretrained(path: Location) -> Contents:
+    """Those weights of a transformers folder, even if a trainer has left more exact ones beside them."""
+    with reading(path):
+        target = target_of(path, Hints(weights_only=True))
+        return read_foreign(Saved.of(*read_weights(path, target, index_of(path, target)), None), target)
+
+
+def open_checkpoint(path: Location, hints: Hints) -> Contents:
+    contents = survey_checkpoint(path, hints)
+    if problem := contents.weights_problem or contents.optimizer_problem:
+        raise problem
+    return contents

@@ -1,0 +1,53 @@
+"""From a checkpoint's folder or any one of its files to all that was saved, as a tree of values for each rank."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from typing import Callable
+
+from anyshard.errors import ShardingError, some_of
+from anyshard.formats.foreign import companions, readers
+from anyshard.formats.foreign.spread import join_pieces
+from anyshard.formats.foreign.target import WEIGHTS_SUFFIXES, Saved, Target
+from anyshard.formats.hints import Hints
+from anyshard.formats.manifest import MANIFEST, reading
+from anyshard.formats.storage import Location
+
+
+@functools.cache
+def _readers() -> list[Callable[[Target], Saved | None]]:
+    names = (each.name for each in pkgutil.iter_modules(readers.__path__, f"{readers.__name__}."))
+    return [module.read for module in sorted(map(importlib.import_module, names), key=lambda module: module.ORDER)]
+
+
+def target_of(path: Location, hints: Hints) -> Target:
+    folder = path if path.is_dir() else path.parent
+    folder = folder.resolve() if folder.name in ("", "..") else folder  # its name may matter
+    if path.is_dir():
+        return Target(folder, None, hints, folder)
+    return Target(folder, None if companions.is_companion(path) else folder / path.name, hints, folder / path.name)
+
+
+def read_saved(target: Target) -> Saved:
+    saved = next(filter(None, (read(target) for read in _readers())), None)
+    if saved is None:
+        raise _nothing_in(target)
+    with reading(saved.ranks.paths[0]):
+        join_pieces(saved.trees, saved.ranks)
+    return saved
+
+
+def _nothing_in(target: Target) -> ShardingError:
+    where = repr(str(target.folder))
+    if beside := [path.name for path in target.entries if companions.is_state(path.name)]:
+        return ShardingError(
+            f"{where} has {some_of(beside)}, but no weights. Copy all of the checkpoint's files there."
+        )
+    inner = [path.name for path in target.entries if path.is_dir() and not path.name.startswith(".")]
+    hint = f" It has the folders {some_of(inner)}: pass one of those." if inner else ""
+    return ShardingError(
+        f"{where} holds no checkpoint: no {MANIFEST}, no .metadata, and no file that ends in "
+        f"{', '.join(WEIGHTS_SUFFIXES)}.{' '.join(['', *target.notes])}{hint}"
+    )

@@ -1,0 +1,110 @@
+"""The one file that says what a checkpoint of ours holds."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+from anyshard.errors import ShardingError
+from anyshard.formats.storage import Location, Readable
+
+MANIFEST = "anyshard.json"
+OUR_FILE = re.compile(r"anyshard-[0-9a-f]{16}-(rank\d+\.(safetensors|json)|manifest\.json)")
+VERSION = 2
+#: What version 2 added. A save without them is marked as version 1, so that earlier releases open it.
+_SINCE_VERSION_2 = ("versions", "metadata")
+MAX_BYTES = 1 << 30
+_MAX_JSON_BYTES = 100_000_000
+
+# What code that trusts a file's structure raises when the structure is another.
+_MALFORMED = (
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError, EOFError),
+    *(struct.error, zipfile.BadZipFile, zlib.error),
+)
+
+
+def _checksum(contents: Any) -> int:
+    return zlib.crc32(json.dumps(contents, separators=(",", ":")).encode())
+
+
+def seal(contents: dict[str, Any]) -> str:
+    version = VERSION if any(key in contents for key in _SINCE_VERSION_2) else 1
+    return json.dumps({"format": "anyshard", "version": version, "crc32": _checksum(contents), "contents": contents})
+
+
+def read_manifest(folder: Location) -> dict[str, Any]:
+    path = folder / MANIFEST
+    if path.stat().st_size > MAX_BYTES:
+        raise ShardingError(f"{str(path)!r} is larger than a manifest may be ({MAX_BYTES:,} bytes).")
+    try:
+        sealed = json.loads(path.read_bytes())
+        if sealed["version"] > VERSION:
+            raise ShardingError(
+                f"{str(path)!r} has format version {sealed['version']}, and this anyshard reads up to {VERSION}. "
+                "Upgrade anyshard."
+            )
+        if sealed["crc32"] != _checksum(sealed["contents"]):
+            raise ValueError("its checksum differs")
+        return dict(sealed["contents"])
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged(path, error) from error
+
+
+def damaged(path: Readable, cause: object) -> ShardingError:
+    detail = f"it lacks {cause}" if isinstance(cause, KeyError) else cause
+    return ShardingError(f"{str(path)!r} is damaged: {detail}. Restore it from a copy, or use an earlier checkpoint.")
+
+
+@contextlib.contextmanager
+def reading(path: Readable) -> Iterator[None]:
+    """Whatever goes wrong in this block is told as a fault of that file."""
+    try:
+        yield
+    except ShardingError:
+        raise
+    except FileNotFoundError as error:
+        raise missing(path) from error
+    except OSError as error:
+        raise ShardingError(f"{str(path)!r} cannot be read: {error.strerror or error}.") from error
+    except _MALFORMED as error:
+        raise damaged(path, error) from error
+
+
+@contextlib.contextmanager
+def writing(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ShardingError(f"{str(path)!r} cannot be written: {error.strerror or error}.") from error
+
+
+def read_json(path: Location) -> Any:
+    with reading(path):
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError(f"it is over {_MAX_JSON_BYTES:,} bytes")
+        return json.loads(path.read_bytes())
+
+
+def missing(path: Readable) -> ShardingError:
+    return ShardingError(f"{str(path)!r} is missing. Copy all of the checkpoint's files into one folder.")
+
+
+def beside(folder: Location, name: str) -> Location:
+    """The path that a manifest or an index names. It must lie in the same folder."""
+    if name in ("", "..") or PurePath(name).name != name:
+        raise ValueError(f"it names {name!r}, which is not a file in its own folder")
+    return folder / name
+
+
+def inside(folder: Location, name: str) -> Location:
+    """As `beside`, for a file that must be there."""
+    if not (path := beside(folder, name)).is_file():
+        raise missing(path)
+    return path

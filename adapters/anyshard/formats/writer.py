@@ -1,0 +1,157 @@
+"""Writes our format. Each rank writes one share; the first rank then joins them in a new manifest."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from anyshard.errors import ShardingError
+from anyshard.formats import values
+from anyshard.formats.contents import HeldTensor, StoredTensor
+from anyshard.formats.manifest import MANIFEST, MAX_BYTES, OUR_FILE, read_manifest, seal
+from anyshard.formats.sink import write_file
+from anyshard.formats.storage import Location, names_in
+from anyshard.formats.tensorfile import write_tensors
+
+if TYPE_CHECKING:
+    import torch
+
+
+def new_save_id() -> str:
+    return secrets.token_hex(8)
+
+
+def _stem(save_id: str, rank: int) -> str:
+    return f"anyshard-{save_id}-rank{rank}"
+
+
+class Share:
+    """What one rank writes. `index` is its part of the manifest."""
+
+    def __init__(self, save_id: str, rank: int, copies: bool = False) -> None:
+        self._stem, self._copies = _stem(save_id, rank), copies
+        self._pending: dict[str, StoredTensor] = {}
+        self._ranges: dict[str, dict[str, Any]] = {}
+        self.index: dict[str, Any] = {"tensors": {}, "optimizers": {}, "extras": []}
+
+    def add_range(
+        self, key: str, shape: Sequence[int], start: int, data: StoredTensor | torch.Tensor
+    ) -> dict[str, Any]:
+        """The manifest's entry for a tensor of `shape`, of which this rank has `data` from element `start` on."""
+        if not isinstance(data, StoredTensor):
+            data = HeldTensor(data.detach().to("cpu", copy=True) if self._copies else data)
+        entry = {"dtype": data.dtype_name, "shape": list(shape), "ranges": []}
+        while key in self._pending or key == "__metadata__":
+            key += "+"
+        if count := math.prod(data.shape):
+            self._pending[key] = data
+            self._ranges[key] = {"file": f"{self._stem}.safetensors", "start": start, "stop": start + count}
+            entry["ranges"] = [self._ranges[key]]
+        return entry
+
+    def encode(self, value: Any, where: str) -> Any:
+        return values.encode(value, where, lambda t: self.add_range(f"{where}/{len(self._pending)}", t.shape, 0, t))
+
+    def write(self, folder: Location) -> None:
+        files = {}
+        if self._pending:
+            path = folder / f"{self._stem}.safetensors"
+            for key, written in write_tensors(path, self._pending).items():
+                self._ranges[key].update(offset=written.offset, crc32=written.checksums)
+            files[path.name] = path.stat().st_size
+        write_file(folder / f"{self._stem}.json", json.dumps({**self.index, "files": files}).encode())
+
+
+def prepare(folder: Location) -> None:
+    """Make the folder, and free the space that failed saves have taken."""
+    if folder.exists() and not folder.is_dir():
+        raise ShardingError(f"{str(folder)!r} is a file, and a checkpoint is a folder. Choose another path.")
+    folder.mkdir(parents=True, exist_ok=True)
+    clear_debris(folder)
+
+
+def clear_debris(folder: Location) -> None:
+    """Delete files with our names that the manifest does not list. With an unreadable manifest, keep all."""
+    with contextlib.suppress(ShardingError, OSError):
+        names = names_in(folder)
+        listed = read_manifest(folder)["files"] if MANIFEST in names else {}
+        for name in names:
+            if OUR_FILE.fullmatch(name) and name not in listed:
+                (folder / name).unlink()
+
+
+def commit(folder: Location, save_id: str, ranks: int) -> None:
+    """Make the save visible, by one rename or one upload."""
+    joined: dict[str, Any] = {"files": {}, "tensors": {}, "optimizers": {}, "extras": []}
+    for rank in range(ranks):
+        path = folder / f"{_stem(save_id, rank)}.json"
+        try:
+            _join(joined, json.loads(path.read_bytes()))
+        except FileNotFoundError:
+            raise ShardingError(
+                f"Rank 0 cannot see what rank {rank} wrote in {str(folder)!r}. Save to a folder that all ranks share."
+            ) from None
+    _check_whole(joined)
+    if len(manifest := seal(joined).encode()) > MAX_BYTES:
+        raise ShardingError(
+            f"The manifest of {ranks} ranks would take more than {MAX_BYTES:,} bytes, and could not be loaded. Shard "
+            "over fewer ranks, with strategy='hybrid', and keep long lists out of extra."
+        )
+    if isinstance(folder, Path):
+        draft = folder / f"anyshard-{save_id}-manifest.json"
+        write_file(draft, manifest)
+        flush_names(folder)
+        draft.replace(folder / MANIFEST)
+        flush_names(folder)
+    else:
+        write_file(folder / MANIFEST, manifest)
+    clear_debris(folder)
+
+
+def is_committed(folder: Location, save_id: str) -> bool:
+    with contextlib.suppress(ShardingError, OSError):
+        return any(save_id in name for name in read_manifest(folder)["files"])
+    return False
+
+
+def flush_names(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # some file systems cannot flush a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _join(joined: dict[str, Any], index: dict[str, Any]) -> None:
+    joined["files"].update(index.pop("files"))
+    joined["extras"] += index.pop("extras")
+    _join_ranges(joined["tensors"], index.pop("tensors"))
+    for key, optimizer in index.pop("optimizers").items():
+        into = joined["optimizers"].setdefault(key, {**optimizer, "state": {}})
+        for name, state in optimizer["state"].items():
+            first = into["state"].setdefault(name, {"values": state["values"], "tensors": {}})
+            _join_ranges(first["tensors"], state["tensors"])
+    joined.update(index)
+
+
+def _join_ranges(into: dict[str, Any], entries: dict[str, Any]) -> None:
+    for name, entry in entries.items():
+        into.setdefault(name, {**entry, "ranges": []})["ranges"] += entry["ranges"]
+
+
+def _check_whole(joined: dict[str, Any]) -> None:
+    for optimizer in joined["optimizers"].values():
+        for name, state in optimizer["state"].items():
+            for key, entry in state["tensors"].items():
+                if sum(part["stop"] - part["start"] for part in entry["ranges"]) != math.prod(entry["shape"]):
+                    raise ShardingError(
+                        f"Only some ranks have the optimizer state {key!r} of {name!r}, so the save would not be "
+                        "whole. Step the optimizer on every rank."
+                    )

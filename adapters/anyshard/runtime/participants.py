@@ -1,0 +1,65 @@
+"""With global parameters, one rank may run the model alone. So each call first finds out whether it has company."""
+
+from __future__ import annotations
+
+import enum
+
+import torch
+
+from anyshard.ranks.meetings import Point, Urgency
+from anyshard.state.global_parameter import weight_of
+from anyshard.state.sharded import ShardedState
+
+Held = tuple[int, ...]
+
+
+class Participants(enum.Enum):
+    #: As always with local parameters.
+    UNKNOWN = enum.auto()
+    ALL = enum.auto()
+    #: All ranks are here, but may need different collectives.
+    IRREGULAR = enum.auto()
+    #: This rank fetches its weights over the side channel.
+    ALONE = enum.auto()
+
+
+def for_forward(sharded: ShardedState, call: str, key: object, held: Held) -> tuple[Participants, Held]:
+    """`held` are the flat parameters that are still gathered and unchanged. It comes back if all ranks have those."""
+    synchronizer = sharded.synchronizer
+    if synchronizer is None:
+        return Participants.UNKNOWN, ()
+    urgency = Urgency.TRAINING if torch.is_grad_enabled() and sharded.root.training else Urgency.EVALUATION
+    held = () if synchronizer.mirrored else held  # the meeting itself takes in what was written through those
+    if synchronizer.meet(Point(urgency, call, key), key=held) and not synchronizer.has_diverged_weights:
+        return Participants.ALL, held if synchronizer.keys_agree else ()
+    synchronizer.is_irregular = True
+    return Participants.ALONE, ()
+
+
+def for_backward(sharded: ShardedState, call: str, is_optional: bool) -> Participants:
+    """Unless it is alone, call `end_backward` afterwards."""
+    synchronizer = sharded.synchronizer
+    if synchronizer is None:
+        return Participants.UNKNOWN
+    participants = Participants.UNKNOWN
+    if not synchronizer.is_reducing:  # or another model in the same pass has asked
+        if not synchronizer.meet(Point(Urgency.TRAINING if is_optional else Urgency.REQUIRED, call), publishes=False):
+            synchronizer.is_irregular = True
+            return Participants.ALONE
+        participants, synchronizer.is_irregular = (
+            Participants.IRREGULAR if synchronizer.is_irregular else Participants.ALL,
+            False,
+        )
+        synchronizer.slow_path.start_step()
+        if synchronizer.has_diverged:
+            synchronizer.publish()
+            synchronizer.refuse_diverged(call)
+    synchronizer.start_reducing(sharded)
+    return participants
+
+
+def end_backward(sharded: ShardedState) -> None:
+    if sharded.synchronizer is not None and sharded.synchronizer.is_reducing:
+        for param in sharded.params:
+            weight_of(param).take_in_gradient()
+        sharded.synchronizer.stop_reducing(sharded)

@@ -1,0 +1,438 @@
+"""Keeps the ranks' global tensors in step, though any rank may run code that the others do not.
+
+Between two meetings a rank writes without asking, and keeps the agreed parts for the others to read. At a meeting they
+compare expressions. What all share becomes the agreed value. What differs becomes whole on the ranks that have it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Callable, NamedTuple
+
+import torch
+
+from anyshard.errors import ShardingError, some_of
+from anyshard.ranks.ballot import NO_NETWORK
+from anyshard.ranks.ending import watch_exit_status
+from anyshard.ranks.meetings import Meetings, Point, Urgency
+from anyshard.ranks.topology import Topology
+from anyshard.tensors import expressions
+from anyshard.tensors.expressions import ABSENT, Agreed, Expression, Literal
+from anyshard.tensors.remote_reads import Server
+from anyshard.tensors.shared_memory import Mirror
+from anyshard.tensors.slow_path import SlowPath
+from anyshard.tensors.storage import GlobalStorage, Split
+from anyshard.versions import groups
+from anyshard.versions.autograd import is_backward_running, outside_autograd
+
+# Kept for other ranks between meetings: this share of a rank's weights, or these bytes if that is more.
+_SHARE_KEPT, _LEAST_KEPT = 1 / 64, 1 << 18
+_LONGEST_EXPRESSION = 64
+
+
+class _Changes(NamedTuple):
+    written: dict[int, Any]
+    new: list[Any]
+    dead: list[int]
+    is_irregular: bool
+    key: Any
+
+
+class Synchronizer:
+    """One for all models on a process group."""
+
+    def __init__(self, topology: Topology) -> None:
+        team = topology.everyone
+        watchdog = topology.watchdog
+        if (channel := watchdog.channel) is None:
+            raise ShardingError(f"Global parameters need a side channel between the ranks. {NO_NETWORK}")
+        self.meetings = Meetings(watchdog, channel, topology.roll_call.timeout)
+        self._server = Server(channel, topology.device)
+        self._group, self._size, self._thread = weakref.ref(team.group), team.size, threading.get_ident()
+        watch_exit_status()
+        watchdog.linger = functools.partial(self.meetings.linger, groups.timeout_of(team.group).total_seconds())
+        topology.roll_call.barrier("anyshard.shard()")  # all handlers are in place
+        self.slow_path = SlowPath()
+        #: For a value of which nothing is known.
+        self.own_expression = Expression(("own", team.rank))
+        #: This rank has done something since the last backward that the others may not have. After a meeting: any has.
+        self.is_irregular = False
+        self.mirrored: weakref.WeakSet[GlobalStorage] = weakref.WeakSet()
+        self.shared_copies: list[torch.Tensor] = []
+        self.keeps_moves_sharded = False
+        self._direct_writes, self.keys_agree = 0, True
+        self._names, self._serials = itertools.count(), itertools.count()
+        self._named: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
+        self._new: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
+        self._written: dict[int, GlobalStorage] = {}
+        self._preserved: set[int] = set()
+        self._diverged: dict[int, GlobalStorage] = {}
+        self._dead: list[int] = []
+        self._deaths: collections.Counter[int] = collections.Counter()
+        self._kept = 0
+        self._gradients: set[int] = set()
+        self._reducers: set[object] = set()
+
+    # Making and writing
+
+    def create(self, split: Split, part: torch.Tensor, expression: Expression) -> GlobalStorage:
+        storage = self._new[next(self._serials)] = GlobalStorage(self, split, part, expression)
+        self._bound_expression(storage)
+        return storage
+
+    def create_agreed(self, split: Split, part: torch.Tensor, is_gradient: bool = False) -> GlobalStorage:
+        """Only within `writing_shards`, and in the same order on all ranks."""
+        storage = GlobalStorage(self, split, part, ABSENT)
+        storage.is_gradient = is_gradient
+        self._give_name(storage)
+        self.expect_direct_writes([storage])
+        return storage
+
+    def cost_of_writing(self, storage: GlobalStorage) -> int:
+        return 0 if storage.name is None or storage.name in self._preserved else storage.nbytes // self._size
+
+    def can_afford(self, nbytes: int) -> bool:
+        allowance = max(_SHARE_KEPT * self.slow_path.model_bytes / self._size, _LEAST_KEPT)
+        return not nbytes or self._kept + nbytes <= allowance
+
+    def note_write(
+        self, storage: GlobalStorage, expression: Expression, kept: int = 0, replaces_part: bool = False
+    ) -> None:
+        """Call it before the part changes. `kept` is the bytes that the expression holds on to."""
+        self._kept += kept
+        if storage.name is not None:
+            if storage.name not in self._preserved and not replaces_part:
+                self._kept += self.cost_of_writing(storage)
+                self._server.preserve(storage.name)
+            self._preserved.add(storage.name)
+            self._written[storage.name] = storage
+        storage.expression = expression
+        self._bound_expression(storage)
+
+    def overwrite(self, storage: GlobalStorage, whole: torch.Tensor, call: str) -> None:
+        """Give it this flat value, which it may keep."""
+        storage.announce_write()
+        if storage.whole is None:
+            expression = Literal.of(whole)
+            is_affordable = self.can_afford(self.cost_of_writing(storage) + storage.nbytes)
+            is_direct = not is_affordable and self.try_writing(call, [storage], expression.id)
+            if storage.whole is None:
+                if not is_direct:
+                    self.note_write(storage, expression, storage.nbytes)
+                with outside_autograd():
+                    storage.part.copy_(storage.split.cut(whole))
+            if is_direct:
+                self.publish()
+        if storage.whole is not None and storage.whole is not whole:
+            storage.whole.data.copy_(whole)
+
+    def _each_mirror(self) -> list[Any]:
+        """In an order that is the same on all ranks."""
+        storages = sorted(self.mirrored, key=lambda each: each.name or 0)
+        return [mirror for storage in storages for mirror in storage.mirrors]
+
+    def _bound_expression(self, storage: GlobalStorage) -> None:
+        if storage.expression.depth > _LONGEST_EXPRESSION:
+            storage.expression = Literal(storage.expression.id, self.read_alone(storage))
+
+    # Reading
+
+    def read(self, storages: Sequence[GlobalStorage], call: str) -> list[torch.Tensor]:
+        """The flat values. Each is a copy, unless that storage is whole on this rank."""
+        shared = [storage for storage in storages if storage.whole is None]
+        self.slow_path.note(sum(storage.nbytes for storage in shared), call)
+        is_together = bool(shared) and self.try_meeting(call, shared)
+        with outside_autograd():
+            return [
+                each.whole
+                if each.whole is not None
+                else each.split.gather(each.part)
+                if is_together
+                else self.read_alone(each)
+                for each in storages
+            ]
+
+    @contextlib.contextmanager
+    def keeping_moves_sharded(self) -> Iterator[None]:
+        """In this block a copy on another device is global too."""
+        keeps, self.keeps_moves_sharded = self.keeps_moves_sharded, True
+        try:
+            yield
+        finally:
+            self.keeps_moves_sharded = keeps
+
+    def run_on_holders(self, job: Callable[..., None], storages: Sequence[GlobalStorage], *args: Any) -> None:
+        """Each rank of the shard group calls `job(its index, its parts, *args)`. The storages must be `is_agreed`."""
+        self._server.run_on_holders(job, storages, args, self.meetings.timeout)
+
+    def moment_of(self, storage: GlobalStorage) -> tuple[int, int]:
+        """It changes whenever the value may have."""
+        return storage.writes, self._direct_writes
+
+    def read_alone(self, storage: GlobalStorage) -> torch.Tensor:
+        expression = storage.expression
+        try:
+            return self._replay(storage)
+        except ShardingError:
+            if threading.get_ident() == self._thread or storage.label is not None or isinstance(expression, Agreed):
+                raise
+        # The training thread has met the others meanwhile, so this copy has a name of its own by now, or soon.
+        self._server.wait_for_publication()
+        return self._replay(storage)
+
+    def _replay(self, storage: GlobalStorage) -> torch.Tensor:
+        wanted_round = self._server.ready_round  # before the expression, which a meeting on another thread may replace
+        if storage.whole is not None:
+            return storage.whole
+        self.refuse_while_reducing(storage, "read by only some ranks")
+        expression, split, fetched, known = storage.expression, storage.split, dict[int, torch.Tensor](), {}
+        with outside_autograd():
+            for source in expressions.sources_of(expression, set()):
+                if source.id not in fetched:
+                    fetched[source.id] = self._server.fetch(source, split, wanted_round, self.meetings.timeout)
+                known[id(source)] = fetched[source.id]
+            whole = expressions.replay(expression, split.numel, known)
+            return whole.to(storage.device, storage.dtype, copy=not isinstance(expression, Agreed))  # type: ignore[no-any-return]
+
+    # Meeting
+
+    def try_meeting(self, call: str, operands: Sequence[GlobalStorage], details: Any = None) -> bool:
+        """Whether all ranks are about to do this to the same tensors. If so, those are shared and agreed on."""
+        return self.meet(Point(Urgency.READ, call, _key(operands, details)), operands)
+
+    def try_writing(
+        self, call: str, operands: Sequence[GlobalStorage], details: Any, urgency: Urgency = Urgency.READ
+    ) -> bool:
+        """As `try_meeting`. If so, write the parts directly, and then call `publish`."""
+        is_together = self.meet(Point(urgency, call, _key(operands, details)), operands, publishes=False)
+        for storage in operands if is_together else ():
+            self._note_change(storage.name)
+        return is_together
+
+    def meet(
+        self, point: Point, operands: Sequence[GlobalStorage] = (), publishes: bool = True, key: Any = None
+    ) -> bool:
+        if point.urgency < Urgency.REQUIRED and not self._can_meet():
+            return False
+        if self.mirrored and point.urgency > Urgency.READ:
+            for mirror in self._each_mirror():
+                mirror.take_in()
+            self.shared_copies.clear()
+        # Operands first: of two tensors with one value, they must be the ones that are matched.
+        new = list(dict.fromkeys([*(each for each in operands if each.name is None), *self._new.values()]))
+        dead = sorted(self._dead[: len(self._dead)])
+        written = {name: storage.expression.id for name, storage in self._written.items()}
+        reports = self.meetings.meet(
+            point, _Changes(written, [each.expression.id for each in new], dead, self.is_irregular, key)
+        )
+        if reports is None:
+            return False
+        del self._dead[: len(dead)]
+        self.is_irregular = any(report.is_irregular for report in reports)
+        self.keys_agree = all(report.key == key for report in reports)
+        self._agree(reports, self._reconcile(reports, new) if len(reports) > 1 else new)
+        if point.urgency > Urgency.READ and self._diverged:
+            self._share_again()
+        if publishes:
+            self.publish()
+        return True
+
+    def publish(self) -> None:
+        self._server.publish(self._gradients if self._reducers else None)
+
+    @contextlib.contextmanager
+    def writing_shards(self, call: str, key: Any = None, needs_gradients: bool = True) -> Iterator[bool]:
+        """All ranks must come, with the same weights and gradients. In this block they may write the parts directly.
+
+        It gives whether their keys are equal.
+        """
+        if self._reducers and is_backward_running():
+            raise ShardingError(
+                f"{call} cannot run during backward, while the gradients are being averaged. Call it after."
+            )
+        self.meet(Point(Urgency.REQUIRED, call), publishes=False, key=key)
+        try:
+            if needs_gradients or self.has_diverged_weights:
+                self.refuse_diverged(call)
+            self._direct_writes += 1
+            yield self.keys_agree
+        finally:
+            self.publish()
+        self._update_mirrors()
+
+    def _update_mirrors(self) -> None:
+        for mirror in self._each_mirror() if self.mirrored else ():
+            mirror.follow()
+
+    @property
+    def has_diverged(self) -> bool:
+        return bool(self._diverged)
+
+    @property
+    def has_diverged_weights(self) -> bool:
+        return any(not storage.is_gradient for storage in self._diverged.values())
+
+    def refuse_diverged(self, call: str) -> None:
+        if self._diverged:
+            labels = [storage.label for _, storage in sorted(self._diverged.items())]
+            raise ShardingError(
+                f"{call} finds that the ranks have different values of {some_of(labels, show=str)}, and a sharded "
+                "model has only one. Make the same edits with the same seed on every rank, or follow them with "
+                "dist.broadcast. Gradients differ after no_sync(), until a backward outside it."
+            )
+
+    def _can_meet(self) -> bool:
+        """Participants leads to collectives, which need the process group and the thread that makes all others."""
+        return groups.is_alive(self._group()) and (threading.get_ident() == self._thread or is_backward_running())
+
+    def _reconcile(self, reports: list[_Changes], new: list[GlobalStorage]) -> list[GlobalStorage]:
+        """Makes whole what differs between the ranks. Returns the new storages that all have."""
+        counts = [collections.Counter(report.new) for report in reports]
+        common = functools.reduce(collections.Counter.__and__, counts)
+        names = {name for report in reports for name in report.written}
+        suspects = sorted(name for name in names if len({report.written.get(name, name) for report in reports}) > 1)
+        if not suspects and all(count == common for count in counts):
+            return new
+        shared = []
+        for storage in new:
+            common[storage.expression.id] -= 1
+            if common[storage.expression.id] >= 0:
+                shared.append(storage)
+            else:
+                storage.whole, storage.part = self.read_alone(storage), None
+        differing = self._differing({name: self._named.get(name) for name in suspects})
+        for name in differing:
+            if (storage_or_none := self._named.get(name)) is not None and storage_or_none.part is not None:
+                storage_or_none.whole = self.read_alone(storage_or_none)
+        if differing:
+            self.meetings.meet(Point(Urgency.REQUIRED, "Comparing tensors"))  # all have read by then
+        for name in differing:
+            self._part_ways(name)
+        return shared
+
+    def _differing(self, storages: dict[int, GlobalStorage | None]) -> list[int]:
+        """Different expressions may still give one value, as when a rank has put a backup back."""
+        mine = [
+            "dead"
+            if each is None
+            else expressions.checksum(None if each.part is None and each.whole is None else self.read_alone(each))
+            for each in storages.values()
+        ]
+        everyones = self.meetings.meet(Point(Urgency.REQUIRED, "Comparing tensors"), mine) or []
+        return [name for name, *values in zip(storages, *everyones) if len(set(values)) > 1 or "dead" in values]
+
+    def _part_ways(self, name: int) -> None:
+        storage = self._named.get(name)
+        self._written.pop(name, None)
+        if storage is not None and storage.label is not None:
+            self._diverged[name] = storage
+            return
+        self._server.parts.pop(name, None)
+        if storage is not None:
+            del self._named[name]
+            storage.name = storage.part = None
+
+    def _share_again(self) -> None:
+        diverged = dict(sorted(self._diverged.items()))
+        for name in diverged.keys() - set(self._differing(dict(diverged))):
+            self._share(storage := self._diverged.pop(name))
+            self.commit(storage)
+
+    def _share(self, storage: GlobalStorage) -> None:
+        if storage.whole is not None:
+            storage.part.copy_(storage.split.cut(storage.whole))
+            Mirror(storage, storage.whole)  # plain tensors may point into it
+        storage.whole = None
+
+    def _agree(self, reports: list[_Changes], new: list[GlobalStorage]) -> None:
+        self._server.round += 1
+        for name, storage in self._written.items():
+            if storage.whole is not None and name not in self._diverged:
+                self._share(storage)
+            self.commit(storage)
+        for storage in sorted(new, key=lambda each: repr(each.expression.id)):
+            self._give_name(storage)
+        for name in (name for report in reports for name in report.dead):
+            self._deaths[name] += self._size // len(reports)
+            if self._deaths[name] == self._size:  # until then, another rank may read this one's part
+                del self._deaths[name]
+                self._server.parts.pop(name, None)
+                self._server.since.pop(name, None)
+                self._gradients.discard(name)
+        self._new.clear()
+        self._written.clear()
+        self._preserved.clear()
+        self._kept = 0
+
+    def _give_name(self, storage: GlobalStorage) -> None:
+        name = storage.name = next(self._names)
+        storage.agreed = Agreed(name, storage.dtype, storage.device)
+        self._named[name], storage.on_death = storage, self._dead.append
+        if storage.is_gradient:
+            self._gradients.add(name)
+        self.commit(storage)
+
+    def _note_change(self, name: Any) -> None:
+        self._server.since[name] = max(self._server.since.get(name, 0), self._server.round)
+
+    def expect_direct_writes(self, storages: Iterable[GlobalStorage]) -> None:
+        self._server.since.update(dict.fromkeys([each.name for each in storages], math.inf))  # type: ignore[arg-type, misc]
+
+    def commit(self, storage: GlobalStorage) -> None:
+        """Its part is the agreed value from now on."""
+        assert storage.name is not None
+        self._server.parts[storage.name] = storage.part
+        if self._server.since.get(storage.name, -1) < self._server.round:
+            self._server.since[storage.name] = self._server.round
+        storage.expression = ABSENT if storage.part is None else storage.agreed
+
+    # While gradients are being reduced, their parts change with no meeting
+
+    @property
+    def is_reducing(self) -> bool:
+        return bool(self._reducers)
+
+    def start_reducing(self, reducer: object) -> None:
+        self._reducers.add(reducer)
+        self.publish()
+
+    def stop_reducing(self, reducer: object) -> None:
+        self._reducers.discard(reducer)
+        self._direct_writes += 1
+        self.publish()
+        if not self._reducers:
+            self._update_mirrors()
+
+    def refuse_while_reducing(self, storage: GlobalStorage, action: str) -> None:
+        if storage.is_gradient and self._reducers:
+            raise ShardingError(
+                f"During backward {storage.label} is being averaged, so it cannot be {action}. Do that after "
+                "backward, or in a hook from register_hook or register_post_accumulate_grad_hook."
+            )
+
+
+def _key(operands: Sequence[GlobalStorage], details: Any) -> bytes:
+    """It tells two equal tensors from one that is given twice."""
+    positions: dict[GlobalStorage, int] = {}
+    return expressions.digest(
+        ([(s.name, s.expression.id, positions.setdefault(s, len(positions))) for s in operands], details)
+    )
+
+
+_BY_GROUP: weakref.WeakKeyDictionary[Any, Synchronizer] = weakref.WeakKeyDictionary()
+
+
+def synchronizer_of(topology: Topology) -> Synchronizer:
+    """Call it on all ranks."""
+    group = topology.everyone.group
+    if group not in _BY_GROUP:
+        _BY_GROUP[group] = Synchronizer(topology)
+    _BY_GROUP[group].meetings.timeout = topology.roll_call.timeout
+    return _BY_GROUP[group]
