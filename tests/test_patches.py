@@ -37,6 +37,7 @@ def exercise():
     model = anyshard.shard(torch.nn.Linear(2, 2))
     with parameters_on_meta():
         assert torch.nn.Linear(1, 1).weight.is_meta
+    importlib.import_module("anyshard.dropin.lightning_shared.empty").building_empty()
     fairscale.install()
     fairscale.FullyShardedDataParallel(torch.nn.Linear(2, 2))
     ddp.install()

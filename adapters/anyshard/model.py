@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 from anyshard.checkpoint import filling, loading, saving
-from anyshard.checkpoint.statedict import GlobalStateDicts, StateDicts, refuse_other_dtypes
+from anyshard.checkpoint.assigning import copy_in_place_of_assigning, refuse_other_dtypes
+from anyshard.checkpoint.statedict import GlobalStateDicts, StateDicts
 from anyshard.config import ShardConfig
 from anyshard.dropin.interop import pretrained
 from anyshard.dropin.interop.guards import guard_other_libraries
@@ -140,6 +141,7 @@ class ShardedModel(nn.Module):
         state_dicts = GlobalStateDicts(sharded) if is_global else StateDicts(sharded)
         fill(sharded)
         build.cast_buffers(sharded)
+        copy_in_place_of_assigning(sharded.root)
         if is_global:
             make_global(sharded)
             patch_optimizers()

@@ -1,6 +1,8 @@
 """torch's own functions and wrappers, given a sharded model: the plain result, or a clear error."""
 
+import copy
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -61,6 +63,21 @@ def test_assign_keeps_the_parameters_and_refuses_another_dtype(parameters):
         for each, optimizer in zip((model, twin), optimizers):
             step(each, optimizer, number)
     assert_same_weights(model, twin)
+
+
+@pytest.mark.skipif(TORCH < (2, 1), reason="assign came with torch 2.1")
+@on_ranks(2)
+def test_assign_on_a_child_copies_and_on_a_copy_assigns():
+    child, other = anyshard.shard(seeded(Net)).module.blocks[0].up, seeded(Net, 5).to(device()).blocks[0].up
+    weight, pickled = child.weight, pickle.dumps(child)
+    assert b"anyshard" not in pickled
+    for each in copy.deepcopy(child), pickle.loads(pickled):
+        each.load_state_dict(copy.deepcopy(other).double().state_dict(), assign=True)
+        assert type(each.weight) is nn.Parameter and each.weight.dtype == torch.float64
+    with pytest.raises(ShardingError, match=r"assign=True would make 'weight' a torch\.float64"):
+        child.load_state_dict(copy.deepcopy(other).double().state_dict(), assign=True)
+    child.load_state_dict(other.state_dict(), assign=True)
+    assert child.weight is weight and torch.equal(weight, other.weight)
 
 
 @both_kinds

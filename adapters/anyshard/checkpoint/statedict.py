@@ -23,7 +23,6 @@ from anyshard.tensors.tensor import GlobalTensor
 from anyshard.tensors.whole import value_of
 
 _LOAD = "load_state_dict()"
-_ASSIGN = "assign_to_params_buffers"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -213,25 +212,6 @@ def _require_same(sharded: ShardedState, state: Any) -> None:
         if value.shape == shapes.get(key, shapes.get(str(key).removeprefix("module.")))
     }
     require_same_weights(sharded.topology.roll_call, _LOAD, weights)
-
-
-def refuse_other_dtypes(parameters: Mapping[str, Any], state: Mapping[str, Any], prefix: str = "") -> None:
-    """With `assign`, a plain model would take on the dtypes of the state dict."""
-    for name, parameter in parameters.items():
-        value = state.get(prefix + name)
-        if isinstance(value, torch.Tensor) and parameter is not None and value.dtype != parameter.dtype:
-            raise ShardingError(
-                f"assign=True would make {prefix + name!r} a {value.dtype}, and it is sharded as a {parameter.dtype}. "
-                "Convert the model before wrapping it, or drop assign."
-            )
-
-
-def load_without_assigning(stock: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """Sharded parameters stay the objects that they are, and get the values."""
-    if len(args) > 2 and args[2].get(_ASSIGN) and getattr(module._parameters, "sharded", None) is not None:
-        refuse_other_dtypes(dict(dict.items(module._parameters)), *args[:2])
-        args = (*args[:2], {**args[2], _ASSIGN: False}, *args[3:])
-    stock(module, *args, **kwargs)
 
 
 def _from_first(sharded: ShardedState, state: Any, keep: Callable[[ShardedParam, torch.Tensor], Any]) -> dict[str, Any]:
