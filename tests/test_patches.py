@@ -41,7 +41,6 @@ def exercise():
     fairscale.install()
     fairscale.FullyShardedDataParallel(torch.nn.Linear(2, 2))
     ddp.install()
-    importlib.import_module("anyshard.dropin.openmmlab.guards")._patch_barrier()
     fsdp1.install()
     fsdp1.FullyShardedDataParallel(torch.nn.Linear(2, 2))
     if TORCH >= (2, 2):

@@ -24,7 +24,7 @@ from anyshard.cli.options_file import read_options_file
 from anyshard.cli.run_report import RunReport
 from anyshard.dropin import fairscale, mmcv, mmengine
 from anyshard.dropin.lightning_shared.teardown import keep_shards_in_place
-from anyshard.dropin.openmmlab.extras import split_options
+from anyshard.dropin.openmmlab.options import split_options
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.state import LISTENERS

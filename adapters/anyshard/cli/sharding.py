@@ -11,7 +11,7 @@ import torch
 
 from anyshard.cli.factory import find_function, names_a_function
 from anyshard.cli.options_file import read_options_file
-from anyshard.dropin.openmmlab.extras import split_options
+from anyshard.dropin.openmmlab.options import split_options
 from anyshard.errors import ShardingError, did_you_mean
 
 _FLAGS = (

@@ -25,7 +25,7 @@ from ranks import on_ranks, rank, run_on_ranks
 
 OLDEST, NEWEST = SHARDING_BACKENDS[0], SHARDING_BACKENDS[-1]
 ADAM = {"type": "AdamW", "lr": 0.01, "eps": 1e-3, "weight_decay": 0.1, "paramwise_cfg": {"norm_decay_mult": 0.0}}
-LEGACY = Path(__file__).parents[2] / "data" / "legacy"
+DATA = Path(__file__).parents[2] / "data"
 
 
 def one_more_epoch(backend, folder, epochs, **options):
@@ -38,8 +38,7 @@ def one_more_epoch(backend, folder, epochs, **options):
 
 def test_a_run_moves_between_stock_mmcv_backends_rank_counts_and_formats(tmp_path):
     sharded = {"checkpoint_format": "sharded"}
-    local = {**sharded, "parameters": "local"}
-    legs = [(None, 2, {}), (OLDEST, 3, {}), ("fsdp1", 2, local), (NEWEST, 3, sharded), ("ddp", 1, {}), (None, 2, {})]
+    legs = [(None, 2, {}), (OLDEST, 3, {}), ("fsdp1", 2, sharded), (NEWEST, 3, sharded), ("ddp", 1, {}), (None, 2, {})]
     for epochs, (backend, ranks, options) in enumerate(legs, 1):
 
         def leg(backend=backend, epochs=epochs, options=options):
@@ -52,11 +51,23 @@ def test_a_run_moves_between_stock_mmcv_backends_rank_counts_and_formats(tmp_pat
     assert_same_checkpoints(tmp_path / "ours/latest.pth", tmp_path / "stock/latest.pth")
 
 
-@pytest.mark.parametrize("parameters", ["global", "local"])
+@pytest.mark.parametrize("checkpoint_format", ["stock", "sharded"])
+@on_ranks(3)
+def test_a_checkpoint_that_was_saved_with_local_parameters_resumes(checkpoint_format, tmp_path):
+    for name, backend, saved_as in (("stock", None, "stock"), ("ours", NEWEST, checkpoint_format)):
+        with installed(backend):
+            runner = build_runner(backend, tmp_path / name, 2)
+            start = str(DATA / f"openmmlab_local/mmcv_{saved_as}.pth")
+            runner.register_hook(mmcv.runner.EMAHook(momentum=0.3, warm_up=2, resume_from=start), priority="HIGH")
+            train(runner)
+        assert saved_in(tmp_path / name) == ["epoch_2.pth", "latest.pth"]
+    assert_same_checkpoints(tmp_path / "ours/latest.pth", tmp_path / "stock/latest.pth")
+
+
 @on_ranks(4)
-def test_the_sharded_format_gathers_nothing_and_is_the_librarys_own(parameters, tmp_path):
+def test_the_sharded_format_gathers_nothing_and_is_the_librarys_own(tmp_path):
     read, Synchronizer.read = Synchronizer.read, None
-    with installed(NEWEST, checkpoint_format="Sharded", strategy="hybrid", shard_size=2, parameters=parameters):
+    with installed(NEWEST, checkpoint_format="Sharded", strategy="hybrid", shard_size=2):
         first = train(build_runner(NEWEST, tmp_path, 1, ADAM))
         whole, read_whole = [], StoredTensor.whole
         StoredTensor.whole = lambda stored: whole.append(stored.shape) or read_whole(stored)
@@ -133,13 +144,13 @@ def test_a_download_keeps_module_versions_and_runs_nothing(tmp_path):
 
 @on_ranks(2)
 def test_bad_files_are_refused(tmp_path):
-    with installed(NEWEST, parameters="local"):
+    with installed(NEWEST):
         train(build_runner(NEWEST, tmp_path, 1))
         runner = build_runner(NEWEST, tmp_path, 2, ADAM | {"paramwise_cfg": None})
         with pytest.raises(ShardingError, match="paramwise_cfg of the saved run"):
             runner.resume(str(tmp_path / "latest.pth"))
         with pytest.raises(ShardingError, match="only one rank's pieces"):
-            runner.resume(str(next((LEGACY / "fsdp2_mmcv_rank0_only_w2/checkpoint").glob("*.pth"))))
+            runner.resume(str(next((DATA / "legacy/fsdp2_mmcv_rank0_only_w2/checkpoint").glob("*.pth"))))
         (cut := tmp_path / f"cut{rank()}").write_bytes((tmp_path / "latest.pth").read_bytes()[:-200])
         with pytest.raises(ShardingError, match="cut short"):
             runner.resume(str(cut))
@@ -168,16 +179,19 @@ def test_a_full_disk_fails_on_every_rank_and_keeps_the_earlier_save(checkpoint_f
 @on_ranks(2)
 def test_ranks_that_do_not_meet_at_a_save_leave_it_to_the_first(backend, late, tmp_path):
     meetings.PATIENCE = 0.1
-    model = MMShardedModel(Regressor(), backend=backend, parameters="global", checkpoint_format="sharded", timeout=30)
+    model = MMShardedModel(Regressor(), backend=backend, checkpoint_format="sharded", timeout=30)
     time.sleep(0.5 * (rank() == late))
     mmcv.runner.save_checkpoint(model, str(tmp_path / "model.pth"), meta={"rank": rank()})
     assert mmcv.runner.load_checkpoint(model, str(tmp_path / "model.pth"))["meta"]["rank"] == 0
 
 
+@pytest.mark.parametrize("checkpoint_format", ["stock", "sharded"])
 @on_ranks(2)
-def test_saving_on_rank_0_alone_outside_a_hook_says_why_it_cannot(tmp_path):
-    model = MMShardedModel(Regressor(), timeout=1)
+def test_rank_0_saves_alone_outside_any_hook(checkpoint_format, tmp_path):
+    meetings.PATIENCE = 0.1
+    model = MMShardedModel(seeded(Regressor), checkpoint_format=checkpoint_format, timeout=30)
     if rank() == 0:
-        with pytest.raises(ShardingError, match="must be called on every rank"):
-            mmcv.runner.save_checkpoint(model, str(tmp_path / "model.pth"))
-    assert not saved_in(tmp_path)
+        mmcv.runner.save_checkpoint(model, str(tmp_path / "model.pth"))
+    torch.distributed.barrier()
+    mmcv.runner.load_checkpoint(plain := Regressor(), str(tmp_path / "model.pth"), strict=True)
+    assert_close(plain.state_dict(), seeded(Regressor).state_dict(), 0)

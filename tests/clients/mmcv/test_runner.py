@@ -1,6 +1,7 @@
 """Stock runners and hooks on a sharded model, beside the same job on stock mmcv."""
 
 import contextlib
+import functools
 import json
 import math
 
@@ -15,13 +16,15 @@ from mmcv_jobs import (
     build_runner,
     installed,
     loader,
+    new_logger,
     read,
     saved_in,
     train,
 )
 
 from anyshard import ShardedModel, ShardingError
-from parity import BACKENDS, SHARDING_BACKENDS, assert_close, vectors
+from anyshard.dropin.mmcv import FSDP2Wrapper, MMShardedModel
+from parity import SHARDING_BACKENDS, assert_close, vectors
 from ranks import on_gpu, on_ranks, rank, world
 
 NEWEST = SHARDING_BACKENDS[-1]
@@ -41,9 +44,8 @@ def logged(folder, key):
     return [line[key] for line in lines if key in line]
 
 
-@pytest.mark.parametrize(("backend", "parameters"), [*((each, "global") for each in BACKENDS), (NEWEST, "local")])
 @on_ranks(3)
-def test_training_saving_and_keeping_the_best(backend, parameters, tmp_path):
+def test_training_saving_and_keeping_the_best(backend, tmp_path):
     def job(backend, folder):
         runner = build_runner(backend, folder, epochs=3, saving={"max_keep_ckpts": 2})
         runner.register_hook(mmcv.runner.EMAHook(momentum=0.3, warm_up=2), priority="HIGH")
@@ -53,7 +55,7 @@ def test_training_saving_and_keeping_the_best(backend, parameters, tmp_path):
         torch.distributed.barrier()
         return runner
 
-    stock, ours = both(backend, tmp_path, job, parameters=parameters)
+    stock, ours = both(backend, tmp_path, job)
     assert isinstance(ours.model, ShardedModel) and not isinstance(stock.model, ShardedModel)
     names = saved_in(tmp_path / "ours")
     assert names == saved_in(tmp_path / "stock")
@@ -132,17 +134,10 @@ class StateDictEMA(mmcv.runner.EMAHook):
             runner.resume(self.checkpoint)
 
 
-@pytest.mark.parametrize(
-    ("hook", "checkpoint_format", "parameters"),
-    [
-        (mmcv.runner.EMAHook, "stock", "local"),
-        (mmcv.runner.EMAHook, "sharded", "global"),
-        (StateDictEMA, "stock", "global"),
-        (StateDictEMA, "sharded", "local"),
-    ],
-)
+@pytest.mark.parametrize("hook", [mmcv.runner.EMAHook, StateDictEMA])
+@pytest.mark.parametrize("checkpoint_format", ["stock", "sharded"])
 @on_ranks(3)
-def test_averages_resume(hook, checkpoint_format, parameters, tmp_path):
+def test_averages_resume(hook, checkpoint_format, tmp_path):
     def job(backend, folder):
         for epochs, start in ((1, None), (2, str(folder / "latest.pth"))):
             runner = build_runner(backend, folder, epochs)
@@ -150,20 +145,20 @@ def test_averages_resume(hook, checkpoint_format, parameters, tmp_path):
             train(runner)
         return mmcv.runner.checkpoint._load_checkpoint(str(folder / "latest.pth"), "cpu")
 
-    stock, ours = both(NEWEST, tmp_path, job, checkpoint_format=checkpoint_format, parameters=parameters)
+    stock, ours = both(NEWEST, tmp_path, job, checkpoint_format=checkpoint_format)
     assert "ema_head_weight" in ours["state_dict"]
     assert_same_checkpoints(ours, stock)
 
 
 @on_ranks(2)
-def test_syncing_buffers_leaves_the_averages_pieces_alone(tmp_path):
+def test_syncing_buffers_leaves_the_averages_alone(tmp_path):
     def job(backend, folder):
         # Stock mmcv fails on BatchNorm's counter, so its run averages nothing.
         runner = build_runner(backend, folder, 1, saving={"sync_buffer": bool(backend)})
         runner.register_hook(mmcv.runner.EMAHook(momentum=0.3), priority="HIGH")
         return train(runner).model.module.norm.running_mean
 
-    stock, ours = both(NEWEST, tmp_path, job, parameters="local")
+    stock, ours = both(NEWEST, tmp_path, job)
     torch.distributed.all_reduce(stock)
     assert_close(ours, stock / world())
     ours, stock = (read(tmp_path / name / "latest.pth")["state_dict"] for name in ("ours", "stock"))
@@ -200,15 +195,14 @@ class OwnRunner(mmcv.runner.EpochBasedRunner):
         torch.save({"meta": meta, "state_dict": state, "optimizer": self.optimizer.state_dict()}, f"{out_dir}/own.pt")
 
 
-@pytest.mark.parametrize(("backend", "parameters"), [*zip(SHARDING_BACKENDS, ["local"] * 3), (NEWEST, "global")])
 @on_ranks(3)
-def test_a_code_bases_own_hooks_and_runner_work_on_rank_0_alone(backend, parameters, tmp_path):
+def test_a_code_bases_own_hooks_and_runner_work_on_rank_0_alone(sharding_backend, tmp_path):
     def job(backend, folder):
         runner = build_runner(backend, folder, cls=OwnRunner, broadcast_buffers=False)
         runner.register_custom_hooks([Watcher(), Snapshots(), EvaluatesAlone(loader(), interval=2)])
         train(runner)
 
-    both(backend, tmp_path, job, parameters=parameters)
+    both(sharding_backend, tmp_path, job)
     assert_same_checkpoints(tmp_path / "ours/own.pt", tmp_path / "stock/own.pt")
     assert_close(logged(tmp_path / "ours", "loss"), logged(tmp_path / "stock", "loss"), 1e-4)
     assert_close(read(tmp_path / "ours/seen.pt"), read(tmp_path / "stock/seen.pt"))
@@ -227,7 +221,8 @@ def test_only_unused_parameters_are_reported(tmp_path):
 
 def allreduce_grads(parameters):
     for parameter in parameters:
-        torch.distributed.all_reduce(parameter.grad)
+        if parameter.grad is not None:
+            torch.distributed.all_reduce(parameter.grad.div_(world()))
 
 
 class Averages(Hook):
@@ -243,18 +238,28 @@ class SavesBehindBarrier(Hook):
 
 
 @on_ranks(2)
-def test_what_cannot_be_right_with_local_parameters_is_refused_on_every_rank_before_the_first_step(tmp_path):
-    cases = [
-        ([Averages()], {}, "would mix the pieces"),
-        ([mmcv.runner.Fp16OptimizerHook()], {"param_dtype": "bf16"}, "Remove the config's fp16"),
-    ]
-    for hooks, options, message in cases:
-        with installed(NEWEST, parameters="local", **options):
-            runner = build_runner(NEWEST, tmp_path)
-            runner.register_custom_hooks(hooks)
-            with pytest.raises(ShardingError, match=message):
-                train(runner)
-            assert runner.iter == 0
+def test_the_fp16_hook_on_a_bf16_model_is_refused_before_the_first_step(tmp_path):
+    with installed(NEWEST, param_dtype="bf16"):
+        runner = build_runner(NEWEST, tmp_path, step=mmcv.runner.Fp16OptimizerHook())
+        with pytest.raises(ShardingError, match="Remove the config's fp16"):
+            train(runner)
+    assert runner.iter == 0
+
+
+@on_ranks(2)
+def test_local_parameters_are_refused_on_every_rank(tmp_path):
+    refused = functools.partial(pytest.raises, ShardingError, match="parameters='local'.*without that option")
+    with refused():
+        MMShardedModel(Regressor(), parameters="local")
+    with refused():
+        FSDP2Wrapper(Regressor(), parameters="local")
+    with installed(NEWEST):
+        model = ShardedModel(Regressor(), parameters="local")
+        runner = mmcv.runner.EpochBasedRunner(model, work_dir=str(tmp_path), logger=new_logger(), max_epochs=1)
+        with refused():
+            train(runner)
+        with refused():
+            mmcv.runner.save_checkpoint(model, str(tmp_path / "model.pth"))
 
 
 @mmcv.runner.OPTIMIZERS.register_module(force=True)
@@ -293,7 +298,7 @@ class OwnHookCalls(mmcv.runner.EpochBasedRunner):
 def test_code_that_needs_whole_parameters_needs_no_recognition(sharding_backend, tmp_path):
     def job(backend, folder):
         runner = build_runner(backend, folder, optimizer={**SGD, "type": "LayerWise"}, cls=OwnHookCalls)
-        runner.register_custom_hooks([Momentum(), SavesBehindBarrier()])
+        runner.register_custom_hooks([Momentum(), Averages(), SavesBehindBarrier()])
         return train(runner).meta.get("norms", [])
 
     assert_close(*both(sharding_backend, tmp_path, job))
@@ -332,7 +337,7 @@ class Notes(Hook):
 
 
 @on_ranks(3)
-def test_with_local_parameters_the_ranks_stand_by_in_any_hook_of_any_runner(tmp_path):
+def test_rank_0_uses_the_model_alone_in_any_hook_of_any_runner(tmp_path):
     def job(backend, folder):
         runner = build_runner(backend, folder, cls=OwnHookCalls, broadcast_buffers=False)
         runner.register_hook(mmcv.runner.EMAHook(momentum=0.3), priority="HIGH")
@@ -342,16 +347,5 @@ def test_with_local_parameters_the_ranks_stand_by_in_any_hook_of_any_runner(tmp_
             notes.note("finished")
         return [runner.meta.get(key, 0) for key in ("errors", "count")]
 
-    assert_close(*both(NEWEST, tmp_path, job, parameters="local"))
+    assert_close(*both(NEWEST, tmp_path, job))
     assert_same_checkpoints(tmp_path / "ours/latest.pth", tmp_path / "stock/latest.pth")
-
-
-@on_ranks(2)
-def test_with_local_parameters_a_hook_that_one_rank_has_cannot_use_the_model(tmp_path):
-    with installed(NEWEST, parameters="local"):
-        runner = build_runner(NEWEST, tmp_path)
-        runner.register_custom_hooks([Peeks()] * (rank() == 0))
-        runner.call_hook("before_run")
-        if rank() == 0:
-            with pytest.raises(ShardingError, match="Register the hook on every rank"):
-                runner.hooks[[type(hook) for hook in runner.hooks].index(Peeks)].after_train_epoch(runner)

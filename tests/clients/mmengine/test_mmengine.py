@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from pathlib import Path
 
 import mmcv
 import pytest
@@ -20,12 +21,11 @@ from torch import nn
 import anyshard.dropin.mmcv
 from anyshard import ShardedModel, ShardingError
 from anyshard.dropin import mmengine as dropin
-from anyshard.dropin.openmmlab.extras import extras_of
-from anyshard.state import sharded_state_of
 from parity import BACKENDS, SHARDING_BACKENDS, TORCH, WIDTH, Block, assert_close, seeded, vectors
 from ranks import device, on_ranks, rank, run_on_ranks, world
 
 NEWEST = SHARDING_BACKENDS[-1]
+DATA = Path(__file__).parents[2] / "data"
 
 
 class Regressor(BaseModel):
@@ -152,19 +152,23 @@ def replicated(tmp_path_factory):
     return folder, run_on_ranks(2, train_resume_and_test, folder, None, None)
 
 
-@on_ranks(2)
-def test_each_run_replaces_the_average_of_the_one_before(tmp_path):
-    with installed(NEWEST, parameters="local"):
-        runner = train(build_runner(NEWEST, tmp_path, 1))
-        runner.val()
-    assert len(extras_of(sharded_state_of(runner.model)).averages) == 1
+@pytest.mark.parametrize("checkpoint_format", ["stock", "sharded"])
+@on_ranks(3)
+def test_a_checkpoint_that_was_saved_with_local_parameters_resumes(checkpoint_format, tmp_path):
+    hooks = {"checkpoint": {"type": "CheckpointHook", "interval": 1}}
+    for name, backend, saved_as in (("stock", None, "stock"), ("ours", NEWEST, checkpoint_format)):
+        start = str(DATA / f"openmmlab_local/mmengine_{saved_as}.pth")
+        with installed(backend):
+            train(build_runner(backend, tmp_path / name, 2, resume=True, load_from=start, default_hooks=dict(hooks)))
+        assert saved_in(tmp_path / name) == ["epoch_2.pth"]
+    assert_same_checkpoints(tmp_path, "epoch_2.pth")
 
 
 @on_ranks(2)
-def test_with_local_parameters_a_rank_may_have_no_batch_to_validate(tmp_path):
+def test_a_rank_may_have_no_batch_to_validate(tmp_path):
     results = []
     for backend in None, NEWEST:
-        with installed(backend, parameters="local"):
+        with installed(backend):
             changes = {"model": seeded(Regressor), "val_dataloader": loader(1), "default_hooks": {}}
             results.append(build_runner(backend, tmp_path, **changes).val())
     assert results[0]
@@ -189,9 +193,9 @@ def test_it_initialises_trains_validates_and_resumes_on_another_backend(backend,
 def test_a_run_moves_between_stock_mmengine_rank_counts_and_formats(tmp_path):
     average = {"type": "EMAHook", "momentum": 0.3, "update_buffers": True, "begin_iter": 3}
 
-    def leg(epochs, backend, checkpoint_format, parameters):
+    def leg(epochs, backend, checkpoint_format):
         for name, chosen in (("stock", None), ("ours", backend)):
-            with installed(chosen, checkpoint_format=checkpoint_format, parameters=parameters):
+            with installed(chosen, checkpoint_format=checkpoint_format):
                 train(build_runner(chosen, tmp_path / name, epochs, resume=True, custom_hooks=[dict(average)]))
 
     legs = [
@@ -202,7 +206,7 @@ def test_a_run_moves_between_stock_mmengine_rank_counts_and_formats(tmp_path):
         (None, 1, "stock"),
     ]
     for epochs, (backend, ranks, checkpoint_format) in enumerate(legs, 1):
-        run_on_ranks(ranks, leg, epochs, backend, checkpoint_format, "local" if epochs % 2 else "global")
+        run_on_ranks(ranks, leg, epochs, backend, checkpoint_format)
         assert saved_in(tmp_path / "ours") == saved_in(tmp_path / "stock")
         assert (tmp_path / f"ours/epoch_{epochs}.pth").is_dir() == (checkpoint_format == "sharded")
     assert_same_checkpoints(tmp_path, "epoch_5.pth")
@@ -373,9 +377,9 @@ def test_the_flexible_runner_trains_and_resumes(tmp_path):
 
 @on_ranks(2)
 def test_refusals_and_uninstall(tmp_path):
-    with installed(NEWEST, parameters="local"):
-        with pytest.raises(ShardingError, match="pass compile=True"):
-            build_runner(NEWEST, tmp_path, cfg={"compile": True}).train()
+    with installed(NEWEST, checkpoint_format="sharded"):
+        with pytest.raises(ShardingError, match=r"parameters='local'.*without that option"):
+            build_runner(NEWEST, tmp_path, cfg={"model_wrapper_cfg": {"type": "MMShardedModel", "parameters": "local"}})
         with pytest.raises(ShardingError, match="Use mmengine's Runner"):
             FlexibleRunner(
                 Regressor(),

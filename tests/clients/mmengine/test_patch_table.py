@@ -12,7 +12,7 @@ def install_and_compare():
     importlib.import_module("mmengine.runner")
     mmengine.uninstall()
     patching.MADE.clear()
-    mmengine.install(parameters="local")
+    mmengine.install(checkpoint_format="sharded")
     assert_table_is_true("mmengine", patching.MADE)
 
 

@@ -25,7 +25,7 @@ def install(**options: Any) -> None:
     Call it before or after the code base is imported. A second call replaces the options.
     """
     from anyshard.dropin.mmcv import replacing, runners
-    from anyshard.dropin.openmmlab.extras import split_options
+    from anyshard.dropin.openmmlab.options import split_options
 
     split_options(options)
     _require_first_series()

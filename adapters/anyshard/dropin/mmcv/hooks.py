@@ -2,49 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from typing import Any, Callable
-
 import torch
-from mmcv.runner import EvalHook, Fp16OptimizerHook, Hook
+from mmcv.runner import BaseRunner, EvalHook, Fp16OptimizerHook, Hook
 
-from anyshard.dropin.mmcv import averages
-from anyshard.dropin.openmmlab.standby import Standby
+from anyshard.dropin.openmmlab.options import refuse_local_parameters
 from anyshard.errors import ShardingError
 from anyshard.state import sharded_states_in
 from anyshard.training.scaler import GradScaler
 
+_HOOK_COUNT, _IS_FITTED = "_anyshard_hook_count", "_anyshard_is_fitted"
 
-def fit(runner: Any, hook: Any, is_local: bool) -> None:
+
+def fit_new_hooks(runner: BaseRunner, stage: str) -> None:
+    """Call it before each stage. It acts at the start of a run, and when hooks have been added since."""
+    if stage != "before_run" and len(runner.hooks) == vars(runner).get(_HOOK_COUNT):
+        return
+    vars(runner)[_HOOK_COUNT] = len(runner.hooks)
+    states = sharded_states_in(runner.model)
+    for sharded in states:
+        refuse_local_parameters(sharded.config.parameters)
+    for hook in runner.hooks:
+        if states and _IS_FITTED not in vars(hook):
+            vars(hook)[_IS_FITTED] = True
+            _fit(hook, runner)
+
+
+def _fit(hook: Hook, runner: BaseRunner) -> None:
     if isinstance(hook, Fp16OptimizerHook):
         _fit_fp16(hook, runner)
     if isinstance(hook, EvalHook) and runner.rank != 0:  # the hook for one process would save on each
         hook._save_ckpt = lambda *args, **kwargs: None
-    if isinstance(hook, EvalHook) and is_local:
-        hook._do_evaluate = functools.partial(_evaluate, hook, hook._do_evaluate)
-    if isinstance(hook, Hook) and is_local:
-        before_run = hook.before_run
-
-        def start(runner: Any) -> None:
-            before_run(runner)
-            for sharded in sharded_states_in(runner.model):
-                averages.fit(hook, sharded)
-
-        hook.before_run = start
 
 
-def _evaluate(hook: Any, evaluate: Callable[[Any], None], runner: Any) -> None:
-    """Ranks with different numbers of batches cannot gather unit by unit, so they gather everything first."""
-    states = sharded_states_in(runner.model)
-    counts = [] if Standby.acting else states[0].topology.roll_call.exchange("Evaluation", len(hook.dataloader))
-    with contextlib.ExitStack() as stack:
-        for sharded in states if len(set(counts)) > 1 else ():
-            stack.enter_context(sharded.summon("Evaluation", writes_back=False)).open_all()
-        evaluate(runner)
-
-
-def _fit_fp16(hook: Any, runner: Any) -> None:
+def _fit_fp16(hook: Fp16OptimizerHook, runner: BaseRunner) -> None:
     sharded = sharded_states_in(runner.model)[0]
     if sharded.config.param_dtype not in (None, torch.float16, torch.float32):
         raise ShardingError(
@@ -61,7 +51,7 @@ def _fit_fp16(hook: Any, runner: Any) -> None:
     if sharded.topology.device.type == "cpu":
         before_run = hook.before_run
 
-        def without_autocast(runner: Any) -> None:
+        def without_autocast(runner: BaseRunner) -> None:
             before_run(runner)
             runner.logger.warning("anyshard: mmcv's fp16 autocast needs a GPU. On the CPU only the loss is scaled.")
             for module in runner.model.modules():

@@ -11,10 +11,9 @@ import time
 import types
 from typing import Any
 
-from anyshard.dropin.mmcv import averages
+from anyshard.dropin.mmcv.allreduce import average_replicas
 from anyshard.dropin.openmmlab import optimizers, reading, writing
-from anyshard.dropin.openmmlab.guards import Guards
-from anyshard.dropin.openmmlab.standby import Standby
+from anyshard.dropin.openmmlab.saving import Save
 from anyshard.dropin.openmmlab.unused import as_in_graph
 from anyshard.patching import Function, Patches
 
@@ -37,7 +36,7 @@ def _patch(package: Any) -> None:
     for runner in (package.EpochBasedRunner, package.IterBasedRunner):
         PATCHES.wrap(runner, "save_checkpoint", _save_from_runner)
     for name in ("allreduce_params", "allreduce_grads"):
-        PATCHES.wrap(package.dist_utils, name, averages.average_replicas)
+        PATCHES.wrap(package.dist_utils, name, average_replicas)
     PATCHES.wrap(package.OptimizerHook, "detect_anomalous_parameters", _detect_unused)
     scaler = package.hooks.optimizer.GradScaler
     PATCHES.set(package.hooks.optimizer, "GradScaler", functools.partial(_scaler_with_settings, scaler))
@@ -54,10 +53,6 @@ def _by_key(optimizer: Any) -> dict[str, Any]:
     return by_key
 
 
-def _standby_of(runner: Any) -> Standby:
-    return Standby(runner.model, _by_key(runner.optimizer))
-
-
 def support_own_hook_calls(runner: Any = None) -> None:
     """A code base's runner may call its hooks without the stock method."""
     runner = runner or importlib.import_module("mmcv.runner").BaseRunner
@@ -68,12 +63,9 @@ def support_own_hook_calls(runner: Any = None) -> None:
 
 
 def _call_hook(stock: Function, runner: Any, fn_name: str, *args: Any, **kwargs: Any) -> Any:
-    from mmcv.runner import Hook, master_only
+    from anyshard.dropin.mmcv.hooks import fit_new_hooks
 
-    from anyshard.dropin.mmcv import hooks
-
-    guards = Guards(functools.partial(_standby_of, runner), "mmcv.runner", Hook, master_only)
-    guards.fit(runner, fn_name, functools.partial(hooks.fit, runner))
+    fit_new_hooks(runner, fn_name)
     return stock(runner, fn_name, *args, **kwargs)
 
 
@@ -97,7 +89,7 @@ def _resume_by_iteration(
 
 def _save_from_runner(stock: Function, runner: Any, *args: Any, **kwargs: Any) -> None:
     """Also where every rank calls this, only the first may write and link."""
-    _standby_of(runner).save(functools.partial(stock, runner, *args, **kwargs))
+    Save(runner.model, _by_key(runner.optimizer)).run(functools.partial(stock, runner, *args, **kwargs))
 
 
 def _save_checkpoint(
@@ -123,7 +115,7 @@ def _save_checkpoint(
             checkpoint["optimizer"] = states if isinstance(optimizer, dict) else states[""]
         writing.write(checkpoint, filename)
 
-    Standby(model, by_key).save(save)
+    Save(model, by_key).run(save)
 
 
 def _remove(stock: Function, backend: Any, filepath: Any) -> None:

@@ -11,10 +11,9 @@ import torch
 from mmcv.parallel import MODULE_WRAPPERS
 from torch import nn
 
-from anyshard import guesses
 from anyshard.backends import registry
 from anyshard.config import ShardConfig
-from anyshard.dropin.mmcv import averages, runners
+from anyshard.dropin.mmcv import runners
 from anyshard.dropin.mmcv.scatter import scatter
 from anyshard.dropin.openmmlab.wrapper import Wrapper
 from anyshard.errors import ShardingError, did_you_mean
@@ -33,8 +32,6 @@ class MMShardedModel(Wrapper):
 
     def __init__(self, module: nn.Module, config: Any = None, **options: Any) -> None:
         super().__init__(module, config, **options)
-        if sharded_state_of(self).config.parameters == "local":
-            averages.expect(sharded_state_of(self))
         runners.support()
         runners.support_own_hook_calls()
 
@@ -57,7 +54,7 @@ class MMShardedModel(Wrapper):
 
     def _scatter_into(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         (args,), (kwargs,) = self.scatter(args, kwargs, self.device_ids or [-1])
-        return self._enter(function, *args, **kwargs)
+        return self._with_same_buffers(function, *args, **kwargs)
 
 
 class FSDP2Wrapper(MMShardedModel):
@@ -119,7 +116,6 @@ class FSDP2Wrapper(MMShardedModel):
         for inner in set(module.modules()) - sharded:
             vars(inner)[KEEPS_PRECISION] = True
         options = {
-            "parameters": "global",
             "units": units,
             "roots": roots,
             "exclude": whole,
@@ -162,7 +158,7 @@ def _translated(given: dict[str, Any]) -> dict[str, Any]:
     if reshards is False and options.get("strategy", "full") == "full":
         options["strategy"] = "grad_op"
     if (policy := options.pop("offload_policy", None)) is not None:
-        options["offload"] = bool(guesses.base_named(policy, ["CPUOffloadPolicy"]))
+        options["offload"] = hasattr(policy, "pin_memory")  # the base class, which means no offload, has no field
     for name, repair in _NO_EQUIVALENT.items():
         if options.pop(name, None) is not None:
             raise ShardingError(f"FSDP2Wrapper does not take {name}. {repair}")

@@ -22,7 +22,7 @@ def install(**options: Any) -> None:
     Call it before or after the code base is imported. A second call replaces the options.
     """
     from anyshard.dropin.mmengine import replacing, runners
-    from anyshard.dropin.openmmlab.extras import split_options
+    from anyshard.dropin.openmmlab.options import split_options
 
     split_options(options)
     _REPLACEMENTS.undo()

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from anyshard.dropin.openmmlab.extras import split_options
 from anyshard.dropin.openmmlab.launching import join_torchrun
+from anyshard.dropin.openmmlab.options import split_options
 from anyshard.dropin.openmmlab.wrapper import ddp_keywords, take_over
 from anyshard.errors import ShardingError
 from anyshard.patching import Patches
@@ -16,7 +16,7 @@ from anyshard.patching import Patches
 def replace(patches: Patches, options: Mapping[str, Any]) -> None:
     patches.after_import("mmengine.model", functools.partial(_replace_wrappers, patches, options))
     patches.after_import("mmengine.dist.utils", lambda m: patches.wrap(m, "_init_dist_pytorch", join_torchrun))
-    if options.get("parameters") == "local" or split_options(options)[0] == "sharded":
+    if split_options(options)[0] == "sharded":
         patches.after_import("mmengine._strategy", lambda m: patches.wrap(m.DDPStrategy, "_wrap_model", _refuse))
 
 
@@ -38,6 +38,6 @@ def _replace_wrappers(patches: Patches, options: Mapping[str, Any], models: Any)
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise ShardingError(
-        "FlexibleRunner saves through its strategy, which needs parameters='global' and checkpoint_format='stock'. "
-        "Use mmengine's Runner, or drop those options."
+        "FlexibleRunner saves through its strategy, which needs checkpoint_format='stock'. Use mmengine's Runner, or "
+        "drop that option."
     )

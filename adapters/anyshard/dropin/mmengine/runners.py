@@ -9,22 +9,15 @@ from typing import Any
 
 import torch
 
-from anyshard.dropin.mmengine.averages import start_averaging
 from anyshard.dropin.openmmlab import optimizers, reading, writing
-from anyshard.dropin.openmmlab.guards import Guards
-from anyshard.dropin.openmmlab.standby import Standby
+from anyshard.dropin.openmmlab.saving import Save, current_save
 from anyshard.dropin.openmmlab.unused import as_in_graph
-from anyshard.errors import ShardingError
 from anyshard.formats.foreign.records import CLASS
 from anyshard.patching import Function, Patches
 from anyshard.state import broadcast_buffers, sharded_states_in
 
 PATCHES = Patches()
 _HISTORY = ("_log_history", "_count_history")
-_REFUSED_SETTINGS = {
-    "compile": "would compile code that sees pieces. Remove it, and pass compile=True to anyshard",
-    "efficient_conv_bn_eval": "traces modules whose weights are sharded by then. Remove it",
-}
 
 
 def support() -> None:
@@ -36,7 +29,6 @@ def _patch(package: Any) -> None:
     mmengine = sys.modules["mmengine"]
     reading.patch_loaders(PATCHES, package.checkpoint, mmengine.Config)
     PATCHES.wrap(package.checkpoint, "save_checkpoint", _write)
-    PATCHES.wrap(package.Runner, "call_hook", _call_hook)
     PATCHES.wrap(package.Runner, "_init_model_weights", _init_weights)
     PATCHES.wrap(package.Runner, "build_optim_wrapper", _build_optim_wrapper)
     PATCHES.wrap(package.Runner, "save_checkpoint", _save)
@@ -56,54 +48,10 @@ def _by_key(optim_wrapper: Any) -> dict[str, Any]:
     return by_key
 
 
-def _standby_of(runner: Any) -> Standby:
-    return Standby(runner.model, _by_key(runner.optim_wrapper))
-
-
 def _build_optim_wrapper(stock: Function, runner: Any, optim_wrapper: Any) -> Any:
     built = stock(runner, optim_wrapper)
     _by_key(built)
     return built
-
-
-def _call_hook(stock: Function, runner: Any, fn_name: str, **kwargs: Any) -> None:
-    from mmengine.dist import master_only
-    from mmengine.hooks import Hook
-
-    if fn_name == "before_run":
-        _refuse_settings(runner)
-    Guards(functools.partial(_standby_of, runner), "mmengine", Hook, master_only).fit(runner, fn_name, _fit_hook)
-    stock(runner, fn_name, **kwargs)
-    if fn_name in ("before_val_epoch", "before_test_epoch") and (standby := _standby_of(runner)).local:
-        _stand_by_after_last_batch(standby, getattr(runner, f"{fn_name.split('_')[1]}_loop"))
-
-
-def _stand_by_after_last_batch(standby: Standby, loop: Any) -> None:
-    """With local parameters, for the ranks that have more batches."""
-    counts = standby.states[0].topology.roll_call.exchange("Evaluation", len(loop.dataloader))
-    if min(counts) < max(counts):
-        Standby.watching.append(standby)
-
-        def evaluate(size: int) -> Any:
-            del loop.evaluator.evaluate
-            standby.wait()
-            Standby.watching.pop()
-            return loop.evaluator.evaluate(size)
-
-        loop.evaluator.evaluate = evaluate
-
-
-def _fit_hook(hook: Any, is_local: bool) -> None:
-    from mmengine.hooks import EMAHook
-
-    if isinstance(hook, EMAHook) and is_local:
-        hook.before_run = functools.partial(start_averaging, hook, hook.before_run)
-
-
-def _refuse_settings(runner: Any) -> None:
-    for setting, problem in _REFUSED_SETTINGS.items():
-        if runner.cfg.get(setting) not in (None, False) and _standby_of(runner).local:
-            raise ShardingError(f"The config's {setting} setting {problem}. Or pass parameters='global'.")
 
 
 def _init_weights(stock: Function, runner: Any) -> None:
@@ -124,13 +72,13 @@ def _init_weights(stock: Function, runner: Any) -> None:
 
 
 def _save(stock: Function, runner: Any, *args: Any, **kwargs: Any) -> None:
-    _standby_of(runner).save(functools.partial(stock, runner, *args, **kwargs))
+    Save(runner.model, _by_key(runner.optim_wrapper)).run(functools.partial(stock, runner, *args, **kwargs))
 
 
 def _write(
     stock: Function, checkpoint: Any, filename: str, file_client_args: Any = None, backend_args: Any = None
 ) -> Any:
-    if not Standby.acting:
+    if current_save() is None:
         return stock(checkpoint, filename, file_client_args, backend_args)
     if "message_hub" in checkpoint:
         messages = checkpoint["message_hub"]

@@ -28,16 +28,16 @@ class MMShardedModel(Wrapper):
         runners.support()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._enter(super().forward, *args, **kwargs)
+        return self._with_same_buffers(super().forward, *args, **kwargs)
 
     def train_step(self, data: Any, optim_wrapper: Any) -> Any:
-        return self._enter(ShardedModel.__getattr__(self, "train_step"), data, optim_wrapper)
+        return self._with_same_buffers(ShardedModel.__getattr__(self, "train_step"), data, optim_wrapper)
 
     def val_step(self, data: Any) -> Any:
-        return self._run(ShardedModel.__getattr__(self, "val_step"), data)
+        return ShardedModel.__getattr__(self, "val_step")(data)
 
     def test_step(self, data: Any) -> Any:
-        return self._run(ShardedModel.__getattr__(self, "test_step"), data)
+        return ShardedModel.__getattr__(self, "test_step")(data)
 
 
 class InPlaceOfDDP(MMShardedModel):

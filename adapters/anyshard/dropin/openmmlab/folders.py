@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from anyshard.checkpoint.lone_save import LoneSave
-from anyshard.dropin.openmmlab.standby import Standby
+from anyshard.dropin.openmmlab.saving import Save
 from anyshard.formats.contents import OptimizerRecord
 from anyshard.formats.reader import read_native
 
@@ -18,7 +18,7 @@ _AVERAGED = "ema_state_dict"
 _VERSIONS = "state_dict_metadata"
 
 
-def write_folder(standby: Standby, checkpoint: dict[str, Any], folder: Path) -> None:
+def write_folder(save: Save, checkpoint: dict[str, Any], folder: Path) -> None:
     """One rank calls this. Each writes its own ranges of the global tensors, on the side channel's thread."""
     rest, draft = dict(checkpoint), LoneSave()
     state, module_state = rest.pop("state_dict"), {}
@@ -32,13 +32,13 @@ def write_folder(standby: Standby, checkpoint: dict[str, Any], folder: Path) -> 
     if "optimizer" in rest:
         saved = rest.pop("optimizer")
         by_key = {"": saved} if "param_groups" in saved else saved
-        rest["optimizer"] = {key: _add_optimizer(standby, draft, key, dict(each)) for key, each in by_key.items()}
+        rest["optimizer"] = {key: _add_optimizer(save, draft, key, dict(each)) for key, each in by_key.items()}
     draft.write(folder, module_state, rest)
 
 
-def _add_optimizer(standby: Standby, draft: LoneSave, key: str, saved: dict[str, Any]) -> dict[str, Any]:
+def _add_optimizer(save: Save, draft: LoneSave, key: str, saved: dict[str, Any]) -> dict[str, Any]:
     """Returns what else its dict has, such as a loss scale."""
-    draft.add_optimizer(key, standby.model, standby.optimizers[key], saved.pop("param_groups"), saved.pop("state"))
+    draft.add_optimizer(key, save.model, save.optimizers[key], saved.pop("param_groups"), saved.pop("state"))
     return saved
 
 

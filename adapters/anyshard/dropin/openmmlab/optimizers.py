@@ -1,4 +1,4 @@
-"""Makes an optimizer's state dict that of the plain model, so that any runner's save and resume are right."""
+"""Lets an optimizer load the state dict of a checkpoint whose tensors are still on disk."""
 
 from __future__ import annotations
 
@@ -6,64 +6,55 @@ import functools
 from typing import Any, Callable
 
 import torch
+from torch.optim import Optimizer
 
-from anyshard import guesses
-from anyshard.dropin.openmmlab.standby import Standby
+from anyshard.dropin.openmmlab.options import refuse_local_parameters
 from anyshard.dropin.openmmlab.unread import Unread
 from anyshard.errors import ShardingError
-from anyshard.state import ShardedParam, ShardedState, cut_state, find_param, sharded_states_among, whole_states
-from anyshard.training.optimizers import adopt, members_of
+from anyshard.state import sharded_states_among
+from anyshard.training.optimizers import members_of
 
-_WEIGHTS_ONLY = "use load_from in place of resume."
+StateDict = dict[str, Any]
 
 
-def attach(optimizer: Any) -> None:
+def attach(optimizer: Optimizer) -> None:
     """Once per optimizer, and only if it trains sharded parameters."""
-    states = [] if "load_state_dict" in vars(optimizer) else sharded_states_among(members_of(optimizer))
-    local = [sharded for sharded in states if sharded.config.parameters == "local"]
-    if local and guesses.base_named(optimizer, ("ZeroRedundancyOptimizer", "OSS")):
-        raise ShardingError(
-            f"{type(optimizer).__name__} shards the optimizer's state, which a sharded model does already. "
-            "Use the optimizer that it wraps."
-        )
-    for sharded in local:
-        adopt(sharded, optimizer)
-        optimizer.state_dict = functools.partial(_whole_state, sharded, optimizer)
+    if "load_state_dict" in vars(optimizer):
+        return
+    states = sharded_states_among(members_of(optimizer))
+    for sharded in states:
+        refuse_local_parameters(sharded.config.parameters)
     if states:
-        optimizer.load_state_dict = functools.partial(_load_whole_state, optimizer, optimizer.load_state_dict)
+        vars(optimizer)["load_state_dict"] = functools.partial(_load_state_dict, optimizer, optimizer.load_state_dict)
 
 
-def _whole_state(sharded: ShardedState, optimizer: Any) -> dict[str, Any]:
-    if Standby.acting:
-        wholes = Standby.acting.loan[optimizer]
-    else:
-        sharded.topology.roll_call.barrier("optimizer.state_dict()")
-        wholes = whole_states(optimizer, lambda param, part: param.gather(part).cpu())
-    packed = type(optimizer).state_dict(optimizer)  # the instance's own would mark it as one rank's
-    return {**packed, "state": dict(sorted({**packed["state"], **wholes}.items()))}
+def _load_state_dict(optimizer: Optimizer, stock: Callable[[StateDict], None], saved: StateDict) -> None:
+    _check_groups(optimizer, saved)
+    stock(_read_own_ranges(optimizer, saved))
 
 
-def _load_whole_state(optimizer: Any, stock: Callable[[dict[str, Any]], None], saved: dict[str, Any]) -> None:
-    theirs, ours = (
-        [len(each["params"]) for each in groups] for groups in (saved["param_groups"], optimizer.param_groups)
-    )
+def _check_groups(optimizer: Optimizer, saved: StateDict) -> None:
+    theirs = [len(group["params"]) for group in saved["param_groups"]]
+    ours = [len(group["params"]) for group in optimizer.param_groups]
     if theirs != ours:
         raise ShardingError(
             f"The saved optimizer has {len(theirs)} group(s) with {sum(theirs)} parameters, and this one has "
-            f"{len(ours)} with {sum(ours)}. Use the paramwise_cfg of the saved run, or {_WEIGHTS_ONLY}"
+            f"{len(ours)} with {sum(ours)}. Use the paramwise_cfg of the saved run, or load_from in place of resume."
         )
+
+
+def _read_own_ranges(optimizer: Optimizer, saved: StateDict) -> StateDict:
     numbers = (number for group in saved["param_groups"] for number in group["params"])
     state = {}
-    for number, param in zip(numbers, map(find_param, members_of(optimizer))):
-        if (entry := saved["state"].get(number)) is not None:
-            if param is None or param.is_global:
-                state[number] = {name: _read(each, param) for name, each in entry.items()}
-            elif param.shard.numel():
-                state[number] = cut_state(param, entry, f"Build the model of the saved run, or {_WEIGHTS_ONLY}")
-    stock({**saved, "state": state})
+    for number, parameter in zip(numbers, members_of(optimizer)):
+        if number in saved["state"]:
+            state[number] = {name: _read(value, parameter) for name, value in saved["state"][number].items()}
+    return {**saved, "state": state}
 
 
-def _read(value: Any, param: ShardedParam | None) -> Any:
-    if isinstance(value, Unread) and param is not None and value.shape == param.shape:
-        return torch.empty_like(param.parameter.detach(), dtype=value.dtype).copy_(value)
-    return value.clone() if isinstance(value, Unread) else value
+def _read(value: object, parameter: torch.Tensor) -> object:
+    if not isinstance(value, Unread):
+        return value
+    if value.shape == parameter.shape:  # a copy into a global tensor reads only this rank's range
+        return torch.empty_like(parameter.detach(), dtype=value.dtype).copy_(value)
+    return value.clone()

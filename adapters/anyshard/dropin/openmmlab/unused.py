@@ -12,5 +12,5 @@ from anyshard.state import find_param, parameters_of
 
 def as_in_graph(model: nn.Module) -> Any:
     """A stand-in whose `named_parameters()` gives the gathered weights, which are what a graph holds."""
-    leaves = {name: getattr(find_param(local), "unsharded", local) for name, local in parameters_of(model).items()}
+    leaves = {name: getattr(find_param(each), "unsharded", each) for name, each in parameters_of(model).items()}
     return types.SimpleNamespace(named_parameters=leaves.items)

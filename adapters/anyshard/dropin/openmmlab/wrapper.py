@@ -12,15 +12,11 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from anyshard import guesses
 from anyshard.config import ShardConfig
-from anyshard.dropin.openmmlab.averages import split_tensors
-from anyshard.dropin.openmmlab.extras import extras_of, split_options
-from anyshard.dropin.openmmlab.standby import Standby
+from anyshard.dropin.openmmlab.options import refuse_local_parameters, set_checkpoint_format, split_options
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
 from anyshard.patching import Patches
-from anyshard.plan.units import has_forward
 from anyshard.state import sharded_state_of
 from anyshard.tensors.tensor import GlobalTensor
 
@@ -54,6 +50,7 @@ class Wrapper(ShardedModel):
     ) -> None:
         given = {**(vars(config) if isinstance(config, ShardConfig) else config or {}), **options}
         checkpoint_format, options = split_options({n: v for n, v in given.items() if n not in _DDP_IGNORED})
+        refuse_local_parameters(options.get("parameters"))
         if device_ids and len(device_ids) > 1:
             raise ShardingError(
                 f"device_ids={device_ids} asks for several GPUs in one process. Start one rank per GPU."
@@ -61,10 +58,8 @@ class Wrapper(ShardedModel):
         # mmengine passes the local rank even where there is no GPU.
         if device_ids and torch.cuda.is_available() and options.get("device") is None:
             options["device"] = device_ids[0]
-        if not options.get("roots") and isinstance(module, nn.Module):
-            options["roots"] = _averaged_children(module)
-        super().__init__(module, **options)
-        extras_of(sharded_state_of(self)).checkpoint_format = checkpoint_format
+        super().__init__(module, **{**options, "parameters": "global"})
+        set_checkpoint_format(sharded_state_of(self), checkpoint_format)
         self.broadcast_buffers = broadcast_buffers
 
     @property
@@ -77,13 +72,6 @@ class Wrapper(ShardedModel):
     def device_ids(self) -> list[int] | None:
         return None if self.output_device is None else [self.output_device]
 
-    def _enter(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._with_same_buffers, function, *args, **kwargs)
-
-    def _run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        work = functools.partial(function, *args, **kwargs)
-        return work() if sharded_state_of(self).summoned else Standby.run_model(work)
-
     def _with_same_buffers(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Like DDP, start from rank 0's buffers after each call that trained."""
         sharded = sharded_state_of(self)
@@ -94,27 +82,16 @@ class Wrapper(ShardedModel):
         return function(*args, **kwargs)
 
     def _broadcast_buffers(self) -> None:
-        topology, split = sharded_state_of(self).topology, split_tensors(sharded_state_of(self))
+        topology = sharded_state_of(self).topology
         by_dtype = collections.defaultdict(list)
         for buffer in self.module.buffers():
-            if id(buffer) not in split and not isinstance(buffer, GlobalTensor) and buffer.layout == torch.strided:
+            if not isinstance(buffer, GlobalTensor) and buffer.layout == torch.strided:
                 by_dtype[buffer.dtype].append(buffer.data)
         for buffers in by_dtype.values():
             flat = torch.cat([buffer.reshape(-1).to(topology.device) for buffer in buffers])
             topology.everyone.broadcast(flat, 0, topology.device)
             for buffer, part in zip(buffers, flat.split([buffer.numel() for buffer in buffers])):
                 buffer.copy_(part.view(buffer.shape))
-
-
-def _averaged_children(module: nn.Module) -> list[str]:
-    """A child and its moving average. Each becomes a root, so that their shards line up and can be zipped."""
-    alike = collections.defaultdict(list)
-    for name, child in module.named_children():
-        if has_forward(child) and (shapes := tuple(parameter.shape for parameter in child.parameters())):
-            is_frozen = not any(parameter.requires_grad for parameter in child.parameters())
-            alike[shapes].append((name, is_frozen or guesses.is_average(name)))
-    twins = (children for children in alike.values() if len(children) > 1 and any(flag for _, flag in children))
-    return [name for children in twins for name, _ in children]
 
 
 def ddp_keywords(*args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -148,6 +125,6 @@ def take_over(
             nn.Module.__init__(self)
         else:
             self.__class__ = sharded(self.__class__)
-            ours.__init__(self, **{"parameters": "global", **keywords(*args, **kwargs), **options})
+            ours.__init__(self, **{**keywords(*args, **kwargs), **options})
 
     patches.wrap(stock, "__init__", construct)

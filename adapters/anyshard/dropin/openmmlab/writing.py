@@ -18,7 +18,7 @@ import torch
 
 from anyshard.config import class_path
 from anyshard.dropin.openmmlab.folders import write_folder
-from anyshard.dropin.openmmlab.standby import Standby
+from anyshard.dropin.openmmlab.saving import current_save
 from anyshard.errors import ShardingError
 from anyshard.formats.foreign.records import CLASS, MAX_DEPTH
 from anyshard.formats.manifest import MANIFEST
@@ -38,7 +38,8 @@ def is_folder(path: object) -> bool:
 
 
 def refuse_remote_folder(filename: object) -> None:
-    if Standby.acting and Standby.acting.writes_folder:
+    save = current_save()
+    if save is not None and save.writes_folder:
         raise ShardingError(
             f"checkpoint_format='sharded' needs a folder that all ranks share, and {str(filename)!r} goes through a "
             "file client. Save to a local path, or use checkpoint_format='stock'."
@@ -46,13 +47,13 @@ def refuse_remote_folder(filename: object) -> None:
 
 
 def write(checkpoint: dict[str, Any], filename: str | os.PathLike[str]) -> None:
-    path, standby = Path(filename).expanduser(), Standby.acting
+    path, save = Path(filename).expanduser(), current_save()
     path.parent.mkdir(parents=True, exist_ok=True)
     # Hidden, and with another suffix, so that no search for the latest checkpoint finds it.
     draft = path.absolute().with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        if standby is not None and standby.writes_folder:
-            write_folder(standby, plain(checkpoint, "checkpoint", gathers=False), path if is_folder(path) else draft)
+        if save is not None and save.writes_folder:
+            write_folder(save, plain(checkpoint, "checkpoint", gathers=False), path if is_folder(path) else draft)
         else:
             _save(plain(checkpoint, "checkpoint"), draft)
         if draft.exists():
