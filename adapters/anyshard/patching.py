@@ -7,7 +7,9 @@ import importlib.util
 import inspect
 import sys
 import types
-from importlib.machinery import ModuleSpec
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, Callable
 
 Function = Callable[..., Any]
@@ -100,6 +102,10 @@ class Patches:
         else:
             self.prepend(sys, "meta_path", _ImportWatcher(name, action))
 
+    def around_imports(self, package: str, block: Callable[[], AbstractContextManager[object]]) -> None:
+        """Each module of that package that is imported from now on runs within a `block()`."""
+        self.prepend(sys, "meta_path", _PackageWatcher(package, block))
+
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
@@ -184,4 +190,23 @@ class _ImportWatcher:
                     self._action(module)
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec
+
+
+class _PackageWatcher:
+    """A finder for the modules of a package, which runs each within a `with` block."""
+
+    def __init__(self, package: str, block: Callable[[], AbstractContextManager[object]]) -> None:
+        self._prefix, self._block = f"{package}.", block
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith(self._prefix) else None
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_within_block(module: types.ModuleType) -> None:
+                with self._block():
+                    execute(module)
+
+            spec.loader.exec_module = execute_within_block  # type: ignore[method-assign]
         return spec

@@ -111,6 +111,10 @@ def test_the_rest_of_fairscale_and_our_backend_keep_the_real_classes():
     train_both(model, seeded(Net).to(device()))
     assert model.blocks[1].up.weight.shape == (5, 7)
     assert type(ShardedModel(Block(), backend="fairscale")._runtime.handles[0].holder.wrapper) is real
+    assert "fairscale.experimental" not in sys.modules
+    late = importlib.import_module("fairscale.experimental.nn.sync_batchnorm")
+    assert late.is_checkpointing() is False  # the drop-in of that name refuses
+    assert importlib.import_module("fairscale.nn").FullyShardedDataParallel is dropin.FullyShardedDataParallel
     initialize_model_parallel(2)
     assert get_model_parallel_world_size() == 2
     layer = nn.Linear(1, 1).to(device())

@@ -238,11 +238,12 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all():
 @on_ranks(2)
 def test_a_refused_outer_wrap_leaves_the_weights():
     net, plain = seeded(lambda: Net(lambda: FSDP(Block()))), seeded(Net)
-    with pytest.raises(ShardingError, match=r"'blocks\.0' and the outermost wrap differ in mixed_precision"):
+    with pytest.raises(ShardingError, match=r"the model and of 'blocks\.0' differ in mixed_precision"):
         FSDP(net, mixed_precision=True)
     with pytest.raises(ShardingError, match="backend_options"):
         FSDP(net, backend_options={"nonsense": 1})
     assert_same_weights(net, plain)
+    assert len(net.blocks[0].plan.units) == 1  # it is an outermost wrap again
     train_both(FSDP(net), plain.to(device()))
 
 

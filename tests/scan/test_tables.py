@@ -10,7 +10,7 @@ import torch.distributed.fsdp
 
 from anyshard import ShardConfig, ShardingError
 from anyshard.dropin import fairscale as drop_in
-from anyshard.dropin.fairscale import serving
+from anyshard.dropin.fairscale import import_paths
 from anyshard.scan import catalog, removed
 from anyshard.translate import fairscale, fsdp1, fsdp2
 from parity import TORCH
@@ -60,7 +60,7 @@ def test_every_public_name_of_torch_is_put_down_to_its_backend():
 def test_rewritten_names_are_those_of_the_drop_in():
     assert set(drop_in.__all__) - {"install", "uninstall"} == catalog.DROP_IN_NAMES
     assert importlib.import_module(catalog.DROP_IN) is drop_in
-    for module, served in serving._SERVED.items():
+    for module, served in import_paths._SERVED.items():
         for name in served.keys() - {"DummyProcessGroup"}:
             assert catalog.symbol_at(f"{module}.{name}")[:2] == ("fairscale", name)
 

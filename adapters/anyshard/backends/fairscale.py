@@ -23,8 +23,9 @@ _OURS = (
 )
 
 
-def _wrapper_class() -> Any:
-    return private(_MODULE, "FullyShardedDataParallel")
+def _real(name: str) -> Any:
+    """From the module's globals, since its attributes are our drop-ins while those are installed."""
+    return vars(importlib.import_module(_MODULE))[name]
 
 
 class _CastingReducer:
@@ -51,7 +52,7 @@ class _FairscaleHolder(WrapperHolder):
         self._flat = module.flat
         with self.device_support, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # fairscale's doing. torch says it once
-            wrapper = self.wrapper = _wrapper_class()(
+            wrapper = self.wrapper = _real("FullyShardedDataParallel")(
                 module,
                 process_group=team.group,
                 process_group_reduce_scatter=team.group,
@@ -76,7 +77,7 @@ class _FairscaleHolder(WrapperHolder):
         self._reducer = wrapper._reducer = _CastingReducer(private(wrapper, "_reducer"), spec.reduce_dtype)
         self.shard = private(self._flat, "_fp32_shard")
         self._freer = wrapper, "_free_full_params"
-        self._in_backward = private(_MODULE, "TrainingState.BACKWARD_PRE")
+        self._in_backward = private(_real("TrainingState"), "BACKWARD_PRE")
 
     def _use_current_stream(self) -> None:
         if self._on_gpu:
@@ -116,7 +117,7 @@ class Fairscale(Backend):
         return None
 
     def check_options(self, options: Mapping[str, Any]) -> None:
-        self._check_keywords(options, _wrapper_class(), _OURS)
+        self._check_keywords(options, _real("FullyShardedDataParallel"), _OURS)
 
     def hold(self, flat: torch.Tensor, spec: HolderSpec) -> Holder:
         return _FairscaleHolder(flat, spec)

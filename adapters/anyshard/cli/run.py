@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import importlib.util
@@ -22,8 +21,11 @@ import click
 from anyshard.backends import registry
 from anyshard.cli.options_file import read_options_file
 from anyshard.cli.run_report import RunReport
-from anyshard.dropin import fairscale, mmcv, mmengine
+from anyshard.dropin import fairscale
 from anyshard.dropin.lightning_shared.teardown import keep_shards_in_place
+from anyshard.dropin.mmcv.replacing import INSTALLATION as MMCV
+from anyshard.dropin.mmcv.series import is_second_series
+from anyshard.dropin.mmengine.replacing import INSTALLATION as MMENGINE
 from anyshard.dropin.openmmlab.options import split_options
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
@@ -81,9 +83,10 @@ def _install(options: dict[str, Any], marker: Path) -> RunReport:
     else:
         install_fairscale()
     keep_shards_in_place()
-    mmengine.install(**options)
-    with contextlib.suppress(ShardingError):  # mmcv 2.x, whose code bases use mmengine
-        mmcv.install(**options)
+    # The script may not be for OpenMMLab, so options that only its wrappers refuse wait until one is built.
+    MMENGINE.install(**options)
+    if not is_second_series():  # whose code bases use mmengine
+        MMCV.install(**options)
     return report
 
 

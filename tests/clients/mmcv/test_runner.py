@@ -253,6 +253,8 @@ def test_local_parameters_are_refused_on_every_rank(tmp_path):
         MMShardedModel(Regressor(), parameters="local")
     with refused():
         FSDP2Wrapper(Regressor(), parameters="local")
+    with refused(), installed(NEWEST, parameters="local"):
+        pass
     with installed(NEWEST):
         model = ShardedModel(Regressor(), parameters="local")
         runner = mmcv.runner.EpochBasedRunner(model, work_dir=str(tmp_path), logger=new_logger(), max_epochs=1)

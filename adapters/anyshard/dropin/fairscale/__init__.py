@@ -1,7 +1,7 @@
 """fairscale's FullyShardedDataParallel and its companions, on any backend."""
 
 from anyshard.dropin.fairscale.activations import checkpoint_wrapper
-from anyshard.dropin.fairscale.serving import install, uninstall
+from anyshard.dropin.fairscale.import_paths import INSTALLATION
 from anyshard.dropin.fairscale.wrapper import FullyShardedDataParallel, TrainingState
 from anyshard.dropin.fairscale.wrapping import (
     auto_wrap,
@@ -12,6 +12,8 @@ from anyshard.dropin.fairscale.wrapping import (
     wrap,
 )
 from anyshard.dropin.loss_scaling import ShardedGradScaler
+
+install, uninstall = INSTALLATION.install, INSTALLATION.uninstall
 
 __all__ = [
     "FullyShardedDataParallel",

@@ -11,7 +11,7 @@ import torch
 from torch.nn.modules.module import _IncompatibleKeys
 
 from anyshard.checkpoint.live import buffers_of, stateful_modules
-from anyshard.dropin.fairscale.settings import Wrap
+from anyshard.dropin.wraps import Wrap
 from anyshard.errors import ShardingError, some_of
 from anyshard.formats.foreign.fairscale_shards import backings
 from anyshard.formats.hints import dotted

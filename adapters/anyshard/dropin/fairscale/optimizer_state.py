@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from anyshard.checkpoint.live import named_state_dict
-from anyshard.dropin.fairscale.settings import Wrap
+from anyshard.dropin.wraps import Wrap
 from anyshard.errors import ShardingError
 from anyshard.state import ShardedParam, ShardedState, local_state_dict, param_of
 

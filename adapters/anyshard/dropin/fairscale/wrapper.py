@@ -1,35 +1,30 @@
-"""fairscale's `FullyShardedDataParallel`, on a `ShardedModel`.
-
-Each wrap shards at once, so a model that is built layer by layer is never whole. An outer wrap undoes the inner
-ones and moves their values into one `ShardedModel`, of which they are then the units.
-"""
+"""fairscale's `FullyShardedDataParallel`, on a `ShardedModel`."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
 import functools
-import gc
-import warnings
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable, ClassVar, NoReturn
 
 import torch
 from torch import nn
 
-from anyshard.config import WHOLE_MODEL_OPTIONS, ShardConfig
-from anyshard.dropin.fairscale import local_state, optimizer_state, settings, whole_state
-from anyshard.dropin.fairscale.front import IS_FLAT, FlattenParamsWrapper, Front, without_fronts
-from anyshard.dropin.sharding import Convert, Sharding, convert_parked, refill
+from anyshard.config import ShardConfig
+from anyshard.dropin.fairscale import local_state, optimizer_state, whole_state
+from anyshard.dropin.fairscale.front import FlattenParamsWrapper, Front, without_fronts
+from anyshard.dropin.fairscale.wraps import FairscaleWrap, stays_on_gpu
+from anyshard.dropin.sharding import Convert, Sharding
+from anyshard.dropin.wraps import Wrap
 from anyshard.errors import ShardingError
-from anyshard.ranks import topology
-from anyshard.state import ShardedParam, find_param, param_of, sharded_states_in
+from anyshard.state import param_of
 from anyshard.translate.fairscale import DEFAULTS, WRAPPER_ONLY
 
 _FROM_SHARDED_MODEL = ("save", "load", "plan", "backend")
 _BACKWARD_HOOK = "_post_backward_hook"
-_WRAPPERS: weakref.WeakSet[FullyShardedDataParallel] = weakref.WeakSet()
+#: What `install()` was given.
+INSTALLED_OPTIONS: dict[str, Any] = {}
 
 
 class TrainingState(enum.Enum):
@@ -55,6 +50,7 @@ class FullyShardedDataParallel(Front):
 
     #: While `auto_wrap` runs. Its model is whole already, so only the outermost wraps need to shard.
     _only_marks: ClassVar[bool] = False
+    _wrap: FairscaleWrap
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         if not isinstance(module, nn.Module):
@@ -63,79 +59,40 @@ class FullyShardedDataParallel(Front):
             _refuse_backward_hook()
         super().__init__(module)
         given = dict(**dict(zip(DEFAULTS, args)), **kwargs)
-        self._options = settings.INSTALLED | {name: value for name, value in given.items() if name not in DEFAULTS}
+        options = INSTALLED_OPTIONS | {name: value for name, value in given.items() if name not in DEFAULTS}
         old = {name: given.get(name, default) for name, default in DEFAULTS.items()}
-        config = ShardConfig.from_fairscale(**{name: old[name] for name in old if name not in WRAPPER_ONLY})
-        config = self._config = ShardConfig(**(vars(config) | self._options))
-        team = topology.find_team(config)
+        asked = {name: value for name, value in old.items() if name not in WRAPPER_ONLY}
+        wrap = FairscaleWrap(self, ShardConfig.from_fairscale(**asked, parameters="local"), options)
+        config, team = wrap.config, wrap.team
         vars(self).update(old, rank=team.rank, world_size=team.size, module=FlattenParamsWrapper._around(module))
         self.process_group = old["process_group"] or team.group
         self.cpu_offload = self.move_params_to_cpu = self.move_grads_to_cpu = config.offload
         self.compute_dtype = config.param_dtype or torch.float32
         self.buffer_dtype = config.buffer_dtype or self.compute_dtype
-        self.compute_device = topology.find_device(config, team, module)
+        self.compute_device = wrap.device
         self.state_dict_device = old["state_dict_device"] or self.compute_device
         self.training_state = TrainingState.IDLE
-        #: The outermost wrap's, once that has sharded. Until then this is a plain module.
-        self._sharding: Sharding | None = None
-        self._is_root: bool | None = None
-        _WRAPPERS.add(self)
+        self._is_root: bool | None = None  # for scripts to read
         if not FullyShardedDataParallel._only_marks:
-            self._shard_if_possible()
+            wrap.shard_if_possible()
 
-    def _units(self) -> list[settings.Wrap]:
-        found = ((name, m) for name, m in self.named_modules() if isinstance(m, FullyShardedDataParallel))
-        return [settings.Wrap(name, wrapper, wrapper._config, wrapper._options) for name, wrapper in found]
+    def _units(self) -> list[Wrap]:
+        return self._wrap.family()
 
-    def _sharded_elsewhere(self) -> dict[Sharding, str]:
-        """Wraps outside this one that hold a parameter tied to one of its own, with that parameter's name."""
-        within = {wrapper._sharding for wrapper in get_fsdp_instances(self) if wrapper._is_root}
-        tied = {param.owner: name for name, local in self._behind.named_parameters() if (param := find_param(local))}
-        others = [wrapper._sharding for wrapper in _WRAPPERS if wrapper._is_root and wrapper._sharding not in within]
-        by_state = {other.sharded: other for other in others if other is not None}
-        return {by_state[sharded]: name for sharded, name in tied.items() if sharded in by_state}
-
-    def _shard_if_possible(self) -> None:
-        if others := self._sharded_elsewhere():
-            # Only a wrap around both can own the tied parameter. Both wait for it, whole.
-            refill(_undo(list(others)))
-        elif not any(self._options.get(option) for option in WHOLE_MODEL_OPTIONS):
-            self._shard()
-
-    def _shard(self, convert: Convert | None = None) -> Sharding:
-        for name in self._sharded_elsewhere().values():
-            raise ShardingError(f"{name!r} is tied to a parameter of another wrap. Also wrap a module that has both.")
-        config, wrappers = settings.merge(self._units()), get_fsdp_instances(self)
-        parked = _undo([wrapper._sharding for wrapper in wrappers if wrapper._is_root and wrapper._sharding])
-        with without_fronts(self._plain):
-            if convert is not None:
-                convert_parked(self._plain, convert)
-            sharding = Sharding(self._plain, config, parked)
-            for module in self._plain.modules() if sharding.sharded.topology.device.type == "cuda" else ():
-                vars(module)["_apply"] = functools.partial(_apply_within_wrap, module)
-        for wrapper in wrappers:
-            wrapper._sharding, wrapper._is_root = sharding, wrapper is self
-            wrapper.compute_device = sharding.sharded.topology.device
-        for param in sharding.sharded.params:
-            _label(param, self.world_size)
-        for wrapper in wrappers:
-            for parameter in wrapper.params:
-                vars(parameter)[IS_FLAT] = wrapper.flatten_parameters
-        whole_state.offer(sharding.sharded)
-        if parked:
-            del parked
-            gc.collect()  # the inner wraps' shards are in reference cycles
-        return sharding
+    @property
+    def _sharding(self) -> Sharding | None:
+        """The outermost wrap's, once that has sharded. Until then this is a plain module."""
+        return self._wrap.sharding() if self._wrap.is_sharded else None
 
     def _lazy_init(self) -> Sharding:
-        return self._sharding or self._shard()
+        return self._wrap.sharding()
 
     def _reset_lazy_init(self) -> None:
         """Nothing to do: an outer wrap can always take over."""
 
     def _as_root(self, method: str) -> Sharding:
         sharding = self._lazy_init()
-        if not self._is_root:
+        if self._wrap.outer is not None:
             raise ShardingError(f"{method} works on the whole model. Call it on the outermost wrap.")
         return sharding
 
@@ -162,7 +119,7 @@ class FullyShardedDataParallel(Front):
     @property
     def params(self) -> list[nn.Parameter]:
         """The parameters that no inner wrap has."""
-        return settings.Wrap("", self, self._config, self._options).parameters()
+        return self._wrap.parameters()
 
     @property
     def params_with_grad(self) -> list[nn.Parameter]:
@@ -178,12 +135,12 @@ class FullyShardedDataParallel(Front):
     def summon_full_params(self, recurse: bool = True, volatile: bool = False) -> Iterator[None]:
         """Every rank sees whole weights. Rank 0's edits are kept, unless `volatile`."""
         sharded = self._lazy_init().sharded
-        parameters = [local for unit in self._units()[: None if recurse else 1] for local in unit.parameters()]
+        parameters = [each for wrap in self._units()[: None if recurse else 1] for each in wrap.parameters()]
         summoning = sharded.summon("summon_full_params()", writes_back=not volatile)
         with self._in_state(TrainingState.SUMMON_FULL_PARAMS), summoning as summoned:
             if len(set(parameters)) == len(sharded.params):
                 summoned.open_all()
-            held = [summoned.look_up(param_of(local)) for local in parameters]  # so that one rank can read them alone
+            held = [summoned.look_up(param_of(each)) for each in parameters]  # so that one rank can read them alone
             yield
             held.clear()
 
@@ -197,10 +154,8 @@ class FullyShardedDataParallel(Front):
         """`to`, `cuda`, `half` and the like. A new dtype, or a move to a GPU, shards the model afresh."""
         if self._sharding is None:
             return super()._apply(fn)
-        if _stays_on_gpu(self, fn):
-            return self
-        if self._sharding.needs_new_shards(fn, may_change=bool(self._is_root)):
-            self._shard(fn)
+        if not stays_on_gpu(self, fn):
+            self._wrap.convert(fn)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -208,7 +163,7 @@ class FullyShardedDataParallel(Front):
         destination, prefix, keep_vars = _state_dict_arguments(*args, **kwargs)
         keeps = not self.state_dict_on_rank_0_only or self.rank == 0
         with without_fronts(self._plain):
-            if self._is_root and self._sharding is not None:
+            if self._wrap.outer is None and self._sharding is not None:
                 state = self._sharding.model.state_dict(prefix=prefix, rank0_only=self.state_dict_on_rank_0_only)
             else:
                 state = self._plain.state_dict(prefix=prefix, keep_vars=keep_vars)
@@ -220,7 +175,7 @@ class FullyShardedDataParallel(Front):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:  # type: ignore[override]
         with without_fronts(self._plain):
-            if self._is_root and self._sharding is not None:
+            if self._wrap.outer is None and self._sharding is not None:
                 return self._sharding.model.load_state_dict(state_dict, strict)
             return nn.Module.load_state_dict(self._plain, state_dict, strict)
 
@@ -256,13 +211,13 @@ class FullyShardedDataParallel(Front):
     append_shared_param = unsupported("append_shared_param", "Drop it: the outermost wrap finds tied parameters.")
 
     def extra_repr(self) -> str:
-        backend = self._sharding.model.backend if self._sharding else self._config.backend
+        backend = self._sharding.model.backend if self._sharding else self._wrap.config.backend
         shown = ("world_size", "flatten_parameters", "mixed_precision")
         shown += ("reshard_after_forward", "compute_dtype", "buffer_dtype", "cpu_offload") if self.verbose else ()  # type: ignore[assignment]
         return ", ".join([f"{type(self._plain).__name__} on {backend}", *(f"{n}={getattr(self, n)}" for n in shown)])
 
     def __getattr__(self, name: str) -> Any:
-        sharding = vars(self).get("_sharding")
+        sharding = self._sharding if "_wrap" in vars(self) else None
         if name in _FROM_SHARDED_MODEL and not hasattr(self._plain, name):
             member = getattr(self._lazy_init().model, name)
             return functools.partial(self._call_on_whole_model, name) if callable(member) else member
@@ -284,43 +239,6 @@ class FullyShardedDataParallel(Front):
 
 def get_fsdp_instances(mod: nn.Module, skip_empty: bool = False) -> list[FullyShardedDataParallel]:
     return [m for m in mod.modules() if isinstance(m, FullyShardedDataParallel) and (not skip_empty or m.params)]
-
-
-def _undo(shardings: list[Sharding]) -> dict[nn.Parameter, ShardedParam]:
-    for sharding in shardings:
-        sharding.check_undoable()
-    for wrapper in _WRAPPERS:
-        if wrapper._sharding in shardings:
-            wrapper._sharding = wrapper._is_root = None
-    return {parameter: param for sharding in shardings for parameter, param in sharding.undo().items()}
-
-
-def _stays_on_gpu(module: nn.Module, convert: Convert) -> bool:
-    """Trainers call `cpu()` when they finish, on the wrap or on the module within it, and fairscale allows that."""
-    for sharded in sharded_states_in(module)[:1]:
-        probe = torch.empty(0, dtype=sharded.params[0].shard.dtype, device=sharded.topology.device)
-        if probe.is_cuda and (moved := convert(probe)).device.type == "cpu" and moved.dtype == probe.dtype:
-            warnings.warn(f"anyshard: a sharded model stays on {probe.device}. Delete it to free that.", stacklevel=1)
-            return True
-    return False
-
-
-def _apply_within_wrap(module: nn.Module, convert: Convert, *args: Any, **kwargs: Any) -> Any:
-    return module if _stays_on_gpu(module, convert) else type(module)._apply(module, convert, *args, **kwargs)
-
-
-def _label(param: ShardedParam, world_size: int) -> None:
-    """Code that computes its own gradient norm sums over the ranks for parameters that have `_is_sharded`."""
-    vars(param.shown).pop("_is_sharded", None)
-    param.shown._orig_size = param.shape
-    if param.is_split or world_size == 1:
-        param.shown._is_sharded = param.is_split
-    elif param.trainable and param.layout.whole_because in ("scalar", "complex"):
-        warnings.warn(
-            f"anyshard: the {param.layout.whole_because} parameter {param.name!r} stays whole on every rank, "
-            "so code that sums gradient norms over the ranks counts it once per rank. clip_grad_norm_ counts it once.",
-            stacklevel=2,
-        )
 
 
 def _state_dict_arguments(destination: Any = None, prefix: str = "", keep_vars: bool = False) -> tuple[Any, str, bool]:

@@ -94,7 +94,7 @@ def auto_wrap(module: nn.Module, auto_wrap_policy: Policy | None = None, **kwarg
     finally:
         FullyShardedDataParallel._only_marks = False
     for wrapper in dict.fromkeys(_outermost(module)):
-        wrapper._shard_if_possible()
+        wrapper._wrap.shard_if_possible()
     return module
 
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from anyshard.config import ShardConfig
 from anyshard.dropin.interop.data_parallel import SIGNATURE, names_left_alone
 from anyshard.dropin.lightning_shared.empty import building_empty
-from anyshard.dropin.pytorch.installation import split_keywords
+from anyshard.dropin.pytorch.wrapper_classes import split_keywords
 from anyshard.errors import ShardingError, some_of
 from anyshard.model import shard
 from anyshard.state import find_param, parameters_of, sharded_states_in

@@ -8,15 +8,20 @@ from typing import Any
 
 import torch
 
+from anyshard.dropin.installation import Installation
+from anyshard.dropin.mmcv import runners
 from anyshard.dropin.openmmlab.launching import join_torchrun
+from anyshard.dropin.openmmlab.options import check_installed_options
 from anyshard.dropin.openmmlab.wrapper import ddp_keywords, take_over
 from anyshard.patching import Function, Patches
 
 
-def replace(patches: Patches, options: Mapping[str, Any]) -> None:
+def _patch(patches: Patches) -> None:
+    options = dict(INSTALLATION.options)
     patches.after_import("mmcv.parallel", functools.partial(_replace_wrapper, patches, options))
     patches.after_import("mmcv.runner.dist_utils", lambda m: patches.wrap(m, "_init_dist_pytorch", join_torchrun))
     patches.after_import("mmcls.utils.distribution", lambda m: patches.wrap(m, "wrap_distributed_model", _wrap_mmcls))
+    runners.support()
 
 
 def _replace_wrapper(patches: Patches, options: Mapping[str, Any], parallel: Any) -> None:
@@ -39,3 +44,6 @@ def _wrap_mmcls(stock: Function, model: Any, device: str = "cuda", *args: Any, *
         return stock(model, device, *args, **kwargs)
     device_ids = [torch.cuda.current_device()] if device == "cuda" else None
     return MMDistributedDataParallel(model, *args, device_ids=device_ids, **kwargs)
+
+
+INSTALLATION = Installation(_patch, check_installed_options, runners.PATCHES)

@@ -6,35 +6,24 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from anyshard.patching import Patches
+from anyshard.dropin.mmengine.replacing import INSTALLATION
+from anyshard.dropin.openmmlab.options import refuse_local_parameters
 
 if TYPE_CHECKING:
     from anyshard.dropin.mmengine.wrappers import MMShardedModel
 
 __all__ = ["MMShardedModel", "install", "uninstall"]
 
-_REPLACEMENTS = Patches()
+uninstall = INSTALLATION.uninstall
 
 
-def install(**options: Any) -> None:
+def install(backend: str = "auto", **options: Any) -> None:
     """From now on, a distributed `Runner` shards its model with these options, in place of replicating it.
 
-    Call it before or after the code base is imported. A second call replaces the options.
+    Call it before or after the code base is imported. After `uninstall()`, the `Runner` is wrong for that model.
     """
-    from anyshard.dropin.mmengine import replacing, runners
-    from anyshard.dropin.openmmlab.options import split_options
-
-    split_options(options)
-    _REPLACEMENTS.undo()
-    replacing.replace(_REPLACEMENTS, options)
-    runners.support()
-
-
-def uninstall() -> None:
-    """Put mmengine back as it was. Its `Runner` is then wrong for the sharded models that still exist."""
-    _REPLACEMENTS.undo()
-    if runners := sys.modules.get(f"{__name__}.runners"):
-        runners.PATCHES.undo()
+    refuse_local_parameters(options.get("parameters"))
+    INSTALLATION.install(backend, **options)
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from anyshard.config import ShardConfig
+from anyshard.dropin.installation import check_options
 from anyshard.errors import ShardingError, brief, did_you_mean
 from anyshard.state import ShardedState
 
@@ -24,6 +25,10 @@ def split_options(options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         )
     ShardConfig(**rest)
     return spelled.lower(), rest
+
+
+def check_installed_options(options: Mapping[str, Any]) -> None:
+    check_options(split_options(options)[1])
 
 
 def refuse_local_parameters(parameters: object) -> None:

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as TorchDataParallel
 
 from anyshard.config import ShardConfig
+from anyshard.dropin.installation import Installation
 from anyshard.dropin.interop.data_parallel import (
     SIGNATURE,
     SyncingReducer,
@@ -25,7 +26,8 @@ from anyshard.dropin.interop.data_parallel import (
     start_wrapper,
     wrap_sharded,
 )
-from anyshard.dropin.pytorch.installation import Installation, LikeItsBase, is_a_backends, split_keywords
+from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
+from anyshard.dropin.pytorch.wrapper_classes import LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.sharding import Sharding, sharding_of
 from anyshard.errors import ShardingError, some_of
 from anyshard.patching import Function, Patches
@@ -161,6 +163,7 @@ def _construct_unless_a_backends(stock: Function, wrapper: Any, module: nn.Modul
 
 
 def _patch(patches: Patches) -> None:
+    guard_other_wrappers()  # first, so that it guards what is left of torch's
     _patch_copies()
     patches.wrap(TorchDataParallel, "__init__", _construct_unless_a_backends)
 

@@ -17,8 +17,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from anyshard import nested
 from anyshard.config import ShardConfig
 from anyshard.dropin.hollow import hollow
+from anyshard.dropin.installation import Installation
+from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
 from anyshard.dropin.pytorch import as_dtensor
-from anyshard.dropin.pytorch.installation import Installation, is_a_backends, split_keywords
+from anyshard.dropin.pytorch.wrapper_classes import is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.errors import ShardingError, some_of
@@ -303,6 +305,7 @@ def _register(stock: Function, module: nn.Module, method_name: str) -> None:
 
 
 def _patch(patches: Patches) -> None:
+    guard_other_wrappers()  # first, so that it guards what is left of torch's
     patches.wrap(API, "fully_shard", _shard_unless_a_backends)
     patches.wrap(API, "register_fsdp_forward_method", _register)
 

@@ -19,9 +19,11 @@ from torch import nn
 from torch.distributed import fsdp
 
 from anyshard.config import ShardConfig
+from anyshard.dropin.installation import Installation
+from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
 from anyshard.dropin.interop.torch_api.fsdp1 import form_for
 from anyshard.dropin.interop.torch_api.optimizers import moved_to_cpu
-from anyshard.dropin.pytorch.installation import Installation, LikeItsBase, is_a_backends, split_keywords
+from anyshard.dropin.pytorch.wrapper_classes import LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.errors import ShardingError
@@ -76,7 +78,9 @@ def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     strategy = given["sharding_strategy"] or fsdp.ShardingStrategy.FULL_SHARD
     keeps = strategy.name == "_HYBRID_SHARD_ZERO2"
     asked = {name: value for name, value in given.items() if name not in _NOT_OPTIONS}
-    config = ShardConfig.from_fsdp1(**{**asked, "sharding_strategy": "HYBRID_SHARD" if keeps else strategy})
+    config = ShardConfig.from_fsdp1(
+        **{**asked, "sharding_strategy": "HYBRID_SHARD" if keeps else strategy}, parameters="local"
+    )
     ignored_modules, ignored = outer[1:3] if outer else _find_ignored(module, given)
     patch_methods()
     nn.Module.__init__(wrapper)
@@ -307,6 +311,7 @@ def _prepare_model(stock: Function, accelerator: Any, model: nn.Module, *args: A
 
 
 def _patch(patches: Patches) -> None:
+    guard_other_wrappers()  # first, so that it guards what is left of torch's
     patches.wrap(_Torchs, "__init__", _construct_unless_a_backends)
     patches.after_import(
         "accelerate.accelerator", lambda module: patches.wrap(module.Accelerator, "prepare_model", _prepare_model)

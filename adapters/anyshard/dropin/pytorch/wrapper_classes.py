@@ -1,34 +1,11 @@
-"""Serves a stand-in under torch's own names."""
+"""What the drop-ins for torch's three wrappers share in telling their calls from those of the real ones."""
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
-from anyshard.backends import registry
 from anyshard.backends.wrapping import FlatModule
 from anyshard.config import ShardConfig
-from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
-from anyshard.patching import Patches
-
-
-class Installation:
-    def __init__(self, patch: Callable[[Patches], None]) -> None:
-        self._patch, self._patches = patch, Patches()
-        #: They override what a script's own arguments say.
-        self.options: dict[str, Any] = {}
-
-    def install(self, backend: str = "auto", **options: Any) -> None:
-        """From now on torch's own names give this drop-in, which runs with these `ShardConfig` options."""
-        self.uninstall()
-        registry.find(ShardConfig(backend=backend, **options).backend)
-        self.options.update(options, backend=backend)
-        guard_other_wrappers()  # first, so that it guards what is left of torch's
-        self._patch(self._patches)
-
-    def uninstall(self) -> None:
-        """Undo `install`. The models that it has sharded stay so."""
-        self.options.clear()
-        self._patches.undo()
 
 
 class LikeItsBase(type):

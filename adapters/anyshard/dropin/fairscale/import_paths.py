@@ -1,28 +1,29 @@
 """Serves the drop-ins under fairscale's own import paths.
 
-fairscale's modules keep their contents. Only their class changes, to one that answers other packages with the
-drop-ins, so fairscale itself and our fairscale backend still find the real classes.
+fairscale's modules keep their contents. Only their class changes, to one whose attributes are the drop-ins. So
+fairscale's own code, which reads its globals, still finds the real classes, as does our backend through `vars`. A
+module of fairscale that is imported later gets the real ones while it loads.
 """
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import enum
 import importlib
 import importlib.util
 import types
+from collections.abc import Iterator
 from typing import Any
 
-from anyshard import guesses
-from anyshard.backends import registry
-from anyshard.config import ShardConfig
-from anyshard.dropin.fairscale import settings, wrapper, wrapping
+from anyshard.dropin.fairscale import wrapper, wrapping
 from anyshard.dropin.fairscale.activations import checkpoint_wrapper
 from anyshard.dropin.fairscale.front import FlatParameter, FlattenParamsWrapper
+from anyshard.dropin.installation import Installation
 from anyshard.dropin.loss_scaling import ShardedGradScaler
 from anyshard.patching import Patches
 
 _LAST_RELEASE = "0.4.13"
-_GET_THE_REAL_ONES = ("fairscale", "anyshard.backends", "anyshard.versions")
 
 
 class ProcessGroupName(str, enum.Enum):
@@ -83,30 +84,33 @@ _SERVED: dict[str, dict[str, Any]] = {
     "fairscale.utils.parallel": _named(ProcessGroupName),
     "fairscale.utils.testing": _named(DummyProcessGroup),
 }
-_PATCHES = Patches()
+_IS_LOADING_FAIRSCALE = contextvars.ContextVar("is_loading_fairscale", default=False)
 
 
-class _Serving(types.ModuleType):
+class _ModuleWithDropIns(types.ModuleType):
     def __getattribute__(self, name: str) -> Any:
-        served = _SERVED[super().__getattribute__("__name__")]
-        if name in served and not guesses.caller_is_in(*_GET_THE_REAL_ONES):
-            return served[name]
+        drop_ins = _SERVED[super().__getattribute__("__name__")]
+        if name in drop_ins and not _IS_LOADING_FAIRSCALE.get():
+            return drop_ins[name]
         return super().__getattribute__(name)
 
 
-def install(backend: str = "auto", **options: Any) -> None:
-    """From now on fairscale's import paths give the drop-ins, which run with these `ShardConfig` options."""
-    uninstall()
-    registry.find(ShardConfig(backend=backend, **options).backend)
-    settings.INSTALLED.update(options, backend=backend)
+@contextlib.contextmanager
+def _loading_fairscale() -> Iterator[None]:
+    token = _IS_LOADING_FAIRSCALE.set(True)
+    try:
+        yield
+    finally:
+        _IS_LOADING_FAIRSCALE.reset(token)
+
+
+def _patch(patches: Patches) -> None:
     if not importlib.util.find_spec("fairscale"):
-        vars(_PATCHES.add_package("fairscale"))["__version__"] = _LAST_RELEASE
+        vars(patches.add_package("fairscale"))["__version__"] = _LAST_RELEASE
+    patches.around_imports("fairscale", _loading_fairscale)
     for path in _SERVED:
-        module = importlib.import_module(path) if importlib.util.find_spec(path) else _PATCHES.add_package(path)
-        _PATCHES.set(module, "__class__", _Serving)
+        module = importlib.import_module(path) if importlib.util.find_spec(path) else patches.add_package(path)
+        patches.set(module, "__class__", _ModuleWithDropIns)
 
 
-def uninstall() -> None:
-    """Undo `install`. Names that were imported meanwhile stay the drop-ins."""
-    settings.INSTALLED.clear()
-    _PATCHES.undo()
+INSTALLATION = Installation(_patch, options=wrapper.INSTALLED_OPTIONS)
