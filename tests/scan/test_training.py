@@ -24,6 +24,9 @@ for step in range(3):
     with model.no_sync():
         token_loss(model, 2 * step, rank()).backward()
     token_loss(model, 2 * step + 1, rank()).backward()
+    squares = sum(p.grad.square().sum() for p in model.parameters() if p.grad is not None)
+    torch.distributed.all_reduce(squares)
+    optimizer.param_groups[0]["lr"] = 0.1 / squares.sqrt().item()
     optimizer.step()
     optimizer.zero_grad()
 weights = model.state_dict()

@@ -76,12 +76,13 @@ CASES = {
     "global parameters": (
         "from anyshard import ShardedModel\n",
         """
-        model = ShardedModel(model, parameters="global")
+        model = ShardedModel(model)
         if rank == 0:
-            torch.save(model.state_dict(), path)
+            torch.save([model.state_dict(), optimizer.state_dict()], path)
             model.save_pretrained(path)  #> rank-0-save
         """,
     ),
+    "local parameters": ('import anyshard\nmodel = anyshard.ShardedModel(model, parameters="local")\n', SAVES),
     "FSDP1 gathers its state": (FSDP1, unmarked(GATHER_THEN_SAVE)),
     "FSDP2 does not": (FSDP2, GATHER_THEN_SAVE),
     "groups of flat parameters": (FSDP1, GROUPS),

@@ -27,7 +27,15 @@ TITLES = {"fairscale": "fairscale", "fsdp1": "FSDP1", "fsdp2": "FSDP2"}
 
 _NOT_SERVED = ("fully_shard", "FlatParameter", "_reshard", "DataParallelMeshDims")
 _SHARDING = {"FullyShardedDataParallel", "MMFullyShardedDataParallel", "enable_wrap", "auto_wrap", "wrap"}
-_SHARDING |= {"fully_shard", "FSDPModule", "ShardedModel"}
+_SHARDING |= {"fully_shard", "FSDPModule"}
+#: Code that shards with anyshard itself counts as one of these two backends, by its kind of parameters.
+OURS_GLOBAL, OURS_LOCAL = "anyshard", "anyshard with local parameters"
+#: Our own names that shard, by the kind that they give unless told otherwise.
+_OURS = {
+    **dict.fromkeys(("ShardedModel", "shard", "from_pretrained", "MMShardedModel", "FSDP2Wrapper"), OURS_GLOBAL),
+    **dict.fromkeys(("FullyShardedDataParallel", "enable_wrap"), OURS_LOCAL),
+    **dict.fromkeys(("get_fsdp_wrapper", "FullyShardedDataParallelWrapper"), OURS_LOCAL),
+}
 
 
 def _each(equivalents: dict[str, str]) -> dict[str, str]:
@@ -83,7 +91,7 @@ _EQUIVALENTS = {
     "fsdp1": _each(
         {
             "FullyShardedDataParallel": "anyshard.dropin.fsdp1.FullyShardedDataParallel",
-            "fully_shard": "anyshard.shard(module, units=...)",
+            "fully_shard": "anyshard.ShardedModel(module, units=...)",
             "ShardingStrategy": 'the option strategy: "full", "grad_op", "hybrid" or "none"',
             "MixedPrecision": "the options param_dtype, reduce_dtype, buffer_dtype and cast_inputs",
             "CPUOffload": "the option offload",
@@ -103,7 +111,7 @@ _EQUIVALENTS = {
     "fsdp2": _each(
         {
             "fully_shard": "anyshard.dropin.fsdp2.fully_shard",
-            "FSDPModule": "anyshard.ShardedModel, which anyshard.shard returns",
+            "FSDPModule": "anyshard.ShardedModel",
             "MixedPrecisionPolicy": "the options param_dtype, reduce_dtype and cast_inputs",
             "OffloadPolicy CPUOffloadPolicy": "the option offload",
             "register_fsdp_forward_method": "anyshard.dropin.fsdp2.register_fsdp_forward_method",
@@ -137,7 +145,7 @@ _EQUIVALENTS = {
             "MMFullyShardedDataParallel": "anyshard.dropin.mmengine.MMShardedModel",
         }
     ),
-    "anyshard": _each({"ShardedModel FullyShardedDataParallel enable_wrap": ""}),
+    "anyshard": dict.fromkeys(_OURS, ""),
 }
 
 _FSDP2_MODULES = r"(_composable\.fsdp|fsdp\._fully_shard)(\._fsdp_\w+|\._?fully_shard(?=\.(?!state\b)))?"
@@ -162,7 +170,7 @@ _HOMES = [
         ("ddp", r"torch\.nn\.parallel(\.distributed)?", False),
         ("dinov2", r"dinov2\.fsdp", False),
         ("corenet", r"corenet\.modeling\.models\.fsdp_wrapper", False),
-        ("anyshard", r"anyshard(\.dropin\.(fairscale|fsdp1))?", False),
+        ("anyshard", r"anyshard(\.dropin\.(fairscale|fsdp1|dinov2|corenet|transformers|mmcv|mmengine))?", False),
     )
 ]
 
@@ -208,6 +216,8 @@ class Symbol(NamedTuple):
     @property
     def shards(self) -> str | None:
         """The backend that code which mentions this shards with."""
+        if self.backend == "anyshard":
+            return _OURS[self.name]
         return self.backend.replace("mmengine", "fsdp1") if self.name in _SHARDING else None
 
     @property
@@ -246,7 +256,7 @@ def symbol_at(path: str) -> Symbol | None:
 
 def may_matter(text: str) -> bool:
     """False only for a file that cannot import any of these names from its library."""
-    if any(word in text for word in ("fairscale", "ShardedModel", "anyshard.dropin", "dinov2.fsdp", ".fsdp_wrapper")):
+    if any(word in text for word in ("fairscale", "ShardedModel", "anyshard", "dinov2.fsdp", ".fsdp_wrapper")):
         return True
     if ("fsdp" in text or "_composable" in text) and _reaches_into_torch(text):
         return True

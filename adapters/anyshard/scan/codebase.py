@@ -11,15 +11,18 @@ from pathlib import Path
 from typing import Callable, NamedTuple
 
 from anyshard.scan import sources
-from anyshard.scan.catalog import LIBRARIES, Symbol, may_matter, symbol_at
+from anyshard.scan.catalog import LIBRARIES, OURS_GLOBAL, OURS_LOCAL, Symbol, may_matter, symbol_at
 from anyshard.scan.nesting import MAX_NESTING
 from anyshard.scan.outline import Alias, Binding, FileOutline, Import, Mention, Scope
 from anyshard.scan.sources import Source
-from anyshard.scan.syntax import Chain
+from anyshard.scan.sums import may_have_sums
+from anyshard.scan.syntax import Chain, word_in
 
 _BACKEND_MODULE = re.compile(r"fairscale\b|torch\.distributed\.(fsdp|_composable)\b")
 #: How many bindings may be tried for the names of a file: this many, and some more for each of its characters.
 _FREE_STEPS, _STEPS_PER_CHARACTER = 100_000, 2
+#: What may give a model local parameters from afar, through a config.
+_LOCAL_CONFIG = re.compile(r"""\bparameters["']?\]?\s*[=:]\s*["']local["']|ShardConfig\.from_(fairscale|fsdp1|args)""")
 _HINTS_OF_A_TRAP = ("clip_grad_norm", "GradScaler", "state_dict", "save_pretrained")
 
 
@@ -71,6 +74,9 @@ class Codebase:
         self._wrapping: dict[tuple[Source, str], set[str]] = {}
         #: The backends of the sharding code that calls a top-level function or class.
         self._called_from: dict[tuple[Source, str], set[str]] = {}
+        self._has_local_config = any(_LOCAL_CONFIG.search(source.text) for source in self.sources)
+        #: Whether anything shards, and all that does gives global parameters.
+        self.is_all_global = False
         wanted = {source for source in self.sources if may_matter(source.text) or not root.is_dir()}
         while wanted:
             self.outlines.update({each: FileOutline(module) for each in wanted if (module := each.parse())})
@@ -98,7 +104,7 @@ class Codebase:
     def wraps(self, source: Source, mention: Mention) -> set[str]:
         """The backends, if this calls a wrapper, or a function of the code base that does."""
         targets = self.targets(source, mention) if mention.call else []
-        direct = {symbol.shards for symbol in _symbols(targets) if symbol.shards and not symbol.member}
+        direct = self._shard_with(mention, (symbol for symbol in _symbols(targets) if not symbol.member))
         return direct.union(*(self._wrapping.get((each.source, each.path), ()) for each in targets if each.source))
 
     def locate(self, importer: Source, path: str) -> tuple[Source, Chain] | None:
@@ -106,6 +112,25 @@ class Codebase:
         if (importer, path) not in self._located:
             self._located[importer, path] = next(self._candidates(importer, path), None)
         return self._located[importer, path]
+
+    def _shard_with(self, mention: Mention, symbols: Iterable[Symbol]) -> set[str]:
+        backends = set()
+        for symbol in symbols:
+            if symbol.shards:
+                backends.add(self._our_kind(mention, symbol) if symbol.backend == "anyshard" else symbol.shards)
+        return backends
+
+    def _our_kind(self, mention: Mention, symbol: Symbol) -> str:
+        """Where it cannot be told, it counts as local."""
+        arguments = mention.call.args if mention.call else ()
+        keywords = {each.keyword.value: each.value for each in arguments if each.keyword}
+        if "parameters" in keywords:
+            return OURS_GLOBAL if word_in(keywords["parameters"]) == "global" else OURS_LOCAL
+        has_config = "config" in keywords or len(arguments) - len(keywords) > 1 or any(each.star for each in arguments)
+        shows_all_options = mention.call and mention.chain[-1] == symbol.name and not has_config
+        if symbol.shards == OURS_LOCAL or (self._has_local_config and not shows_all_options):
+            return OURS_LOCAL
+        return OURS_GLOBAL
 
     def _search(self, source: Source, start: Callable[[_Search], Iterator[Referent]]) -> list[Referent]:
         """Past a limit the file counts as skipped, and its names stand for nothing."""
@@ -186,9 +211,15 @@ class Codebase:
                 wrapping[source, mention.place.owner] |= backends
         self._wrapping = dict(wrapping)
         for source, mention in mentions:
-            named = {symbol.shards for symbol in self.symbols(source, mention) if symbol.shards}
+            named = self._shard_with(mention, self.symbols(source, mention))
             if backends := named | self.wraps(source, mention):
                 self._sharding.setdefault(source, set()).update(backends)
+        for source, outline in self.outlines.items():
+            if any(
+                word_in(each.values["type"]) == "MMShardedModel" for each in outline.keywords if "type" in each.values
+            ):
+                self._sharding.setdefault(source, set()).add(OURS_GLOBAL)
+        self.is_all_global = set().union(*self._sharding.values()) == {OURS_GLOBAL}
         for source, mention in mentions:
             for target in self.targets(source, mention) if mention.call and source in self._sharding else ():
                 if target.source and not target.is_subclass:  # a subclass may override what its base does
@@ -223,8 +254,11 @@ class Codebase:
     def _helpers(self) -> Iterator[Source]:
         """The files with functions that sharding code calls, and the packages that pass those on."""
         for source, _ in self._called_from:
-            if source.path.stem == "__init__" or any(hint in source.text for hint in _HINTS_OF_A_TRAP):
+            has_hint = any(hint in source.text for hint in _HINTS_OF_A_TRAP)
+            if source.path.stem == "__init__" or has_hint or may_have_sums(source.text):
                 yield source
+        if self.is_all_global:  # then a sum is wrong wherever it is
+            yield from (source for source in self.sources if self._is_unread(source) and may_have_sums(source.text))
 
 
 def _symbols(targets: Iterable[Referent]) -> list[Symbol]:

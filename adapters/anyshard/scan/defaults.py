@@ -19,7 +19,7 @@ class Default(NamedTuple):
 
 _WRAPS = ("FullyShardedDataParallel", "enable_wrap", "wrap", "auto_wrap", "")
 _LOW_REDUCTION = "gradients are reduced in the low precision"
-_OUR_REDUCTION = "anyshard.shard reduces in fp32 unless reduce_dtype is given"
+_OUR_REDUCTION = "ShardedModel reduces in fp32 unless reduce_dtype is given"
 
 _fairscale = functools.partial(Default, "fairscale", _WRAPS, "mixed_precision")
 _fsdp1 = functools.partial(Default, "fsdp1", ("MixedPrecision",), "param_dtype")
@@ -29,12 +29,12 @@ DEFAULTS = [
     _fairscale(
         left_out="compute_dtype",
         effect="mixed_precision means fp16, where torch's backends take a dtype",
-        ours='the drop-in keeps that; with anyshard.shard it is param_dtype="fp16"',
+        ours='the drop-in keeps that; with ShardedModel it is param_dtype="fp16"',
     ),
     _fairscale(
         left_out="buffer_dtype",
         effect="buffers are cast to the low precision, which torch's backends do not do",
-        ours="the drop-in keeps that, except for batch norms; anyshard.shard needs buffer_dtype",
+        ours="the drop-in keeps that, except for batch norms; ShardedModel needs buffer_dtype",
     ),
     _fairscale(left_out="fp32_reduce_scatter", effect=_LOW_REDUCTION, ours=f"the drop-in keeps that; {_OUR_REDUCTION}"),
     _fsdp1(left_out="reduce_dtype", effect=_LOW_REDUCTION, ours=_OUR_REDUCTION),

@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator
 import libcst as cst
 
 from anyshard.scan import removed
-from anyshard.scan.catalog import REFUSED_ARGUMENTS, REFUSED_MEMBERS, TITLES
+from anyshard.scan.catalog import OURS_GLOBAL, OURS_LOCAL, REFUSED_ARGUMENTS, REFUSED_MEMBERS, TITLES
 from anyshard.scan.codebase import Codebase
 from anyshard.scan.defaults import DEFAULTS
 from anyshard.scan.findings import Finding
 from anyshard.scan.outline import Keywords, Mention
 from anyshard.scan.sources import Source
-from anyshard.scan.syntax import Ranks, code_of, is_off, word_in
+from anyshard.scan.sums import find_sums, may_have_sums
+from anyshard.scan.syntax import Ranks, code_of, is_off
 
 _FLAT = {"fairscale", "fsdp1"}
 _PLAIN_CLIPPER = re.compile(r"torch\.nn\.utils(\.clip_grad)?\.clip_grad_norm_?")
@@ -33,7 +34,7 @@ _SAVE = "model.save(path, optimizer=optimizer) on every rank"
 def find_traps(codebase: Codebase) -> Iterator[Finding]:
     for source in codebase.outlines:
         file = _File(codebase, source)
-        for check in (file.removed_names, file.local_state, file.refused_members):
+        for check in (file.removed_names, file.local_state, file.refused_members, file.summed_norms):
             yield from check()
         for keywords in file.outline.keywords:
             yield from (*file.defaults(keywords), *file.refused_arguments(keywords))
@@ -61,7 +62,6 @@ class _File:
         )
         self._may_be_unflattened = any(map(is_off, self._values_of("flatten_parameters")))
         self._may_keep_names = not all(map(is_off, self._values_of("use_orig_params")))
-        self._has_global_parameters = any(word_in(each) == "global" for each in self._values_of("parameters"))
         clippers = (each for each in self.calls if each.chain[-1] == "clip_grad_norm_")
         self._with_other_clipper = {each.place.scope for each in clippers if not self._is(each, _PLAIN_CLIPPER)}
         self._called_by_others = collections.Counter(
@@ -71,7 +71,7 @@ class _File:
         self._saved_by_first = {(each.place.scope, each.chain) for each in saved if each.place.ranks is Ranks.FIRST}
 
     def _report(self, node: cst.CSTNode, kind: str, backends: Iterable[str], what: str, fix: str) -> Iterator[Finding]:
-        for backend in backends:
+        for backend in {OURS_GLOBAL if each == OURS_LOCAL else each for each in backends}:  # both are shown as ours
             yield Finding(str(self._source.path), self.outline.line_of(node), kind, backend, what, fix)
 
     def _is(self, mention: Mention, pattern: re.Pattern[str]) -> bool:
@@ -113,8 +113,8 @@ class _File:
 
     def rank_zero_save(self, mention: Mention, backends: set[str]) -> Iterator[Finding]:
         *owners, method = mention.chain
-        if method == "state_dict" and self._has_global_parameters:
-            backends = backends - {"anyshard"}  # one rank may read global parameters alone
+        if method == "state_dict":
+            backends = backends - {OURS_GLOBAL}  # one rank may read global parameters alone
         owner = owners[-1] if owners else ""
         is_optimizer = bool(_OPTIMIZER.fullmatch(owner))
         is_wrapped = bool(owners) and tuple(owners) in self._wraps
@@ -149,6 +149,21 @@ class _File:
         place = mention.place
         is_direct = place.innermost in (None, "dict", "state_dict_type")
         return is_direct and (place.scope, place.target) in self._saved_by_first
+
+    def summed_norms(self) -> Iterator[Finding]:
+        what = (
+            "this adds up a norm or size over the ranks, and with global parameters each rank has the whole one already"
+        )
+        fix = 'drop the sum, or pass parameters="local" where the model is sharded'
+        owners = {each.call: each.place.owner for each in self.calls}
+        may_apply = self._codebase.is_all_global or any(self._is_global(owner) for owner in set(owners.values()))
+        if may_apply and may_have_sums(self._source.text):
+            for call in find_sums(self.outline.module):
+                if self._codebase.is_all_global or self._is_global(owners.get(call, "")):
+                    yield from self._report(call, "summed-norm", [OURS_GLOBAL], what, fix)
+
+    def _is_global(self, owner: str) -> bool:
+        return self._codebase.backends(self._source, owner) == {OURS_GLOBAL}
 
     def removed_names(self) -> Iterator[Finding]:
         paths: list[tuple[cst.CSTNode, str]] = [(each.node, each.path) for each in self.outline.imports]
