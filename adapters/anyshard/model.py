@@ -21,6 +21,7 @@ from anyshard.config import ShardConfig
 from anyshard.dropin.interop import pretrained
 from anyshard.dropin.interop.guards import guard_other_libraries
 from anyshard.errors import ShardingError
+from anyshard.front import Front
 from anyshard.plan.layout import Plan
 from anyshard.runtime.forward import Runtime
 from anyshard.runtime.install import Installed
@@ -39,7 +40,7 @@ _OPTIONS = vars(ShardConfig())
 _UNSET: Any = ...  # then `config` decides, or the default
 
 
-class ShardedModel(nn.Module):
+class ShardedModel(Front):
     """Shards `module` in place, and behaves like it. Build it on every rank.
 
     Any other method of the module runs with the weights gathered, and any other attribute passes through.
@@ -149,10 +150,9 @@ class ShardedModel(nn.Module):
             Readers(sharded).start()
         runtime = Runtime(sharded)
         installed = Installed(runtime, functools.partial(recompute.transform, sharded.config))
-        vars(self).update({name: vars(module)[name] for name in copies.SHARED})
         vars(self).update(_sharded=sharded, _runtime=runtime, _installed=installed, _state_dicts=state_dicts)
         sharded.front = self
-        del vars(self)["training"]  # the module's flag serves
+        self._stand_in_front_of(module)
         if type(self).forward is ShardedModel.forward:  # trainers choose their batches' fields by its signature
             vars(self)["forward"] = installed.call_root
 
@@ -311,10 +311,6 @@ class ShardedModel(nn.Module):
             self.module.apply(fn)
         return self
 
-    def train(self, mode: bool = True) -> ShardedModel:
-        self.module.train(mode)
-        return self
-
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """As `torch.compile(model)`, in place. Each unit is compiled alone."""
         if not hasattr(nn.Module, "compile"):
@@ -333,9 +329,6 @@ class ShardedModel(nn.Module):
                 )
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.module._load_from_state_dict(*args, **kwargs)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy, or a pickle, has a plain module in place of the runtime. Local parameters refuse."""
         return copies.ModelCopy, (self.module,)
@@ -344,9 +337,7 @@ class ShardedModel(nn.Module):
         return f"{type(self.module).__name__} on {self.backend}"
 
     def __getattr__(self, name: str) -> Any:
-        if "_sharded" not in vars(self) or name.startswith("__"):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        value = getattr(self.module, name)
+        value = super().__getattr__(name)
         if name == "save_pretrained":  # run on every rank, it would write the same files at once
             return functools.partial(pretrained.save_pretrained, self._sharded)
         if name in pretrained.MERGING and hasattr(self.module, "peft_config"):
@@ -354,17 +345,8 @@ class ShardedModel(nn.Module):
         is_method = inspect.ismethod(value) and isinstance(value.__self__, nn.Module)
         return self._installed.method(name, value) if is_method else value
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_sharded" not in vars(self) or name in vars(self) or hasattr(type(self), name):
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self.module, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        if name in vars(self):
-            object.__delattr__(self, name)
-        else:
-            delattr(self.module, name)
+    def _belongs_behind(self, name: str, value: object) -> bool:
+        return name not in vars(self) and not hasattr(type(self), name)
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ _KEEPS_KIND = {
 _ADDS_TO_RECEIVER = {"append", "extend", "add_", "copy_", "fill_"}
 
 
-class _Kind(enum.IntEnum):
+class _ValueKind(enum.IntEnum):
     """Of a value. Of several operands, the highest decides."""
 
     OTHER = 0
@@ -58,7 +58,7 @@ class _Body:
 
     def __init__(self, measuring_functions: set[str]) -> None:
         self._measuring_functions = measuring_functions
-        self._kinds: dict[Chain, _Kind] = {}
+        self._kinds: dict[Chain, _ValueKind] = {}
         #: Each with the variables that then hold its result.
         self._sums: dict[cst.Call, set[Chain]] = {}
         self._inner: list[_Body] = []
@@ -85,7 +85,7 @@ class _Body:
         elif isinstance(node, (cst.AnnAssign, cst.AugAssign, cst.NamedExpr)) and node.value is not None:
             self._assign(node.target, self._kind_of(node.value), overwrites=False)
         elif isinstance(node, cst.Return) and node.value is not None:
-            self._returns_measure |= self._kind_of(node.value) is _Kind.MEASURE
+            self._returns_measure |= self._kind_of(node.value) is _ValueKind.MEASURE
         elif isinstance(node, cst.Call):
             self._read_call(node)
         self._note_average(node)
@@ -102,8 +102,8 @@ class _Body:
         if isinstance(call.func, cst.Attribute) and call.func.attr.value in _ADDS_TO_RECEIVER:
             self._assign(call.func.value, self._highest(arguments), overwrites=False)
         elif isinstance(call.func, cst.Attribute) and call.func.attr.value == "backward":
-            self._assign(call.func.value, _Kind.OTHER, overwrites=True)  # a loss, perhaps with a penalty on norms
-        elif _is_sum_over_ranks(call) and self._highest(arguments) is _Kind.MEASURE:
+            self._assign(call.func.value, _ValueKind.OTHER, overwrites=True)  # a loss, perhaps with a penalty on norms
+        elif _is_sum_over_ranks(call) and self._highest(arguments) is _ValueKind.MEASURE:
             self._sums[call] = {chain_of(each) for each in arguments}
 
     def _note_average(self, node: cst.CSTNode) -> None:
@@ -123,19 +123,19 @@ class _Body:
                 if call is dividend or chain in variables or chain[:-1] in variables:
                     del self._sums[call]
 
-    def _assign(self, target: cst.BaseExpression, kind: _Kind, overwrites: bool) -> None:
+    def _assign(self, target: cst.BaseExpression, kind: _ValueKind, overwrites: bool) -> None:
         if isinstance(target, (cst.Tuple, cst.List)):
             for each in target.elements:
                 self._assign(each.value, kind, overwrites)
         elif isinstance(target, cst.Subscript):
             self._assign(target.value, kind, overwrites=False)
         elif (chain := chain_of(target))[0] and not _LOSS.search(chain[-1]):
-            self._kinds[chain] = kind if overwrites else max(kind, self._kinds.get(chain, _Kind.OTHER))
+            self._kinds[chain] = kind if overwrites else max(kind, self._kinds.get(chain, _ValueKind.OTHER))
 
-    def _highest(self, nodes: Iterable[cst.CSTNode]) -> _Kind:
-        return max(map(self._kind_of, nodes), default=_Kind.OTHER)
+    def _highest(self, nodes: Iterable[cst.CSTNode]) -> _ValueKind:
+        return max(map(self._kind_of, nodes), default=_ValueKind.OTHER)
 
-    def _kind_of(self, node: cst.CSTNode) -> _Kind:
+    def _kind_of(self, node: cst.CSTNode) -> _ValueKind:
         if isinstance(node, (cst.Name, cst.Attribute)):
             return self._kind_of_name(node)
         if isinstance(node, cst.Call):
@@ -143,7 +143,7 @@ class _Body:
         if isinstance(node, cst.Subscript):
             index = node.slice[0].slice
             is_group = isinstance(index, cst.Index) and word_in(index.value) == "params"
-            return _Kind.WEIGHTS if is_group else self._kind_of(node.value)
+            return _ValueKind.WEIGHTS if is_group else self._kind_of(node.value)
         if isinstance(node, (cst.ListComp, cst.GeneratorExp)):
             loop: cst.CompFor | None = node.for_in
             while loop is not None:
@@ -156,39 +156,39 @@ class _Body:
             return self._highest((node.body, node.orelse))
         if isinstance(node, cst.BinaryOperation) and not isinstance(node.operator, cst.MatrixMultiply):
             return self._kind_of_arithmetic(node)
-        return _Kind.OTHER
+        return _ValueKind.OTHER
 
-    def _kind_of_arithmetic(self, node: cst.BinaryOperation) -> _Kind:
+    def _kind_of_arithmetic(self, node: cst.BinaryOperation) -> _ValueKind:
         left, right = self._kind_of(node.left), self._kind_of(node.right)
-        if _Kind.WEIGHTS not in (left, right):
+        if _ValueKind.WEIGHTS not in (left, right):
             return max(left, right)
         # A square is on its way to a norm. Any other product may as well be an activation.
-        return _Kind.WEIGHTS if left is right or isinstance(node.operator, cst.Power) else _Kind.OTHER
+        return _ValueKind.WEIGHTS if left is right or isinstance(node.operator, cst.Power) else _ValueKind.OTHER
 
-    def _kind_of_name(self, node: cst.Name | cst.Attribute) -> _Kind:
+    def _kind_of_name(self, node: cst.Name | cst.Attribute) -> _ValueKind:
         chain = chain_of(node)
-        known = self._kinds.get(chain, _Kind.OTHER)
-        if known is not _Kind.OTHER:
+        known = self._kinds.get(chain, _ValueKind.OTHER)
+        if known is not _ValueKind.OTHER:
             return known
         if isinstance(node, cst.Attribute) and chain[-1] == "data":
             return self._kind_of(node.value)
         is_layers = isinstance(node, cst.Attribute) and chain[-1] in ("weight", "bias")
-        return _Kind.WEIGHTS if is_layers or _NAME_OF_WEIGHTS.fullmatch(chain[-1]) else _Kind.OTHER
+        return _ValueKind.WEIGHTS if is_layers or _NAME_OF_WEIGHTS.fullmatch(chain[-1]) else _ValueKind.OTHER
 
-    def _kind_of_call(self, call: cst.Call) -> _Kind:
+    def _kind_of_call(self, call: cst.Call) -> _ValueKind:
         name = chain_of(call.func)[-1]
         if name in ("parameters", "named_parameters"):
-            return _Kind.WEIGHTS
+            return _ValueKind.WEIGHTS
         if name in self._measuring_functions or _GIVES_NORM.fullmatch(name):
-            return _Kind.MEASURE
+            return _ValueKind.MEASURE
         if name not in _MEASURES and name not in _KEEPS_KIND:
-            return _Kind.OTHER
+            return _ValueKind.OTHER
         operands = [each.value for each in call.args if not each.keyword]
         if isinstance(call.func, cst.Attribute):
             is_function = chain_of(call.func)[0] in ("torch", "math", "np", "itertools") or name == "new_tensor"
             operands = operands if is_function else [call.func.value]
         kind = self._highest(operands)
-        return _Kind.MEASURE if name in _MEASURES and kind is not _Kind.OTHER else kind
+        return _ValueKind.MEASURE if name in _MEASURES and kind is not _ValueKind.OTHER else kind
 
 
 def _is_sum_over_ranks(call: cst.Call) -> bool:

@@ -1,42 +1,30 @@
-"""A module that stands in front of another, and adds no part to any name."""
+"""The modules that fairscale puts around a user's, which here add no part to any name."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Callable, NoReturn, TypeVar
+from typing import Any, NoReturn
 
-import torch
 from torch import nn
 
 from anyshard.errors import ShardingError
-
-_Self = TypeVar("_Self", bound="Front")
+from anyshard.front import Front
 
 #: Set on the parameters of a wrap with `flatten_parameters`.
 IS_FLAT = "_anyshard_is_flat"
-# Read from the module behind, so that code that walks the tree finds everything at its plain path.
-_SHARED = (
-    *("training", "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"),
-    *("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
-)
 
 
-class Front(nn.Module):
-    _behind: nn.Module
+class FairscaleFront(Front):
+    """It shows in `modules()`, and can be indexed like the container that it wraps."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        for name in _SHARED:
-            vars(self).pop(name, None)
-        vars(self)["_behind"] = module
+        self._stand_in_front_of(module)
 
     @property
     def _plain(self) -> nn.Module:
-        return self._behind._plain if isinstance(self._behind, Front) else self._behind
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._behind(*args, **kwargs)
+        return self._behind._plain if isinstance(self._behind, FairscaleFront) else self._behind
 
     def named_modules(  # type: ignore[override]
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
@@ -49,35 +37,6 @@ class Front(nn.Module):
             yield prefix, self
             yield from self._behind.named_modules(memo, prefix, remove_duplicate)
 
-    def train(self: _Self, mode: bool = True) -> _Self:
-        self._behind.train(mode)
-        return self
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._behind.state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._behind._load_from_state_dict(*args, **kwargs)
-
-    def _apply(self: _Self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> _Self:
-        self._behind._apply(fn)
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        if "_behind" not in vars(self) or name.startswith("__"):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._behind, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_member = isinstance(value, (nn.Parameter, nn.Module)) or name in _SHARED
-        if "_behind" in vars(self) and (is_member or name in self._buffers):
-            setattr(self._behind, name, value)
-        else:
-            object.__setattr__(self, name, value)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-
     def __getitem__(self, key: Any) -> Any:
         return self._plain[key]  # type: ignore[index]
 
@@ -88,7 +47,7 @@ class Front(nn.Module):
         return True
 
 
-class FlattenParamsWrapper(Front):
+class FlattenParamsWrapper(FairscaleFront):
     """What `FullyShardedDataParallel.module` is. As in fairscale, its own `module` is the user's."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -97,7 +56,7 @@ class FlattenParamsWrapper(Front):
     @classmethod
     def _around(cls, module: nn.Module) -> FlattenParamsWrapper:
         front = cls.__new__(cls)
-        Front.__init__(front, module)
+        FairscaleFront.__init__(front, module)
         return front
 
     @property
@@ -126,9 +85,12 @@ def _refuse_flattening(name: str) -> ShardingError:
 @contextlib.contextmanager
 def without_fronts(root: nn.Module) -> Iterator[None]:
     """For the length of the block, `root` is the plain model."""
-    parents = [module for module in root.modules() if not isinstance(module, Front)]
     fronts = [
-        (p._modules, name, child) for p in parents for name, child in p._modules.items() if isinstance(child, Front)
+        (parent._modules, name, child)
+        for parent in root.modules()
+        if not isinstance(parent, FairscaleFront)
+        for name, child in parent._modules.items()
+        if isinstance(child, FairscaleFront)
     ]
     for children, name, front in fronts:
         children[name] = front._plain

@@ -13,7 +13,7 @@ from torch import nn
 
 from anyshard.config import ShardConfig
 from anyshard.dropin.fairscale import local_state, optimizer_state, whole_state
-from anyshard.dropin.fairscale.front import FlattenParamsWrapper, Front, without_fronts
+from anyshard.dropin.fairscale.front import FairscaleFront, FlattenParamsWrapper, without_fronts
 from anyshard.dropin.fairscale.wraps import FairscaleWrap, stays_on_gpu
 from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.dropin.wraps import Wrap
@@ -45,7 +45,7 @@ def unsupported(name: str, repair: str) -> Callable[..., NoReturn]:
 _refuse_backward_hook = unsupported(_BACKWARD_HOOK, "Edit the parameters' .grad after backward.")
 
 
-class FullyShardedDataParallel(Front):
+class FullyShardedDataParallel(FairscaleFront):
     """Takes fairscale's arguments, and by keyword any option of `ShardConfig`, such as `backend`."""
 
     #: While `auto_wrap` runs. Its model is whole already, so only the outermost wraps need to shard.

@@ -12,7 +12,7 @@ from torch import nn
 
 from anyshard.config import ShardConfig
 from anyshard.dropin.fairscale import whole_state
-from anyshard.dropin.fairscale.front import IS_FLAT, Front, without_fronts
+from anyshard.dropin.fairscale.front import IS_FLAT, FairscaleFront, without_fronts
 from anyshard.dropin.sharding import Convert, Parked, Sharding
 from anyshard.dropin.wraps import Wrap, own_parameters
 from anyshard.plan.build import keeps_precision
@@ -29,7 +29,7 @@ class FairscaleWrap(Wrap):
         "offload": "move_params_to_cpu",
     }
 
-    holder: Front
+    holder: FairscaleFront
 
     @property
     def module(self) -> nn.Module:
@@ -76,7 +76,7 @@ class FairscaleWrap(Wrap):
 
 
 def _up_to_fronts(module: nn.Module) -> Iterator[nn.Module]:
-    if not isinstance(module, Front):
+    if not isinstance(module, FairscaleFront):
         yield module
         for child in module.children():
             yield from _up_to_fronts(child)
