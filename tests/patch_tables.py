@@ -14,10 +14,11 @@ def _applies(when):
     return all(((int(major), int(minor)) <= TORCH) == (word == "from") for word, major, minor in bounds)
 
 
-def listed(heading):
-    """The dotted names in that section's table, for this release of torch."""
+def listed(heading, without=None):
+    """The dotted names in that section's table, for this release of torch. Rows that say `without` are left out."""
     section = PAGE.read_text(encoding="utf-8").split(f"\n## {heading}\n")[1].split("\n## ")[0]
     rows = re.findall(r"^\| `(.+?)` \| (.+?) \| (.+?) \| .+ \|$", section, re.MULTILINE)
+    rows = [row for row in rows if without is None or without not in row[2]]
     return {
         f"{owner}.{name}" for owner, names, when in rows if _applies(when) for name in re.findall(r"`(.+?)`", names)
     }
@@ -28,5 +29,6 @@ def assert_table_is_true(heading, made):
     patterns = listed(heading)
     known = patterns | listed("torch, fairscale and Python") | listed("transformers, accelerate and peft")
     unlisted = sorted(name for name in made if not any(fnmatch.fnmatchcase(name, pattern) for pattern in known))
-    unmade = sorted(pattern for pattern in patterns if not fnmatch.filter(made, pattern))
+    expected = listed(heading, without="for a model on a GPU")
+    unmade = sorted(pattern for pattern in expected if not fnmatch.filter(made, pattern))
     assert not unlisted and not unmade, f"patched but not listed: {unlisted}; listed but not patched: {unmade}"

@@ -30,7 +30,7 @@ NO_PATCHES = {
 }
 
 
-def exercise():
+def exercise(folder):
     """Does each thing that the first table names."""
     for backend in SHARDING_BACKENDS:
         train_both(*pair(backend=backend, offload=True), steps=[0])
@@ -45,6 +45,9 @@ def exercise():
     fsdp1.FullyShardedDataParallel(torch.nn.Linear(2, 2))
     if TORCH >= (2, 2):
         importlib.import_module("torch.distributed.checkpoint.state_dict").get_model_state_dict(model)
+    if TORCH >= (2, 8):
+        dcp = importlib.import_module("torch.distributed.checkpoint")
+        dcp.async_save(model.state_dict(), checkpoint_id=folder).result()
     if TORCH >= (2, 4):
         (fsdp2 := importlib.import_module("anyshard.dropin.fsdp2")).install()
         fsdp2.fully_shard(torch.nn.Linear(2, 2))
@@ -56,8 +59,24 @@ def exercise():
 
 
 @pytest.mark.skipif(on_gpu(), reason="most rows are for a model on the CPU")
-def test_the_first_table_is_true():
-    assert_table_is_true("torch, fairscale and Python", run_on_ranks(2, exercise)[0])
+def test_the_first_table_is_true(tmp_path):
+    assert_table_is_true("torch, fairscale and Python", run_on_ranks(2, exercise, tmp_path)[0])
+
+
+def patched_by_a_default_model(backend):
+    for name in "fsdp", "checkpoint", "checkpoint.state_dict":
+        importlib.import_module(f"torch.distributed.{name}")
+    train_both(*pair(backend=backend, parameters="global"), steps=[0])
+    return sorted(patching.MADE)
+
+
+@pytest.mark.skipif(TORCH < (2, 8), reason="older releases have fewer supported ways")
+@pytest.mark.parametrize("name", [*SHARDING_BACKENDS, "ddp"])
+def test_a_default_model_patches_at_most_25_names(name):
+    made = run_on_ranks(2, patched_by_a_default_model, name)[0]
+    made = [each for each in made if not each.endswith((".step", ".zero_grad", "Optimizer.__new__", "Optimizer.__init__"))]  # DELETE THIS LINE with the optimizers' patches  # fmt: skip  # noqa: E501
+    made = [each for each in made if not each.startswith(("transformers.", "accelerate.", "peft."))]
+    assert "torch.Tensor.data" in made and len(made) <= 25, made
 
 
 def changes_to_other_packages(source):

@@ -154,6 +154,24 @@ def passing_weights_round_a_ring(job):
 
 
 @script
+def calling_the_process_group_itself(job):
+    group, weight = dist.group.WORLD, job.module.blocks[0].up.weight
+    summed, sent, received = weight.data * (rank() + 1), weight.data * rank(), torch.zeros_like(weight)
+    group.allreduce([summed]).wait()
+    group.allreduce([weight.data]).get_future().wait()[0].div_(2 * world())
+    gathered = [torch.zeros_like(weight) for _ in range(world())]
+    group.allgather([gathered], [sent]).wait()
+    shared = [weight.data * rank(), weight.data + rank(), weight.data - rank()]
+    dist._broadcast_coalesced(group, shared, 1, 1)  # C++ has several under way at once
+    if device().type == "cpu":
+        receiving = group.recv([received], (rank() - 1) % world(), 0)
+        group.send([sent], (rank() + 1) % world(), 0).wait()
+        receiving.wait()
+    job.train()
+    return summed, gathered, shared, received
+
+
+@script
 def a_copy_under_real_ddp(job):
     student = nn.parallel.DistributedDataParallel(copy.deepcopy(job.module))
     student(tokens(0, rank())).square().mean().backward()

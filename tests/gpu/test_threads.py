@@ -6,9 +6,10 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from anyshard.versions import one_thread
-from parity import WIDTH, Block, Net, assert_same_gradients, backward_both, pair, train_both, vector_loss
+from parity import TORCH, WIDTH, Block, Net, assert_same_gradients, backward_both, pair, train_both, vector_loss
 from ranks import device, on_ranks, rank
 
 pytestmark = pytest.mark.gpu
@@ -87,6 +88,44 @@ def test_backward_may_start_on_any_thread(sharding_backend):
     thread.start()
     thread.join()
     assert_same_gradients(model, plain)
+
+
+def plain_backward_is_on_this_thread():
+    threads, x = [], torch.ones(1, device=device(), requires_grad=True)
+    x.register_hook(lambda _: threads.append(threading.get_ident()))
+    x.square().sum().backward()
+    return threads == [threading.get_ident()]
+
+
+@pytest.mark.skipif(TORCH < (2, 0), reason="torch 1.13 uses the GPU's thread either way")
+@on_ranks(2)
+def test_other_passes_stay_on_one_thread_only_while_a_backward_is_awaited(sharding_backend):
+    assert not plain_backward_is_on_this_thread()
+    model, _ = pair(Towers, backend=sharding_backend, units=[Block], parameters="global")
+    with torch.no_grad():
+        vector_loss(model, 0, rank())
+    assert not plain_backward_is_on_this_thread()
+    first, second = vector_loss(model, 0, rank()), vector_loss(model, 1, rank())
+    for loss, retains in (first, False), (second, True), (second, False):
+        assert plain_backward_is_on_this_thread()
+        loss.backward(retain_graph=retains)
+    assert not plain_backward_is_on_this_thread()
+    dropped = vector_loss(model, 2, rank()), sum(p.square().sum() for p in model.parameters())
+    assert plain_backward_is_on_this_thread()
+    del dropped
+    assert not plain_backward_is_on_this_thread()
+
+
+@on_ranks(2)
+def test_timing_does_not_reorder_towers_in_reentrant_checkpoints(sharding_backend):
+    def loss(model, step, index):
+        x = torch.full((2, WIDTH), step + index + 1.0, device=device(), requires_grad=True)
+        left, right = (checkpoint(tower, x, use_reentrant=True) for tower in (model.left, model.right))
+        return left.square().mean() + by_way_of_the_cpu(right.square().mean())
+
+    model, plain = pair(Towers, backend=sharding_backend, units=[Block], timeout=20)
+    Slow.seconds = 0.3 * rank()
+    train_both(model, plain, loss, range(2))
 
 
 @on_ranks(1)

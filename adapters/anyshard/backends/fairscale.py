@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
 from anyshard.backends.wrapping import FlatModule, WrapperHolder, give_gradient
-from anyshard.versions import cpu, groups, packing
+from anyshard.versions import cpu, gloo, groups, packing
 from anyshard.versions.autograd import storage_of
 from anyshard.versions.release import private
 
@@ -37,6 +38,23 @@ class _CastingReducer:
 
     def reduce_scatter_async(self, chunks: list[torch.Tensor], **arguments: Any) -> None:
         self._reducer.reduce_scatter_async([chunk.to(self._dtype) for chunk in chunks], **arguments)
+
+
+class _CpuReducer:
+    """In place of fairscale's own, whose collectives gloo lacks. It has no buckets, so nothing is left to flush."""
+
+    def reduce_scatter_async(
+        self, chunks: list[torch.Tensor], group: Any, callback_fn: Callable[[torch.Tensor], None]
+    ) -> None:
+        reduced = torch.empty_like(chunks[0])
+        gloo.reduce_scatter_list(reduced, chunks, group=group)
+        callback_fn(reduced)
+
+    def flush(self) -> None:
+        pass
+
+    def teardown(self) -> None:
+        pass
 
 
 class _FairscaleHolder(WrapperHolder):
@@ -74,7 +92,9 @@ class _FairscaleHolder(WrapperHolder):
             wrapper.mixed_precision, wrapper.fp32_reduce_scatter = True, spec.reduce_dtype == stored
             self._flat._fp16_shard = torch.zeros_like(self._flat, device=flat.device, dtype=spec.compute_dtype)  # type: ignore[attr-defined]
             storage_of(self._flat._fp16_shard).resize_(0)  # type: ignore[attr-defined]
-        self._reducer = wrapper._reducer = _CastingReducer(private(wrapper, "_reducer"), spec.reduce_dtype)
+        reducer = private(wrapper, "_reducer") if self._on_gpu else _CpuReducer()
+        self._reducer = wrapper._reducer = _CastingReducer(reducer, spec.reduce_dtype)
+        self._without_copies = packing.for_fairscale() if self._on_gpu else contextlib.nullcontext()
         self.shard = private(self._flat, "_fp32_shard")
         self._freer = wrapper, "_free_full_params"
         self._in_backward = private(_real("TrainingState"), "BACKWARD_PRE")
@@ -97,7 +117,7 @@ class _FairscaleHolder(WrapperHolder):
         give_gradient(self._flat, gradients.pop())
         self._use_current_stream()
         self.wrapper.training_state = self._in_backward
-        with self._on_gather_stream(), packing.for_fairscale():
+        with self._on_gather_stream(), self._without_copies:
             self.wrapper._post_backward_hook(self._flat)
         self._reducer.flush()
         self._reducer.teardown()

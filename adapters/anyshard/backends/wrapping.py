@@ -11,6 +11,7 @@ from torch import nn
 
 from anyshard.backends.protocol import Holder, HolderSpec
 from anyshard.ranks.topology import Team
+from anyshard.versions.one_thread import AwaitedBackward
 from anyshard.versions.release import private
 
 
@@ -20,10 +21,12 @@ class _Supply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, flat: torch.Tensor, gradients: list[torch.Tensor]) -> torch.Tensor:
         ctx.gradients = gradients
+        ctx.awaited = AwaitedBackward()  # the wrapper's hooks must run on our thread, with our streams
         return flat.new_zeros(())
 
     @staticmethod
     def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor, None]:
+        ctx.awaited.arrive()
         # Popped, so that autograd holds the only reference and takes the tensor without a copy.
         return ctx.gradients.pop(), None
 

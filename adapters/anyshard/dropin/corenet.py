@@ -13,7 +13,7 @@ from torch.distributed.fsdp import BackwardPrefetch, ShardingStrategy
 
 from anyshard.checkpoint.live import by_key, named_state_dict
 from anyshard.config import ShardConfig
-from anyshard.dropin.interop.torch_api.fsdp1 import form_for
+from anyshard.dropin.interop.torch_api.fsdp1 import form_for, patch_optimizer_methods
 from anyshard.dropin.interop.torch_api.optimizers import by_index, groups_in
 from anyshard.dropin.pytorch.fully_sharded import fsdp1_attributes
 from anyshard.errors import ShardingError
@@ -55,6 +55,7 @@ class FullyShardedDataParallelWrapper(ShardedModel, _Unbuilt):  # type: ignore[m
 
     def __init__(self, opts: argparse.Namespace, model: nn.Module, **options: Any) -> None:
         super().__init__(model, ShardConfig.from_args(opts, **options))
+        patch_optimizer_methods()
         config, topology = self._sharded.config, self._sharded.topology
         arguments = {
             "sharding_strategy": ShardingStrategy[STRATEGY_NAMES[self.plan.strategy]],

@@ -28,9 +28,10 @@ from anyshard.versions.autograd import (
     backward_fills_every_leaf,
     before_node,
     is_backward_running,
+    may_be_in_custom_function,
     outside_autograd,
 )
-from anyshard.versions.one_thread import is_accumulating
+from anyshard.versions.one_thread import AwaitedBackward, is_accumulating
 from anyshard.versions.subclasses import as_plain_tensors, read_grad, write_grad
 
 # Uses handles on behalf of the graph that `create_graph=True` builds, which has none of our hooks.
@@ -62,6 +63,7 @@ class Backward:
         self.passes = 0
         #: The first call since the last pass whose graph has each handle.
         self.awaited: dict[Handle, int] = {}
+        self._unseen_backward: AwaitedBackward | None = None
         self._active: list[Call] = []
         self._pinned: set[Handle] = set()
         self._pins_are_spent = False
@@ -85,7 +87,23 @@ class Backward:
 
     def link(self, call: Call, node: Any, is_inner: bool) -> None:
         call.is_in_graph = True
-        before_node(node, lambda gradients: self._begin(call, is_inner))
+        awaited = AwaitedBackward()
+
+        def begin(gradients: object) -> None:
+            awaited.arrive()
+            self._begin(call, is_inner)
+
+        before_node(node, begin)
+
+    def expect_unseen_backward(self) -> None:
+        """After an outermost call whose results have none of our hooks.
+
+        Backward may still come: a reentrant checkpoint runs the call again, or a loss has left by a side effect. We
+        cannot tell when that is over, so it is awaited for as long as the model lives.
+        """
+        trains = torch.is_grad_enabled() and any(handle.is_trainable for handle in self._handles)
+        if trains or may_be_in_custom_function():
+            self._unseen_backward = AwaitedBackward()
 
     def link_input(self, call: Call, node: Any) -> None:
         """No earlier call will end the first one, and an embedding before it may need much memory."""

@@ -125,6 +125,7 @@ class Runtime(Scheduler):
             for param in (param for handle in call.handles for param in handle.params):
                 retire(param.unsharded)
         if not call.is_in_graph:
+            self.backward.expect_unseen_backward()
             self.reshard_idle(keeping_awaited=True)
         return result
 

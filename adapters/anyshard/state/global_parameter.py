@@ -15,8 +15,8 @@ from torch.utils.hooks import RemovableHandle
 from anyshard.state.param import PARAM, ShardedParam, param_of
 from anyshard.state.sharded import ShardedState
 from anyshard.state.unsharded import UnshardedParameter
-from anyshard.tensors import dispatch, protocols, whole
-from anyshard.tensors.bypasses import patch_bypasses
+from anyshard.tensors import protocols, whole
+from anyshard.tensors.bypasses import patch_bypasses, patch_for_missing_dispatch
 from anyshard.tensors.expressions import ABSENT, Step, filled
 from anyshard.tensors.storage import GlobalStorage, Split
 from anyshard.tensors.synchronizer import synchronizer_of
@@ -24,12 +24,10 @@ from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, GlobalView, make
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.optim import allow_foreach
 from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad, try_swapping, write_data, write_grad
-from anyshard.versions.transforms import outside_compiler
 
 #: Where a `GlobalWeight` keeps each kind of hook, and where torch does.
 HOOKS = (("hooks", "_backward_hooks"), ("later_hooks", "_post_accumulate_grad_hooks"))
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad
-GlobalTensor.dispatch = staticmethod(outside_compiler(dispatch.dispatch))  # type: ignore[assignment]
 
 
 class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
@@ -304,6 +302,7 @@ def _convert(sharded: ShardedState, param: ShardedParam) -> None:
     with as_plain_tensors():
         if not try_swapping(parameter, hollow := make(view)):
             write_data(parameter, hollow)
+            patch_for_missing_dispatch()
     vars(parameter).update({PARAM: param, VIEW: view})
     parameter.__class__ = GlobalParameter
     parameter.requires_grad = param.local.requires_grad

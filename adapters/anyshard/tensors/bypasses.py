@@ -1,4 +1,4 @@
-"""The ways into torch that do not ask `__torch_function__`, and would find a global tensor's missing memory."""
+"""The ways into torch that do not ask a tensor's class, and would find a global tensor's missing memory."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from anyshard.patching import Patches
+from anyshard.patching import Function, Patches
 from anyshard.tensors import protocols, whole
-from anyshard.tensors.dispatch import refuse_transform
-from anyshard.tensors.tensor import GlobalTensor, tensors_in
+from anyshard.tensors.operators import refuse_transform
+from anyshard.tensors.tensor import GlobalTensor, global_tensors_in
+from anyshard.versions import works
 from anyshard.versions.optim import allow_foreach
-from anyshard.versions.subclasses import as_builtin, can_swap, read_data, write_data
+from anyshard.versions.subclasses import as_builtin, read_data, write_data
 
 _COLLECTIVES = (
     *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "allgather", "_allgather_base", "gather", "scatter"),
@@ -23,25 +24,36 @@ _COLLECTIVES = (
 )
 
 
-class _Attribute(property):
-    __name__ = "data"  # as the descriptor has that it replaces
+@functools.cache
+def patch_bypasses() -> None:
+    Patches().set(torch.Tensor, "data", _DataAttribute(read_data, _set_data))
+    allow_foreach(GlobalTensor, also_in_clipping=True)
+    if not works.CAN_BOX:
+        _patch_collectives()
 
 
-def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    write_data(tensor, whole.shared_copy(value, on_device=True) if isinstance(value, GlobalTensor) else value)
+@functools.cache
+def patch_for_missing_dispatch() -> None:
+    """For a parameter object that could not be given `__torch_dispatch__`, as none can before torch 2.2."""
+    patches = Patches()
+    _patch_collectives()
+    patches.set(torch, "tensor", as_builtin(functools.partial(_tensor, torch.tensor), "aten::tensor"))
+    transforms = sys.modules.get("torch._functorch.eager_transforms")
+    if transforms is not None:
+        patches.set(transforms, "_wrap_for_grad", functools.partial(_wrap_for_grad, transforms._wrap_for_grad))
 
 
-def _collective(name: str, stock: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-    ours = [tensor for tensor in tensors_in(args, kwargs) if isinstance(tensor, GlobalTensor)]
-    if not ours:
-        return stock(group, *args, **kwargs)
-    with torch.no_grad():
-        return whole.run(functools.partial(stock, group), name, args, kwargs, ours)
+@functools.cache
+def _patch_collectives() -> None:
+    patches = Patches()
+    for name in _COLLECTIVES:
+        if hasattr(dist.ProcessGroup, name):
+            patches.wrap(dist.ProcessGroup, name, functools.partial(_collective, name))
 
 
 def make_copies_plain(root: nn.Module) -> None:
-    """For a wrapper that needs plain parameters, in a module whose own come from those of a sharded model."""
-    plain: dict[Any, nn.Parameter] = {}
+    """For a wrapper that needs plain parameters, in a module whose own are copies of a sharded model's."""
+    plain: dict[torch.Tensor, nn.Parameter] = {}
     for module in root.modules():
         for name, parameter in list(dict.items(module._parameters)):
             if isinstance(parameter, GlobalTensor) and parameter._anyshard_view.weight is None:
@@ -50,26 +62,31 @@ def make_copies_plain(root: nn.Module) -> None:
                 setattr(module, name, plain[parameter])
 
 
-def _tensor(stock: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-    """Where the parameter object could not be given `__torch_dispatch__`."""
-    return stock(whole.value_of(data, "torch.tensor()") if isinstance(data, GlobalTensor) else data, *args, **kwargs)
+class _DataAttribute(property):
+    __name__ = "data"  # as the descriptor has that it replaces
 
 
-def _refusing(stock: Any, tensor: torch.Tensor, level: int) -> Any:
+def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    if isinstance(value, GlobalTensor):
+        value = whole.shared_copy(value, on_device=True)
+    write_data(tensor, value)
+
+
+def _collective(name: str, stock: Function, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+    ours = global_tensors_in(args, kwargs)
+    if not ours:
+        return stock(group, *args, **kwargs)
+    with torch.no_grad():
+        return whole.run(functools.partial(stock, group), name, args, kwargs, written=ours)
+
+
+def _tensor(stock: Function, data: object, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(data, GlobalTensor):
+        data = whole.value_of(data, "torch.tensor()")
+    return stock(data, *args, **kwargs)
+
+
+def _wrap_for_grad(stock: Function, tensor: torch.Tensor, level: int) -> Any:
     if isinstance(tensor, GlobalTensor):
         raise refuse_transform(tensor)
     return stock(tensor, level)
-
-
-@functools.cache
-def patch_bypasses() -> None:
-    patches = Patches()
-    patches.set(torch.Tensor, "data", _Attribute(read_data, _set_data))
-    for name in _COLLECTIVES:
-        if hasattr(dist.ProcessGroup, name):
-            patches.wrap(dist.ProcessGroup, name, functools.partial(_collective, name))
-    if transforms := sys.modules.get("torch._functorch.eager_transforms"):
-        patches.set(transforms, "_wrap_for_grad", functools.partial(_refusing, transforms._wrap_for_grad))
-    if not can_swap():
-        patches.set(torch, "tensor", as_builtin(functools.partial(_tensor, torch.tensor), "aten::tensor"))
-    allow_foreach(GlobalTensor, also_in_clipping=True)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Callable
 
 import torch
 
+from anyshard.patching import Function
 from anyshard.tensors import expressions, whole
 from anyshard.tensors.expressions import Expression, Literal, Step
 from anyshard.tensors.storage import GlobalStorage
-from anyshard.tensors.tensor import Cell, GlobalTensor, GlobalView, make, storage_behind
+from anyshard.tensors.tensor import Args, Cell, GlobalTensor, GlobalView, Kwargs, make, storage_behind
 from anyshard.versions.autograd import outside_autograd
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor"
 #: Each also in place, with an underscore after it.
-NAMES = frozenset(
+_NAMES = frozenset(
     """abs absolute acos add addcdiv addcmul asin atan atan2 bitwise_and bitwise_not bitwise_or bitwise_xor ceil
     clamp clamp_max clamp_min clip copysign cos cosh div divide eq erf exp exp2 expm1 floor floor_divide fmax
     fmin fmod frac ge gt hypot isclose isfinite isinf isnan le lerp log log10 log1p log2 logical_and logical_not
@@ -36,10 +37,10 @@ _SCALARS = (bool, int, float, complex, str, type(None), torch.dtype, torch.devic
 class Operation:
     """One call whose tensors all line up with `first`."""
 
-    function: Any
+    function: Function
     name: str
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    args: Args
+    kwargs: Kwargs
     first: GlobalTensor
     in_place: bool
 
@@ -51,17 +52,15 @@ class Operation:
     def values(self) -> tuple[Any, ...]:
         return (*self.args, *self.kwargs.values())
 
-    def mapped(self, change: Any) -> tuple[list[Any], dict[str, Any]]:
+    def mapped(self, change: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         return [change(value) for value in self.args], {key: change(value) for key, value in self.kwargs.items()}
 
     def lines_up(self, value: Any) -> bool:
+        """Whether it is split as `first` is, so that their parts hold the same elements."""
         storage = storage_behind(value)
-        is_alike = (
-            storage is not None
-            and storage.synchronizer is self.storage.synchronizer
-            and storage.split == self.storage.split
-        )
-        return is_alike and value._anyshard_view.shape == self.first._anyshard_view.shape
+        if storage is None or storage.synchronizer is not self.storage.synchronizer:
+            return False
+        return storage.split == self.storage.split and value._anyshard_view.shape == self.first._anyshard_view.shape
 
     def part_of(self, value: Any) -> Any:
         if isinstance(value, GlobalTensor):
@@ -69,11 +68,17 @@ class Operation:
         return self.storage.split.cut(value) if is_dense(value) else value
 
 
-def is_dense(value: Any) -> bool:
+def is_elementwise(name: str) -> bool:
+    """Also for a function's form in place, and its form for lists."""
+    name = name.removeprefix("_foreach_")
+    return name in _NAMES or name.removesuffix("_") in _NAMES
+
+
+def is_dense(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() > 0
 
 
-def plan(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], in_place: bool) -> Operation | None:
+def plan(function: Function, name: str, args: Args, kwargs: Kwargs, in_place: bool) -> Operation | None:
     """None if it needs whole tensors. Beside a plain tensor the result is plain too, since ranks may differ in that."""
     values = (*args, *kwargs.values())
     first = args[0] if in_place else next(value for value in values if isinstance(value, GlobalTensor))
@@ -107,47 +112,48 @@ def compute(operation: Operation) -> Any:
         part = operation.function(*args, **kwargs)
         if part is operation.storage.part:
             return operation.first
-        if (
-            part is not NotImplemented
-            and part.device != operation.storage.device
-            and not operation.name.endswith("_like")
-            and not operation.storage.synchronizer.keeps_moves_sharded
-        ):
-            return None  # a copy on another device is plain, as those expect who hand it to NumPy or another process
         if part is NotImplemented:
             return part
+        is_moved = part.device != operation.storage.device and not operation.name.endswith("_like")
+        if is_moved and not operation.storage.synchronizer.keeps_moves_sharded:
+            return None  # a copy on another device is plain, as those expect who hand it to NumPy or another process
         if operation.name == "empty_like":
             part.zero_()
         storage = operation.storage.synchronizer.create(operation.storage.split, part, _expression(operation, part))
         return make(GlobalView(Cell(storage), operation.first._anyshard_view.shape))
 
 
-def edit(operations: Sequence[Operation], at_once: Any = None) -> None:
-    """In place. `at_once` does them all in one call, for when no expressions are needed."""
+def edit(operations: Sequence[Operation], at_once: Callable[[], None] | None = None) -> None:
+    """In place. `at_once` does them all in one call, for when no expressions are needed.
+
+    A small edit is noted, so that other ranks can still read the old value. For a large one the ranks try to meet, and
+    then write *directly*, with nothing kept.
+    """
     synchronizer, name = operations[0].storage.synchronizer, operations[0].name
     cost = sum(synchronizer.cost_of_writing(each.storage) for each in operations)
     if len(operations) == 1:
         cost += _line_up(operations[0])
     for operation in operations:
         operation.storage.announce_write()
-        if (base := operation.first._anyshard_view.base) is not None:
-            base.count_write()
-    operands = [storage for each in operations for value in each.values if (storage := storage_behind(value))]
-    is_direct = not synchronizer.can_afford(cost) and synchronizer.try_writing(
-        f"{name}()", operands, _details(operations)
-    )
+        operation.first._anyshard_view.count_write()
+    is_direct = False
+    if not synchronizer.can_afford(cost):
+        operands = [storage for each in operations for storage in map(storage_behind, each.values) if storage]
+        is_direct = synchronizer.try_writing(f"{name}()", operands, _plain_arguments(operations))
     try:
         with outside_autograd():
             if is_direct and at_once is not None:
                 at_once()
-            for operation in () if is_direct and at_once is not None else operations:
-                _edit_part(operation, is_direct)
+            else:
+                for operation in operations:
+                    _edit_part(operation, is_direct)
     finally:
         if is_direct:
             synchronizer.publish()
 
 
-def _details(operations: Sequence[Operation]) -> Any:
+def _plain_arguments(operations: Sequence[Operation]) -> list[object]:
+    """In a form that the ranks can compare."""
     return [expressions.spell([v for v in each.values if not isinstance(v, GlobalTensor)]) for each in operations]
 
 
@@ -160,8 +166,10 @@ def _line_up(operation: Operation) -> int:
         if not isinstance(value, torch.Tensor) or operation.lines_up(value):
             return value
         value = whole.value_of(value, f"{operation.name}()")
-        total += shape.numel() * value.element_size() * bool(value.dim())
-        return value.expand(shape) if value.dim() else value
+        if not value.dim():
+            return value
+        total += shape.numel() * value.element_size()
+        return value.expand(shape)
 
     operation.args, operation.kwargs = operation.mapped(lined_up)
     return total
@@ -175,7 +183,7 @@ def _edit_part(operation: Operation, is_direct: bool) -> None:
         return
     args, kwargs = operation.mapped(operation.part_of)
     if not is_direct:
-        # Torch checks the arguments first, so that an expression never holds a step that failed.
+        # torch checks the arguments first, so that an expression never holds a step that failed.
         empty, empty_keywords = operation.mapped(lambda value: _emptied(operation.part_of(value)))
         operation.function(*empty, **empty_keywords)
         kept = sum(
@@ -190,7 +198,7 @@ def _emptied(value: Any) -> Any:
 
 
 def _expression(operation: Operation, result: torch.Tensor) -> Expression:
-    def ingredient(value: Any) -> Any:
+    def operand(value: Any) -> Any:
         if isinstance(value, GlobalTensor):
             return value._anyshard_view.cell.storage.expression
         if not isinstance(value, torch.Tensor):
@@ -198,17 +206,23 @@ def _expression(operation: Operation, result: torch.Tensor) -> Expression:
         copy = value.detach().clone(memory_format=torch.contiguous_format)
         return Literal.of(copy.view(-1)) if value.dim() else copy
 
-    name, place = operation.name.removeprefix("_foreach_"), {"dtype": result.dtype, "device": result.device}
-    args, kwargs = operation.mapped(ingredient)
-    if name in _CONSTANTS or name in ("fill_", "full_like"):
+    name = operation.name.removeprefix("_foreach_")
+    place = {"dtype": result.dtype, "device": result.device}
+    args, kwargs = operation.mapped(operand)
+    if name in _CONSTANTS:
+        return Step.of(expressions.filled, [_CONSTANTS[name]], place)
+    if name in ("fill_", "full_like"):
         given = [*args[1:], *(kwargs[key] for key in ("value", "fill_value") if key in kwargs)]
-        return Step.of(expressions.filled, [_CONSTANTS[name] if name in _CONSTANTS else given[0]], place)
-    source = (
-        operation.args[1] if name == "copy_" and len(args) > 1 else operation.first if name in _KEEP_THE_VALUE else None
-    )
-    if source is not None and is_dense(source):
-        expression = args[1] if name == "copy_" else operation.storage.expression
-        moved = Step.of(torch.Tensor.to, [expression], place)
-        # With its source's id, a backup that is put back counts as no change.
-        return dataclasses.replace(moved, id=expression.id) if source.dtype == result.dtype else moved
+        return Step.of(expressions.filled, given[:1], place)
+    if name == "copy_" and len(args) > 1 and is_dense(operation.args[1]):
+        return _moved(args[1], operation.args[1].dtype, place)
+    if name in _KEEP_THE_VALUE:
+        return _moved(operation.storage.expression, operation.storage.dtype, place)
     return Step.of(operation.function, args, kwargs, operation.in_place)
+
+
+def _moved(source: Expression, dtype: torch.dtype, place: Kwargs) -> Expression:
+    moved = Step.of(torch.Tensor.to, [source], place)
+    if dtype != place["dtype"]:
+        return moved
+    return dataclasses.replace(moved, id=source.id)  # so that a backup that is put back counts as no change

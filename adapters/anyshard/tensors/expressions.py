@@ -61,6 +61,7 @@ ABSENT = Expression("absent")
 
 
 def name_of(function: Any) -> str:
+    """For the getter of an attribute such as `shape`, that of the attribute."""
     name: str = getattr(function, "__name__", "")
     return function.__self__.__name__ if name == "__get__" else name
 
@@ -69,10 +70,12 @@ def digest(value: object) -> bytes:
     return hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
 
 
-def checksum(tensor: torch.Tensor | None) -> Any:
+def checksum(tensor: torch.Tensor | None) -> str | None:
     """On a GPU the host waits for it."""
-    if tensor is None or not tensor.numel():
-        return None if tensor is None else "empty"
+    if tensor is None:
+        return None
+    if not tensor.numel():
+        return "empty"
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     memory = (ctypes.c_char * (flat.numel() * flat.element_size())).from_address(flat.data_ptr())
     return f"{flat.dtype} {flat.numel()} {zlib.crc32(memory)}"
@@ -91,12 +94,14 @@ def spell(value: Any) -> Any:
     return value.type if isinstance(value, torch.device) else value
 
 
-def sources_of(expression: Any, seen: set[int]) -> Iterator[Agreed]:
-    if isinstance(expression, Expression) and id(expression) not in seen:
-        seen.add(id(expression))
-        if isinstance(expression, Agreed):
-            yield expression
-        for operand in (*expression.args, *expression.kwargs.values()) if isinstance(expression, Step) else ():
+def sources_of(expression: object, seen: set[int]) -> Iterator[Agreed]:
+    if not isinstance(expression, Expression) or id(expression) in seen:
+        return
+    seen.add(id(expression))
+    if isinstance(expression, Agreed):
+        yield expression
+    elif isinstance(expression, Step):
+        for operand in (*expression.args, *expression.kwargs.values()):
             yield from sources_of(operand, seen)
 
 

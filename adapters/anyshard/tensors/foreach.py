@@ -3,34 +3,38 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
 
+from anyshard.patching import Function
 from anyshard.tensors import elementwise, expressions, reductions, whole
-from anyshard.tensors.tensor import GlobalTensor, replaced, requires_grad, storage_behind, tensors_in
+from anyshard.tensors.storage import GlobalStorage
+from anyshard.tensors.tensor import Args, GlobalTensor, Kwargs, replaced, requires_grad, storage_behind, tensors_in
+from anyshard.versions.subclasses import foreach_returns_its_list
 
-Run = Callable[[Any, str, Sequence[Any], Mapping[str, Any]], Any]
+Run = Callable[[Function, str, Args, Kwargs], Any]
 
 
 class _OnOneTensor:
     """A function on lists, for one item of each."""
 
-    def __init__(self, function: Any, lists: Sequence[bool]) -> None:
-        self._function, self._lists, self.__name__ = function, lists, function.__name__
+    def __init__(self, function: Function, lists: Sequence[bool]) -> None:
+        self._function, self._lists = function, lists
+        self.__name__ = function.__name__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self._function(*([value] if is_list else value for value, is_list in zip(args, self._lists)), **kwargs)
         return result[0] if result else args[0]
 
 
-def run(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], run_one: Run) -> Any:
+def run(function: Function, name: str, args: Args, kwargs: Kwargs, run_one: Run) -> Any:
     records = torch.is_grad_enabled() and any(map(requires_grad, tensors_in(args, kwargs)))
-    if name == "_foreach_norm" and not records and (norms := _norms(function, args, kwargs)) is not None:
-        return norms
-    if name.startswith("_amp_foreach") and _unscale(function, *args):
+    if name == "_foreach_norm" and not records:
+        return _norms(function, args, kwargs)
+    if name.startswith("_amp_foreach") and _try_unscaling(function, *args):
         return None
     lists = [isinstance(value, (list, tuple)) and len(value) > 0 for value in args]
     one = _OnOneTensor(function, lists)
@@ -41,20 +45,20 @@ def run(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
         for row in rows:
             whole.run(one, name, row, kwargs, tensors_in(row, {}))
         return None
-    if name.endswith("_") and not records and _edit_at_once(function, one, rows, args, kwargs):
+    if name.endswith("_") and not records and _try_editing_at_once(function, one, rows, args, kwargs):
         return _edited(args[0])
     results = [run_one(one, name, row, kwargs) for row in rows]
     return _edited(args[0]) if name.endswith("_") else tuple(results)
 
 
 def _edited(tensors: Any) -> Any:
-    """Old releases return nothing."""
-    return torch._foreach_zero_([torch.zeros(1, device="cpu")]) and tensors  # type: ignore[func-returns-value]
+    """What torch's own would return: the list, or on old releases nothing."""
+    return tensors if foreach_returns_its_list() else None
 
 
-def _edit_at_once(function: Any, one: Any, rows: list[list[Any]], args: Sequence[Any], kwargs: Any) -> bool:
+def _try_editing_at_once(function: Function, one: Function, rows: list[list[Any]], args: Args, kwargs: Kwargs) -> bool:
     name = function.__name__
-    if name.removeprefix("_foreach_")[:-1] not in elementwise.NAMES:
+    if not elementwise.is_elementwise(name):
         return False
     ours, others = [], []
     for row in rows:
@@ -81,24 +85,27 @@ def _edit_at_once(function: Any, one: Any, rows: list[list[Any]], args: Sequence
     return True
 
 
-def _norms(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.Tensor, ...] | None:
+def _norms(function: Function, args: Args, kwargs: Kwargs) -> tuple[torch.Tensor, ...]:
+    """With one collective for all tensors that can share one."""
     results: dict[int, torch.Tensor] = {}
-    batches: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
+    batches: dict[tuple[Any, ...], dict[int, GlobalStorage]] = collections.defaultdict(dict)
     for index, tensor in enumerate(args[0]):
         storage = storage_behind(tensor)
-        reduction = storage and reductions.parse("_foreach_norm", args[1:], kwargs, storage.dtype)
-        if storage and reduction:
-            batches[reduction, storage.synchronizer, storage.split.group_id, storage.dtype, storage.device][index] = (
-                storage
-            )
-        else:
+        reduction = None if storage is None else reductions.parse("_foreach_norm", args[1:], kwargs, storage.dtype)
+        if storage is None or reduction is None:
             results[index] = function([whole.value_of(tensor, "_foreach_norm()")], *args[1:], **kwargs)[0]
-    for (reduction, *_), storages in batches.items():
-        results.update(zip(storages, reductions.reduce(reduction, list(storages.values()), "_foreach_norm()")[0]))
+        else:
+            key = (reduction, storage.synchronizer, storage.split.group_id, storage.dtype, storage.device)
+            batches[key][index] = storage
+    for key, storages in batches.items():
+        totals = reductions.compute(key[0], list(storages.values()), "_foreach_norm()")
+        results.update(zip(storages, totals.values))
     return tuple(results[index] for index in range(len(args[0])))
 
 
-def _unscale(function: Any, gradients: Sequence[torch.Tensor], found_inf: torch.Tensor, scale: torch.Tensor) -> bool:
+def _try_unscaling(
+    function: Function, gradients: Sequence[torch.Tensor], found_inf: torch.Tensor, scale: torch.Tensor
+) -> bool:
     """A loss scaler's one pass over the gradients. Each rank must hear of an overflow in any part."""
     storages: list[Any] = [storage_behind(each) for each in gradients if isinstance(each, GlobalTensor)]
     if not all(storages) or len({storage.synchronizer for storage in storages}) != 1:

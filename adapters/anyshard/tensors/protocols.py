@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 from anyshard.errors import ShardingError
+from anyshard.patching import Function
 from anyshard.ranks.meetings import Point, Urgency
 from anyshard.tensors import whole
 from anyshard.tensors.shared_memory import Follower, Mirror
 from anyshard.tensors.tensor import Cell, GlobalTensor, GlobalView, make, replaced, requires_grad, storage_behind
 from anyshard.versions.subclasses import as_plain_tensors, try_swapping, write_data
 
+#: A handler returns this to leave the call to the general rules.
 UNHANDLED = object()
 _LOADING = "Loading a sharded checkpoint"
 
@@ -26,25 +28,28 @@ def alias(tensor: GlobalTensor, keeps_version: bool) -> torch.Tensor:
     if view.plain is not None or view.cell.storage.synchronizer is None:  # whole on every rank, so it can be plain
         plain = whole.value_of(tensor, "detach()")
         return plain.detach() if keeps_version else plain.data
-    return make(GlobalView(view.cell, view.shape, view.window, view.base if keeps_version else None))  # type: ignore[no-any-return]
+    return make(GlobalView(view.cell, view.shape, view.window, view.base if keeps_version else None))
 
 
-def _detach_(function: Any, tensor: GlobalTensor) -> GlobalTensor:
+def _detach_(function: Function, tensor: GlobalTensor) -> GlobalTensor:
     view = tensor._anyshard_view
-    view.derivation, view.plain = None, None if view.plain is None else view.plain.detach()
+    view.derivation = None
+    if view.plain is not None:
+        view.plain = view.plain.detach()
     with as_plain_tensors():
-        return tensor if tensor.is_leaf and not tensor.requires_grad else function(tensor)  # type: ignore[no-any-return]
+        if tensor.requires_grad or not tensor.is_leaf:
+            function(tensor)
+    return tensor
 
 
-def _gradient(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _gradient(function: Function, *args: Any, **kwargs: Any) -> Any:
     """The attribute, and `torch.autograd.grad`."""
     if function is torch.autograd.grad:
-        return differentiate(function, *args, **kwargs)
-    view = args[0]._anyshard_view
-    return view.gradient if view.plain is None else view.plain.grad
+        return _differentiate(function, *args, **kwargs)
+    return args[0]._anyshard_view.grad
 
 
-def differentiate(function: Any, outputs: Any, inputs: Any, *rest: Any, **kwargs: Any) -> Any:
+def _differentiate(function: Function, outputs: Any, inputs: Any, *rest: Any, **kwargs: Any) -> Any:
     """The gradients are this rank's own and whole, as under DDP."""
     inputs = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
     found = function(_as_plain(outputs), [graph_input(each) for each in inputs], *_as_plain(rest), **_as_plain(kwargs))
@@ -54,10 +59,13 @@ def differentiate(function: Any, outputs: Any, inputs: Any, *rest: Any, **kwargs
     )
 
 
-def _backward(function: Any, *args: Any, inputs: Any = None, **kwargs: Any) -> None:
+def _backward(function: Function, *args: Any, inputs: Any = None, **kwargs: Any) -> None:
+    if isinstance(inputs, torch.Tensor):
+        inputs = [inputs]
+    elif isinstance(inputs, dict):
+        inputs = inputs.values()
     if inputs is not None:
-        listed = [inputs] if torch.is_tensor(inputs) else inputs.values() if isinstance(inputs, dict) else inputs
-        inputs = [graph_input(each) for each in listed]
+        inputs = [graph_input(each) for each in inputs]
     function(*_as_plain(args), inputs=inputs, **_as_plain(kwargs))
 
 
@@ -70,20 +78,33 @@ def graph_input(tensor: Any) -> Any:
     if not isinstance(tensor, GlobalTensor):
         return tensor
     view = tensor._anyshard_view
-    return view.weight.leaf() if view.weight is not None else _in_a_graph(tensor)
+    if view.weight is not None:
+        return view.weight.leaf()
+    if view.plain is None and not tensor.is_leaf:
+        raise _refuse_unkept()
+    return _plain_in_graph(tensor)
 
 
-def _in_a_graph(tensor: GlobalTensor, is_hooking: bool = False) -> torch.Tensor:
+def _add_hook(function: Function, tensor: GlobalTensor, *args: Any) -> Any:
+    view = tensor._anyshard_view
+    if view.plain is None and view.is_bypassed and not tensor.is_leaf:
+        raise _refuse_unkept()
+    return function(_plain_in_graph(tensor), *args)
+
+
+def _plain_in_graph(tensor: GlobalTensor) -> torch.Tensor:
     plain = tensor._anyshard_view.plain
-    if plain is None and not tensor.is_leaf and (tensor._anyshard_view.is_bypassed or not is_hooking):
-        raise ShardingError(
-            "This tensor is computed from sharded parameters, and autograd does not keep it. To get its gradient, "
-            "call retain_grad() on it before you use it."
-        )
     return whole.stand_for_plain(tensor, whole.value_of(tensor, "autograd")) if plain is None else plain
 
 
-def _pickled(tensor: GlobalTensor, protocol: int) -> Any:
+def _refuse_unkept() -> ShardingError:
+    return ShardingError(
+        "This tensor is computed from sharded parameters, and autograd does not keep it. To get its gradient, "
+        "call retain_grad() on it before you use it."
+    )
+
+
+def pickled(tensor: GlobalTensor, protocol: int) -> Any:
     """As a plain whole tensor on the CPU, so that the file opens without us."""
     plain = whole.shared_copy(tensor, on_device=False).detach()
     if isinstance(tensor, nn.Parameter):
@@ -100,23 +121,23 @@ class GlobalCopy(GlobalTensor, nn.Parameter):  # type: ignore[misc]
     """A copy of a model's parameter. It stays sharded until autograd needs a gradient of it."""
 
 
-def _copied(tensor: GlobalTensor, memo: dict[int, Any]) -> Any:
+def copied(tensor: GlobalTensor, memo: dict[int, Any]) -> torch.Tensor:
     result = tensor.detach().clone()
-    if isinstance(tensor, nn.Parameter):
-        result = (
-            make(result._anyshard_view, GlobalCopy) if isinstance(result, GlobalTensor) else nn.Parameter(result, False)
-        )
+    if isinstance(tensor, nn.Parameter) and isinstance(result, GlobalTensor):
+        result = make(result._anyshard_view, GlobalCopy)
+    elif isinstance(tensor, nn.Parameter):
+        result = nn.Parameter(result, requires_grad=False)
     memo[id(tensor)] = result.requires_grad_(requires_grad(tensor))
     vars(result).update(copy.deepcopy(_attributes(tensor), memo))
     return result
 
 
-def _shown(tensor: GlobalTensor, **_: Any) -> str:
+def shown(tensor: GlobalTensor) -> str:
     plain = whole.value_of(tensor, "repr()").detach()
     return repr(nn.Parameter(plain, requires_grad(tensor)) if isinstance(tensor, nn.Parameter) else plain)
 
 
-def _reshape_in_place(function: Any, tensor: GlobalTensor, *args: Any, **kwargs: Any) -> Any:
+def _reshape_in_place(function: Function, tensor: GlobalTensor, *args: Any, **kwargs: Any) -> Any:
     """It changes only how this one object looks at its storage."""
     if tensor._anyshard_view.is_fixed:
         raise whole.refuse_reshaping(str(tensor._anyshard_view.cell.storage.label), f"{function.__name__}()")
@@ -126,7 +147,7 @@ def _reshape_in_place(function: Any, tensor: GlobalTensor, *args: Any, **kwargs:
     return tensor
 
 
-def _on_shared_copy(on_device: bool, function: Any, tensor: GlobalTensor, *args: Any, **kwargs: Any) -> Any:
+def _on_shared_copy(on_device: bool, function: Function, tensor: GlobalTensor, *args: Any, **kwargs: Any) -> Any:
     return function(whole.shared_copy(tensor, on_device), *args, **kwargs)
 
 
@@ -140,7 +161,7 @@ def become_plain(tensor: GlobalTensor) -> nn.Parameter:
     return tensor  # type: ignore[return-value]
 
 
-def _copy_from_disk(function: Any, tensor: Any, source: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _copy_from_disk(function: Function, tensor: Any, source: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Of a tensor that is not read yet, each rank reads only its part. All must come, however late."""
     storage = storage_behind(tensor)
     if storage is None or not hasattr(type(source), "read_range") or source.shape != tensor.shape:
@@ -153,20 +174,24 @@ def _copy_from_disk(function: Any, tensor: Any, source: Any = None, *args: Any, 
     storage.synchronizer.try_writing(_LOADING, [storage], None, Urgency.REQUIRED)
     storage.part.copy_(part)
     storage.synchronizer.publish()
-    if (base := tensor._anyshard_view.base) is not None:
-        base.count_write()
+    tensor._anyshard_view.count_write()
     return tensor
 
 
-def _type(function: Any, tensor: GlobalTensor, dtype: Any = None, **kwargs: Any) -> Any:
+def _type(function: Function, tensor: GlobalTensor, dtype: Any = None, **kwargs: Any) -> Any:
     if dtype is None:
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device).type()
     return tensor.to(dtype, **kwargs) if isinstance(dtype, torch.dtype) else UNHANDLED
 
 
-def _version(function: Any, tensor: GlobalTensor) -> int:
+def _version(function: Function, tensor: GlobalTensor) -> int:
     view = tensor._anyshard_view
     return view.cell.storage.writes if view.base is None else view.base.version()
+
+
+def _storage_offset(function: Function, tensor: GlobalTensor) -> int:
+    window = tensor._anyshard_view.window
+    return 0 if window is None else window.offset
 
 
 def assign_data(tensor: GlobalTensor, value: torch.Tensor) -> None:
@@ -180,13 +205,11 @@ def assign_data(tensor: GlobalTensor, value: torch.Tensor) -> None:
         view.cell, view.shape, view.window = other.cell, other.shape, other.window
     else:
         value = whole.value_of(value, ".data")
-        view.cell, view.shape, view.window = (
-            Cell(whole.private(value.reshape(-1), view.cell.storage)),
-            value.shape,
-            None,
-        )
+        flat = value.reshape(-1)
+        view.cell = Cell(whole.unshared_storage(flat, view.cell.storage))
+        view.shape, view.window = value.shape, None
         if view.plain is not None:
-            view.plain.data = view.of(view.cell.storage.whole)  # type: ignore[arg-type]
+            view.plain.data = view.of(flat)
     with as_plain_tensors():
         write_data(tensor, make(GlobalView(view.cell, view.shape, view.window)))
 
@@ -196,28 +219,35 @@ def assign_in_place(tensor: GlobalTensor, value: torch.Tensor) -> None:
     view, storage = tensor._anyshard_view, tensor._anyshard_view.cell.storage
     if (value.shape, value.dtype, value.device) != (view.shape, storage.dtype, storage.device):
         raise whole.refuse_reshaping(str(storage.label), "Assigning to .data")
-    if isinstance(value, GlobalTensor) and (other := value._anyshard_view).cell.storage is storage and not other.window:
-        return
+    if isinstance(value, GlobalTensor):
+        other = value._anyshard_view
+        if other.cell.storage is storage and other.window is None:  # it has that value already
+            return
     storage.take_in_mirrors()
     storage.mirrors.clear()
-    old, view.cell = weakref.ref(view.cell), Cell(storage)
-    detach_aliases(old())
+    old_cell = weakref.ref(view.cell)  # it outlives the next line only if there are aliases
+    view.cell = Cell(storage)
+    detach_aliases(old_cell())
     with torch.no_grad():
         tensor.data.copy_(value)
     adopt_aliases(view, value)
     if not isinstance(value, GlobalTensor) and value.is_contiguous() and storage.whole is None:
         Mirror(storage, value.detach().view(-1))
-    elif (source := storage_behind(value)) is not None and source is not storage and source.label is not None:
+        return
+    source = storage_behind(value)
+    if source is not None and source is not storage and source.label is not None:
         Follower(make(GlobalView(Cell(source), view.shape)), source, tensor)
 
 
 def detach_aliases(cell: Cell | None) -> None:
-    if cell is not None:
-        old = cell.storage
-        if old.whole is not None:
-            cell.storage = whole.private(old.whole.clone(), old)
-        else:
-            cell.storage = old.synchronizer.create(old.split, old.part.clone(), old.expression)
+    """Gives the tensors that share `cell` a copy of its storage."""
+    if cell is None:
+        return
+    old = cell.storage
+    if old.whole is not None:
+        cell.storage = whole.unshared_storage(old.whole.clone(), old)
+    else:
+        cell.storage = old.synchronizer.create(old.split, old.part.clone(), old.expression)
 
 
 def adopt_aliases(view: GlobalView, value: torch.Tensor) -> None:
@@ -228,7 +258,7 @@ def adopt_aliases(view: GlobalView, value: torch.Tensor) -> None:
         cell.storage, view.cell = view.cell.storage, cell
 
 
-def _assign_gradient(tensor: GlobalTensor, gradient: torch.Tensor | None) -> None:
+def assign_gradient(tensor: GlobalTensor, gradient: torch.Tensor | None) -> None:
     view = tensor._anyshard_view
     if view.plain is None:
         view.gradient = gradient
@@ -236,14 +266,8 @@ def _assign_gradient(tensor: GlobalTensor, gradient: torch.Tensor | None) -> Non
         view.plain.grad = None if gradient is None else whole.value_of(gradient, ".grad")
 
 
-GlobalTensor.data = property(lambda tensor: alias(tensor, keeps_version=False), assign_data)  # type: ignore[assignment]
-GlobalTensor._grad = GlobalTensor.grad = property(lambda tensor: _gradient(None, tensor), _assign_gradient)  # type: ignore[assignment]
-
-# Also ahead of those of `nn.Parameter`, which do not ask `__torch_function__`.
-GlobalTensor.__reduce_ex__, GlobalTensor.__deepcopy__, GlobalTensor.__repr__ = _pickled, _copied, _shown  # type: ignore[assignment, method-assign]
-
 #: By name. Each gets the function and its arguments.
-HANDLERS: dict[str, Any] = {
+HANDLERS: dict[str, Function] = {
     "detach": lambda function, tensor: alias(tensor, keeps_version=True),
     "data": lambda function, tensor: alias(tensor, keeps_version=False),
     "backward": _backward,
@@ -259,10 +283,7 @@ HANDLERS: dict[str, Any] = {
     "__iter__": lambda function, tensor: iter(tensor.unbind()),
     "type": _type,
     "_version": _version,
-    "storage_offset": lambda function, tensor: (tensor._anyshard_view.window or (0, 0, 0))[2],
+    "storage_offset": _storage_offset,
     "record_stream": lambda *args: None,
-    **dict.fromkeys(
-        ("register_hook", "retain_grad", "register_post_accumulate_grad_hook"),
-        lambda function, tensor, *rest: function(_in_a_graph(tensor, True), *rest),
-    ),
+    **dict.fromkeys(("register_hook", "retain_grad", "register_post_accumulate_grad_hook"), _add_hook),
 }

@@ -12,10 +12,21 @@ from anyshard.tensors.storage import GlobalStorage
 from anyshard.versions import optim
 from anyshard.versions.autograd import outside_autograd
 
+#: The norms, each with its keyword for the order.
 _NORM_ORDER = {"norm": "p", "linalg_vector_norm": "ord", "linalg_norm": "ord", "_foreach_norm": "ord"}
-_KINDS = {"sum": "sum", "mean": "mean", "max": "max", "amax": "max", "min": "min", "amin": "min", "any": "any"}
-_KINDS |= {"all": "all", "count_nonzero": "count"}
+_KINDS = {
+    "sum": "sum",
+    "mean": "mean",
+    "max": "max",
+    "amax": "max",
+    "min": "min",
+    "amin": "min",
+    "any": "any",
+    "all": "all",
+    "count_nonzero": "count",
+}
 NAMES = frozenset((*_NORM_ORDER, *_KINDS))
+#: The result for an empty part, where that is not 0.
 _OF_NOTHING = {"max": -math.inf, "min": math.inf, "all": 1.0}
 
 
@@ -24,29 +35,46 @@ class Reduction(NamedTuple):
     order: float = 0.0
 
 
+class Totals(NamedTuple):
+    #: One for each storage.
+    values: list[torch.Tensor]
+    #: False if this rank has computed them alone. The bits are the same, so that ranks cannot drift apart.
+    is_from_all_ranks: bool
+
+
 def parse(name: str, rest: Sequence[Any], kwargs: Mapping[str, Any], dtype: torch.dtype) -> Reduction | None:
     """`rest` are the arguments after the tensor. None for any form that keeps a dimension, or that we do not know."""
     options = {key: value for key, value in kwargs.items() if value is not None and value is not False}
     if name in _NORM_ORDER:
         order = rest[0] if rest else options.pop(_NORM_ORDER[name], None)
-        is_matrix_norm = name == "linalg_norm" and order is not None
-        order = 2 if order is None or order == "fro" else order
-        fits = isinstance(order, (int, float)) and order > 0 and dtype.is_floating_point and not is_matrix_norm
-        return Reduction("norm", float(order)) if fits and len(rest) < 2 and not options else None
+        if len(rest) > 1 or options or not dtype.is_floating_point:
+            return None
+        return _norm_of_order(name, order)
+    if rest or options:
+        return None
     kind = _KINDS[name]
-    fits = kind in ("any", "all", "count") or dtype.is_floating_point or (dtype == torch.bool and kind == "sum")
-    return Reduction(kind) if fits and not rest and not options else None
+    takes_any_dtype = kind in ("any", "all", "count")
+    if takes_any_dtype or dtype.is_floating_point or (dtype == torch.bool and kind == "sum"):
+        return Reduction(kind)
+    return None
 
 
-def reduce(reduction: Reduction, storages: Sequence[GlobalStorage], call: str) -> tuple[list[torch.Tensor], bool]:
-    """The storages have one dtype, device and shard group. Also returns whether all ranks took part.
+def _norm_of_order(name: str, order: object) -> Reduction | None:
+    if name == "linalg_norm" and order is not None:  # it may be a matrix norm
+        return None
+    if order is None or order == "fro":
+        return Reduction("norm", 2.0)
+    if isinstance(order, (int, float)) and order > 0:
+        return Reduction("norm", float(order))
+    return None
 
-    Either way the bits are the same, so that ranks cannot drift apart.
-    """
+
+def compute(reduction: Reduction, storages: Sequence[GlobalStorage], call: str) -> Totals:
+    """The storages have one dtype, device and shard group."""
     synchronizer, topology = storages[0].synchronizer, storages[0].split.topology
-    is_together = synchronizer.try_meeting(call, storages, reduction)
+    have_all_met = synchronizer.try_meeting(call, storages, reduction)
     with outside_autograd():
-        if is_together:
+        if have_all_met:
             table = torch.zeros(topology.shard.size, len(storages), dtype=torch.float64, device=topology.device)
             table[topology.shard.rank] = _of_parts(reduction, [storage.part for storage in storages])
             table = topology.shard.all_reduce(table).to(storages[0].device)
@@ -55,7 +83,7 @@ def reduce(reduction: Reduction, storages: Sequence[GlobalStorage], call: str) -
         totals = _join(reduction, table)
         if reduction.kind == "mean":
             totals = totals / storages[0].split.numel
-        return list(totals.to(_dtype(reduction, storages[0])).unbind()), is_together
+        return Totals(list(totals.to(_dtype(reduction, storages[0])).unbind()), have_all_met)
 
 
 def _alone(reduction: Reduction, storage: GlobalStorage) -> torch.Tensor:
@@ -75,10 +103,10 @@ def _of_parts(reduction: Reduction, parts: Sequence[torch.Tensor]) -> torch.Tens
 
 def _of_part(kind: str, part: torch.Tensor) -> torch.Tensor:
     if kind in ("sum", "mean"):
-        return part.sum(
-            dtype=torch.float64 if part.dtype == torch.bool else torch.promote_types(part.dtype, torch.float32)
-        )
-    return (part.count_nonzero() if kind == "count" else getattr(part, kind)()).double()  # type: ignore[no-any-return]
+        dtype = torch.float64 if part.dtype == torch.bool else torch.promote_types(part.dtype, torch.float32)
+        return part.sum(dtype=dtype)
+    result: torch.Tensor = part.count_nonzero() if kind == "count" else getattr(part, kind)()
+    return result.double()
 
 
 def _join(reduction: Reduction, table: torch.Tensor) -> torch.Tensor:

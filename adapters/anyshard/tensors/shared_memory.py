@@ -5,26 +5,33 @@ It is a whole copy. While it lives, its edits are taken in before the tensor is 
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from anyshard.tensors.expressions import checksum
 from anyshard.tensors.storage import GlobalStorage
+from anyshard.tensors.tensor import GlobalTensor
 from anyshard.versions.autograd import outside_autograd, watch_storage
 
 
 class Mirror:
+    """The whole copy. It adds itself to the storage, and leaves when nothing else uses its memory."""
+
     def __init__(self, storage: GlobalStorage, flat: torch.Tensor) -> None:
-        self._storage, self.memory = storage, watch_storage(flat)
+        self._storage = storage
+        self._memory = watch_storage(flat)
         self._note(flat)
         storage.mirrors.append(self)
         # Held until the next forward, backward or step: a pointer keeps nothing alive.
         storage.synchronizer.shared_copies.append(flat)
         storage.synchronizer.mirrored.add(storage)
 
+    def memory(self) -> torch.Tensor | None:
+        return self._memory()
+
     def _note(self, flat: torch.Tensor) -> None:
-        self._checksum, self._moment = checksum(flat), self._storage.synchronizer.moment_of(self._storage)
+        """The two are equal now."""
+        self._checksum = checksum(flat)
+        self._moment = self._storage.synchronizer.moment_of(self._storage)
 
     def _flat(self) -> torch.Tensor | None:
         with outside_autograd():
@@ -34,30 +41,37 @@ class Mirror:
         return flat
 
     def take_in(self) -> None:
-        if (flat := self._flat()) is not None and (now := checksum(flat)) != self._checksum:
-            self._checksum = now
-            self._storage.synchronizer.overwrite(
-                self._storage, flat.to(self._storage.device, copy=True), "An edit of shared memory"
-            )
+        storage, flat = self._storage, self._flat()
+        if flat is None:
+            return
+        now = checksum(flat)
+        if now != self._checksum:
+            self._checksum = now  # first, since the write may come back here
+            storage.synchronizer.overwrite(storage, flat.to(storage.device, copy=True), "An edit of shared memory")
             self._note(flat)
 
     def follow(self) -> None:
         storage = self._storage
-        if self._moment != storage.synchronizer.moment_of(storage) and (flat := self._flat()) is not None:
+        if self._moment == storage.synchronizer.moment_of(storage):
+            return
+        flat = self._flat()
+        if flat is not None:
             flat.copy_(storage.synchronizer.read([storage], "Memory that is shared with a sharded tensor")[0])
             self._note(flat)
 
 
 class Follower:
-    """Another model's parameter, after `theirs.data = ours.data`."""
+    """Another model's parameter, after `theirs.data = ours.data`. Edits go one way only, from ours to theirs."""
 
-    memory = None
-
-    def __init__(self, source: torch.Tensor, storage: GlobalStorage, target: Any) -> None:
-        self._source, self._storage, self._target, self._cell = source, storage, target, target._anyshard_view.cell
+    def __init__(self, source: GlobalTensor, storage: GlobalStorage, target: GlobalTensor) -> None:
+        self._source, self._storage, self._target = source, storage, target
+        self._cell = target._anyshard_view.cell
         self._moment = storage.synchronizer.moment_of(storage)
         storage.mirrors.append(self)
         storage.synchronizer.mirrored.add(storage)
+
+    def memory(self) -> None:
+        return None
 
     def take_in(self) -> None:
         pass
@@ -65,6 +79,8 @@ class Follower:
     def follow(self) -> None:
         if self._target._anyshard_view.cell is not self._cell:  # it has been assigned something else
             self._storage.mirrors.remove(self)
-        elif self._moment != (now := self._storage.synchronizer.moment_of(self._storage)):
+            return
+        now = self._storage.synchronizer.moment_of(self._storage)
+        if now != self._moment:
             self._moment = now
             self._target.data.copy_(self._source)

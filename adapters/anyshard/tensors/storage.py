@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Callable
+from typing import Any, Callable, Protocol
 
 import torch
 
@@ -37,22 +37,38 @@ class Split:
         return whole
 
 
+class SharedMemory(Protocol):
+    """Something else that has a storage's value, and must keep having it. See `shared_memory.py`."""
+
+    def memory(self) -> torch.Tensor | None:
+        """Its flat, plain tensor, while there is one."""
+
+    def take_in(self) -> None:
+        """Bring its edits to the storage."""
+
+    def follow(self) -> None:
+        """Bring the storage's edits to it."""
+
+
 class GlobalStorage:
-    """It is *shared* while each rank has a `part`. If it turns out to differ between ranks, each has it `whole`."""
+    """One flat value, in one of three states:
+
+    - *Shared:* each rank has a `part`, and `whole` is None. `expression` says how it follows from agreed values.
+    - *Whole:* it has turned out to differ between the ranks, so each that has it stores it `whole`.
+    - *Never split:* it is a parameter that every rank keeps `whole`, and has no `synchronizer`.
+    """
 
     __slots__ = (
-        *("__weakref__", "before_write", "device", "dtype", "is_gradient", "label", "synchronizer", "name", "on_death"),
-        *("after_write", "agreed", "mirrors", "part", "expression", "split", "whole", "writes"),
+        *("__weakref__", "synchronizer", "split", "expression", "dtype", "device", "part", "whole", "name", "agreed"),
+        *("label", "is_gradient", "before_write", "after_write", "on_death", "writes", "mirrors"),
     )
 
     def __init__(self, synchronizer: Any, split: Split, part: torch.Tensor, expression: Expression) -> None:
-        self.synchronizer, self.split, self.expression, self.dtype, self.device = (
-            synchronizer,
-            split,
-            expression,
-            part.dtype,
-            part.device,
-        )
+        #: A `Synchronizer`, whose file imports this one.
+        self.synchronizer = synchronizer
+        self.split = split
+        self.expression = expression
+        self.dtype, self.device = part.dtype, part.device
         #: None for a gradient that is None.
         self.part: Any = part
         self.whole: torch.Tensor | None = None
@@ -67,7 +83,7 @@ class GlobalStorage:
         self.after_write: Callable[[], None] | None = None
         self.on_death: Callable[[int], None] | None = None
         self.writes = 0
-        self.mirrors: list[Any] = []
+        self.mirrors: list[SharedMemory] = []
 
     @property
     def nbytes(self) -> int:

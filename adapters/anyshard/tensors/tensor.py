@@ -1,18 +1,42 @@
-"""`GlobalTensor`: a tensor with no memory of its own, which hands every torch function to `dispatch.py`."""
+"""`GlobalTensor`: a tensor with no memory of its own, which hands every torch function to `dispatch.py`.
+
+Its elements are found in four steps, each of which several tensors may share:
+
+    GlobalTensor -> GlobalView -> Cell -> GlobalStorage -> this rank's `part`
+
+The view says which elements it shows, and what it is to autograd. It has one of these roles:
+
+- A model's parameter has a `weight`. It and its gradient are `is_fixed`.
+- An alias or a view of a parameter has that parameter as its `base`.
+- A result that autograd has recorded has a `derivation`.
+- Any other result has none of these.
+- One that needed a place of its own in a graph has a `plain` tensor, and from then on only stands for that.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Callable, ClassVar, Protocol
+from typing import Any, Callable, NamedTuple, Protocol
 
 import torch
 
+from anyshard.patching import Function
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.versions.subclasses import as_plain_tensors, hollow
 
 VIEW = "_anyshard_view"
-Window = tuple[Sequence[int], Sequence[int], int]
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+Dispatch = Callable[[Function, Args, Kwargs], Any]
+
+
+class Window(NamedTuple):
+    """Where a view lies in its storage, as `as_strided` takes it."""
+
+    size: Sequence[int]
+    stride: Sequence[int]
+    offset: int
 
 
 class Cell:
@@ -47,11 +71,11 @@ class Weight(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Derivation:
-    """How a tensor that autograd follows comes from parameters. Backward replays it, so nothing whole is saved."""
+    """How a recorded tensor comes from parameters. Backward replays it, so nothing whole is saved."""
 
-    function: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    function: Function
+    args: Args
+    kwargs: Kwargs
     #: For a function that picks one of several results.
     index: int | None = None
     #: It only reshapes, so on a flat part it does nothing.
@@ -63,7 +87,7 @@ class Derivation:
 class GlobalView:
     cell: Cell
     shape: torch.Size
-    #: Its size, stride and offset in the storage. None if it is all of it, in order.
+    #: None if it is all of the storage, in order.
     window: Window | None = None
     #: The parameter whose version a write counts against. `.data` has none, as unsharded.
     base: Weight | None = None
@@ -76,7 +100,16 @@ class GlobalView:
     is_bypassed: bool = False
     #: Once it needs a place of its own in a graph, it stands for this plain tensor.
     plain: torch.Tensor | None = None
+    #: Its `.grad`, unless it has a `weight` or a `plain` tensor, which keep their own.
     gradient: torch.Tensor | None = None
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return self.gradient if self.plain is None else self.plain.grad
+
+    def count_write(self) -> None:
+        if self.base is not None:
+            self.base.count_write()
 
     def of(self, flat: torch.Tensor) -> torch.Tensor:
         """This view of the storage's whole value."""
@@ -86,40 +119,142 @@ class GlobalView:
         return flat.as_strided(size, stride, flat.storage_offset() + offset)
 
 
+class Implementation(NamedTuple):
+    """What `GlobalTensor` calls in the files that import it. The package's `__init__.py` supplies it."""
+
+    run_function: Dispatch
+    run_operator: Dispatch
+    #: Its second argument says whether writes to the alias count against the tensor's version.
+    alias: Callable[[GlobalTensor, bool], torch.Tensor]
+    assign_data: Callable[[GlobalTensor, torch.Tensor], None]
+    assign_gradient: Callable[[GlobalTensor, torch.Tensor | None], None]
+    pickled: Callable[[GlobalTensor, Any], Any]
+    copied: Callable[[GlobalTensor, dict[int, Any]], torch.Tensor]
+    shown: Callable[[GlobalTensor], str]
+
+
+class Extension(Protocol):
+    """Lets a drop-in make some global tensors pass for `DTensor`s. It sees every call first."""
+
+    def run_function(self, function: Function, args: Args, kwargs: Kwargs) -> Any: ...
+
+    def run_operator(self, operator: Function, args: Args, kwargs: Kwargs) -> Any: ...
+
+    def class_of(self, tensor: GlobalTensor) -> type:
+        """A class that `isinstance` accepts beside the real one."""
+
+    def attribute(self, tensor: GlobalTensor, name: str) -> Any:
+        """Raises `AttributeError` if this tensor has none."""
+
+
+_implementation: Implementation
+_extension: Extension | None = None
+
+
+def implement(implementation: Implementation) -> None:
+    global _implementation
+    _implementation = implementation
+
+
+def extend(extension: Extension) -> None:
+    """For the rest of the process."""
+    global _extension
+    _extension = extension
+
+
+class _FromExtension:
+    """An attribute that a tensor has only if the extension gives it, or if it is assigned."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, tensor: GlobalTensor | None, owner: type) -> Any:
+        if tensor is None or _extension is None:
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+        return _extension.attribute(tensor, self._name)
+
+
 class GlobalTensor(torch.Tensor):
     _anyshard_view: GlobalView
-    dispatch: ClassVar[Callable[..., Any]]
-    #: Gives a class that `isinstance` accepts beside the real one.
-    passes_for: ClassVar[Callable[[Any], type]] = type
-    __class__ = property(lambda self: GlobalTensor.passes_for(self), vars(object)["__class__"].__set__)  # type: ignore[assignment]
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return GlobalTensor.dispatch(func, args, kwargs or {})
+    def __torch_function__(cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if _extension is not None:
+            return _extension.run_function(func, args, kwargs or {})
+        return _implementation.run_function(func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
         """For C++ code that calls operators."""
-        return GlobalTensor.dispatch(func, args, kwargs or {}, is_operator=True)
+        if _extension is not None:
+            return _extension.run_operator(func, args, kwargs or {})
+        return _implementation.run_operator(func, args, kwargs or {})
+
+    @property
+    def data(self) -> torch.Tensor:
+        return _implementation.alias(self, False)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        _implementation.assign_data(self, value)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return self._anyshard_view.grad
+
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        _implementation.assign_gradient(self, gradient)
+
+    _grad = grad
+
+    # These three also go ahead of those of `nn.Parameter`, which do not ask `__torch_function__`.
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _implementation.pickled(self, protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return _implementation.copied(self, memo)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return _implementation.shown(self)
 
     def __hash__(self) -> int:
         return id(self)
 
+    # What an extension may add.
 
-def make(view: GlobalView, cls: type = GlobalTensor) -> Any:
+    def _apparent_class(self) -> type:
+        return type(self) if _extension is None else _extension.class_of(self)
+
+    __class__ = property(_apparent_class, vars(object)["__class__"].__set__)  # type: ignore[assignment]
+    device_mesh = _FromExtension()
+    placements = _FromExtension()
+    full_tensor = _FromExtension()
+    to_local = _FromExtension()
+    redistribute = _FromExtension()
+    _local_tensor = _FromExtension()
+    _spec = _FromExtension()
+
+
+def make(view: GlobalView, cls: type[GlobalTensor] = GlobalTensor) -> GlobalTensor:
     storage = view.cell.storage
+    stride = None if view.window is None else view.window.stride
     with as_plain_tensors():
-        tensor = hollow(cls, view.shape, view.window and view.window[1], storage.dtype, storage.device)
+        tensor: GlobalTensor = hollow(cls, view.shape, stride, storage.dtype, storage.device)
     tensor._anyshard_view = view
     return tensor
 
 
 def storage_behind(value: object) -> GlobalStorage | None:
-    """The shared storage of which `value` is all, in order."""
+    """Its storage, if `value` shows all of that in order, and each rank has a part."""
     if not isinstance(value, GlobalTensor):
         return None
     view = value._anyshard_view
-    return view.cell.storage if view.window is None and view.plain is None and view.cell.storage.whole is None else None
+    storage = view.cell.storage
+    if view.window is None and view.plain is None and storage.whole is None:
+        return storage
+    return None
 
 
 def requires_grad(tensor: torch.Tensor) -> bool:
@@ -127,7 +262,7 @@ def requires_grad(tensor: torch.Tensor) -> bool:
         return tensor.requires_grad
 
 
-def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+def tensors_in(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     found = []
     for value in (*args, *kwargs.values()):
         if isinstance(value, torch.Tensor):
@@ -137,7 +272,11 @@ def tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Ten
     return found
 
 
-def replaced(value: Any, change: Callable[[Any], Any], kind: Any = GlobalTensor) -> Any:
+def global_tensors_in(args: Args, kwargs: Kwargs) -> list[GlobalTensor]:
+    return [tensor for tensor in tensors_in(args, kwargs) if isinstance(tensor, GlobalTensor)]
+
+
+def replaced(value: Any, change: Callable[[Any], Any], kind: type | tuple[type, ...] = GlobalTensor) -> Any:
     """A copy of arguments or results, with `change` applied to each item of that kind."""
     if isinstance(value, kind):
         return change(value)

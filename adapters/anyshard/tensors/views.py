@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from anyshard.patching import Function
 from anyshard.tensors import autograd
-from anyshard.tensors.tensor import Derivation, GlobalTensor, GlobalView, make, tensors_in
+from anyshard.tensors.tensor import Args, Derivation, GlobalTensor, GlobalView, Kwargs, Window, make, tensors_in
 
 NAMES = frozenset(
     """view reshape flatten unflatten ravel squeeze unsqueeze t T mT transpose swapaxes swapdims permute movedim
@@ -17,7 +17,7 @@ NAMES = frozenset(
 )
 
 
-def take(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], records: bool) -> Any:
+def take(function: Function, args: Args, kwargs: Kwargs, records: bool) -> Any:
     """None if the result is no view, as after indexing with a list or reshaping a transpose."""
     tensor = args[0]
     if len(tensors_in(args, kwargs)) > 1 or not isinstance(tensor, GlobalTensor):
@@ -30,22 +30,32 @@ def take(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], records:
             result = function(shown, *args[1:], **kwargs)
         except (RuntimeError, TypeError, NotImplementedError):  # the real function says what is wrong, if anything
             return None
-    results = result if isinstance(result, (tuple, list)) else [result]
     if result is shown:
         return tensor
+    is_several = isinstance(result, (tuple, list))
+    results = result if is_several else [result]
     if not all(each._base is flat and each.dtype == flat.dtype for each in results):
         return None
-    made = []
+    made: list[torch.Tensor] = []
     for index, each in enumerate(results):
-        is_all = each.numel() == flat.numel() and each.is_contiguous() and not each.storage_offset()
-        new = GlobalView(
-            view.cell, each.shape, None if is_all else (each.shape, each.stride(), each.storage_offset()), view.base
+        new = GlobalView(view.cell, each.shape, _window_of(each, flat), view.base)
+        if not records:
+            made.append(make(new))
+            continue
+        is_reshape = new.window is None and view.window is None and not is_several
+        derivation = Derivation(
+            function,
+            (autograd.term_of(tensor), *args[1:]),
+            dict(kwargs),
+            index=index if is_several else None,
+            is_reshape=is_reshape,
+            is_elementwise=is_reshape,
         )
-        if records:
-            is_reshape, rest = is_all and view.window is None and results is not result, args[1:]
-            chosen = index if results is result else None
-            derivation = Derivation(
-                function, (autograd.term_of(tensor), *rest), dict(kwargs), chosen, is_reshape, is_reshape
-            )
-        made.append(autograd.follow(new, derivation) if records else make(new))
-    return type(result)(made) if results is result else made[0]
+        made.append(autograd.record(new, derivation))
+    return type(result)(made) if is_several else made[0]
+
+
+def _window_of(view: torch.Tensor, flat: torch.Tensor) -> Window | None:
+    if view.numel() == flat.numel() and view.is_contiguous() and not view.storage_offset():
+        return None
+    return Window(view.shape, view.stride(), int(view.storage_offset()))

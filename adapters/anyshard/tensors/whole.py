@@ -3,45 +3,35 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Callable
+from collections.abc import Collection, Iterable
+from typing import Any
 
 import torch
 
 from anyshard.errors import ShardingError
+from anyshard.patching import Function
 from anyshard.tensors.expressions import ABSENT
 from anyshard.tensors.shared_memory import Mirror
 from anyshard.tensors.storage import GlobalStorage
-from anyshard.tensors.tensor import GlobalTensor, GlobalView, make, replaced, requires_grad, tensors_in
+from anyshard.tensors.tensor import (
+    Args,
+    GlobalTensor,
+    GlobalView,
+    Kwargs,
+    Window,
+    make,
+    replaced,
+    requires_grad,
+    tensors_in,
+)
+from anyshard.tensors.transfers import Transfer
 from anyshard.versions.autograd import outside_autograd, storage_of
+from anyshard.versions.one_thread import AwaitedBackward
 from anyshard.versions.subclasses import as_plain_tensors
 
-#: With whether they write. To wait for one at once could block a ring of ranks.
-_POINT_TO_POINT = {"isend": False, "send": False, "irecv": True, "recv": True}
-
-
-class _Transfer:
-    def __init__(self, work: Any, finish: Callable[[], object], tensors: Sequence[torch.Tensor] = ()) -> None:
-        self._work, self._finish, self._tensors = work, [finish], tensors
-
-    def result(self) -> list[torch.Tensor]:
-        """Torch's would be the gathered copies."""
-        self.wait()
-        return list(self._tensors)
-
-    def get_future(self) -> Any:
-        future: Any = torch.futures.Future()
-        future.set_result(self.result())
-        return future
-
-    def wait(self, *args: Any, **kwargs: Any) -> Any:
-        result = self._work.wait(*args, **kwargs)
-        while self._finish:
-            self._finish.pop()()
-        return result
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._work, name)
+# To wait for one of these at once could block a ring of ranks.
+_SENDING = ("isend", "send")
+_RECEIVING = ("irecv", "recv")
 
 
 class _Gather(torch.autograd.Function):
@@ -51,15 +41,19 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, source: torch.Tensor, wholes: list[torch.Tensor]) -> torch.Tensor:
         with as_plain_tensors():
             ctx.device = source.device
+        ctx.awaited = AwaitedBackward()
         return wholes.pop().detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        ctx.awaited.arrive()
         return gradient.to(ctx.device), None
 
 
 def read(storages: Iterable[GlobalStorage], call: str) -> dict[GlobalStorage, torch.Tensor]:
-    wholes, by_synchronizer = {}, collections.defaultdict(list)
+    """The flat, whole value of each."""
+    wholes = {}
+    by_synchronizer = collections.defaultdict(list)
     for storage in dict.fromkeys(storages):
         if storage.whole is None:
             by_synchronizer[storage.synchronizer].append(storage)
@@ -76,7 +70,10 @@ def value_of(tensor: torch.Tensor, call: str) -> torch.Tensor:
         return tensor.detach()
     view = tensor._anyshard_view
     view.cell.storage.take_in_mirrors()
-    return view.of(read([view.cell.storage], call)[view.cell.storage]) if view.plain is None else view.plain.detach()
+    if view.plain is not None:
+        return view.plain.detach()
+    storage = view.cell.storage
+    return view.of(read([storage], call)[storage])
 
 
 def in_graph(tensor: GlobalTensor, whole: torch.Tensor) -> torch.Tensor:
@@ -95,100 +92,148 @@ def stand_for_plain(tensor: GlobalTensor, whole: torch.Tensor) -> torch.Tensor:
         return view.plain
     old = view.cell.storage
     if old.label is None and old.whole is None and view.window is None:  # so that its aliases follow
-        view.cell.storage = private(whole.view(-1), old)
+        view.cell.storage = unshared_storage(whole.view(-1), old)
     view.plain = whole.detach().requires_grad_(requires_grad(tensor))
     view.plain.grad = None if view.gradient is None else value_of(view.gradient, ".grad").clone()
     return view.plain
 
 
-def private(flat: torch.Tensor, like: GlobalStorage) -> GlobalStorage:
+def unshared_storage(flat: torch.Tensor, like: GlobalStorage) -> GlobalStorage:
+    """One that is whole on this rank, and unknown to the others."""
     storage = GlobalStorage(like.synchronizer, like.split, flat, ABSENT)
     storage.part, storage.whole = None, flat
     return storage
 
 
 def run(
-    function: Any,
+    function: Function,
     name: str,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Args,
+    kwargs: Kwargs,
     written: Collection[torch.Tensor] = (),
-    overwritten: torch.Tensor | None = None,
+    overwritten: GlobalTensor | None = None,
 ) -> Any:
     """`written` may change with no sign on its version counter. `overwritten` is not read first."""
     tensors = tensors_in(args, kwargs)
-    ours = {id(tensor): tensor for tensor in tensors if isinstance(tensor, GlobalTensor)}
-    views = {key: tensor._anyshard_view for key, tensor in ours.items()}
-    unread = views[id(overwritten)].cell.storage if overwritten is not None else None
-    needed = [view.cell.storage for view in views.values() if view.plain is None]
-    wholes = read((each for each in needed if each is not unread), f"{name}()")
-    if unread is not None:
-        with outside_autograd():
-            wholes[unread] = torch.empty(unread.split.numel, dtype=unread.dtype, device=unread.device)
-    versions = {storage: whole._version for storage, whole in wholes.items()}
-    opened = {key: _open(tensor, wholes) for key, tensor in ours.items()}
-    histories = {key: plain.grad_fn for key, plain in opened.items()}
-    given = _as_in_forward(opened, views, [tensor for tensor in tensors if id(tensor) not in ours], written)
-    result = function(*replaced(tuple(args), lambda t: given[id(t)]), **replaced(dict(kwargs), lambda t: given[id(t)]))
+    gathered = _GatheredArguments(name, tensors, written, overwritten)
+    given = gathered.plain if written else gathered.as_in_forward(tensors)
+    plain_args, plain_kwargs = replaced((tuple(args), dict(kwargs)), lambda tensor: given[id(tensor)])
+    result = function(*plain_args, **plain_kwargs)
+    if not hasattr(result, "is_completed"):
+        gathered.write_back()
+        return replaced(result, gathered.as_result, torch.Tensor)
+    if name in _SENDING:
+        return Transfer(result, after_wait=gathered.plain.clear)  # the copies must live until they are sent
+    if name in _RECEIVING:
+        return Transfer(result, after_wait=gathered.write_back)
+    result.wait()  # a collective, which all ranks have started
+    gathered.write_back()
+    return Transfer(result, tensors_in(args[:1], {}) or list(gathered.ours.values()))
 
-    def finish() -> None:
-        changed = {storage for storage, whole in wholes.items() if whole._version != versions[storage]}
-        changed.update(view.cell.storage for view in map(views.get, map(id, written)) if view and view.plain is None)
-        for key, view in views.items():
-            if view.plain is None:
-                _check_edit(ours[key], opened[key], histories[key], name)
-                if view.cell.storage in changed and view.base is not None:
-                    view.base.count_write()
-        for storage in (storage for storage in wholes if storage in changed):
+
+class _GatheredArguments:
+    """The global tensors of one call. Each has a `plain` tensor, which is a view of its storage's whole value."""
+
+    def __init__(
+        self,
+        name: str,
+        tensors: list[torch.Tensor],
+        written: Collection[torch.Tensor],
+        overwritten: GlobalTensor | None,
+    ) -> None:
+        self._call = f"{name}()"
+        self._written = written
+        #: By `id`, as `plain` is.
+        self.ours = {id(tensor): tensor for tensor in tensors if isinstance(tensor, GlobalTensor)}
+        unread = None if overwritten is None else overwritten._anyshard_view.cell.storage
+        views = [tensor._anyshard_view for tensor in self.ours.values()]
+        needed = [view.cell.storage for view in views if view.plain is None and view.cell.storage is not unread]
+        self._wholes = read(needed, self._call)
+        if unread is not None:
+            with outside_autograd():
+                self._wholes[unread] = torch.empty(unread.split.numel, dtype=unread.dtype, device=unread.device)
+        self._versions = {storage: whole._version for storage, whole in self._wholes.items()}
+        self.plain = {key: self._plain_for(tensor) for key, tensor in self.ours.items()}
+        self._were_in_graph = {key for key, plain in self.plain.items() if plain.grad_fn is not None}
+
+    def _plain_for(self, tensor: GlobalTensor) -> torch.Tensor:
+        view = tensor._anyshard_view
+        if view.plain is not None:
+            return view.plain
+        whole = view.of(self._wholes[view.cell.storage])
+        return in_graph(tensor, whole) if torch.is_grad_enabled() and requires_grad(tensor) else whole
+
+    def as_in_forward(self, tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Beside activations, a weight has the dtype and the device that it would have in its unit's forward."""
+        others = [tensor for tensor in tensors if id(tensor) not in self.ours]
+        gpu = next((other.device for other in others if other.is_cuda), None)
+        given = dict(self.plain)
+        for key, tensor in self.ours.items():
+            weight = tensor._anyshard_view.base
+            if weight is None:
+                continue
+            if any(other.dtype == weight.compute_dtype and other.dim() for other in others):
+                given[key] = given[key].to(weight.compute_dtype)
+            if gpu is not None:
+                given[key] = given[key].to(gpu)
+        return given
+
+    def write_back(self) -> None:
+        changed = {storage for storage, whole in self._wholes.items() if whole._version != self._versions[storage]}
+        for tensor in self._written:
+            if isinstance(tensor, GlobalTensor) and tensor._anyshard_view.plain is None:
+                changed.add(tensor._anyshard_view.cell.storage)
+        for key, tensor in self.ours.items():
+            view, plain = tensor._anyshard_view, self.plain[key]
+            if view.plain is not None:
+                continue
+            self._refuse_other_shape(view, plain)
+            if torch.is_grad_enabled() and plain.grad_fn is not None and key not in self._were_in_graph:
+                view.plain = plain  # autograd has recorded the edit
+            if view.cell.storage in changed:
+                view.count_write()
+        for storage, whole in self._wholes.items():  # in an order that is the same on all ranks
+            if storage not in changed:
+                continue
             if storage.synchronizer is None:
                 storage.announce_write()
             else:
-                storage.synchronizer.overwrite(storage, wholes[storage], f"{name}()")
+                storage.synchronizer.overwrite(storage, whole, self._call)
 
-    if hasattr(result, "is_completed") and name in _POINT_TO_POINT:
-        return _Transfer(result, finish if _POINT_TO_POINT[name] else lambda: opened.clear())
-    if hasattr(result, "is_completed"):  # a collective, which all ranks have started
-        result.wait()
-        finish()
-        return _Transfer(result, tuple, tensors_in(args[:1], {}) or list(ours.values()))
-    finish()
-    return replaced(result, lambda plain: _as_result(plain, ours, opened, wholes), torch.Tensor)
-
-
-def _open(tensor: GlobalTensor, wholes: Mapping[GlobalStorage, torch.Tensor]) -> torch.Tensor:
-    view = tensor._anyshard_view
-    if view.plain is not None:
-        return view.plain
-    whole = view.of(wholes[view.cell.storage])
-    return in_graph(tensor, whole) if torch.is_grad_enabled() and requires_grad(tensor) else whole
-
-
-def _as_in_forward(
-    opened: dict[int, torch.Tensor],
-    views: Mapping[int, GlobalView],
-    others: list[torch.Tensor],
-    written: Collection[Any],
-) -> dict[int, torch.Tensor]:
-    """Beside activations, a weight has the dtype and the device that it would have in its unit's forward."""
-    given = dict(opened)
-    for key, view in () if written else views.items():
-        if view.base is not None:
-            if any(other.dtype == view.base.compute_dtype and other.dim() for other in others):
-                given[key] = given[key].to(view.base.compute_dtype)
-            given[key] = given[key].to(next((other.device for other in others if other.is_cuda), given[key].device))
-    return given
-
-
-def _check_edit(tensor: GlobalTensor, plain: torch.Tensor, history: Any, name: str) -> None:
-    view = tensor._anyshard_view
-    if plain.shape != view.shape or plain.dtype != view.cell.storage.dtype:
-        if view.cell.storage.label is not None and view.weight is not None:
-            raise refuse_reshaping(view.cell.storage.label, f"{name}()")
+    def _refuse_other_shape(self, view: GlobalView, plain: torch.Tensor) -> None:
+        storage = view.cell.storage
+        if plain.shape == view.shape and plain.dtype == storage.dtype:
+            return
+        if storage.label is not None and view.weight is not None:
+            raise refuse_reshaping(storage.label, self._call)
         raise ShardingError(
-            f"{name}() would change a sharded tensor's shape in place. Use a form that returns a new one."
+            f"{self._call} would change a sharded tensor's shape in place. Use a form that returns a new one."
         )
-    if plain.grad_fn is not history and torch.is_grad_enabled() and history is None and plain.requires_grad:
-        view.plain = plain  # autograd has recorded the edit
+
+    def as_result(self, result: torch.Tensor) -> torch.Tensor:
+        """What points into a gathered copy must point into the tensor, or writes to it would be lost."""
+        for key, plain in self.plain.items():
+            if result is plain:
+                return self.ours[key]
+        if type(result) is not torch.Tensor or result.requires_grad:
+            return result
+        if result.layout != torch.strided or not result.numel():
+            return result
+        for tensor in self.ours.values():
+            view = tensor._anyshard_view
+            whole = self._wholes.get(view.cell.storage)
+            if whole is not None and view.cell.storage.synchronizer is not None and _is_within(result, whole):
+                return _pointing_into(view, whole, result)
+        return result
+
+
+def _pointing_into(view: GlobalView, whole: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    if result.dtype == whole.dtype and not result.is_conj():
+        window = Window(result.shape, result.stride(), int(result.storage_offset() - whole.storage_offset()))
+        return make(GlobalView(view.cell, result.shape, window, view.base))
+    if view.cell.storage.whole is None:  # no window can describe it, so the gathered copy stays
+        Mirror(view.cell.storage, whole)
+    return result
 
 
 def refuse_reshaping(parameter: str, action: str) -> ShardingError:
@@ -196,30 +241,6 @@ def refuse_reshaping(parameter: str, action: str) -> ShardingError:
         f"{action} would change the shape, dtype or device of {parameter}, which is sharded. Do that before "
         "anyshard.shard(), or use the param_dtype and device options."
     )
-
-
-def _as_result(
-    plain: torch.Tensor,
-    ours: Mapping[int, GlobalTensor],
-    opened: Mapping[int, torch.Tensor],
-    wholes: Mapping[GlobalStorage, torch.Tensor],
-) -> torch.Tensor:
-    """What points into a gathered copy must point into the tensor, or writes to it would be lost."""
-    for key, each in opened.items():
-        if plain is each:
-            return ours[key]
-    if type(plain) is not torch.Tensor or plain.requires_grad or plain.layout != torch.strided or not plain.numel():
-        return plain
-    for view in (tensor._anyshard_view for tensor in ours.values()):
-        whole = wholes.get(view.cell.storage)
-        if whole is not None and view.cell.storage.synchronizer is not None and _is_within(plain, whole):
-            if plain.dtype != whole.dtype or plain.is_conj():
-                if view.cell.storage.whole is None:
-                    Mirror(view.cell.storage, whole)
-                return plain
-            window = (plain.shape, plain.stride(), int(plain.storage_offset() - whole.storage_offset()))
-            return make(GlobalView(view.cell, plain.shape, window, view.base))  # type: ignore[no-any-return]
-    return plain
 
 
 def _is_within(plain: torch.Tensor, whole: torch.Tensor) -> bool:
@@ -232,10 +253,11 @@ def shared_copy(tensor: GlobalTensor, on_device: bool) -> torch.Tensor:
     if view.plain is not None or storage.whole is not None:
         return value_of(tensor, "Reading a tensor's memory")
     device = storage.device if on_device else torch.device("cpu")
-    found = (mirror.memory and mirror.memory() for mirror in storage.mirrors)
-    flat = next((each for each in found if each is not None and each.device == device), None)
-    if flat is None:
-        flat = read([storage], "Reading a tensor's memory")[storage].to(device)
-        if storage.whole is None:
-            Mirror(storage, flat)
+    for mirror in storage.mirrors:
+        flat = mirror.memory()
+        if flat is not None and flat.device == device:
+            return view.of(flat)
+    flat = read([storage], "Reading a tensor's memory")[storage].to(device)
+    if storage.whole is None:
+        Mirror(storage, flat)
     return view.of(flat)

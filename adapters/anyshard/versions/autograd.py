@@ -33,6 +33,13 @@ def is_backward_running() -> bool:
     return True
 
 
+def may_be_in_custom_function() -> bool:
+    """Whether the forward of a `torch.autograd.Function` is running. Old releases cannot tell."""
+    if not hasattr(torch._C, "_is_fwd_grad_enabled"):
+        return not torch.is_grad_enabled()
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def backward_fills_every_leaf() -> bool:
     """False under `torch.autograd.grad` and `backward(inputs=...)`."""
     return bool(private(torch.autograd, "_is_checkpoint_valid")())

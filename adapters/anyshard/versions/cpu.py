@@ -19,6 +19,9 @@ from anyshard.patching import Overlay, Swaps, rebind
 from anyshard.versions import gloo
 from anyshard.versions.release import TORCH
 
+#: Before, the streams of `torch.cpu` are incomplete, and some calls still name `torch.cuda`.
+_HAS_CPU_STREAMS = TORCH >= (2, 8)
+
 
 class _Idle:
     """A stream or event whose work is always done."""
@@ -78,14 +81,16 @@ def _tensor_methods(*, record_stream: bool, pin_memory: bool) -> list[tuple[Any,
 
 @functools.cache
 def for_fairscale(offload: bool) -> Swaps:
-    packages = ("fairscale.nn.data_parallel.fully_sharded_data_parallel", "fairscale.internal.reduce_scatter_bucketer")
-    # With this off it hands over a gradient's chunks as they are, and does not join them in a copy.
-    swaps = rebind(packages, torch=_TORCH, dist=_DIST, enable_nccl_base_collectives=False)
+    """Its reductions need nothing here, since the backend gives it a reducer of ours."""
+    swaps = rebind(("fairscale.nn.data_parallel.fully_sharded_data_parallel",), torch=_TORCH, dist=_DIST)
     return Swaps(swaps + _tensor_methods(record_stream=True, pin_memory=offload))
 
 
 @functools.cache
 def for_fsdp1(offload: bool) -> Swaps:
+    if _HAS_CPU_STREAMS:
+        swaps = rebind(("torch.distributed.fsdp._flat_param", "torch.distributed.fsdp._runtime_utils"), dist=_DIST)
+        return Swaps(swaps + _tensor_methods(record_stream=False, pin_memory=offload))
     packages = ("torch.distributed.fsdp", "torch.distributed.algorithms._comm_hooks.default_hooks")
     swaps = [swap for swap in rebind(packages, torch=_TORCH, dist=_DIST) if "._fully_shard" not in swap[0].__name__]
     if TORCH < (2, 1):  # knows no compute device but CUDA
@@ -102,8 +107,8 @@ def for_fsdp1(offload: bool) -> Swaps:
 
 @functools.cache
 def for_fsdp2(package: str, offload: bool) -> Swaps:
-    stand_ins: dict[str, Any] = {"dist": _DIST}
-    if TORCH < (2, 8):  # torch.cpu's streams are incomplete, and some calls still name torch.cuda
-        stand_ins.update(torch=_TORCH, _get_device_handle=lambda device_type: _IDLE_DEVICE)
-    swaps = rebind((package,), **stand_ins)
+    if _HAS_CPU_STREAMS:
+        swaps = rebind((f"{package}._fsdp_collectives",), dist=_DIST)
+    else:
+        swaps = rebind((package,), dist=_DIST, torch=_TORCH, _get_device_handle=lambda device_type: _IDLE_DEVICE)
     return Swaps(swaps + _tensor_methods(record_stream=False, pin_memory=offload))

@@ -1,11 +1,13 @@
-"""Stands in front of the autograd engine, to see the `inputs` of a pass and to keep each pass on one thread.
+"""Stands in front of the autograd engine, to see the `inputs` of a pass and to keep it on one thread.
 
 Autograd runs later operations first, but only within a thread, and it has one for the CPU and one for each GPU. One
 operation on the CPU would let timing decide when a unit is done, and in which order ranks make their collectives.
+We hear of a pass only once it is under way, so any pass stays on one thread while an `AwaitedBackward` exists.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, Callable, ClassVar
 
@@ -24,13 +26,34 @@ Pass = Callable[[Sequence[Any], bool], Any]
 Translation = Callable[[Pass, Sequence[Any], bool, bool], Any]
 
 
+class AwaitedBackward:
+    """Held by a graph that backward has yet to pass through. It counts until then, or until it is dropped."""
+
+    __slots__ = ("__weakref__",)
+
+    def __init__(self) -> None:
+        _AWAITED.add(self)
+
+    def arrive(self) -> None:
+        """The running pass has reached the holder. After `retain_graph`, another may come."""
+        if not _OneThreadEngine.keeps_graph:
+            _AWAITED.discard(self)
+
+
+_AWAITED: weakref.WeakSet[AwaitedBackward] = weakref.WeakSet()
+
+
 class _OneThreadEngine(torch._C._ImperativeEngine):
     translate: ClassVar[Translation | None] = None
+    #: Of the innermost pass that is running.
     is_accumulating: ClassVar[bool] = True
+    keeps_graph: ClassVar[bool] = True
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         cls, accumulates = type(self), kwargs.get("accumulate_grad", False)
-        was_accumulating, cls.is_accumulating = cls.is_accumulating, accumulates
+        outer = cls.is_accumulating, cls.keeps_graph
+        cls.is_accumulating = accumulates
+        cls.keeps_graph = args[2] if len(args) > 2 else kwargs.get("keep_graph", True)
         compiler = _switch_compiler(None)  # a compiled step would trace the runtime's hooks
         try:
             if cls.translate is None or len(args) < 5 or not args[4]:
@@ -42,11 +65,11 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
 
             return cls.translate(run, args[4], allows_unused, accumulates)
         finally:
-            cls.is_accumulating = was_accumulating
+            cls.is_accumulating, cls.keeps_graph = outer
             _switch_compiler(compiler)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.cuda.is_initialized():
+        if not _AWAITED or not torch.cuda.is_initialized():
             return super().run_backward(*args, **kwargs)
         if not _HAS_SWITCH:
             return self._run_on_the_gpus_thread(*args, **kwargs)
@@ -70,7 +93,7 @@ def is_accumulating() -> bool:
 
 
 def take_over_engine(translate: Translation) -> None:
-    """From now on, in this process: the pass is the user's call, and we hear of it only once it is under way."""
+    """From now on, in this process. `translate` runs each pass that names its `inputs`."""
     _OneThreadEngine.translate = translate
     if not isinstance(Variable._execution_engine, _OneThreadEngine):
         skip_frame(_OneThreadEngine.run_backward)

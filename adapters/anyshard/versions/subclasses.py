@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,9 @@ from anyshard.versions.fsdp2 import DTENSORS
 as_plain_tensors: Any = getattr(torch._C, "DisableTorchFunctionSubclass", torch._C.DisableTorchFunction)
 _FORBID_POINTERS = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
 _ARE_TRANSFORMS_ACTIVE: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
+_ARE_SAVED_TENSOR_HOOKS_ALLOWED: Callable[[], bool] = getattr(
+    torch._C._autograd, "_saved_tensors_hooks_is_enabled", lambda: True
+)
 _GRAD: Any = torch.Tensor.grad
 read_grad, write_grad = _GRAD.__get__, _GRAD.__set__
 _DATA: Any = torch.Tensor.data
@@ -56,6 +60,21 @@ def means_missing_memory(error: RuntimeError) -> bool:
 def is_transforming() -> bool:
     """Whether we are inside `torch.func.grad`, `vmap` or the like."""
     return _ARE_TRANSFORMS_ACTIVE()
+
+
+def is_below_transform() -> bool:
+    """The same, for `__torch_dispatch__`.
+
+    `torch.func.grad` and its relatives hide themselves before they pass an operator on to a tensor that they have
+    wrapped. But they switch off the hooks for saved tensors while they run, and that still shows.
+    """
+    return is_transforming() or not _ARE_SAVED_TENSOR_HOOKS_ALLOWED()
+
+
+@functools.cache
+def foreach_returns_its_list() -> bool:
+    """Whether `torch._foreach_add_` and the like do."""
+    return torch._foreach_zero_([torch.zeros(1, device="cpu")]) is not None  # type: ignore[func-returns-value]
 
 
 @contextlib.contextmanager

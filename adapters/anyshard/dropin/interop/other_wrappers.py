@@ -26,7 +26,7 @@ from anyshard.state import (
     sharded_states_in,
 )
 from anyshard.tensors.bypasses import make_copies_plain
-from anyshard.versions import fsdp2
+from anyshard.versions import ddp, fsdp2
 from anyshard.versions.subclasses import write_grad
 
 
@@ -48,11 +48,10 @@ def _start_ddp(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **k
     stock(wrapper, module, *args, **kwargs)
 
 
-def _list_for_reducer(stock: Function, wrapper: Any) -> Any:
+def _check_late(wrapper: Any, module: nn.Module) -> None:
     """In `super().__init__(shard(module))`, Python has found the stock constructor before it was patched."""
     advice = "DistributedDataParallel, or shard the model before the line that calls its constructor"
-    _refuse_sharded(wrapper.module, advice, wrapper.parameters_to_ignore)
-    return stock(wrapper)
+    _refuse_sharded(module, advice, names_left_alone(module) | set(getattr(wrapper, "parameters_to_ignore", ())))
 
 
 def _start_fsdp1(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -124,7 +123,7 @@ def _guard_fsdp1(patches: Patches, package: Any) -> None:
 def guard_other_wrappers() -> None:
     patches = Patches()
     patches.wrap(nn.parallel.DistributedDataParallel, "__init__", _start_ddp)
-    patches.wrap(nn.parallel.DistributedDataParallel, "_build_params_for_reducer", _list_for_reducer)
+    ddp.check_in_constructor(patches, _check_late)
     patch_hugging_face(patches)
     patches.after_import("torch.distributed.fsdp", functools.partial(_guard_fsdp1, patches))
     if not fsdp2.why_missing():

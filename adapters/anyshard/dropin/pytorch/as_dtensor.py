@@ -1,4 +1,11 @@
-"""Lets the global tensors of a model from `fully_shard` pass for the DTensors that its script expects."""
+"""Lets the global tensors of a model from `fully_shard` pass for the DTensors that its script expects.
+
+The script meets three kinds of tensor:
+
+- A global tensor of such a model has a DTensor's attributes, and `isinstance` agrees.
+- Its sums and norms are real, partial DTensors.
+- Its other results are plain tensors. They are *marked*, so that `full_tensor()` on one gives the tensor itself.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +13,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
 import torch
@@ -14,10 +21,9 @@ import torch
 from anyshard.dropin.pytorch.local_rows import LocalRows, whole_copy
 from anyshard.patching import Function, Patches
 from anyshard.ranks.topology import Team, Topology
-from anyshard.tensors import reductions
-from anyshard.tensors.dispatch import DRAWING_AS_ONE
+from anyshard.tensors import dispatch, reductions
 from anyshard.tensors.expressions import name_of
-from anyshard.tensors.tensor import VIEW, GlobalTensor, replaced, tensors_in
+from anyshard.tensors.tensor import VIEW, Args, Dispatch, GlobalTensor, Kwargs, extend, replaced, tensors_in
 from anyshard.versions import fsdp2
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.subclasses import is_dtensor
@@ -30,9 +36,9 @@ PLAIN_RESULTS: list[None] = []
 
 
 def register(topology: Topology, mesh: Any) -> None:
-    _add_members()
+    _install()
     _MESHES[topology] = mesh
-    DRAWING_AS_ONE.add(topology)
+    dispatch.RANDOM_FROM_FIRST_RANK.add(topology)
 
 
 def show_waiting(parameters: Iterable[torch.Tensor], mesh: Any) -> None:
@@ -51,8 +57,11 @@ def _placements(mesh: Any) -> tuple[Any, ...]:
 
 
 def _mesh_of(tensor: torch.Tensor) -> Any:
+    """None unless it passes for a DTensor."""
     view = vars(tensor).get(VIEW)
-    return (view and tensor.dim() and _MESHES.get(view.cell.storage.split.topology)) or None
+    if view is None or not tensor.dim():
+        return None
+    return _MESHES.get(view.cell.storage.split.topology)
 
 
 def _to_local(tensor: torch.Tensor, *, grad_placements: object = None) -> torch.Tensor:
@@ -60,7 +69,7 @@ def _to_local(tensor: torch.Tensor, *, grad_placements: object = None) -> torch.
     return LocalRows.of(tensor, Team.of(mesh.get_group(mesh.ndim - 1)))
 
 
-def _real(tensor: torch.Tensor) -> Any:
+def _real_dtensor(tensor: torch.Tensor) -> Any:
     mesh = _mesh_of(tensor)
     whole = _TORCHS.DTensor.from_local(whole_copy(tensor), mesh, [_TORCHS.Replicate()] * mesh.ndim, run_check=False)
     return whole.redistribute(mesh, _placements(mesh))
@@ -72,33 +81,34 @@ _MEMBERS: dict[str, Callable[[Any], Any]] = {
     "full_tensor": lambda tensor: lambda grad_placements=None: whole_copy(tensor),
     "to_local": lambda tensor: functools.partial(_to_local, tensor),
     "_local_tensor": lambda tensor: _to_local(tensor.detach()),
-    "redistribute": lambda tensor: _real(tensor).redistribute,
-    "_spec": lambda tensor: _real(tensor)._spec,
+    "redistribute": lambda tensor: _real_dtensor(tensor).redistribute,
+    "_spec": lambda tensor: _real_dtensor(tensor)._spec,
 }
-#: Plain tensors that come from those of a model, by id, with the members that they answer with themselves.
-_DERIVED: dict[int, tuple[str, ...]] = {}
+#: The marked tensors by id, each with the methods that give the tensor itself.
+_MARKED: dict[int, tuple[str, ...]] = {}
 
 
 def _mark(tensor: torch.Tensor, *members: str) -> torch.Tensor:
-    if id(tensor) not in _DERIVED:
-        weakref.finalize(tensor, _DERIVED.pop, id(tensor))
-    _DERIVED[id(tensor)] = members
+    if id(tensor) not in _MARKED:
+        weakref.finalize(tensor, _MARKED.pop, id(tensor))
+    _MARKED[id(tensor)] = members
     return tensor
 
 
-def _member(name: str) -> property:
-    """Other tensors still lack it, and can be given their own."""
+def _attribute(tensor: torch.Tensor, name: str) -> Any:
+    if name in vars(tensor):
+        return vars(tensor)[name]
+    if _mesh_of(tensor) is not None:
+        return _MEMBERS[name](tensor)
+    is_marked = name in _MARKED.get(id(tensor), ())
+    if is_marked or (name == "full_tensor" and tensor.dim() == 0):
+        return lambda grad_placements=None: tensor
+    raise AttributeError(f"{type(tensor).__name__!r} object has no attribute {name!r}")
 
-    def get(tensor: torch.Tensor) -> Any:
-        if name in vars(tensor):
-            return vars(tensor)[name]
-        if _mesh_of(tensor):
-            return _MEMBERS[name](tensor)
-        if name in _DERIVED.get(id(tensor), ()) or (name == "full_tensor" and tensor.dim() == 0):
-            return lambda grad_placements=None: tensor
-        raise AttributeError(f"{type(tensor).__name__!r} object has no attribute {name!r}")
 
-    return property(get, lambda tensor, value: vars(tensor).update({name: value}))
+def _property_for_plain_tensors(name: str) -> property:
+    """Those that are not marked still lack it, and can be given their own."""
+    return property(lambda tensor: _attribute(tensor, name), lambda tensor, value: vars(tensor).update({name: value}))
 
 
 def _as_partial(total: torch.Tensor, reduction: reductions.Reduction, mesh: Any) -> Any:
@@ -108,32 +118,53 @@ def _as_partial(total: torch.Tensor, reduction: reductions.Reduction, mesh: Any)
         placement, share = fsdp2.norm_partial(reduction.order), value / size ** (1 / reduction.order)
     elif reduction.kind in ("sum", "count"):
         placement = _TORCHS.Partial()
-        share = value / size if value.is_floating_point() else value * (mesh.get_local_rank(mesh.ndim - 1) == 0)
+        is_first = mesh.get_local_rank(mesh.ndim - 1) == 0
+        share = value / size if value.is_floating_point() else value * is_first  # a count cannot be divided
     else:  # all ranks' parts may be the result
         return _mark(total, "full_tensor", "to_local")
-    share = share + (total - value) if total.requires_grad else share
+    if total.requires_grad:
+        share = share + (total - value)  # adds zero, and the graph
     return _TORCHS.DTensor.from_local(share, mesh, [*_placements(mesh)[:-1], placement], run_check=False)
 
 
-def _dispatch(plain: Function, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], **flags: Any) -> Any:
-    name, tensors = name_of(function), tensors_in(args, kwargs)
+def _run_with_dtensors(run: Dispatch, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """An edit of a real DTensor is left to torch. Real ones that are only read are gathered."""
+    tensors = tensors_in(args, kwargs)
     if any(map(is_dtensor, tensors)):
+        name = name_of(function)
         if is_dtensor(tensors[0]) and name.endswith("_") and not name.endswith("__"):
-            return function(*replaced(tuple(args), _real), **replaced(dict(kwargs), _real))
-        args, kwargs = replaced((tuple(args), dict(kwargs)), _gathered, torch.Tensor)
-    result = plain(function, args, kwargs, **flags)
-    if PLAIN_RESULTS or flags or not isinstance(result, (torch.Tensor, list, tuple)) or is_backward_running():
+            return function(*replaced(tuple(args), _real_dtensor), **replaced(dict(kwargs), _real_dtensor))
+        args, kwargs = replaced((tuple(args), dict(kwargs)), dispatch.gathered_if_dtensor, torch.Tensor)
+    return run(function, args, kwargs)
+
+
+def _run_function(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    result = _run_with_dtensors(dispatch.run_function, function, args, kwargs)
+    if PLAIN_RESULTS or not isinstance(result, (torch.Tensor, list, tuple)) or is_backward_running():
         return result
-    if not tensors or not all(map(_mesh_of, tensors)) or name == "stack":
+    name, tensors = name_of(function), tensors_in(args, kwargs)
+    if name == "stack":  # `whole_copy` uses it
         return result
-    reduction = name in reductions.NAMES and reductions.parse(name, args[1:], kwargs, tensors[0].dtype)
-    if reduction:
-        return replaced(result, lambda total: _as_partial(total, reduction, _mesh_of(tensors[0])), torch.Tensor)
+    if not tensors or any(_mesh_of(tensor) is None for tensor in tensors):
+        return result
+    if name in reductions.NAMES:
+        reduction = reductions.parse(name, args[1:], kwargs, tensors[0].dtype)
+        if reduction is not None:
+            mesh = _mesh_of(tensors[0])
+            return replaced(result, lambda total: _as_partial(total, reduction, mesh), torch.Tensor)
     return _mark(result, "full_tensor") if type(result) is torch.Tensor else result
 
 
-def _gathered(tensor: Any) -> Any:
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+class _AsDTensor:
+    """The `Extension` of global tensors."""
+
+    run_function = staticmethod(outside_compiler(_run_function))
+    run_operator = staticmethod(outside_compiler(functools.partial(_run_with_dtensors, dispatch.run_operator)))
+    attribute = staticmethod(_attribute)
+
+    def class_of(self, tensor: GlobalTensor) -> type:
+        """Scripts sum over the ranks what they take for a DTensor's piece, so this must agree with `to_local`."""
+        return type(tensor) if _mesh_of(tensor) is None else _TORCHS.DTensor
 
 
 @contextlib.contextmanager
@@ -152,14 +183,10 @@ def _total_norm(stock: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _add_members() -> None:
+def _install() -> None:
     patches, clipping = Patches(), torch.nn.utils.clip_grad
     for name in "full_tensor", "to_local":
-        patches.set(torch.Tensor, name, _member(name))
+        patches.set(torch.Tensor, name, _property_for_plain_tensors(name))
     norm = "_get_total_norm" if hasattr(clipping, "_get_total_norm") else "clip_grad_norm_"
     patches.wrap(clipping, norm, _total_norm)
-    for name in _MEMBERS:
-        setattr(GlobalTensor, name, _member(name))
-    GlobalTensor.dispatch = staticmethod(outside_compiler(functools.partial(_dispatch, GlobalTensor.dispatch)))  # type: ignore[assignment]
-    # Scripts sum over the ranks what they take for a DTensor's piece, so `isinstance` must agree with `to_local`.
-    GlobalTensor.passes_for = lambda each: _TORCHS.DTensor if _mesh_of(each) else type(each)
+    extend(_AsDTensor())

@@ -21,7 +21,7 @@ from torch.distributed import fsdp
 from anyshard.config import ShardConfig
 from anyshard.dropin.installation import Installation
 from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
-from anyshard.dropin.interop.torch_api.fsdp1 import form_for
+from anyshard.dropin.interop.torch_api.fsdp1 import form_for, patch_optimizer_methods
 from anyshard.dropin.interop.torch_api.optimizers import moved_to_cpu
 from anyshard.dropin.pytorch.wrapper_classes import LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
@@ -278,6 +278,7 @@ class _WrapperMethods(nn.Module):
 
 @functools.cache
 def patch_methods() -> None:
+    patch_optimizer_methods()
     patches = Patches()
     for name, ours in vars(_WrapperMethods).items():
         if inspect.isfunction(ours):

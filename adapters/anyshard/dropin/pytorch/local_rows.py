@@ -11,7 +11,7 @@ import torch.distributed as dist
 from anyshard.dropin.hollow import hollow
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
-from anyshard.tensors.dispatch import DESCRIBING
+from anyshard.tensors.dispatch import DESCRIBING, is_collective
 from anyshard.tensors.expressions import name_of
 from anyshard.tensors.tensor import replaced
 from anyshard.versions.subclasses import as_plain_tensors
@@ -22,7 +22,7 @@ Derive = Callable[[torch.Tensor], torch.Tensor]
 
 
 def whole_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain one that autograd follows."""
+    """A plain one, which is in the graph if autograd is recording."""
     return torch.stack([tensor])[0]
 
 
@@ -32,11 +32,11 @@ class _RowSplit(NamedTuple):
     team: Team
 
     @property
-    def most(self) -> int:
+    def rows_per_rank(self) -> int:
         return math.ceil(len(self.tensor) / self.team.size)
 
     def rows_of(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole[self.team.rank * self.most :][: self.most]
+        return whole[self.team.rank * self.rows_per_rank :][: self.rows_per_rank]
 
     def read(self) -> torch.Tensor:
         whole = whole_copy(self.tensor)
@@ -46,15 +46,15 @@ class _RowSplit(NamedTuple):
 
     @torch.no_grad()
     def write(self, rows: torch.Tensor) -> None:
-        self._meet()
+        self._require_same_edit()
         device = self.tensor._anyshard_view.cell.storage.split.topology.device
-        padded = rows.new_zeros((self.most, *rows.shape[1:]), device=device)
+        padded = rows.new_zeros((self.rows_per_rank, *rows.shape[1:]), device=device)
         padded[: len(rows)] = rows
         parts = [torch.empty_like(padded) for _ in self.team.ranks]
         dist.all_gather(parts, padded, self.team.group)
         self.tensor.copy_(torch.cat(parts)[: len(self.tensor)])
 
-    def _meet(self) -> None:
+    def _require_same_edit(self) -> None:
         storage = self.tensor._anyshard_view.cell.storage
         key = f"{storage.label} {storage.name} {tuple(self.tensor.shape)}"
         if storage.synchronizer is None:
@@ -69,31 +69,35 @@ class _RowSplit(NamedTuple):
             )
 
 
-class _Opened(NamedTuple):
+class _Gathered(NamedTuple):
+    """One argument of a call."""
+
     proxy: LocalRows
+    #: All of this rank's, and the view of them that the proxy stands for.
     rows: torch.Tensor
     value: torch.Tensor
+    #: That of `value` before the call.
     version: int
 
 
 class LocalRows(torch.Tensor):
     """It holds no values. Each operation gathers them, and an edit goes back."""
 
-    _cut: _RowSplit
+    _split: _RowSplit
     #: From the rows to the view of them that this is.
     _derive: Derive
 
     @classmethod
     def of(cls, tensor: torch.Tensor, team: Team) -> torch.Tensor:
         records = tensor.requires_grad and torch.is_grad_enabled()
-        cut = _RowSplit(tensor if records else tensor.detach(), team)
-        like = cut.rows_of(hollow(tensor.shape, tensor.dtype, tensor.device))
-        return cls._like(like.requires_grad_(records), cut, lambda rows: rows)
+        split = _RowSplit(tensor if records else tensor.detach(), team)
+        like = split.rows_of(hollow(tensor.shape, tensor.dtype, tensor.device))
+        return cls._like(like.requires_grad_(records), split, lambda rows: rows)
 
     @classmethod
-    def _like(cls, like: torch.Tensor, cut: _RowSplit, derive: Derive) -> torch.Tensor:
+    def _like(cls, like: torch.Tensor, split: _RowSplit, derive: Derive) -> torch.Tensor:
         rows = torch.Tensor._make_subclass(cls, hollow(like.shape, like.dtype, like.device), like.requires_grad)
-        rows._cut, rows._derive = cut, derive
+        rows._split, rows._derive = split, derive
         return rows
 
     @classmethod
@@ -106,30 +110,31 @@ class LocalRows(torch.Tensor):
             raise ShardingError(f"to_local() has no memory here, and so no {name}. Use a clone, and copy_ it back.")
         if name == "__set__" and func.__self__.__name__ == "data":
             return args[0].detach().copy_(args[1])
-        opened: dict[int, _Opened] = {}
+        gathered: dict[int, _Gathered] = {}
 
         def value_for(each: LocalRows) -> torch.Tensor:
-            if id(each) not in opened:
-                value = each._derive(rows := each._cut.read())
-                opened[id(each)] = _Opened(each, rows, value, value._version)
-            return opened[id(each)].value
+            if id(each) not in gathered:
+                rows = each._split.read()
+                value = each._derive(rows)
+                gathered[id(each)] = _Gathered(each, rows, value, value._version)
+            return gathered[id(each)].value
 
         records = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(records):
             plain_args, plain_kwargs = replaced((tuple(args), kwargs), value_for, LocalRows)
         result = func(*plain_args, **plain_kwargs)
-        edited = [each for each in opened.values() if each.value._version != each.version]
         # Collectives and fused kernels write with no sign on the version counter.
-        is_collective = getattr(func, "__module__", None) == dist.distributed_c10d.__name__
-        for each in opened.values() if is_collective or name.startswith(("_fused_", "_amp_")) else edited:
-            each.proxy._cut.write(each.rows)
+        writes_unseen = is_collective(func) or name.startswith(("_fused_", "_amp_"))
+        for each in gathered.values():
+            if writes_unseen or each.value._version != each.version:
+                each.proxy._split.write(each.rows)
         if name in ("numpy", "__array__"):
             result.flags.writeable = False
-        first = opened.get(id(args[0])) if args else None
+        first = gathered.get(id(args[0])) if args else None
         return result if first is None else _as_views(result, first, lambda value: func(value, *args[1:], **kwargs))
 
 
-def _as_views(result: Any, source: _Opened, again: Callable[[torch.Tensor], Any]) -> Any:
+def _as_views(result: Any, source: _Gathered, again: Callable[[torch.Tensor], Any]) -> Any:
     """What points into the gathered rows must point into the tensor, or edits of it would be lost."""
     if result is source.value:
         return source.proxy
@@ -138,7 +143,7 @@ def _as_views(result: Any, source: _Opened, again: Callable[[torch.Tensor], Any]
         return type(result)(parts)
     if type(result) is torch.Tensor and result.untyped_storage()._cdata == source.rows.untyped_storage()._cdata:
         proxy = source.proxy
-        return LocalRows._like(result, proxy._cut, lambda rows: again(proxy._derive(rows)))
+        return LocalRows._like(result, proxy._split, lambda rows: again(proxy._derive(rows)))
     return result
 
 

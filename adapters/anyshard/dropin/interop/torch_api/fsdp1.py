@@ -13,6 +13,7 @@ from anyshard.dropin.interop.torch_api import optimizers
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.state import Form, parameters_of, sharded_states_in
+from anyshard.versions.release import private
 
 
 def form_for(kind: Any, config: Any) -> Form:
@@ -70,6 +71,7 @@ def _route(ours: Function, stock: Function, *args: Any, **kwargs: Any) -> Any:
 def _choose_type(stock: Function, module: nn.Module, state_dict_type: Any, *args: Any, **kwargs: Any) -> Any:
     is_wrapped = any("_state_dict_type" in vars(each) for each in module.modules())
     if not is_wrapped and sharded_states_in(module):
+        patch_optimizer_methods()
         if state_dict_type is None:  # the end of a `with` block puts back what it found
             return None
         if form_for(state_dict_type, None) is Form.SHARDED:
@@ -80,10 +82,17 @@ def _choose_type(stock: Function, module: nn.Module, state_dict_type: Any, *args
     return stock(module, state_dict_type, *args, **kwargs)
 
 
-def patch(patches: Patches, package: Any) -> None:
-    cls = package.FullyShardedDataParallel
+@functools.cache
+def patch_optimizer_methods() -> None:
+    """torch's own need a wrapper of FSDP1's, so only a script that is written for one pays for these patches."""
+    patches, cls = Patches(), private("torch.distributed.fsdp", "FullyShardedDataParallel")
     for name, ours in _METHODS.items():
         if hasattr(cls, name):
             patches.wrap(cls, name, functools.partial(_route, ours))
-    if hasattr(cls, "set_state_dict_type"):
-        patches.wrap(cls, "set_state_dict_type", _choose_type)
+
+
+def patch(patches: Patches, package: Any) -> None:
+    if hasattr(package.FullyShardedDataParallel, "set_state_dict_type"):
+        patches.wrap(package.FullyShardedDataParallel, "set_state_dict_type", _choose_type)
+    else:
+        patch_optimizer_methods()

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -139,10 +140,21 @@ def _stage(stock: Function, stager: Any, tensor: Any, *args: Any, **kwargs: Any)
     return on_cpu(tensor, lambda box: stock(stager, box, *args, **kwargs))
 
 
+@functools.cache
+def _patch_stager() -> None:
+    """It stays, since the copies may be made in another thread, after `async_save` has returned."""
+    module = sys.modules.get(f"{_PACKAGE}._state_dict_stager")
+    if module is not None:
+        Patches().wrap(module.StateDictStager, "_offload_tensor", _stage)
+
+
+def _async_save(stock: Function, *args: Any, **kwargs: Any) -> Any:
+    _patch_stager()
+    return _save("dcp.async_save()", stock, *args, **kwargs)
+
+
 def patch(patches: Patches, package: Any) -> None:
     patches.wrap(package.state_dict_saver, "_save_state_dict", functools.partial(_save, "dcp.save()"))
     patches.wrap(package.state_dict_loader, "_load_state_dict", _load)
     if hasattr(package, "async_save"):
-        patches.wrap(package.state_dict_saver, "async_save", functools.partial(_save, "dcp.async_save()"))
-    if hasattr(package, "_state_dict_stager"):
-        patches.wrap(package._state_dict_stager.StateDictStager, "_offload_tensor", _stage)
+        patches.wrap(package.state_dict_saver, "async_save", _async_save)
