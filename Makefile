@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest $(ARGS)
 
-SIMULATED ?= tests/gpu tests/global_parameters tests/conformance tests/checkpoints tests/dropin
+SIMULATED ?= tests/gpu tests/global_parameters tests/local_parameters tests/conformance tests/checkpoints tests/dropin
 test-simulated: $(VENV)/installed
 	$(VENV)/bin/python -m tests.simulator --gpus 4 -m pytest $(SIMULATED) $(ARGS)
 

@@ -117,3 +117,9 @@ def backend(request):
 @pytest.fixture(params=SHARDING_BACKENDS)
 def sharding_backend(request):
     return request.param
+
+
+@pytest.fixture(params=["global", "local"])
+def kind(request):
+    """The `parameters` option."""
+    return request.param

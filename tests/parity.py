@@ -4,6 +4,8 @@ import torch
 from torch import nn
 
 from anyshard import ShardedModel
+from anyshard.versions.autograd import storage_of
+from anyshard.versions.subclasses import as_plain_tensors
 from ranks import device, from_all, rank, world
 
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
@@ -73,6 +75,15 @@ def pair(make=Net, **options):
     return ShardedModel(seeded(make, rank()), **options), seeded(make).to(device())
 
 
+def local_pair(make=Net, **options):
+    return pair(make, parameters="local", **options)
+
+
+def held(model):
+    """The elements of its parameters that this rank stores."""
+    return sum(param.shard.numel() for param in model._sharded.params)
+
+
 def sgd(model):
     """Unlike Adam, it shows a wrong gradient scale. Decay shows a zero gradient in place of none."""
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, weight_decay=0.01)
@@ -91,7 +102,7 @@ def assert_close(actual, expected, tolerance=1e-5, name=""):
 
 
 def assert_same_gradients(model, plain, tolerance=1e-5):
-    """Joins the ranks' pieces by hand, so that it does not rest on the code under test."""
+    """Joins the ranks' pieces by hand. Global gradients are whole on each, so each rank's is a copy to compare."""
     mine = {name: piece.grad for name, piece in model.named_parameters()}
     # As lists, since unpickling tensors would take a quarter of the suite's time.
     everyone = from_all({name: None if part is None else part.flatten().tolist() for name, part in mine.items()})
@@ -128,11 +139,8 @@ def train_both(model, plain, loss=token_loss, steps=range(2), optimizers=None, t
 
 def gathered_bytes(model):
     """The memory that whole weights take right now, read from their storages."""
-    storages = (
-        weight.unsharded.storage() if TORCH < (2, 0) else weight.unsharded.untyped_storage()
-        for weight in model._sharded.params
-        if weight.is_split
-    )
+    with as_plain_tensors():  # or a freed weight would stand for its global parameter
+        storages = [storage_of(param.unsharded) for param in model._sharded.params if param.is_split]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

@@ -10,7 +10,7 @@ from ranks import device, rank
 
 
 def ddp(module, **options):
-    return DistributedDataParallel(module.to(device()), broadcast_buffers=False)
+    return DistributedDataParallel(module.to(device()))
 
 
 def sharding(backend, **given):

@@ -23,14 +23,14 @@ _DTYPES = {
     **dict.fromkeys(("fp64", "float64", "double"), torch.float64),
 }
 _CHOICES = {
-    "parameters": ("local", "global"),
+    "parameters": ("global", "local"),
     "strategy": ("full", "grad_op", "hybrid", "none"),
     "cast_inputs": ("root", "units", "all", "none"),
     "frozen": ("shard", "replicate"),
     "activation_checkpointing": (None, "full", "selective"),
     "prefetch": ("pre", "post", None),
 }
-_SWITCHES = ("find_unused_parameters", "offload", "limit_all_gathers", "reshard_root")
+_SWITCHES = ("find_unused_parameters", "offload", "limit_all_gathers", "reshard_root", "broadcast_buffers")
 #: These name parts of the whole model, so a drop-in cannot shard an inner wrap with them.
 WHOLE_MODEL_OPTIONS = ("units", "min_params", "exclude", "roots", "methods", "init", "memory_budget")
 
@@ -65,8 +65,9 @@ class ShardConfig:
     mesh: Any = None
     timeout: float = 540.0  # below the 600 seconds after which NCCL ends the job without saying why
     backend_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    parameters: str = "local"
+    parameters: str = "global"
     memory_budget: int | None = None
+    broadcast_buffers: bool = True
 
     # Written by hand so that an unknown option is a ShardingError with close matches.
     def __init__(self, **options: Any) -> None:
@@ -82,6 +83,11 @@ class ShardConfig:
             raise ShardingError(f"shard_size means nothing with strategy={self.strategy!r}. Pass strategy='hybrid'.")
         if self.process_group is not None and self.mesh is not None:
             raise ShardingError("process_group and mesh both say which ranks to use. Pass one of them.")
+
+    @property
+    def exposes_shards(self) -> bool:
+        """Whether the user's code holds the shards as plain tensors, and so can write or store them unseen."""
+        return self.parameters == "local"
 
     def to_dict(self) -> dict[str, Any]:
         """The options as JSON values. Functions, process groups and meshes stay as they are."""

@@ -14,14 +14,14 @@ from typing import Any, Callable, TypeVar
 import torch
 from torch import nn
 
-from anyshard.checkpoint import filling, loading, saving
+from anyshard.checkpoint import filling, loading, saving, statedict
 from anyshard.checkpoint.assigning import copy_in_place_of_assigning, refuse_other_dtypes
-from anyshard.checkpoint.statedict import GlobalStateDicts, StateDicts
 from anyshard.config import ShardConfig
 from anyshard.dropin.interop import pretrained
 from anyshard.dropin.interop.guards import guard_other_libraries
 from anyshard.errors import ShardingError
 from anyshard.front import Front
+from anyshard.local import view as local_view
 from anyshard.plan.layout import Plan
 from anyshard.runtime.forward import Runtime
 from anyshard.runtime.install import Installed
@@ -29,10 +29,10 @@ from anyshard.state import build, copies
 from anyshard.state.global_parameter import make_global
 from anyshard.state.sharded import ShardedState, parameters_of
 from anyshard.tensors.bypasses import make_copies_plain
-from anyshard.training import clipping, ema, optimizers, recompute
-from anyshard.training.on_shards import declare_per_tensor, patch_optimizers
-from anyshard.training.quantised_state import watch_optimizers
-from anyshard.training.readers import Readers
+from anyshard.training import clipping, ema, optimizers, recompute, stepping
+from anyshard.training.loading_state import split_state_on_loading
+from anyshard.training.on_owners import step_on_owners
+from anyshard.training.on_shards import step_on_shards
 from anyshard.training.scaler import GradScaler
 
 _Optimizer = TypeVar("_Optimizer")
@@ -43,7 +43,8 @@ _UNSET: Any = ...  # then `config` decides, or the default
 class ShardedModel(Front):
     """Shards `module` in place, and behaves like it. Build it on every rank.
 
-    Any other method of the module runs with the weights gathered, and any other attribute passes through.
+    Its parameters, their gradients and an optimizer's state keep their plain shape and meaning, while each rank stores
+    only its range. So code that is right under DDP is right here. Any other attribute of the module passes through.
 
     Args:
         module: The plain model. Rank 0's weights and buffers are broadcast.
@@ -61,8 +62,8 @@ class ShardedModel(Front):
         frozen: Whether to "shard" or "replicate" the parameters that do not train.
         exclude: Names or globs of parameters or modules that stay whole on each rank.
         roots: Children that are gathered and reduced alone, as steps that call backward themselves need.
-        methods: Methods of children that you call from outside the model, such as "backbone.features".
-        find_unused_parameters: Let ranks run different units, and give no gradient to what no rank used.
+        methods: Methods that run as a forward does, gathered by unit and with cast inputs, such as "backbone.features".
+        find_unused_parameters: Let the ranks run different units.
         activation_checkpointing: None, "full", or "selective", which keeps matrix products and attention.
         compile: True or a dict of `torch.compile` options. Each unit is compiled alone.
         init: Fills a module from the meta device: a checkpoint's path, a function for each submodule, or a method.
@@ -75,16 +76,15 @@ class ShardedModel(Front):
         mesh: The same as one axis of a device mesh, such as `mesh["dp"]`.
         timeout: The seconds that our own calls wait for a missing rank, by default 540.
         backend_options: Keywords for the backend's own wrapper.
-        parameters: What `parameters()` gives. "local": this rank's pieces. "global", as from `anyshard.shard`: tensors
-            with the plain shape and meaning.
+        parameters: "global", or "local" for scripts written for flat shards: `parameters()` gives this rank's pieces.
         memory_budget: A rank's room for weights, gradients and optimizer state, such as "20GiB". What sharding leaves
             of it keeps units gathered, which saves communication.
+        broadcast_buffers: As under DDP, each forward starts from rank 0's buffers. On by default.
     """
 
     _sharded: ShardedState
     _runtime: Runtime
     _installed: Installed
-    _state_dicts: StateDicts | GlobalStateDicts
 
     def __init__(
         self,
@@ -119,6 +119,7 @@ class ShardedModel(Front):
         backend_options: Mapping[str, Any] | None = _UNSET,
         parameters: str = _UNSET,
         memory_budget: str | int | None = _UNSET,
+        broadcast_buffers: bool = _UNSET,
         **options: Any,  # so that a misspelled one is refused on every rank, with the close matches
     ) -> None:
         options.update({name: value for name, value in locals().items() if name in _OPTIONS and value is not _UNSET})
@@ -134,23 +135,23 @@ class ShardedModel(Front):
         if isinstance(module, nn.Module):
             make_copies_plain(module)
         guard_other_libraries()
-        watch_optimizers()
+        stepping.watch_optimizers()
+        split_state_on_loading()
         prepared = build.prepare(module, options)
+        shows_pieces = prepared.config.exposes_shards
+        if shows_pieces:
+            local_view.refuse_hooks(prepared)
         fill = filling.plan_filling(prepared)
         sharded = build.shard(prepared)
-        is_global = sharded.config.parameters == "global"
-        state_dicts = GlobalStateDicts(sharded) if is_global else StateDicts(sharded)
         fill(sharded)
         build.cast_buffers(sharded)
+        if shows_pieces:
+            sharded.view = local_view.LocalView(sharded, lambda name, bound: installed.as_method(name, bound))
         copy_in_place_of_assigning(sharded.root)
-        if is_global:
-            make_global(sharded)
-            patch_optimizers()
-        else:
-            Readers(sharded).start()
+        make_global(sharded)
         runtime = Runtime(sharded)
         installed = Installed(runtime, functools.partial(recompute.transform, sharded.config))
-        vars(self).update(_sharded=sharded, _runtime=runtime, _installed=installed, _state_dicts=state_dicts)
+        vars(self).update(_sharded=sharded, _runtime=runtime, _installed=installed)
         sharded.front = self
         self._stand_in_front_of(module)
         if type(self).forward is ShardedModel.forward:  # trainers choose their batches' fields by its signature
@@ -174,8 +175,8 @@ class ShardedModel(Front):
         return self._installed.call_root(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._forward_hooks or self._forward_pre_hooks:
-            return self._installed.with_hooks(super().__call__)(*args, **kwargs)
+        if (self._forward_hooks or self._forward_pre_hooks) and self._sharded.config.exposes_shards:
+            return self._installed.as_wrappers_call(super().__call__)(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     def optimizer(
@@ -184,18 +185,20 @@ class ShardedModel(Front):
         groups: Iterable[Any] | None = None,
         *,
         per_tensor: bool = False,
+        elementwise: bool = False,
         **options: Any,
     ) -> _Optimizer:
         """The fastest correct optimizer of that class. `groups` is what torch takes, and may name parameters.
 
-        `per_tensor` declares that a tensor's update needs only that tensor, its gradient, its state and its group's
-        settings. Each then runs on one rank only, as torch's Muon and Adafactor do anyway. It needs global parameters.
+        `elementwise` declares that an element's update needs only that element, its gradient, its state and its
+        group's settings. The optimizer then gets this rank's plain shards, as a native kernel needs.
+        `per_tensor` declares the same of each tensor, which then runs on one rank only, as torch's Muon does anyway.
         """
-        if per_tensor and self._sharded.config.parameters != "global":
-            raise ShardingError("per_tensor=True needs global parameters. Wrap the model with anyshard.shard().")
+        if per_tensor and (elementwise or self._sharded.config.exposes_shards):
+            raise ShardingError("per_tensor=True needs whole tensors. Drop elementwise, or parameters='local'.")
         optimizer = optimizers.build_optimizer(self._sharded, cls, groups, options)
-        if per_tensor:
-            declare_per_tensor(optimizer)
+        if (per_tensor or elementwise) and not self._sharded.config.exposes_shards:
+            stepping.declare(optimizer, step_on_owners if per_tensor else step_on_shards)
         return optimizer  # type: ignore[no-any-return]
 
     def adopt(self, optimizer: _Optimizer) -> _Optimizer:
@@ -229,7 +232,7 @@ class ShardedModel(Front):
 
     def _find_unused_parameters(self) -> None:
         """Turns that option on."""
-        self._runtime.collectives.find_unused()
+        self._runtime.collectives.order.vote_always()
 
     def _reclaim_forward(self) -> None:
         """If the module has been given another forward, that too runs with the root unit gathered."""
@@ -267,10 +270,10 @@ class ShardedModel(Front):
     def state_dict(self, *args: Any, rank0_only: bool = False, **kwargs: Any) -> Any:
         """The plain model's state dict. With `rank0_only` the other ranks get {}.
 
-        Global parameters give global tensors, and one rank may ask alone. Local ones give copies on the CPU, and all
+        Its values stay sharded, and one rank may ask alone. With local parameters they are copies on the CPU, and all
         ranks must ask.
         """
-        return self._state_dicts.state_dict(rank0_only, *args, **kwargs)
+        return statedict.state_dict(self._sharded, rank0_only, *args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | None, strict: bool = True, assign: bool = False) -> Any:
         """Call it on all ranks, with the plain model's state dict on each, or on rank 0 alone.
@@ -280,7 +283,7 @@ class ShardedModel(Front):
         if assign:
             with self._sharded.topology.roll_call.sharing_errors("load_state_dict()"):
                 refuse_other_dtypes(parameters_of(self.module), state_dict or {})
-        return self._state_dicts.load_state_dict(state_dict, strict)
+        return statedict.load_state_dict(self._sharded, state_dict, strict)
 
     def save(
         self,
@@ -305,9 +308,8 @@ class ShardedModel(Front):
         return loading.load(self._sharded, path, optimizer)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> ShardedModel:
-        """As on the plain model: `fn` sees whole weights, and rank 0's edits are kept."""
-        is_global = self._sharded.config.parameters == "global"
-        with contextlib.nullcontext() if is_global else self._sharded.summon("apply()", writes_back=True):
+        """As on the plain model: `fn` sees whole weights."""
+        with self._sharded.view.editing("apply()"):
             self.module.apply(fn)
         return self
 
@@ -343,7 +345,7 @@ class ShardedModel(Front):
         if name in pretrained.MERGING and hasattr(self.module, "peft_config"):
             return functools.partial(pretrained.merge, self._sharded, value)
         is_method = inspect.ismethod(value) and isinstance(value.__self__, nn.Module)
-        return self._installed.method(name, value) if is_method else value
+        return self._sharded.view.method(name, value) if is_method else value
 
     def _belongs_behind(self, name: str, value: object) -> bool:
         return name not in vars(self) and not hasattr(type(self), name)
@@ -361,8 +363,5 @@ def _without_full_collections() -> Iterator[None]:
 
 
 def shard(module: nn.Module, config: ShardConfig | Mapping[str, Any] | None = None, **options: Any) -> ShardedModel:
-    """Shard `module` in place, with global parameters: code that is right under DDP is right on the result.
-
-    Call it on every rank. The options are those of `ShardedModel`, whose help lists them.
-    """
-    return ShardedModel(module, config, **{"parameters": "global", **options})
+    """The same as `ShardedModel(...)`."""
+    return ShardedModel(module, config, **options)

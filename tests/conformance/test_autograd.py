@@ -60,20 +60,6 @@ def test_backward_with_inputs_averages_a_whole_parameter_that_the_loss_uses():
     step_both(*pair(stack, exclude=["1.up.bias"]), backward)
 
 
-@pytest.mark.core
-@on_ranks(2)
-def test_autograd_grad_refuses_pieces_and_training_goes_on(sharding_backend):
-    model, plain = pair(stack, backend=sharding_backend)
-    pieces = list(model.parameters())
-    for allow_unused in (True, False):
-        with pytest.raises(ShardingError, match=r"no piece to give for '0.norm.weight'.*anyshard.shard"):
-            torch.autograd.grad(vector_loss(model, 0, rank()), pieces, allow_unused=allow_unused)
-    assert_close(torch.autograd.grad(pieces[2].square().sum(), pieces[2])[0], 2 * pieces[2].detach())
-    with pytest.raises(RuntimeError, match="allow_unused"):
-        torch.autograd.grad(pieces[2].sum(), pieces)
-    train_both(model, plain, vector_loss)
-
-
 @on_ranks(2)
 def test_autograd_grad_of_whole_local_parameters_is_this_ranks_own():
     model, plain = pair(stack, strategy="none")
@@ -155,11 +141,11 @@ class Renormalising(nn.Module):
 
 @pytest.mark.parametrize("finds", [False, True])
 @on_ranks(2)
-def test_an_edit_in_forward_that_differs_between_ranks_is_refused(backend, finds):
-    model, plain = pair(Renormalising, backend=backend, find_unused_parameters=finds)
+def test_an_edit_in_forward_that_differs_between_ranks_is_refused(sharding_backend, finds, kind):
+    model, plain = pair(Renormalising, backend=sharding_backend, find_unused_parameters=finds, parameters=kind)
     train_both(model, plain, lambda each, step, index: each(torch.tensor([step])).square().mean(), range(1))
-    with pytest.raises(ShardingError, match="edited 'table' differently"):
-        model(torch.tensor([5 + rank()]))
+    with pytest.raises(ShardingError, match="different values of 'table'"):
+        model(torch.tensor([5 + rank()])).sum().backward()
 
 
 @both_kinds
@@ -177,34 +163,6 @@ def test_removing_a_norm_after_wrapping_is_refused(parameters, norm):
     assert_close(model.eval()(vectors()), plain.eval()(vectors()))
 
 
-class Sharpness(torch.optim.Optimizer):
-    """SAM, which scales its first move by the norm of all gradients."""
-
-    def __init__(self, params, inner, over_ranks=False, **options):
-        super().__init__(params, {"over_ranks": over_ranks, **options})
-        self.inner = inner(self.param_groups, **options)
-
-    @torch.no_grad()
-    def step(self, closure):
-        members = self.param_groups[0]["params"]
-        squares = sum(each.grad.square().sum() for each in members)
-        if self.defaults["over_ranks"]:
-            torch.distributed.all_reduce(squares)
-        moves = [0.5 * each.grad / squares.sqrt() for each in members]
-        torch._foreach_add_(members, moves)
-        torch.enable_grad()(closure)()
-        torch._foreach_sub_(members, moves)
-        self.inner.step()
-
-
-@on_ranks(2)
-def test_an_optimizer_that_takes_a_norm_of_pieces_is_refused_unless_it_sums_over_the_ranks():
-    model, _ = pair(stack)
-    model.optimizer(Sharpness, inner=torch.optim.SGD, over_ranks=True, lr=0.1)
-    with pytest.raises(ShardingError, match="Sharpness needs whole tensors"):
-        model.optimizer(Sharpness, inner=torch.optim.SGD, lr=0.1)
-
-
 @both_kinds
 @on_ranks(2)
 def test_hooks_on_the_wrapper_see_whole_weights(sharding_backend, parameters):
@@ -213,17 +171,3 @@ def test_hooks_on_the_wrapper_see_whole_weights(sharding_backend, parameters):
         each.register_forward_pre_hook(lambda module, args: args[0] + module.get_submodule("1.norm").bias)
         each.register_forward_hook(lambda module, _, output: output * module.get_submodule("2.up").weight.norm())
     step_both(model, plain, lambda each, index, scale: (vector_loss(each, 0, index) * scale / 10).backward())
-
-
-@pytest.mark.core
-@pytest.mark.filterwarnings("error:anyshard")
-@on_ranks(2)
-def test_an_edit_of_a_local_state_dict_warns_unless_it_is_loaded():
-    model, plain = pair(stack)
-    (state := model.state_dict())["0.up.weight"].mul_(2)
-    model.load_state_dict(state)
-    plain.state_dict()["0.up.weight"].mul_(2)
-    assert_same_weights(model, plain)
-    model.state_dict()["1.up.bias"].zero_()
-    with pytest.warns(UserWarning, match=r"'1\.up\.bias' was edited in the state dict, and the model has not changed"):
-        model(vectors())

@@ -68,8 +68,8 @@ def test_methods_of_the_root_train(backend):
 
 @pytest.mark.core
 @on_ranks(2)
-def test_generate_with_a_different_length_on_each_rank(backend):
-    model, plain = pair(Talker, backend=backend)
+def test_generate_with_a_different_length_on_each_rank(backend, kind):
+    model, plain = pair(Talker, backend=backend, parameters=kind)
     for length in (2 + 2 * rank(), 3 - 2 * rank()):
         assert torch.equal(model.generate(tokens(0, rank()), length), plain.generate(tokens(0, rank()), length))
         assert gathered_bytes(model) == 0
@@ -77,8 +77,8 @@ def test_generate_with_a_different_length_on_each_rank(backend):
 
 
 @on_ranks(2)
-def test_children_can_be_called_directly(sharding_backend):
-    model, plain = pair(Talker, backend=sharding_backend, methods=["blocks.*.features"])
+def test_children_can_be_called_directly(sharding_backend, kind):
+    model, plain = pair(Talker, backend=sharding_backend, methods=["blocks.*.features"], parameters=kind)
 
     def loss(each, step, index):
         x = each.blocks[0](each.embed(tokens(step, index)))
@@ -98,8 +98,8 @@ def test_methods_that_write_weights_keep_full_precision(backend):
 
 
 @on_ranks(2)
-def test_a_method_can_build_the_optimizer_and_clear_gradients(sharding_backend):
-    model, plain = pair(Talker, backend=sharding_backend)
+def test_a_method_can_build_the_optimizer_and_clear_gradients(sharding_backend, kind):
+    model, plain = pair(Talker, backend=sharding_backend, parameters=kind)
     optimizers = model.make_optimizer(), plain.make_optimizer()
     train_both(model, plain, optimizers=optimizers)
     model.clear()
@@ -107,8 +107,8 @@ def test_a_method_can_build_the_optimizer_and_clear_gradients(sharding_backend):
 
 
 @on_ranks(2)
-def test_other_attributes_pass_through():
-    model, _ = pair(Talker)
+def test_other_attributes_pass_through(kind):
+    model, _ = pair(Talker, parameters=kind)
     model.greeting += " again"
     assert model.greeting == model.module.greeting == "hello again"
     assert model.eval() is model
@@ -146,8 +146,10 @@ class Gan(nn.Module):
 
 @pytest.mark.parametrize("method", ["train_step", "__call__"])
 @on_ranks(2)
-def test_a_step_that_calls_backward_itself(sharding_backend, method):
-    model, plain = pair(Gan, backend=sharding_backend, roots=["generator", "critic", "generator_ema"], units=[Block])
+def test_a_step_that_calls_backward_itself(sharding_backend, method, kind):
+    model, plain = pair(
+        Gan, backend=sharding_backend, roots=["generator", "critic", "generator_ema"], units=[Block], parameters=kind
+    )
     optimizers = [{name: sgd(getattr(each, name)) for name in ("critic", "generator")} for each in (model, plain)]
     for step in range(3):
         sample = getattr(model, method)([vectors(step, rank())], optimizers[0])
@@ -156,7 +158,7 @@ def test_a_step_that_calls_backward_itself(sharding_backend, method):
 
 
 @on_ranks(2)
-def test_hooks_and_recurrent_layers_see_whole_weights(sharding_backend):
+def test_hooks_and_recurrent_layers_see_whole_weights(sharding_backend, kind):
     class Odd(nn.Module):
         def __init__(self):
             super().__init__()
@@ -170,7 +172,7 @@ def test_hooks_and_recurrent_layers_see_whole_weights(sharding_backend):
             return x * self.extra[0] + sum(self.extra)
 
     for units in (["normed", "parametrized", "lstm"], []):
-        model, plain = pair(Odd, backend=sharding_backend, units=units)
+        model, plain = pair(Odd, backend=sharding_backend, units=units, parameters=kind)
         train_both(model, plain, lambda each, step, index: each(vectors(step, index)).square().mean())
 
 
@@ -192,8 +194,8 @@ class Momentum(nn.Module):
 
 
 @on_ranks(2)
-def test_weights_written_in_forward_are_kept(backend):
-    model, plain = pair(Momentum, backend=backend, units=[Block])
+def test_weights_written_in_forward_are_kept(backend, kind):
+    model, plain = pair(Momentum, backend=backend, units=[Block], parameters=kind)
     optimizers = sgd(model), sgd(plain)
     for step in range(2):
         model(vectors(step, rank())).mean().backward()

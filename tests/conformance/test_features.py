@@ -26,6 +26,7 @@ from parity import (
     assert_same_weights,
     backward_both,
     gathered_bytes,
+    held,
     pair,
     seeded,
     sgd,
@@ -56,7 +57,7 @@ def trained(make=two_blocks, loss=token_loss, tolerance=1e-5, watch=None, steps=
 def share(model):
     """The part of the parameters that this rank holds, to the nearest quarter."""
     total = sum(slot.numel for bucket in model.plan.buckets() for slot in bucket.slots)
-    return round(4 * sum(piece.numel() for piece in model.parameters()) / total) / 4
+    return round(4 * held(model) / total) / 4
 
 
 def kept_after_forward(**options):

@@ -1,7 +1,5 @@
 """Things that training code does to parameters and optimizers behind the model's back."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
@@ -20,10 +18,9 @@ from parity import (
     token_loss,
     tokens,
     train_both,
-    vector_loss,
     vectors,
 )
-from ranks import from_all, on_ranks, rank, world
+from ranks import on_ranks, rank, world
 
 
 class Stepper(nn.Module):
@@ -47,9 +44,6 @@ class Stepper(nn.Module):
         optimizer.step()
         self.position.data.clamp_(-0.2, 0.2)
 
-    def validation_step(self):
-        return sum(parameter.square().sum() for parameter in self.parameters())
-
     def update_teacher(self, decay):
         for average, new in zip(self.teacher.parameters(), self.student.parameters()):
             average.data.lerp_(new.data, 1 - decay)
@@ -57,38 +51,40 @@ class Stepper(nn.Module):
     def nudge(self):
         self.first.weight.data.add_(0.25)
 
-    def init_training(self):
-        self.own = torch.optim.SGD(self.parameters(), lr=0.1)
-
-    def prepare(self, build):
-        self.own = build(self)
-
 
 @on_ranks(2)
-def test_a_step_reads_and_edits_weights_around_its_optimizer(backend):
-    model, plain = pair(Stepper, backend=backend, units=[Block])
+def test_a_step_reads_and_edits_weights_around_its_optimizer(backend, kind):
+    model, plain = pair(Stepper, backend=backend, units=[Block], parameters=kind)
     optimizers = sgd(model), sgd(plain)
     for step in range(3):
         model.train_step([vectors(step, rank())], optimizers[0])
         plain.train_step([vectors(step, index) for index in range(world())], optimizers[1])
     assert_same_weights(model, plain)
-    with torch.no_grad():
-        assert_close(model.validation_step(), plain.validation_step())
 
 
 @on_ranks(2)
-def test_edits_under_bf16_keep_their_precision_or_warn(recwarn):
-    model, plain = pair(Stepper, param_dtype="bf16")
+def test_edits_under_bf16_keep_their_precision_or_warn():
+    model, plain = pair(Stepper, param_dtype="bf16", methods=["nudge"])
     for each in (model, plain):
         each.update_teacher(0.9999)
     assert_same_weights(model, plain, tolerance=1e-7)
-    model.nudge()
-    assert any(from_all(any("edits 'first.weight' while it is in bfloat16" in str(each.message) for each in recwarn)))
+    with pytest.warns(UserWarning, match="edits 'first.weight' while it is in bfloat16"):
+        model.nudge()
 
 
 @on_ranks(2)
-def test_swapping_in_other_weights_and_back(backend):
-    model, plain = pair(backend=backend)
+def test_an_optimizer_built_on_the_copies_of_gathered_never_trains_nothing(sharding_backend, kind):
+    model, plain = pair(backend=sharding_backend, parameters=kind)
+    with model.gathered():
+        optimizer = sgd(model)
+    with pytest.raises(ShardingError, match=r"would train nothing. Call model.adopt"):
+        optimizer.step()
+    train_both(model, plain, optimizers=(model.adopt(optimizer), sgd(plain)))
+
+
+@on_ranks(2)
+def test_swapping_in_other_weights_and_back(backend, kind):
+    model, plain = pair(backend=backend, parameters=kind)
     shadows = [[parameter.detach() * 0.5 for parameter in each.parameters()] for each in (model, plain)]
     backups = [[parameter.data for parameter in each.parameters()] for each in (model, plain)]
     for swapped in (shadows, backups, shadows):
@@ -101,60 +97,24 @@ def test_swapping_in_other_weights_and_back(backend):
     train_both(model, plain, steps=[1])
 
 
-@on_ranks(2)
-def test_an_optimizer_built_on_whole_weights_never_trains_nothing(sharding_backend):
-    model, plain = pair(Stepper, backend=sharding_backend, find_unused_parameters=True)
-    for each in (model, plain):
-        each.init_training()
-    train_both(model, plain, vector_loss, optimizers=(model.own, plain.own))
-    model.prepare(sgd)
-    with model.gathered():
-        from_gathered = sgd(model)
-    for optimizer in (model.own, from_gathered):
-        with pytest.raises(ShardingError, match=r"would train nothing. Call model.adopt"):
-            optimizer.step()
-    train_both(model, plain, vector_loss, optimizers=(model.adopt(model.own), sgd(plain)))
-
-
-@on_ranks(2)
-def test_an_optimizers_own_state_dict_loads_only_on_its_rank():
-    model, plain = pair(lambda: nn.Linear(WIDTH, 4, bias=False))
-    optimizers = [sgd(model), sgd(plain)]
-    train_both(model, plain, vector_loss, optimizers=optimizers)
-    states = from_all(optimizers[0].state_dict())
-    optimizers[0] = sgd(model)
-    optimizers[0].load_state_dict(states[1 - rank()])
-    with pytest.raises(ShardingError, match="the state of another rank's pieces"):
-        optimizers[0].step()
-    optimizers[0].load_state_dict(states[rank()])
-    train_both(model, plain, vector_loss, optimizers=optimizers)
-    optimizers[0].load_state_dict(copy.deepcopy(optimizers[1].state_dict()))  # whole, and so it is cut
-    train_both(model, plain, vector_loss, optimizers=optimizers)
-    optimizers[0] = sgd(model)
-    optimizers[0].state[model.weight] = copy.deepcopy(optimizers[1].state[plain.weight])
-    with pytest.raises(ShardingError, match=r"whole state for 'weight'.*adopt"):
-        optimizers[0].step()
-    train_both(model, plain, vector_loss, optimizers=(model.adopt(optimizers[0]), optimizers[1]))
-
-
 @pytest.mark.skipif(not hasattr(nn.utils, "get_total_norm"), reason="it came with torch 2.6")
 @on_ranks(2)
-def test_torchs_total_norm_spans_the_ranks():
-    model, plain = pair()
+def test_torchs_total_norm_spans_the_ranks(kind):
+    model, plain = pair(parameters=kind)
     backward_both(model, plain)
     norms = [nn.utils.get_total_norm([p.grad for p in each.parameters()]) for each in (model, plain)]
     assert_close(*norms)
 
 
 @on_ranks(2)
-def test_a_modules_own_loading_code_sees_whole_shapes():
+def test_a_modules_own_loading_code_sees_whole_shapes(kind):
     class Picky(nn.Linear):
         def _load_from_state_dict(self, state, prefix, *rest):
             if state[f"{prefix}weight"].shape != self.weight.shape:
                 state[f"{prefix}weight"] = self.weight
             super()._load_from_state_dict(state, prefix, *rest)
 
-    model, plain = pair(lambda: nn.Sequential(Picky(WIDTH, 3)))
+    model, plain = pair(lambda: nn.Sequential(Picky(WIDTH, 3)), parameters=kind)
     for seed, width in enumerate([WIDTH, 5], 1):
         for each in (model, plain):
             each.load_state_dict(seeded(lambda width=width: nn.Sequential(nn.Linear(width, 3)), seed).state_dict())
@@ -162,8 +122,8 @@ def test_a_modules_own_loading_code_sees_whole_shapes():
 
 
 @on_ranks(2)
-def test_work_on_pieces_inside_gathered_is_refused(tmp_path):
-    model, _ = pair()
+def test_work_on_pieces_inside_gathered_is_refused(tmp_path, kind):
+    model, _ = pair(parameters=kind)
     with model.gathered():
         model.head.bias.requires_grad_(False)
     assert not model.head.bias.requires_grad

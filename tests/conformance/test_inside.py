@@ -1,4 +1,4 @@
-"""What users can see of the inner workings, and what the library guesses about their code."""
+"""What users can see of the inner workings."""
 
 import dataclasses
 import inspect
@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import anyshard
-from anyshard import ShardConfig, ShardedModel, guesses
+from anyshard import ShardConfig, ShardedModel
 from parity import Net, pair, token_loss, tokens, train_both
 from ranks import on_ranks, rank
 
@@ -38,7 +38,7 @@ def test_the_profiler_shows_each_units_gather_free_and_reduce(sharding_backend):
 @on_ranks(2)
 def test_the_logger_says_what_is_sharded_and_each_collective(caplog):
     with caplog.at_level(logging.INFO, "anyshard"):
-        model, _ = pair(backend="fsdp1")
+        model, _ = pair(backend="fsdp1", broadcast_buffers=False)
         token_loss(model, 0, rank()).backward()
     (message,) = caplog.messages
     assert re.search(r"Sharded Net on .*fsdp1, strategy full: 2 rank.*blocks.2 .* sharded", message, re.DOTALL)
@@ -47,9 +47,14 @@ def test_the_logger_says_what_is_sharded_and_each_collective(caplog):
         token_loss(model, 0, rank()).backward()
         model.clip_grad_norm_(1)
     assert [message.split()[0] for message in caplog.messages] == [
-        *["gather"] * 5,
+        "meeting",
+        *["gather"] * 4,
+        "meeting",
+        "gather",
         *["gather", "reduce"] * 2,
         *["reduce"] * 2,
+        "vote:",
+        "meeting",
         "all-reduce",
     ]
 
@@ -82,19 +87,9 @@ def test_an_optimizer_is_not_refused_for_letters_in_its_name():
     train_both(model, plain, optimizers=(model.optimizer(RegularSGD, lr=0.1), RegularSGD(plain.parameters(), lr=0.1)))
 
 
-@pytest.mark.parametrize("name", ["FusedLAMB", "Lamb8bit", "LARSWrapper", "NovoGrad", "DAdaptAdam", "AdaFactor", "SAM"])
-def test_optimizers_are_known_by_a_word_of_their_name(name):
-    assert guesses.needs_whole_tensors(type(name, (), {}))
-
-
-@pytest.mark.parametrize("name", ["RegularSGD", "LambdaAdam", "Clamber", "SamplingSGD", "Soapy"])
-def test_and_not_by_a_part_of_a_word(name):
-    assert not guesses.needs_whole_tensors(type(name, (), {}))
-
-
-def test_one_file_looks_at_bytecode_and_stack_frames():
+def test_only_messages_look_at_stack_frames():
     source, looks = Path(anyshard.__file__).parent, r"_getframe|currentframe|inspect\.stack|walk_tb|\.co_\w|\.f_\w"
-    assert [path.name for path in source.rglob("*.py") if re.search(looks, path.read_text("utf-8"))] == ["guesses.py"]
+    assert [path.name for path in source.rglob("*.py") if re.search(looks, path.read_text("utf-8"))] == ["errors.py"]
 
 
 def test_no_two_classes_share_a_name():

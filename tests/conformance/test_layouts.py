@@ -14,6 +14,7 @@ from parity import (
     assert_same_weights,
     backward_both,
     gathered_bytes,
+    held,
     pair,
     seeded,
     sgd,
@@ -23,15 +24,11 @@ from parity import (
 from ranks import device, from_all, on_ranks, rank
 
 
-def held(model):
-    return sum(piece.numel() for piece in model.parameters())
-
-
 @on_ranks(4)
 def test_hybrid_2x2(sharding_backend, tmp_path):
     model, plain = pair(backend=sharding_backend, strategy="hybrid", shard_size=2, exclude=["blocks.0.norm"])
     assert from_all(held(model))[:2] == from_all(held(model))[2:]
-    assert held(model) < 0.6 * held(plain)
+    assert held(model) < 0.6 * sum(each.numel() for each in plain.parameters())
     train_both(model, plain, steps=[0])
     backward_both(model, plain, 1)
     assert_close(model.clip_grad_norm_(0.1), torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1))

@@ -21,8 +21,8 @@ from ranks import device, on_ranks, rank, world
 
 @pytest.mark.core
 @on_ranks(2)
-def test_anything_may_happen_at_any_point_of_a_step(backend, tmp_path):
-    model, plain = pair(backend=backend)
+def test_anything_may_happen_at_any_point_of_a_step(backend, tmp_path, kind):
+    model, plain = pair(backend=backend, parameters=kind)
 
     def interrupt():
         for mode in (torch.inference_mode, torch.no_grad):
@@ -52,10 +52,10 @@ def test_anything_may_happen_at_any_point_of_a_step(backend, tmp_path):
 
 @pytest.mark.parametrize("teacher_options", [{}, {"units": ["Linear"]}, {"frozen": "replicate"}], ids=str)
 @on_ranks(3)
-def test_an_ema_teacher_follows_its_student(sharding_backend, teacher_options):
-    student, plain = pair(backend=sharding_backend)
+def test_an_ema_teacher_follows_its_student(sharding_backend, teacher_options, kind):
+    student, plain = pair(backend=sharding_backend, parameters=kind)
     teacher, plain_teacher = pair(
-        lambda: seeded(Net, 3).requires_grad_(False), backend=sharding_backend, **teacher_options
+        lambda: seeded(Net, 3).requires_grad_(False), backend=sharding_backend, **teacher_options, parameters=kind
     )
     for step in range(3):
         assert_close(teacher(tokens()), plain_teacher(tokens()))
@@ -68,22 +68,14 @@ def test_an_ema_teacher_follows_its_student(sharding_backend, teacher_options):
 
 
 @on_ranks(2)
-def test_ema_between_equal_layouts_needs_no_other_rank():
-    student, teacher = ShardedModel(Net(), timeout=1), ShardedModel(Net().requires_grad_(False), timeout=1)
-    if rank() == 0:
-        teacher.update_ema(student, 0)
-        assert all(map(torch.equal, teacher.parameters(), student.parameters()))
-
-
-@on_ranks(2)
-def test_an_optimizer_from_before_wrapping_trains_its_layer(backend):
+def test_an_optimizer_from_before_wrapping_trains_its_layer(backend, kind):
     module, plain = seeded(Net).to(device()), seeded(Net).to(device())
     optimizers = sgd(module.blocks[1]), sgd(plain.blocks[1])
-    train_both(ShardedModel(module, backend=backend), plain, optimizers=optimizers)
+    train_both(ShardedModel(module, backend=backend, parameters=kind), plain, optimizers=optimizers)
 
 
 @on_ranks(3)
-def test_adopt_keeps_groups_and_state(backend):
+def test_adopt_keeps_groups_and_state(backend, kind):
     module, plain = seeded(Net).to(device()), seeded(Net).to(device())
     optimizers = [
         torch.optim.Adam([{"params": each.blocks.parameters(), "lr": 0.1}, {"params": each.head.parameters()}], eps=0.1)
@@ -93,8 +85,8 @@ def test_adopt_keeps_groups_and_state(backend):
         token_loss(each, 0, 0).backward()
         optimizer.step()
         optimizer.zero_grad(set_to_none=True)
-    model = ShardedModel(module, backend=backend)
-    if backend != "ddp":
+    model = ShardedModel(module, backend=backend, parameters=kind)
+    if backend != "ddp" and kind == "local":
         with pytest.raises(ShardingError, match=r"from before the model was wrapped. Call model.adopt"):
             optimizers[0].step()
     assert model.adopt(optimizers[0]) is optimizers[0]
@@ -105,10 +97,10 @@ ELEMENTWISE = ["Adadelta", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam"
 
 
 @on_ranks(3)
-def test_torchs_elementwise_optimizers_train_and_resume(tmp_path):
+def test_torchs_elementwise_optimizers_train_and_resume(tmp_path, kind):
     for name in ELEMENTWISE:
         options = {"lr": 0.01} if name in ("ASGD", "Rprop") else {"lr": 0.01, "eps": 0.1}
-        model, plain = pair(lambda: Net(depth=1))
+        model, plain = pair(lambda: Net(depth=1), parameters=kind)
         cls = getattr(torch.optim, name)
         optimizers = [model.optimizer(cls, **options), cls(plain.parameters(), **options)]
         train_both(model, plain, steps=[0], optimizers=optimizers)
@@ -116,47 +108,3 @@ def test_torchs_elementwise_optimizers_train_and_resume(tmp_path):
         optimizers[0] = cls(model.parameters(), **options)
         model.load(tmp_path, optimizer=optimizers[0])
         train_both(model, plain, steps=[1], optimizers=optimizers)
-
-
-class Custom(torch.optim.Optimizer):
-    def __init__(self, params, lr=0.1):
-        super().__init__(params, {"lr": lr})
-
-    def step(self):
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    parameter.data = parameter.data - group["lr"] * self.direction(parameter.data, parameter.grad)
-
-    def direction(self, weight, gradient):
-        return gradient.tanh()
-
-
-class TrustRatio(Custom):
-    def direction(self, weight, gradient):
-        return gradient * weight.norm() / gradient.norm()
-
-
-class FusedLAMB(Custom):
-    pass
-
-
-@on_ranks(2)
-def test_optimizers_that_need_whole_tensors_are_refused_by_name(sharding_backend):
-    model, plain = pair(backend=sharding_backend)
-    train_both(model, plain, optimizers=(Custom(model.parameters()), Custom(plain.parameters())))
-    token_loss(model, 0, rank()).backward()
-    in_torch = [getattr(torch.optim, name) for name in ("Adafactor", "Muon") if hasattr(torch.optim, name)]
-    for cls in (TrustRatio, FusedLAMB, *in_torch):
-        matrices = [piece for piece in model.parameters() if piece.ndim == 2]
-        with pytest.raises(ShardingError, match=f"{cls.__name__} needs whole tensors"):
-            model.optimizer(cls, matrices)
-        with pytest.raises(ShardingError, match=f"{cls.__name__} needs whole tensors"):
-            cls(matrices).step()
-    assert_same_weights(model, plain)
-
-
-@on_ranks(2)
-def test_they_give_the_plain_result_on_whole_parameters(backend):
-    model, plain = pair(backend=backend, strategy="none")
-    train_both(model, plain, optimizers=(model.optimizer(TrustRatio), TrustRatio(plain.parameters())))

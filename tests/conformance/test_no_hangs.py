@@ -20,30 +20,30 @@ def impatient(model):
 
 @contextlib.contextmanager
 def only_rank_0_comes(model, message):
-    roll_call = model._sharded.topology.roll_call
-    patience, roll_call.timeout = roll_call.timeout, 0.1
+    roll_call, meetings = model._sharded.topology.roll_call, model._sharded.synchronizer.meetings
+    patience, roll_call.timeout, meetings.timeout = roll_call.timeout, 0.1, 0.1
     with pytest.raises(ShardingError, match=message) if rank() == 0 else contextlib.nullcontext():
         yield
-    roll_call.timeout = patience
+    roll_call.timeout = meetings.timeout = patience
     dist.barrier()
 
 
 @pytest.mark.core
 @on_ranks(3)
-def test_a_call_on_one_rank_names_itself_and_the_missing_ranks(sharding_backend, tmp_path):
-    model, plain = pair(backend=sharding_backend)
+def test_a_call_on_one_rank_names_itself_and_the_missing_ranks(sharding_backend, tmp_path, kind):
+    model, plain = pair(backend=sharding_backend, parameters=kind)
     train_both(model, plain)
     calls = {
         "save": lambda: model.save(tmp_path),
         "load": lambda: model.load(tmp_path),
-        "state_dict": model.state_dict,
         "load_state_dict": lambda: model.load_state_dict(plain.state_dict()),
         "gathered": model.gathered().__enter__,
         "clip_grad_norm_": lambda: model.clip_grad_norm_(1),
-        "forward": torch.no_grad()(lambda: model(tokens())),
     }
+    if kind == "local":
+        calls.update(state_dict=model.state_dict, forward=torch.no_grad()(lambda: model(tokens())))
     for name, call in calls.items():
-        with only_rank_0_comes(model, rf"{name}\(\) must be called on every rank, but ranks 1, 2 did not"):
+        with only_rank_0_comes(model, rf"{name}\(\) must be called on every rank.*ranks 1, 2"):
             if rank() == 0:
                 call()
     model.save(tmp_path)
@@ -63,8 +63,8 @@ def test_the_timeout_option_covers_construction():
 @on_ranks(2)
 def test_different_calls_fail_on_both_ranks(tmp_path):
     model = ShardedModel(Net())
-    with pytest.raises(ShardingError, match=r"called (save|state_dict)\(\) while rank . called (save|state_dict)\(\)"):
-        model.state_dict() if rank() else model.save(tmp_path)
+    with pytest.raises(ShardingError, match=r"(?=.*rank 0 at save\(\))(?=.*rank 1 at clip_grad_norm_\(\))"):
+        model.clip_grad_norm_(1) if rank() else model.save(tmp_path)
 
 
 @on_ranks(3)
@@ -104,13 +104,13 @@ def test_all_ranks_may_change_their_path_together(sharding_backend):
 
 
 @on_ranks(2)
-def test_a_rank_that_leaves_the_usual_path_alone_names_the_unit(sharding_backend):
+def test_a_rank_that_leaves_the_usual_path_alone_names_the_unit(sharding_backend, kind):
     """The units have one size, so without the check their weights would mix silently."""
-    model, plain = pair(Branching, backend=sharding_backend)
+    model, plain = pair(Branching, backend=sharding_backend, parameters=kind)
     train_both(model, plain, lambda each, step, index: each(vectors(step, index), False))
     with pytest.raises(ShardingError, match=r"gather unit 'blocks\.[12]'.*find_unused_parameters=True"):
         model(vectors(), rank() == 0).backward()
-        model.state_dict()  # on a GPU the host runs ahead, and may hear of it only here
+        model.clip_grad_norm_(1)  # on a GPU the host runs ahead, and may hear of it only here
 
 
 @on_ranks(2)

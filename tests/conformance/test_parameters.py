@@ -1,13 +1,12 @@
 """Frozen, odd and unused parameters."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
 
 import simulator
 from anyshard import ShardedModel
+from anyshard.tensors.tensor import storage_behind
 from parity import (
     WIDTH,
     Block,
@@ -43,7 +42,7 @@ def test_frozen_parts_stay_bit_identical(backend, frozen):
     train_both(model, plain)
     state = model.state_dict()
     assert all(torch.equal(state[name], p.cpu()) for name, p in plain.named_parameters() if name.startswith(names))
-    assert (model.embed.weight.shape == plain.embed.weight.shape) == (frozen == "replicate" or backend == "ddp")
+    assert model._sharded.params[0].is_split != (frozen == "replicate" or backend == "ddp")
 
 
 class Lora(nn.Module):
@@ -63,14 +62,14 @@ def test_gradient_memory_follows_the_adapter(sharding_backend):
     backward_both(model, plain, loss=lambda each, step, index: each(vectors(step, index, (3, 64))).square().mean())
     assert_same_gradients(model, plain)
     optimizer.step()
-    gradients = [piece.grad.storage() for piece in model.parameters() if piece.grad is not None]
+    gradients = [param.local.grad.storage() for param in model._sharded.params if param.trainable]
     assert sum({storage.data_ptr(): storage.size() for storage in gradients}.values()) == 256
-    assert sum(state["exp_avg"].numel() for state in optimizer.state.values()) == 256
+    assert sum(storage_behind(state["exp_avg"]).part.numel() for state in optimizer.state.values()) == 256
 
 
 @on_ranks(2)
-def test_requires_grad_changes_between_steps(backend):
-    model, plain = pair(lambda: with_frozen("blocks.0", "blocks.1.up"), backend=backend)
+def test_requires_grad_changes_between_steps(backend, kind):
+    model, plain = pair(lambda: with_frozen("blocks.0", "blocks.1.up"), backend=backend, parameters=kind)
     optimizers = sgd(model), sgd(plain)
     for step, frozen in enumerate([("blocks.0", "blocks.1.up"), ("blocks.2", "embed"), (), ("blocks.1.norm.bias",)]):
         for each in (model, plain):
@@ -100,13 +99,13 @@ class Odd(nn.Module):
 
 @pytest.mark.core
 @on_ranks(3)
-def test_scalar_tiny_channels_last_and_mixed_dtypes(backend, tmp_path):
-    model, plain = pair(lambda: nn.Sequential(Odd(), Odd()), backend=backend)
+def test_scalar_tiny_channels_last_and_mixed_dtypes(backend, tmp_path, kind):
+    model, plain = pair(lambda: nn.Sequential(Odd(), Odd()), backend=backend, parameters=kind)
     assert [p.ndim for p in model.parameters()] == [p.ndim for p in plain.parameters()]
     optimizers = sgd(model), sgd(plain)
     train_both(model, plain, vector_loss, optimizers=optimizers)
     model.save(tmp_path, optimizer=optimizers[0])
-    resumed = ShardedModel(nn.Sequential(Odd(), Odd()), backend=backend, units=[])
+    resumed = ShardedModel(nn.Sequential(Odd(), Odd()), backend=backend, units=[], parameters=kind)
     optimizers = sgd(resumed), optimizers[1]
     resumed.load(tmp_path, optimizer=optimizers[0])
     train_both(resumed, plain, vector_loss, steps=[2], optimizers=optimizers)
@@ -126,7 +125,7 @@ def test_sparse_gradients(sharding_backend):
 
 
 @on_ranks(3)
-def test_whole_parameters_can_be_used_outside_the_model(backend):
+def test_whole_parameters_can_be_used_outside_the_model(backend, kind):
     def make():
         model = Net()
         model.temperature = nn.Parameter(torch.tensor(0.5))
@@ -135,7 +134,7 @@ def test_whole_parameters_can_be_used_outside_the_model(backend):
     def loss(each, step, index):
         return token_loss(each, step, index) * each.temperature.exp() + each.head.bias[index] * each.head.bias.norm()
 
-    model, plain = pair(make, backend=backend, exclude=["head.bias"])
+    model, plain = pair(make, backend=backend, exclude=["head.bias"], parameters=kind)
     assert model.head.bias.shape == plain.head.bias.shape
     train_both(model, plain, loss)
 
@@ -153,8 +152,10 @@ class Heads(nn.Module):
 
 @pytest.mark.parametrize("sizes", [(3, 3, 3), (2, 5, 4)])
 @on_ranks(2)
-def test_ranks_use_different_parameters_and_units(backend, sizes):
-    model, plain = pair(lambda: Heads(sizes), backend=backend, units=[Block], find_unused_parameters=True)
+def test_ranks_use_different_parameters_and_units(backend, sizes, kind):
+    model, plain = pair(
+        lambda: Heads(sizes), backend=backend, units=[Block], find_unused_parameters=True, parameters=kind
+    )
     train_both(model, plain, lambda each, step, index: each(vectors(step, index), index, step == index), steps=range(3))
 
 
@@ -180,16 +181,3 @@ def test_a_unit_skipped_in_the_last_micro_batch(sharding_backend, finds):
             backward_both(model, plain, 0, lambda each, step, index: each(vectors(step, index)))
         backward_both(model, plain, 1, lambda each, step, index: each(vectors(step, index), takes_branch=False))
         assert_same_gradients(model, plain)
-
-
-@on_ranks(2)
-def test_an_unused_parameter_is_no_error_and_is_said_once(sharding_backend):
-    model, _ = pair(lambda: Heads([3, 3]), backend=sharding_backend, units=[Block])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for step in range(2):
-            model(vectors(step, rank())).backward()
-    (message,) = [str(warning.message) for warning in caught if "anyshard" in str(warning.message)]
-    assert "'heads.1.bias', 'heads.1.weight'" in message
-    assert "find_unused_parameters=True" in message
-    assert not model.heads[1].weight.grad.any()

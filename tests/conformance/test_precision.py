@@ -63,7 +63,7 @@ def test_buffer_dtype(backend):
 
     model, plain = pair(Scaled, backend=backend, param_dtype="bf16", buffer_dtype="bf16")
     assert (model(vectors()).dtype, model.scale.dtype, model.count.dtype) == (BF16, BF16, torch.int64)
-    train_both(model, plain, vector_loss, tolerance=2e-2)
+    train_both(model, plain, vector_loss, tolerance=2e-2, with_buffers=False)
 
 
 @on_ranks(2)

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 import simulator
-from parity import Block, Net, assert_close, assert_same_gradients, pair, tokens, train_both, vector_loss, vectors
-from ranks import on_ranks, rank, world
+from parity import Block, Net, assert_close, pair, tokens, train_both, vector_loss, vectors
+from ranks import on_ranks, rank
 
 
 class Skipping(Net):
@@ -104,15 +104,3 @@ def test_a_model_may_be_dropped_while_a_gather_is_under_way(sharding_backend):
     gc.collect()
     dist.barrier()
     train_both(*pair(backend=sharding_backend))
-
-
-@pytest.mark.filterwarnings("ignore:Using backward")
-@on_ranks(2)
-def test_create_graph_on_a_unit_of_one_weight(sharding_backend):
-    def build():
-        return nn.Sequential(nn.Linear(7, 4, bias=False), nn.Tanh(), nn.Linear(4, 4, bias=False))
-
-    model, plain = pair(build, backend=sharding_backend, units=[nn.Linear])
-    vector_loss(model, 0, rank()).backward(create_graph=True)
-    sum(vector_loss(plain, 0, index) / world() for index in range(world())).backward()
-    assert_same_gradients(model, plain)

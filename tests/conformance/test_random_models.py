@@ -69,6 +69,7 @@ def draw_options(draw, model):
         "offload": backend != "ddp" and draw.random() < 0.2,
         "reshard_root": draw.random() < 0.5,
         "find_unused_parameters": draw.random() < 0.3,
+        "parameters": draw.choice(["global", "global", "global", "local"]),
     }
     if options["strategy"] == "hybrid":
         options["shard_size"] = 2 if world() % 2 == 0 else world()

@@ -93,13 +93,9 @@ def test_a_rank_that_skips_to_a_collective_of_its_own_is_named():
         take_step(model, optimizer, step)
     loss = loss_of(model, 3, rank(), world())
     if rank() == 0:
-        with pytest.raises(ShardingError, match=r"where rank 1 called torch\.distributed"):
+        with pytest.raises(ShardingError, match=r"Rank 1 is in a call of torch\.distributed"):
             loss.backward()
-    else:
-        with contextlib.suppress(RuntimeError):  # torch's own call gives torch's own error
-            dist.all_reduce(loss.detach())
-    with pytest.raises(ShardingError, match=r"where rank 1 called torch\.distributed"):
-        model.state_dict()
+    dist.all_reduce(loss.detach())
 
 
 @pytest.mark.parametrize(
@@ -154,9 +150,9 @@ def test_a_slow_rank_is_waited_for_in_a_save(tmp_path):
 def test_a_wait_that_times_out_says_where_the_missing_rank_is(tmp_path):
     model, _ = trapped()
     if rank() == 0:
-        model._sharded.topology.roll_call.timeout = 0.3
+        model._sharded.synchronizer.meetings.timeout = 0.3
         with pytest.raises(ShardingError, match=r"Right now: rank 1 at .*test_stumbles\.py:\d+"):
-            model.state_dict()
+            model.save(tmp_path / "last")
         (tmp_path / "done").touch()
     while not (tmp_path / "done").exists():
         time.sleep(0.05)

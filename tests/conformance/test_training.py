@@ -7,6 +7,7 @@ import torch
 
 import simulator
 from anyshard import ShardedModel
+from anyshard.tensors.tensor import storage_behind
 from parity import (
     TORCH,
     Block,
@@ -19,7 +20,6 @@ from parity import (
     gathered_bytes,
     pair,
     seeded,
-    sgd,
     token_loss,
     tokens,
     train_both,
@@ -52,16 +52,15 @@ def test_a_rank_holds_its_share(sharding_backend):
     token_loss(model, 0, rank()).backward()
     optimizer.step()
     total = sum(parameter.numel() for parameter in plain.parameters())
+    shards = [param.local for param in model._sharded.params]
     held = [
-        sum(piece.numel() for piece in model.parameters()),
-        sum(piece.grad.numel() for piece in model.parameters()),
-        sum(state["exp_avg"].numel() for state in optimizer.state.values()),
+        sum(local.numel() for local in shards),
+        sum(local.grad.numel() for local in shards),
+        sum(storage_behind(state["exp_avg"]).part.numel() for state in optimizer.state.values()),
     ]
     assert held == pytest.approx([total / 3] * 3, rel=0.02)
     assert sum(from_all(held[0])) == total
-    storages = {
-        p.storage().data_ptr(): p.storage().nbytes() for piece in model.parameters() for p in (piece, piece.grad)
-    }
+    storages = {p.storage().data_ptr(): p.storage().nbytes() for local in shards for p in (local, local.grad)}
     assert sum(storages.values()) == pytest.approx(2 * 4 * total / 3, rel=0.02)
     assert gathered_bytes(model) == 0
 
@@ -85,8 +84,8 @@ def test_what_stays_gathered_after_forward(sharding_backend, options, kept_units
 
 
 @on_ranks(3)
-def test_groups_chosen_by_name_and_ndim(backend):
-    model, plain = pair(backend=backend)
+def test_groups_chosen_by_name_and_ndim(backend, kind):
+    model, plain = pair(backend=backend, parameters=kind)
     described = [[(name, p.ndim, p.requires_grad) for name, p in each.named_parameters()] for each in (model, plain)]
     assert described[0] == described[1]
 
@@ -111,8 +110,8 @@ def test_groups_chosen_by_name_and_ndim(backend):
 
 
 @on_ranks(2)
-def test_pieces_lie_at_their_plain_paths(backend):
-    model, plain = pair(backend=backend)
+def test_pieces_lie_at_their_plain_paths(backend, kind):
+    model, plain = pair(backend=backend, parameters=kind)
     pieces = dict(model.named_parameters())
     train_both(model, plain)
     parent, plain_parent = torch.nn.ModuleDict({"net": model}), torch.nn.ModuleDict({"net": plain})
@@ -128,8 +127,8 @@ def test_pieces_lie_at_their_plain_paths(backend):
 @pytest.mark.core
 @pytest.mark.parametrize("clip", ["ours", "torch's"])
 @on_ranks(3)
-def test_clipping_uses_the_global_norm(backend, clip):
-    model, plain = pair(backend=backend, exclude=["blocks.1.up"])
+def test_clipping_uses_the_global_norm(backend, clip, kind):
+    model, plain = pair(backend=backend, exclude=["blocks.1.up"], parameters=kind)
     for step, order in enumerate([2, math.inf, 1]):
         backward_both(model, plain, step)
         limit = float(torch.nn.utils.clip_grad_norm_(plain.parameters(), 1e9, order)) / 2
@@ -161,8 +160,8 @@ def test_the_norm_of_a_large_gradient_is_exact():
 
 @pytest.mark.core
 @on_ranks(3)
-def test_no_sync_reduces_once_per_unit(backend):
-    model, plain = pair(backend=backend)
+def test_no_sync_reduces_once_per_unit(backend, kind):
+    model, plain = pair(backend=backend, parameters=kind)
     reductions = count_calls(model, "reduce")
     with model.no_sync():
         backward_both(model, plain, 0)
@@ -175,20 +174,10 @@ def test_no_sync_reduces_once_per_unit(backend):
     assert_same_gradients(model, plain)
 
 
-@on_ranks(2)
-def test_a_step_right_after_no_sync_gets_every_gradient(backend):
-    model, plain = pair(backend=backend)
-    with model.no_sync():
-        backward_both(model, plain)
-    for each in (model, plain):
-        sgd(each).step()
-    assert_same_weights(model, plain)
-
-
 @pytest.mark.core
 @on_ranks(3)
-def test_state_dicts_are_the_plain_models(backend):
-    model, plain = pair(backend=backend, param_dtype="bf16", buffer_dtype="bf16")
+def test_state_dicts_are_the_plain_models(backend, kind):
+    model, plain = pair(backend=backend, param_dtype="bf16", parameters=kind)
     state = model.state_dict()
     assert [(key, value.shape, value.dtype) for key, value in state.items()] == [
         (key, value.shape, value.dtype) for key, value in plain.state_dict().items()
@@ -205,8 +194,8 @@ def test_state_dicts_are_the_plain_models(backend):
 
 
 @on_ranks(3)
-def test_gathered_shows_and_edits_whole_weights(backend):
-    model, plain = pair(backend=backend)
+def test_gathered_shows_and_edits_whole_weights(backend, kind):
+    model, plain = pair(backend=backend, parameters=kind)
     with model.gathered(), torch.no_grad():
         assert torch.equal(model.blocks[1].up.weight, plain.blocks[1].up.weight)
         model.head.bias.zero_()

@@ -216,7 +216,10 @@ def test_arguments_and_methods():
 
 @on_ranks(2)
 def test_refusals():
-    for module in ShardedModel(build()), nn.Sequential(shard(build()), nn.Linear(2, 2).to(device())):
+    for module in (
+        ShardedModel(build(), parameters="local"),
+        nn.Sequential(shard(build()), nn.Linear(2, 2).to(device())),
+    ):
         with pytest.raises(ShardingError, match="Drop DistributedDataParallel"):
             DistributedDataParallel(module)
     with pytest.raises(ShardingError, match=r"shard with reduce_dtype=torch\.float16"):
@@ -226,7 +229,7 @@ def test_refusals():
     with pytest.raises(ShardingError, match="same process_group"):
         DistributedDataParallel(shard(build()), process_group=[dist.new_group([each]) for each in range(2)][rank()])
     with pytest.raises(ShardingError, match="already wrapped"):
-        ddp.DistributedDataParallel(ShardedModel(build()))
+        ddp.DistributedDataParallel(ShardedModel(build(), parameters="local"))
     with pytest.raises(TypeError, match="bucket_size"):
         ddp.DistributedDataParallel(build(), bucket_size=3)
     model = ddp.DistributedDataParallel(build(), backend="fsdp1", units=[Block])

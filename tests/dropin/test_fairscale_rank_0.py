@@ -68,22 +68,21 @@ def test_each_rank_can_still_keep_its_own_state():
 
 
 @on_ranks(2)
-def test_state_of_two_different_steps_is_never_joined():
+def test_a_step_on_one_rank_is_an_error_and_no_save_joins_two_steps():
     model = nested()
-    optimizer, state = sgd(model), None
+    optimizer = sgd(model)
     for step in range(2):
         token_loss(model, step, rank()).backward()
-        if rank() == 1 or step == 0:
+        if step == 0:
+            optimizer.step()
+    if rank() == 1:
+        with pytest.raises(ShardingError, match=r"optimizer.step\(\) must be called on every rank"):
             optimizer.step()
     dist.barrier()
     if rank() == 0:
         with pytest.warns(UserWarning, match="pieces alone"):
-            state = optimizer.state_dict()
-        optimizer.step()
-    optimizer.load_state_dict(from_all(state)[0])
-    if rank() == 1:
-        with pytest.raises(ShardingError, match="another rank's pieces"):
-            optimizer.step()
+            assert WHOLE_STATE not in optimizer.state_dict()
+    dist.barrier()
 
 
 @pytest.mark.parametrize("factor", [1, 2])

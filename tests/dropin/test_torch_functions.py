@@ -105,7 +105,7 @@ def through_fully_shard(module):
 
 
 WAYS_IN = {
-    "local": ShardedModel,
+    "local": lambda module: ShardedModel(module, parameters="local"),
     "global": lambda module: ShardedModel(module, parameters="global"),
     "ddp": lambda module: ddp.DistributedDataParallel(module.to(device())),
     "fsdp1": lambda module: fsdp1.FullyShardedDataParallel(
@@ -178,7 +178,7 @@ def test_the_distributed_checkpoint_api_keeps_all_of_a_run(way, tmp_path):
 def test_one_ranks_pieces_are_refused_by_the_distributed_checkpoint_api(tmp_path):
     import torch.distributed.checkpoint as dcp
 
-    model, _ = pair()
+    model, _ = pair(parameters="local")
     step(model, optimizer := adam(model), 0)
     with pytest.raises(ShardingError, match=r"one rank's pieces.*get_state_dict"):
         dcp.save({"optimizer": optimizer.state_dict()}, checkpoint_id=tmp_path)

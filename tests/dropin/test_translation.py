@@ -1,4 +1,5 @@
 import argparse
+import functools
 
 import pytest
 import torch
@@ -10,12 +11,13 @@ from ranks import device, on_ranks
 
 BF16 = torch.bfloat16
 needs_fsdp2 = pytest.mark.skipif(TORCH < (2, 4), reason="FSDP2 came with torch 2.4")
+own_buffers = functools.partial(ShardConfig, broadcast_buffers=False)  # none of these libraries broadcasts them
 
 
 def test_fairscale_defaults_and_precision():
-    assert ShardConfig.from_fairscale() == ShardConfig(units=[], cast_inputs="none")
+    assert ShardConfig.from_fairscale() == own_buffers(units=[], cast_inputs="none")
     half = dict.fromkeys(("param_dtype", "reduce_dtype", "buffer_dtype"), "fp16")
-    assert ShardConfig.from_fairscale(mixed_precision=True) == ShardConfig(units=[], **half)
+    assert ShardConfig.from_fairscale(mixed_precision=True) == own_buffers(units=[], **half)
     config = ShardConfig.from_fairscale(
         mixed_precision=True,
         compute_dtype=BF16,
@@ -23,13 +25,13 @@ def test_fairscale_defaults_and_precision():
         cpu_offload=True,
         reshard_after_forward=False,
     )
-    assert config == ShardConfig(units=[], param_dtype=BF16, buffer_dtype=BF16, offload=True, strategy="grad_op")
+    assert config == own_buffers(units=[], param_dtype=BF16, buffer_dtype=BF16, offload=True, strategy="grad_op")
     config = ShardConfig.from_fairscale(disable_reshard_on_root=False, backend="fsdp1", units=[Block])
     assert (config.reshard_root, config.backend, config.units) == (True, "fsdp1", (Block,))
 
 
 def test_fsdp1_defaults_and_precision():
-    assert ShardConfig.from_fsdp1(use_orig_params=True) == ShardConfig(units=[])
+    assert ShardConfig.from_fsdp1(use_orig_params=True) == own_buffers(units=[])
     config = ShardConfig.from_fsdp1(
         sharding_strategy=fsdp.ShardingStrategy.SHARD_GRAD_OP,
         mixed_precision=fsdp.MixedPrecision(param_dtype=BF16),
@@ -38,8 +40,8 @@ def test_fsdp1_defaults_and_precision():
         device_id=1,
     )
     low = {"param_dtype": BF16, "reduce_dtype": BF16}
-    assert config == ShardConfig(units=[], strategy="grad_op", offload=True, prefetch="post", device="cuda:1", **low)
-    assert ShardConfig.from_fsdp1(cpu_offload=fsdp.CPUOffload(), backward_prefetch=None) == ShardConfig(
+    assert config == own_buffers(units=[], strategy="grad_op", offload=True, prefetch="post", device="cuda:1", **low)
+    assert ShardConfig.from_fsdp1(cpu_offload=fsdp.CPUOffload(), backward_prefetch=None) == own_buffers(
         units=[], prefetch=None
     )
 
@@ -48,12 +50,12 @@ def test_fsdp1_defaults_and_precision():
 def test_fsdp2_defaults_and_precision():
     from torch.distributed._composable.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
-    same = {"cast_inputs": "all", "find_unused_parameters": True}
-    assert ShardConfig.from_fsdp2(offload_policy=OffloadPolicy()) == ShardConfig(**same)
+    same = {"cast_inputs": "all"}
+    assert ShardConfig.from_fsdp2(offload_policy=OffloadPolicy()) == own_buffers(**same)
     config = ShardConfig.from_fsdp2(
         mp_policy=MixedPrecisionPolicy(BF16), offload_policy=CPUOffloadPolicy(), reshard_after_forward=True
     )
-    assert config == ShardConfig(param_dtype=BF16, reduce_dtype=BF16, offload=True, reshard_root=True, **same)
+    assert config == own_buffers(param_dtype=BF16, reduce_dtype=BF16, offload=True, reshard_root=True, **same)
     with pytest.raises(ShardingError, match="output_dtype"):
         ShardConfig.from_fsdp2(mp_policy=MixedPrecisionPolicy(output_dtype=BF16))
 
@@ -107,10 +109,10 @@ def test_corenets_flags():
     parser = ShardConfig.add_arguments(argparse.ArgumentParser())
     low = dict.fromkeys(("param_dtype", "reduce_dtype", "buffer_dtype"), BF16)
     config = ShardConfig.from_args(parser.parse_args(["--fsdp.sharding-strategy", "FULL_SHARD"]))
-    assert config == ShardConfig(limit_all_gathers=False, **low)
+    assert config == own_buffers(limit_all_gathers=False, **low)
     flags = "sharding-strategy=grad_op_shard backward-prefetching=post parameter-datatype=float16 backend=fsdp1"
     flags += " gradient-reduction-datatype=float32 buffer-datatype=float32 limit-all-gathers cpu-offload"
-    assert ShardConfig.from_args(parser.parse_args([f"--fsdp.{flag}" for flag in flags.split()])) == ShardConfig(
+    assert ShardConfig.from_args(parser.parse_args([f"--fsdp.{flag}" for flag in flags.split()])) == own_buffers(
         backend="fsdp1", strategy="grad_op", prefetch="post", param_dtype="fp16", buffer_dtype="fp32", offload=True
     )
     with pytest.raises(ShardingError, match=r"--fsdp\.sharding-strategy is not set"):

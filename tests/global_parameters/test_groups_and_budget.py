@@ -30,7 +30,11 @@ def test_only_unnamed_units_of_global_parameters_are_grouped():
     assert groups == {tuple(f"blocks.{first + each}" for each in range(3)) for first in (0, 3, 6, 9)}
     assert "blocks.3 to blocks.5" in repr(anyshard.shard(DEEP()).plan)
     large = nn.Sequential(*(nn.Linear(1100, 1100) for _ in range(8)))
-    for model in ShardedModel(DEEP()), anyshard.shard(DEEP(), units=["Block"]), anyshard.shard(large):
+    for model in (
+        ShardedModel(DEEP(), parameters="local"),
+        anyshard.shard(DEEP(), units=["Block"]),
+        anyshard.shard(large),
+    ):
         assert not any(unit.group for unit in model.plan.units)
 
 
@@ -142,7 +146,7 @@ def test_frozen_weights_are_gathered_once_and_reentrant_checkpointing_reduces_on
 
 @on_ranks(2)
 def test_with_local_parameters_a_budget_saves_the_gathers_of_backward(sharding_backend):
-    model = ShardedModel(seeded(Net), backend=sharding_backend, **ROOMY)
+    model = ShardedModel(seeded(Net), backend=sharding_backend, parameters="local", **ROOMY)
     take = counted(model)
     token_loss(model, 0, rank()).backward()
     assert take() == (4, 4)

@@ -216,7 +216,10 @@ def test_the_forms_for_rank_0_and_our_own_checkpoints(sharding_backend, tmp_path
     other.load_state_dict(job.model.state_dict(rank0_only=True))
     torch.testing.assert_close(plain(other.state_dict()), plain(job.model.state_dict()))
     job.model.save(tmp_path, job.optimizer)
-    resumed, local = Job(sharding("fsdp1"), units=[]), Job(lambda module: anyshard.ShardedModel(module))
+    resumed, local = (
+        Job(sharding("fsdp1"), units=[]),
+        Job(lambda module: anyshard.ShardedModel(module, parameters="local")),
+    )
     for each in (resumed, local):
         each.model.load(tmp_path, each.optimizer)
         each.steps = job.steps

@@ -10,7 +10,7 @@ from torch import nn
 import anyshard
 from anyshard import ShardedModel, ShardingError
 from anyshard.versions.transforms import can_compile
-from parity import TORCH, Block, Net, assert_close, backward_both, pair, seeded, token_loss, tokens
+from parity import TORCH, Block, Net, assert_close, seeded, token_loss, tokens
 from ranks import device, on_gpu, on_ranks, rank
 from under_ddp import Job, assert_as_under_ddp, assert_same, outcome, plain, sharding
 
@@ -101,7 +101,7 @@ def test_the_models_own_helpers_match_those_on_local_parameters():
             job.module.head.bias.data[:2] = 1
         return norms, average.state_dict()
 
-    expected = outcome(script, lambda module, **options: ShardedModel(module, **options))
+    expected = outcome(script, lambda module, **options: ShardedModel(module, parameters="local", **options))
     assert_same(outcome(script, sharding("auto")), expected, 1e-6, "helpers")
 
 
@@ -203,21 +203,6 @@ def test_one_warning_names_a_line_that_gathers_much():
         job.train(after_step=lambda: [p.median() for p in job.model.parameters() for _ in range(7)])
     (warning,) = [each for each in caught if "anyshard" in str(each.message)]
     assert warning.filename == __file__ and f"median() at {__file__}:{warning.lineno}" in str(warning.message)
-
-
-@pytest.mark.skipif(TORCH < (2, 6), reason="get_total_norm came with torch 2.6")
-@on_ranks(3)
-def test_with_local_parameters_torchs_total_norm_is_right_whoever_collected_the_gradients():
-    def collect(model):
-        return [p.grad.detach() for p in model.parameters()]
-
-    model, plain = pair()
-    backward_both(model, plain)
-    for tensors in (collect, lambda each: list(each.parameters())):
-        assert_close(*(nn.utils.get_total_norm(tensors(each)) for each in (model, plain)))
-    assert torch.cat([gradient.flatten() for gradient in collect(model)]).norm() < nn.utils.get_total_norm(
-        collect(plain)
-    )
 
 
 class TakesItsOwnWay(nn.Module):

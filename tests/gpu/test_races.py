@@ -23,6 +23,7 @@ NEVER_WAIT = {
     "bf16": BF16,
     "bf16-reduced-in-fp32": {**BF16, "reduce_dtype": torch.float32},
     "grad_op": {"strategy": "grad_op"},
+    "pieces": {"parameters": "local"},
     "none": {"strategy": "none"},
     "none-bf16": {"strategy": "none", **BF16},
     "late-prefetch": {"prefetch": "post"},

@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 import torch
 
+from anyshard.checkpoint.live import ignored_of
 from anyshard.checkpoint.loading import check_fit, load_module_state, stored_for, warn_of_notes, with_names_of
 from anyshard.checkpoint.sameness import require_same_save, require_unchanged
 from anyshard.errors import ShardingError, did_you_mean, some_of
@@ -69,7 +70,7 @@ def _read(contents: Contents, identity: str, sharded: ShardedState) -> None:
         for param in sharded.params:
             if (stored := stored_for(contents, param)) is not None:
                 param.shard.copy_(stored.read(param.start, param.stop))
-        for name, buffer in sharded.root.named_buffers():
+        for name, buffer in (dict(sharded.root.named_buffers()) | ignored_of(sharded)).items():
             if name in contents.tensors:
                 buffer.copy_(contents.tensors[name].whole())
         load_module_state(sharded, contents)

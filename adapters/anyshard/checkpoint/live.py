@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard.checkpoint.optimizer_state import by_name, groups_in
+from anyshard.checkpoint.optimizer_values import exported
 from anyshard.errors import ShardingError
-from anyshard.state import STAMP, ShardedParam, ShardedState, gather_states
+from anyshard.plan.ignored import is_ignored
+from anyshard.state import Form, ShardedParam, ShardedState
 
 
 def _prefixed(sharded: ShardedState) -> list[tuple[str, nn.Module]]:
@@ -23,6 +26,16 @@ def buffers_of(sharded: ShardedState) -> dict[str, torch.Tensor]:
         for prefix, module in _prefixed(sharded)
         for name, buffer in module._buffers.items()
         if buffer is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+def ignored_of(sharded: ShardedState) -> dict[str, torch.Tensor]:
+    """The parameters that each rank holds for itself, under every name that they have."""
+    return {
+        prefix + name: parameter
+        for prefix, module in _prefixed(sharded)
+        for name, parameter in dict.items(module._parameters)
+        if parameter is not None and is_ignored(parameter)
     }
 
 
@@ -44,33 +57,41 @@ def by_key(optimizer: Any) -> dict[str, Any]:
     return optimizers
 
 
-def groups_of(sharded: ShardedState, optimizer: Any) -> list[list[ShardedParam]]:
-    params = {param.parameter: param for param in sharded.params}
-    for index, group in enumerate(optimizer.param_groups):
-        for parameter in group["params"]:
+def names_of(sharded: ShardedState) -> dict[torch.Tensor, tuple[str, ...]]:
+    return {param.shown: param.slot.names for param in sharded.params}
+
+
+def params_by_group(sharded: ShardedState, optimizer: Any) -> list[list[ShardedParam]]:
+    params: dict[torch.Tensor, ShardedParam] = {param.shown: param for param in sharded.params}
+    for index, members in enumerate(groups_in(optimizer)):
+        for parameter in members:
             if parameter not in params:
-                raise ShardingError(
-                    f"Group {index} of the optimizer has a parameter of shape {tuple(parameter.shape)} that is not "
-                    "this model's. Put all that it trains in one module and wrap that, or use one optimizer per model."
-                )
-    return [[params[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+                raise _refuse_member(index, parameter)
+    return [[params[parameter] for parameter in members] for members in groups_in(optimizer)]
+
+
+def _refuse_member(index: int, parameter: torch.Tensor) -> ShardingError:
+    start = f"Group {index} of the optimizer has a parameter of shape {tuple(parameter.shape)} that"
+    if is_ignored(parameter):
+        return ShardingError(
+            f"{start} the model ignores, so each rank has state of its own for it. Give such parameters another "
+            "optimizer, and pass its state dict in `extra`, which may differ between the ranks."
+        )
+    return ShardingError(
+        f"{start} is not this model's. Put all that it trains in one module and wrap that, or use one optimizer per "
+        "model."
+    )
 
 
 def group_names(sharded: ShardedState, optimizer: Any) -> list[list[str]]:
-    return [[param.name for param in members] for members in groups_of(sharded, optimizer)]
+    return [[param.name for param in members] for members in params_by_group(sharded, optimizer)]
 
 
-def named_state_dict(sharded: ShardedState, optimizer: Any, call: str) -> dict[str, Any] | None:
-    """`optimizer.state_dict()` of the plain model with names for indices, on the first rank's CPU. Others get None."""
-    team = sharded.topology.everyone
+def whole_named_state(sharded: ShardedState, optimizer: Any, call: str) -> dict[str, Any] | None:
+    """`optimizer.state_dict()` of the plain model with names, on the first rank's CPU. The others get None."""
     with sharded.topology.roll_call.sharing_errors(call):
         by_key(optimizer)
-        members = groups_of(sharded, optimizer)
-        saved = optimizer.state_dict()  # all that an optimizer's wrapper, such as fairseq's, offers
-    groups = list(zip(saved["param_groups"], members))
-    local = {p: saved["state"].get(i, {}) for group, params in groups for i, p in zip(group["params"], params)}
-    states = {param.name: state for param, state in gather_states(team, local).items()}
-    named = [{**group, "params": [param.name for param in params]} for group, params in groups]
-    for group in named:
-        group.pop(STAMP, None)  # it says whose shards the state is for, and this is whole
-    return {**saved, "state": states, "param_groups": named} if team.rank == 0 else None
+        params_by_group(sharded, optimizer)
+        packed = optimizer.state_dict()  # all that an optimizer's wrapper, such as fairseq's, offers
+    whole = exported(groups_in(optimizer), packed, Form.FIRST_RANK, on_cpu=True)
+    return by_name(groups_in(optimizer), names_of(sharded), whole) if sharded.topology.everyone.rank == 0 else None

@@ -12,7 +12,9 @@ import torch
 from torch import nn
 
 from anyshard.checkpoint.background import BACKGROUND
-from anyshard.checkpoint.live import buffers_of, by_key, group_names, groups_of, stateful_modules
+from anyshard.checkpoint.live import buffers_of, by_key, group_names, ignored_of, names_of, stateful_modules
+from anyshard.checkpoint.optimizer_state import by_position, groups_in
+from anyshard.checkpoint.optimizer_values import finish_loading, own_states
 from anyshard.checkpoint.sameness import require_same_save, require_unchanged
 from anyshard.config import class_path
 from anyshard.errors import ShardingError, did_you_mean, some_of
@@ -22,7 +24,7 @@ from anyshard.formats.equality import same_value
 from anyshard.formats.foreign.target import STATE_SUFFIXES
 from anyshard.formats.storage import Location, as_location
 from anyshard.plan.names import plain_name
-from anyshard.state import ShardedParam, ShardedState, local_state_dict, make_state_global, skeleton_of
+from anyshard.state import ShardedParam, ShardedState, skeleton_of
 
 _CALL = "load()"
 # How an optimizer runs here, as opposed to what it computes.
@@ -47,7 +49,9 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, 
     with roll_call.sharing_errors(_CALL):
         warn_of_notes(contents, roll_call.rank)
         extra = in_memory(contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0])
-        buffers = buffers_of(sharded)
+        buffers = buffers_of(sharded) | {
+            name: each for name, each in ignored_of(sharded).items() if name in contents.tensors
+        }
         shapes = {param.slot.names: param.shape for param in sharded.params}
         check_fit(contents, shapes | {(name,): buffer.shape for name, buffer in buffers.items()}, path)
         if not with_model:
@@ -66,8 +70,8 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, 
         for name, data in whole.items():
             buffers[name].copy_(data)
         load_module_state(sharded, contents)
-        for key, each in optimizers.items():
-            make_state_global(states[key], groups_of(sharded, each))
+    for state in states.values():
+        finish_loading(state)
     with roll_call.sharing_errors(_CALL):
         for key, each in optimizers.items():
             each.load_state_dict(states.pop(key))
@@ -153,28 +157,27 @@ def _record(contents: Contents, key: str, path: Location) -> OptimizerRecord:
 
 
 def _stage_optimizer(sharded: ShardedState, optimizer: Any, record: OptimizerRecord) -> dict[str, Any]:
-    """What `optimizer.load_state_dict` takes, for this rank's shards."""
+    """This rank's part of its state dict."""
     ours, theirs = class_path(type(optimizer)), record.class_path or ""
     if ours != theirs and ours.startswith("torch.optim.") and theirs.startswith("torch.optim."):
         raise ShardingError(f"The checkpoint has the state of {theirs}, not of {ours}. Use that, or pass no optimizer.")
     first_name = {name: param.name for param in sharded.params for name in param.slot.names}
-    saved_state = {first_name.get(name, name): state for name, state in record.state.items()}
     unmatched = [({first_name.get(name, name) for name in group["params"]}, group) for group in record.groups]
     groups = []
-    for index, (group, params) in enumerate(zip(optimizer.param_groups, groups_of(sharded, optimizer))):
-        saved = _take_group(unmatched, {param.name for param in params}, index)
-        if odd := [
-            key for key in _TELLING_SETTINGS if (key in saved) != (key in group) and not theirs and "lr" in saved
-        ]:
+    for index, (group, names) in enumerate(zip(optimizer.param_groups, group_names(sharded, optimizer))):
+        saved = _take_group(unmatched, set(names), index)
+        odd = [key for key in _TELLING_SETTINGS if (key in saved) != (key in group)]
+        if odd and not theirs and "lr" in saved:
             raise ShardingError(
                 f"Only one of the saved optimizer and {ours} has {odd[0]!r}, so they are of different kinds. Use the "
                 "kind that was saved, or pass no optimizer."
             )
         settings = {key: value for key, value in saved.items() if key not in _LOCAL_SETTINGS}
-        groups.append(({**group, **settings}, params))
+        groups.append({**group, **settings, "params": names})
     if left := sorted(name for names, _ in unmatched for name in names):
         raise ShardingError(f"The saved optimizer also trained {some_of(left)}. Build the same groups as when saving.")
-    return local_state_dict(groups, lambda param: saved_state.get(param.name), "Pass no optimizer.")
+    packed = by_position(groups_in(optimizer), names_of(sharded), {"state": record.state, "param_groups": groups})
+    return own_states(groups_in(optimizer), packed, "Pass no optimizer.")
 
 
 def _take_group(unmatched: list[tuple[set[str], dict[str, Any]]], names: set[str], index: int) -> dict[str, Any]:

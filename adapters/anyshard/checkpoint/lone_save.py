@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
+from anyshard.checkpoint.optimizer_state import Groups, Names, by_name, groups_in
 from anyshard.config import class_path
 from anyshard.formats import values, writer
-from anyshard.state import find_param, parameters_of
+from anyshard.state import has_shape, parameters_of
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.tensor import storage_behind
 from anyshard.tensors.whole import value_of
@@ -41,20 +43,18 @@ class LoneSave:
 
     def add_optimizer(self, key: str, model: Any, optimizer: Any, groups: Any, state: Mapping[int, Any]) -> None:
         """`groups` and `state` are those of its state dict. They are stored under the model's names."""
-        name_of = {parameter: name for name, parameter in parameters_of(model).items()}
-        members = [each for group in optimizer.param_groups for each in group["params"]]
-        names = [name_of.get(each, f"parameter {position}") for position, each in enumerate(members)]
-        groups = [{**group, "params": [names[number] for number in group["params"]]} for group in groups]
+        names = saved_names(model, groups_in(optimizer))
+        shapes = {own[0]: parameter.shape for parameter, own in names.items()}
+        named = by_name(groups_in(optimizer), names, {"param_groups": groups, "state": state})
         states: dict[str, Any] = {}
-        entry = {"class": class_path(type(optimizer)), "groups": self._share.encode(groups, "optimizer")}
+        entry = {"class": class_path(type(optimizer)), "groups": self._share.encode(named["param_groups"], "optimizer")}
         self._share.index["optimizers"][key] = {**entry, "state": states}
-        for number, entries in state.items():
-            shape = getattr(find_param(members[number]), "shape", members[number].shape)
-            fields = [f for f, each in entries.items() if f != "step" and getattr(each, "shape", None) == shape]
-            rest = {field: each for field, each in entries.items() if field not in fields}
-            states[names[number]] = {"values": values.encode(rest, "optimizer", self._store), "tensors": {}}
+        for name, entries in named["state"].items():
+            fields = [field for field, value in entries.items() if has_shape(field, value, shapes[name])]
+            rest = {field: value for field, value in entries.items() if field not in fields}
+            states[name] = {"values": values.encode(rest, "optimizer", self._store), "tensors": {}}
             for field in fields:
-                self._add(_ManifestKey(key, names[number], field, tuple(shape)), entries[field])
+                self._add(_ManifestKey(key, name, field, tuple(shapes[name])), entries[field])
 
     def write(self, folder: Path, module_state: Any, extra: Any) -> None:
         index, storages = self._share.index, list(self._sharded.values())
@@ -64,7 +64,8 @@ class LoneSave:
         self._share.write(folder)
         if storages:
             spans, synchronizer = [storage.split.spans for storage in storages], storages[0].synchronizer
-            synchronizer.run_on_holders(_write_parts, storages, folder.absolute(), self._id, [*self._sharded], spans)
+            holders, arguments = storages[0].split.topology.shard.ranks, (folder.absolute(), self._id, [*self._sharded])
+            synchronizer.run_on(holders, _write_parts, *arguments, spans, storages=storages)
         writer.commit(folder, self._id, 1 + (storages[0].split.topology.shard.size if storages else 0))
 
     def _add(self, place: _ManifestKey, tensor: torch.Tensor) -> None:
@@ -76,6 +77,14 @@ class LoneSave:
 
     def _store(self, tensor: torch.Tensor) -> Any:
         return self._share.add_range("extra", tensor.shape, 0, value_of(tensor, "Saving a checkpoint"))
+
+
+def saved_names(model: nn.Module, groups: Groups) -> Names:
+    """A parameter that is not the model's has only its position in the optimizer."""
+    members = [each for group in groups for each in group]
+    names = {each: [f"parameter {position}"] for position, each in enumerate(members)}
+    names.update({parameter: [name] for name, parameter in parameters_of(model).items()})
+    return names
 
 
 def _write_parts(

@@ -7,13 +7,14 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from anyshard.checkpoint.background import BACKGROUND
-from anyshard.checkpoint.live import buffers_of, by_key, group_names, groups_of, stateful_modules
+from anyshard.checkpoint.live import buffers_of, by_key, ignored_of, names_of, params_by_group, stateful_modules
+from anyshard.checkpoint.optimizer_state import by_name, groups_in, packed_state
+from anyshard.checkpoint.sameness import require_same_ignored
 from anyshard.config import class_path
 from anyshard.errors import ShardingError
 from anyshard.formats import values, writer
@@ -37,6 +38,7 @@ def save(
         sharded.settle()
         folder, digest = as_location(path), _digest(extra)
         request = f"blocking={bool(blocking)}, trained_only={bool(trained_only)}, optimizer={sorted(by_key(optimizer))}"
+    require_same_ignored(roll_call, _CALL, ignored_of(sharded))
     save_id = None if roll_call.rank else writer.new_save_id()
     save_ids, digests, requests = zip(*roll_call.exchange(_CALL, (save_id, digest, request)))
     with roll_call.sharing_errors(_CALL):
@@ -97,11 +99,11 @@ def _add_model(share: writer.Share, sharded: ShardedState, trained_only: bool) -
             share.index["tensors"][name] = share.add_range(name, param.shape, param.start, param.shard)
     if sharded.topology.everyone.rank == 0:
         first_names: dict[int, str] = {}
-        for path, buffer in buffers_of(sharded).items():
+        for path, buffer in (buffers_of(sharded) | ignored_of(sharded)).items():
             name = plain_name(path)
             names[name] = first_names.setdefault(id(buffer), name)
             if names[name] == name:
-                data = buffer.to(sharded.buffer_dtypes.get(path, buffer.dtype))
+                data = buffer.detach().to(sharded.buffer_dtypes.get(path, buffer.dtype))
                 share.index["tensors"][name] = share.add_range(name, buffer.shape, 0, data)
         state = {plain_name(key): module.get_extra_state() for key, module in stateful_modules(sharded).items()}
         share.index.update(names=names, omitted=omitted, module_state=share.encode(state, "module_state"))
@@ -109,24 +111,20 @@ def _add_model(share: writer.Share, sharded: ShardedState, trained_only: bool) -
 
 def _optimizer_entry(share: writer.Share, sharded: ShardedState, optimizer: Any, key: str) -> dict[str, Any]:
     where = f"optimizer[{key!r}]" if key else "optimizer"
-    groups = [
-        {**group, "params": [*map(plain_name, names)]}
-        for group, names in zip(optimizer.param_groups, group_names(sharded, optimizer))
-    ]
-    states = {}
-    for members in groups_of(sharded, optimizer):
-        for param in members:
-            state: Mapping[str, Any] = optimizer.state.get(param.parameter, {})
-            if state and param.shard.numel() and param.is_first_copy:
-                ranged = split_entries(param, state)
-                states[plain_name(param.name)] = {
-                    "values": share.encode({name: state[name] for name in state if name not in ranged}, where),
-                    "tensors": {
-                        name: share.add_range(
-                            f"{where}/{plain_name(param.name)}/{name}", param.shape, param.start, value
-                        )
-                        for name, value in ranged.items()
-                    },
-                }
-    encoded = share.encode(groups, f"{where}.param_groups") if sharded.topology.everyone.rank == 0 else None
-    return {"class": class_path(type(optimizer)), "groups": encoded, "state": states}
+    params = {plain_name(param.name): param for members in params_by_group(sharded, optimizer) for param in members}
+    names = {parameter: [plain_name(names[0])] for parameter, names in names_of(sharded).items()}
+    named, states = by_name(groups_in(optimizer), names, packed_state(optimizer)), {}
+    for name, state in named["state"].items():
+        param = params[name]
+        if param.shard.numel() and param.is_first_copy:
+            parts = split_entries(param, state)
+            states[name] = {
+                "values": share.encode({field: value for field, value in state.items() if field not in parts}, where),
+                "tensors": {
+                    field: share.add_range(f"{where}/{name}/{field}", param.shape, param.start, part)
+                    for field, part in parts.items()
+                },
+            }
+    is_first = sharded.topology.everyone.rank == 0
+    groups = share.encode(named["param_groups"], f"{where}.param_groups") if is_first else None
+    return {"class": class_path(type(optimizer)), "groups": groups, "state": states}

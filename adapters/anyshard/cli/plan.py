@@ -20,11 +20,11 @@ from anyshard.cli.plan_page import show_plan
 from anyshard.cli.sharding import find_optimizer, read_options, sharding_flags
 from anyshard.config import ShardConfig, dtype_name
 from anyshard.errors import ShardingError
+from anyshard.local.elementwise import refuse_whole_tensors, trains_pieces_differently
 from anyshard.plan import cost
 from anyshard.plan.budget import spend_budget
 from anyshard.plan.build import buffer_bytes, make_plan
 from anyshard.plan.layout import BucketPlan, Plan, item_size
-from anyshard.training.optimizers import refuse_by_name
 
 _NOT_COUNTED = "Activations are not counted, nor are the allocator's and the backend's scratch buffers."
 
@@ -73,7 +73,7 @@ def command(
     # More copies of a hybrid group free no memory.
     fewest = cost.fewest_ranks(fits) if config.shard_size is None else group if fits(group) else None
     plan = spend_budget(plan_for(world_size or fewest or config.shard_size or cost.MAX_RANKS), config, buffers)
-    if config.parameters == "local":
+    if config.exposes_shards:
         _refuse_on_pieces(make_optimizer, plan)
     report = _report(module, plan, config, cost.memory_of(plan, config, buffers, state_size))
     report["optimizer"] = optimizer
@@ -87,10 +87,9 @@ def command(
 
 
 def _refuse_on_pieces(make_optimizer: Callable[..., Any], plan: Plan) -> None:
-    try:
-        refuse_by_name(make_optimizer, [b.slots[0].name for b in plan.buckets() if b.trainable and b.shard_size > 1])
-    except ShardingError as error:
-        raise ShardingError(f"{error} To plan for anyshard.shard(), pass --parameters global.") from None
+    split = [bucket.slots[0].name for bucket in plan.buckets() if bucket.trainable and bucket.shard_size > 1]
+    if split and trains_pieces_differently(make_optimizer, torch.device("cpu")):
+        raise refuse_whole_tensors(getattr(make_optimizer, "__name__", "The optimizer"), split[0])
 
 
 def _state_size(spec: str, make_optimizer: Callable[..., Any], dtype: torch.dtype) -> int:

@@ -20,7 +20,7 @@ _FLAGS = (
     click.option("--shard-size", type=int, metavar="N", help="For hybrid: the ranks that share one copy."),
     click.option("--param-dtype", metavar="DTYPE", help="The dtype to compute in, such as bf16."),
     click.option("--reduce-dtype", metavar="DTYPE", help="The dtype to average gradients in. By default fp32."),
-    click.option("--parameters", metavar="KIND", help="global, as from anyshard.shard, or local, as in ShardedModel."),
+    click.option("--parameters", metavar="KIND", help="global, the default, or local."),
     click.option(
         "--config",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),

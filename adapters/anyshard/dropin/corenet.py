@@ -11,10 +11,10 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.fsdp import BackwardPrefetch, ShardingStrategy
 
-from anyshard.checkpoint.live import by_key, named_state_dict
+from anyshard.checkpoint.live import by_key, whole_named_state
 from anyshard.config import ShardConfig
 from anyshard.dropin.interop.torch_api.fsdp1 import form_for, patch_optimizer_methods
-from anyshard.dropin.interop.torch_api.optimizers import by_index, groups_in
+from anyshard.dropin.interop.torch_api.optimizers import groups_in, state_to_load
 from anyshard.dropin.pytorch.fully_sharded import fsdp1_attributes
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
@@ -54,7 +54,7 @@ class FullyShardedDataParallelWrapper(ShardedModel, _Unbuilt):  # type: ignore[m
     """Reads the `--fsdp.*` flags from `opts`. The units come from the model's `get_fsdp_wrap_policy()`."""
 
     def __init__(self, opts: argparse.Namespace, model: nn.Module, **options: Any) -> None:
-        super().__init__(model, ShardConfig.from_args(opts, **options))
+        super().__init__(model, ShardConfig.from_args(opts, **{"parameters": "local", **options}))
         patch_optimizer_methods()
         config, topology = self._sharded.config, self._sharded.topology
         arguments = {
@@ -85,7 +85,7 @@ def get_fsdp_model_optimizer_state_dict_on_rank0(
     model: ShardedModel, optimizer: Any
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Both states, whole and by name, on rank 0's CPU. Call it on all ranks; the others get empty dicts."""
-    optimizer_state = named_state_dict(
+    optimizer_state = whole_named_state(
         sharded_state_of(model), optimizer, "get_fsdp_model_optimizer_state_dict_on_rank0()"
     )
     return model.state_dict(rank0_only=True), optimizer_state or {}
@@ -97,6 +97,6 @@ def load_fsdp_model_optimizer_state_dict(
     """Loads what the function above gave. Call it on all ranks; only rank 0 needs the states."""
     with sharded_state_of(model).topology.roll_call.sharing_errors("load_fsdp_model_optimizer_state_dict()"):
         by_key(optimizer)
-    own = by_index(model, groups_in(optimizer), optimizer_state, is_on_first_only=True)
+    own = state_to_load(model, groups_in(optimizer), optimizer_state, is_on_first_only=True)
     model.load_state_dict(model_state)
     optimizer.load_state_dict(own)

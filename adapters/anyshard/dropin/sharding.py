@@ -12,7 +12,7 @@ from anyshard.config import ShardConfig
 from anyshard.dropin.hollow import hollow
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
-from anyshard.plan.build import is_ignored
+from anyshard.plan.ignored import is_ignored
 from anyshard.state import ShardedParam, ShardedState, find_param, param_of, release, sharded_state_of
 
 _ABSENT = object()
@@ -58,7 +58,7 @@ class Sharding:
     @property
     def latest(self) -> Sharding:
         """This one, or the one that has taken its parameters over."""
-        param = find_param(self.sharded.params[0].parameter)
+        param = find_param(self.sharded.params[0].shown)
         return (param and sharding_of(param.owner)) or self  # type: ignore[arg-type]
 
     def needs_new_shards(self, convert: Convert, may_change: bool) -> bool:
@@ -109,7 +109,7 @@ class Sharding:
             buffers[name] = buffers[name].to(dtype)
         for param in sharded.params:
             release(param, hollow(param.shape, param.shard.dtype, sharded.topology.device))
-        return {param.parameter: param for param in sharded.params}
+        return {param.shown: param for param in sharded.params}
 
 
 def sharding_of(sharded: ShardedState) -> Sharding | None:

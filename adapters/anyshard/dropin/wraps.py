@@ -18,7 +18,8 @@ from torch import nn
 from anyshard.config import WHOLE_MODEL_OPTIONS, ShardConfig
 from anyshard.dropin.sharding import Convert, Parked, Sharding, convert_parked, refill
 from anyshard.errors import ShardingError
-from anyshard.plan.build import KEEPS_PRECISION, ignore, keeps_precision
+from anyshard.plan.build import KEEPS_PRECISION, keeps_precision
+from anyshard.plan.ignored import ignore
 from anyshard.plan.names import plain_name
 from anyshard.plan.units import has_forward
 from anyshard.ranks import topology

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError, did_you_mean
+from anyshard.plan.ignored import managed_parameters
 from anyshard.plan.layout import BucketPlan, Plan, Slot, UnitPlan, item_size
 from anyshard.plan.neighbours import group_neighbours
 from anyshard.plan.units import choose_units, has_forward, matching
@@ -22,7 +23,6 @@ from anyshard.plan.units import choose_units, has_forward, matching
 _ALIGNMENT = 16
 #: A drop-in sets this attribute on modules whose own weights and buffers must not be cast.
 KEEPS_PRECISION = "_anyshard_keeps_precision"
-_IGNORED = "_anyshard_ignored"
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -44,20 +44,6 @@ class _Kind(NamedTuple):
 def keeps_precision(module: nn.Module) -> bool:
     """Running statistics drift in low precision, and their kernels take such inputs with fp32 weights."""
     return isinstance(module, _NormBase) or KEEPS_PRECISION in vars(module)
-
-
-def ignore(parameters: Iterable[torch.Tensor], is_on: bool = True) -> None:
-    """For the drop-ins. Such parameters stay as they are: each rank has its own, with a gradient of its own."""
-    for parameter in parameters:
-        vars(parameter)[_IGNORED] = is_on
-
-
-def is_ignored(parameter: torch.Tensor) -> bool:
-    return vars(parameter).get(_IGNORED, False)  # type: ignore[no-any-return]
-
-
-def managed_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in root.named_parameters() if not is_ignored(parameter)}
 
 
 def is_castable(dtype: torch.dtype) -> bool:
@@ -97,8 +83,8 @@ def make_plan(
         members[place.units[-1]].setdefault(kind, []).append(parameter)
     _check_overlaps(found)
     groups: dict[nn.Module, list[nn.Module]] = {}
-    # Local parameters keep their ranges, since users store optimizer state for those.
-    if config.parameters == "global" and config.units is None and config.min_params is None and world_size > 1:
+    # Exposed shards keep their ranges, since users store optimizer state for those.
+    if not config.exposes_shards and config.units is None and config.min_params is None and world_size > 1:
         sizes = {unit: _bytes_of(members[unit]) for unit in units - roots if unit in members}
         for first, *others in group_neighbours(root, sizes, shard_size):
             groups.update({each: [first, *others] for each in (first, *others)})
@@ -161,11 +147,12 @@ def _find_roots(root: nn.Module, config: ShardConfig) -> set[nn.Module]:
 
 def _find_parameters(root: nn.Module, units: set[nn.Module]) -> dict[nn.Parameter, _Found]:
     found: dict[nn.Parameter, _Found] = {}
+    managed = set(managed_parameters(root).values())
 
     def visit(module: nn.Module, prefix: str, within: list[nn.Module]) -> None:
         within = [*within, module] if module in units else within
         for name, parameter in module._parameters.items():
-            if parameter is not None and not is_ignored(parameter):
+            if parameter is not None and parameter in managed:
                 place = found.setdefault(parameter, _Found([], within, keeps_precision(module)))
                 place.names.append(prefix + name)
                 place.units = [unit for unit in place.units if unit in within]

@@ -130,8 +130,8 @@ def kept_units(plan: Plan, config: ShardConfig) -> set[str]:
 
 
 def resident_units(plan: Plan, config: ShardConfig) -> frozenset[str]:
-    """Those that stay gathered until their weights change. Nothing notices a write to a local parameter."""
-    return plan.budgeted if config.parameters == "global" else frozenset()
+    """Those that stay gathered until their weights change. That needs every write to be seen."""
+    return frozenset() if config.exposes_shards else plan.budgeted
 
 
 def _staying(plan: Plan, config: ShardConfig) -> Callable[[UnitPlan, BucketPlan], bool]:

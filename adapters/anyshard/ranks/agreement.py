@@ -11,7 +11,7 @@ from torch import nn
 
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
-from anyshard.plan.build import managed_parameters
+from anyshard.plan.ignored import managed_buffers, managed_parameters
 from anyshard.plan.layout import Plan
 from anyshard.ranks.rollcall import RollCall
 
@@ -32,7 +32,7 @@ def describe_model(root: nn.Module, plan: Plan) -> Iterator[str]:
     for name, parameter in managed_parameters(root).items():
         state = "trainable" if parameter.requires_grad else "frozen"
         yield f"{state} parameter {name!r} of shape {tuple(parameter.shape)} in {parameter.dtype}"
-    for name, buffer in root.named_buffers():
+    for name, buffer in managed_buffers(root).items():
         yield f"buffer {name!r} of shape {tuple(buffer.shape)} in {buffer.dtype}"
     for unit in plan.units:
         for slot in (slot for bucket in unit.buckets for slot in bucket.slots):

@@ -51,14 +51,6 @@ class Channel:
         for thread in (*self._listeners, self._worker):
             thread.start()
 
-    @property
-    def is_listening(self) -> bool:
-        return self._listeners[0].is_alive()
-
-    def listen_on(self, seconds: float) -> None:
-        """Until another rank closes the channel, at most."""
-        self._listeners[0].join(seconds)
-
     def send(self, peer: int, kind: str, body: Any = None) -> None:
         if os.getpid() != self._process:
             raise ShardingError(
@@ -131,10 +123,6 @@ class Channel:
         """Each rank passes on only the first message of a kind, so it costs little if all tell the same."""
         self._kinds_spread.add(kind)
         self._spread(self._links, pickle.dumps((kind, body, self.rank, None)))
-
-    def tell_each(self, kind: str, body: Any = None) -> None:
-        for peer in (peer for peer in range(self.size) if peer != self.rank):
-            self.send(peer, kind, body)
 
     def _spread(self, links: list[Link], data: bytes | bytearray) -> None:
         for link in links:

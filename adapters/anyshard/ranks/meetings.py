@@ -108,7 +108,7 @@ class Meetings:
 
     def meet(self, point: Point, report: Any = None) -> list[Any] | None:
         """The ranks' reports in no order, or only one if they are equal. None if this rank must manage alone."""
-        with self._watchdog.waiting(point.call) as wait:
+        with self._watchdog.waiting(point.call, is_meeting=True, needs_all=point.urgency >= Urgency.REQUIRED) as wait:
             outcome, details = self._attend(point, (self._watchdog.digest, report), wait)
         LOG.debug("meeting at %s: %s", point.call, outcome)
         if outcome == "together":

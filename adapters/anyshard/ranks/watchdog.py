@@ -37,6 +37,9 @@ _BY_GROUP: weakref.WeakKeyDictionary[Any, Watchdog] = weakref.WeakKeyDictionary(
 @dataclasses.dataclass(eq=False)
 class Wait:
     call: str
+    is_meeting: bool = False
+    #: This rank will not go on until the others have come.
+    needs_all: bool = True
     #: Why it is in vain. It starts with a space.
     obstacle: str = ""
 
@@ -65,8 +68,6 @@ class Watchdog:
         self.communicating = _Blocks()
         #: Keeps the channel open at the end of the script, and returns whether all ranks have ended.
         self.linger: Callable[[], bool] | None = None
-        #: The first rank may read from the others after their scripts have ended, so they wait for its end.
-        self.outlasts_first = False
         self._group, self._groups = weakref.ref(group), weakref.WeakSet([group])
         self._counts_collectives = groups.counts_collectives(group)
         self._count, self._last, self._mishap = 0, "", (-1, "")
@@ -85,7 +86,7 @@ class Watchdog:
             timeout = groups.timeout_of(group).total_seconds()
             self._patience = max(0.9 * timeout, timeout - 10)  # NCCL's own watchdog ends the job and says little
             channel.handlers.update(trail=self._on_trail, conflict=self._on_conflict, stop=self._on_stop)
-            channel.handlers.update(where=self._on_where, here=self._places.__setitem__, ended=self._on_stop)
+            channel.handlers.update(where=self._on_where, here=self._places.__setitem__)
             self._thread = threading.Thread(
                 target=self._watch, args=(channel,), name=f"{THREAD_PREFIX}-watchdog", daemon=True
             )
@@ -167,8 +168,8 @@ class Watchdog:
     # Waiting
 
     @contextlib.contextmanager
-    def waiting(self, call: str) -> Iterator[Wait]:
-        wait = self._wait = Wait(call)
+    def waiting(self, call: str, is_meeting: bool = False, needs_all: bool = True) -> Iterator[Wait]:
+        wait = self._wait = Wait(call, is_meeting, needs_all)
         try:
             yield wait
         finally:
@@ -234,6 +235,8 @@ class Watchdog:
                 self.communicating.depth > 0,
                 self._mishap,
                 refusal[2] if refusal and is_stranded else None,
+                wait is not None and wait.is_meeting,
+                wait is not None and wait.needs_all,
             )
             events = [self._new.popleft() for _ in range(len(self._new))]
             channel.send((channel.rank + 1) % channel.size, "trail", (events, me))
@@ -265,7 +268,6 @@ class Watchdog:
 
     def _leave_with_group(self) -> None:
         if self.linger is None:
-            self.outlasts_first = False  # the script goes on, and the first rank may need this one for a new group
             self._leave()
 
     def _leave(self) -> None:
@@ -280,12 +282,6 @@ class Watchdog:
         if threading.current_thread() is not self._thread:
             self._thread.join(_ANSWER)
         me = channel.ranks[channel.rank]
-        if not has_failed and self.outlasts_first and self.linger is None and channel.rank and channel.is_listening:
-            channel.tell_others("ended", (me, self._count))
-            channel.listen_on(STALL)
-            if channel.is_listening:  # not before, since later exit handlers may use the process group
-                groups.hang_up()
-                channel.listen_on(self._patience)
         if not has_failed:
             channel.close((me, self._count))
         elif self._refusal is not None and self._refusal[0] == self._position():

@@ -7,18 +7,18 @@ started later.
 from __future__ import annotations
 
 import functools
-import warnings
 import weakref
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable
 
 import torch
 
-from anyshard.errors import ShardingError, some_of
+from anyshard.errors import ShardingError
 from anyshard.runtime import participants
 from anyshard.runtime.calls import Call
 from anyshard.runtime.collectives import Collectives
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.participants import Participants
+from anyshard.runtime.unused import Usage
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
@@ -32,26 +32,14 @@ from anyshard.versions.autograd import (
     outside_autograd,
 )
 from anyshard.versions.one_thread import AwaitedBackward, is_accumulating
-from anyshard.versions.subclasses import as_plain_tensors, read_grad, write_grad
+from anyshard.versions.subclasses import as_plain_tensors, write_grad
 
 # Uses handles on behalf of the graph that `create_graph=True` builds, which has none of our hooks.
 _SECOND_ORDER = object()
 _NO_GRAPH = (
-    "A sharded .grad has no graph, so backward(create_graph=True) would lose it. On a model from anyshard.shard(), "
-    "use torch.autograd.grad(loss, parameters, create_graph=True), and assign the results to .grad."
+    "A sharded .grad has no graph, so backward(create_graph=True) would lose it. Use "
+    "torch.autograd.grad(loss, parameters, create_graph=True), and assign the results to .grad."
 )
-
-
-class _Graphless(torch.autograd.Function):
-    """Marks a local `.grad` after `create_graph=True`. It can be read, and a loss that uses it gets an error."""
-
-    @staticmethod
-    def forward(context: Any, parameter: torch.Tensor) -> torch.Tensor:
-        return read_grad(parameter).data  # type: ignore[no-any-return]
-
-    @staticmethod
-    def backward(context: Any, *_: Any) -> NoReturn:
-        raise ShardingError(_NO_GRAPH)
 
 
 class Backward:
@@ -72,13 +60,11 @@ class Backward:
         #: Since the last pass, all ranks have run a training forward of the wrapper together.
         self.follows_joint_forward = False
         self._reached: set[Participants] = set()
-        self._has_pending = self._has_lost_graph = False
+        self._has_pending = False
         self._own: dict[ShardedParam, None] = {}
-        self._has_warned = False
 
     def watch(self, param: ShardedParam) -> None:
-        on_gradient = self._on_global_gradient if param.is_global else self._on_local_gradient
-        hooks = (self._on_unsharded_gradient, functools.partial(on_gradient, param))
+        hooks = (self._on_unsharded_gradient, functools.partial(self._on_global_gradient, param))
         for tensor, hook in zip((param.unsharded, param.parameter), hooks):
             if param.shard.is_floating_point() or param.shard.is_complex():
                 with as_plain_tensors():
@@ -130,8 +116,7 @@ class Backward:
             return
         self.recover()
         self._is_full = backward_fills_every_leaf()
-        self._collectives.is_restricted = not self._is_full
-        if self._is_full and self._sharded.config.parameters == "global":
+        if self._is_full:
             if torch.is_grad_enabled():
                 raise ShardingError(_NO_GRAPH)
             self._take_back_own()
@@ -151,6 +136,7 @@ class Backward:
             self._note_failure()
             self._collectives.order.abandon(self._finisher() or self)
             self._finisher = None
+            self._collectives.usage = Usage()
             self._collectives.streams.wait_for_reductions()
             participants.end_backward(self._sharded)
             for handle in self._handles:
@@ -173,7 +159,7 @@ class Backward:
             self._pinned.clear()
 
     def _hand_out_pending(self) -> None:
-        """With global parameters, what `no_sync` has left is this rank's own gradient, as under DDP."""
+        """What `no_sync` has left is this rank's own gradient, as under DDP."""
         self._has_pending = False
         for handle in self._handles:
             pending, used, handle.pending, handle.used = handle.pending, handle.used, None, set()
@@ -200,7 +186,7 @@ class Backward:
             self._collectives.streams.wait_for_uploads()
         else:
             self.recover()
-            if self._has_pending and self._sharded.config.parameters == "global" and not averages:
+            if self._has_pending and not averages:
                 with outside_autograd():
                     self._hand_out_pending()
             elif self._has_pending:
@@ -297,7 +283,6 @@ class Backward:
         self._reached.clear()
         self.passes += 1
         self.awaited.clear()
-        self._warn_of_zeros()
 
     def _flush(self, sequence: object, syncs: bool) -> None:
         try:
@@ -305,7 +290,9 @@ class Backward:
                 if handle.has_gradients() or (syncs and handle.pending is not None):
                     self._collect(handle, syncs)
                 self._collectives.reshard_if_idle(handle)
+            self._collectives.drop_unused_gradients()
         except BaseException:
+            self._collectives.usage = Usage()
             self._collectives.order.abandon(sequence)
             participants.end_backward(self._sharded)
             raise
@@ -313,44 +300,12 @@ class Backward:
         self._collectives.order.close(sequence, self._collectives)
         self._collectives.streams.wait_for_reductions()
         self._collectives.streams.wait_for_uploads()
-        self._collectives.is_restricted = False
         participants.end_backward(self._sharded)
-        if self._has_lost_graph and syncs:
-            self._has_lost_graph = False
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
-                for local in (param.local for param in self._sharded.params if read_grad(param.local) is not None):
-                    write_grad(local, _Graphless.apply(local))  # type: ignore[no-untyped-call]
-
-    def _warn_of_zeros(self) -> None:
-        unused = self._collectives.zeroed - self._collectives.reached
-        self._collectives.zeroed, self._collectives.reached = set(), set()
-        if unused and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"anyshard: this rank did not use {some_of(sorted(param.name for param in unused))}. A weight "
-                "that no rank uses may get a zero gradient in place of none, so weight decay and momentum move it. "
-                "Freeze it, or pass find_unused_parameters=True.",
-                stacklevel=2,
-            )
 
     def _on_unsharded_gradient(self, gradient: torch.Tensor) -> None:
         self.start()
         if torch.is_grad_enabled() and is_accumulating():
-            if self._sharded.config.parameters == "global":
-                raise ShardingError(_NO_GRAPH)
-            self._has_lost_graph = True
-
-    def _on_local_gradient(self, param: ShardedParam, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        """A loss used the parameter outside any call, as CLIP does with its temperature."""
-        if gradient is None or not is_accumulating():
-            return None
-        if param.is_split:
-            raise ShardingError(
-                f"The loss used {param.name!r} outside the model's methods, where it is only this rank's piece. Use "
-                "it in a method of the model (name a child's method in the methods option), or list it in exclude. "
-                "With anyshard.shard(module) it works as it is."
-            )
-        return self.add_gradient(param, gradient)
+            raise ShardingError(_NO_GRAPH)
 
     def _on_global_gradient(self, param: ShardedParam, gradient: torch.Tensor | None) -> torch.Tensor | None:
         """The parameter object itself is in a graph, as the argument of a custom autograd function."""
@@ -358,9 +313,9 @@ class Backward:
             return None
         hooked = weight_of(param).run_hooks(gradient)
         after_backward(functools.partial(_drop_gradient, param.parameter))
-        return self.add_gradient(param, gradient if hooked is None else hooked)
+        return self.divert_gradient(param, gradient if hooked is None else hooked)
 
-    def add_gradient(self, param: ShardedParam, gradient: torch.Tensor) -> torch.Tensor:
+    def divert_gradient(self, param: ShardedParam, gradient: torch.Tensor) -> torch.Tensor:
         """A hook for a whole gradient that came by no unit. It is reduced at the end of the pass."""
         self.start()
         with outside_autograd():

@@ -23,12 +23,12 @@ class Method:
     #: A forward gathers its whole unit at once. Other methods gather what they touch.
     is_forward: bool
     casts_inputs: bool = False
-    #: It runs backward and optimizers itself, so `parameters()` must give it the local parameters.
+    #: It has called backward itself. From then on it finds the parameters as they are at rest, for its optimizers.
     is_step: bool = False
+    #: `parameters()` gives it what is there at rest, from the start.
+    lists_at_rest: bool = False
     #: It is known to be part of training steps.
     is_routine: bool = False
-    #: It sets weights, and needs them in full precision.
-    is_initialiser: bool = False
     #: It is the call of the wrapper itself, and not of its module.
     is_wrappers: bool = False
 

@@ -10,31 +10,26 @@ import torch
 from anyshard import tracing
 from anyshard.errors import ShardingError
 from anyshard.ranks.ballot import ballot_of
-from anyshard.runtime.edits import Fingerprints
-from anyshard.runtime.handle import Handle
+from anyshard.runtime.handle import Handle, Residence
 from anyshard.runtime.order import order_of
 from anyshard.runtime.participants import Participants
 from anyshard.runtime.streams import CpuStreams, CudaStreams
+from anyshard.runtime.unused import Usage
 from anyshard.state.global_parameter import weight_of
-from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
 from anyshard.versions import gloo
 from anyshard.versions.autograd import outside_autograd
 
 _MOST_LINGERING = 3
-# What a rank may wish of a flat parameter. In the second case some units of its group have no gradients.
-_GATHER, _REDUCE_SOME, _REDUCE = _WISHES = range(3)
+# What a rank may wish of a flat parameter.
+_GATHER, _REDUCE = _WISHES = range(2)
 
 
 class Collectives:
     def __init__(self, sharded: ShardedState) -> None:
         topology, config = sharded.topology, sharded.config
-        self._sharded, self.topology, self._finds_unused = sharded, topology, config.find_unused_parameters
-        #: Of the weights that calls have edited since the ranks last compared them.
-        self._fingerprints: Fingerprints = {}
-        #: The running pass has `inputs`, so the other weights must keep their None.
-        self.is_restricted = False
-        self.handles = [Handle(sharded, index, group, self._fingerprints) for index, group in enumerate(sharded.groups)]
+        self._sharded, self.topology = sharded, topology
+        self.handles = [Handle(sharded, index, group) for index, group in enumerate(sharded.groups)]
         self.handle_of = {param: handle for handle in self.handles for param in handle.params}
         on_gpu = topology.device.type == "cuda"
         self.streams = CudaStreams(topology.device, config.limit_all_gathers) if on_gpu else CpuStreams()
@@ -42,20 +37,16 @@ class Collectives:
         self.order = order_of(topology)
         self.number = self.order.enrol(self, always_votes=config.find_unused_parameters)
         self._lingering: dict[Handle, None] = {}
-        #: In this backward pass, the weights that got a zero gradient, and those that got a real one.
-        self.zeroed: set[ShardedParam] = set()
-        self.reached: set[ShardedParam] = set()
-
-    def find_unused(self) -> None:
-        self._finds_unused = True
-        self.order.vote_always()
+        self.usage = Usage()
+        #: The wish that ends a backward pass.
+        self._last_wish = 2 * len(_WISHES) * len(self.handles)
 
     def unshard(self, handle: Handle, in_backward: bool = False) -> None:
         """Forward needs the newest weights. Backward takes those that it finds."""
         is_alone = self.order.participants is Participants.ALONE and handle.layout.shard_size > 1
         is_usable = handle.is_unsharded and (is_alone or not handle.is_fetched)
-        if is_usable and (in_backward or handle.version == self._sharded.version):
-            handle.unpark()
+        if is_usable and (in_backward or handle.suits_forward(self._sharded.version)):
+            handle.resume()
             return
         if is_alone:
             self._unshard(handle, is_alone)
@@ -77,7 +68,10 @@ class Collectives:
             self._lingering.pop(handle, None)
             stays = handle.is_resident and not (even_budgeted or handle.is_fetched)
             with outside_autograd():
-                handle.park() if stays else self._reshard(handle)
+                if stays:
+                    handle.suspend()
+                else:
+                    self._reshard(handle)
 
     def linger(self, handle: Handle) -> None:
         """It stays for the rest of its group. That may never run, so only a few can wait."""
@@ -86,11 +80,6 @@ class Collectives:
         for oldest in [each for each in self._lingering if each.unit in units[:-_MOST_LINGERING]]:
             del self._lingering[oldest]
             self.reshard_if_idle(oldest)
-
-    def take_fingerprints(self) -> Fingerprints:
-        fingerprints = dict(self._fingerprints)
-        self._fingerprints.clear()
-        return fingerprints
 
     def find_buffers(self) -> None:
         """A rank that fetches weights alone must put them where the backend will, and one gather shows where."""
@@ -103,13 +92,26 @@ class Collectives:
             raise ShardingError(f"Only this rank has gradients for {handle.label}. Call backward() on every rank.")
         self.unshard(handle, in_backward=True)
         self._lingering.pop(handle, None)
-        action = _REDUCE_SOME if any(handle.unused_blocks()) else _REDUCE
-        if self.order.take_turn(self._wish(handle, True, action), self):
-            self._reduce(handle, action, is_mine=True)
+        if self.order.take_turn(self._wish(handle, True, _REDUCE), self):
+            self._reduce(handle, is_mine=True)
         if handle.users:
             self.unshard(handle, in_backward=True)
             self.wait_for(handle)
         self.reshard_if_idle(handle)
+
+    def drop_unused_gradients(self) -> None:
+        """After the last reduction of a pass."""
+        if self.usage.has_reductions and self.order.take_turn(self._last_wish, self):
+            self._drop_unused_gradients()
+
+    def _drop_unused_gradients(self) -> None:
+        usage, self.usage = self.usage, Usage()
+        with self.topology.everyone.explaining("find the unused parameters"), self.topology.watchdog.communicating:
+            unused = usage.find_unused(self.ballot)
+        if unused:
+            self.streams.wait_for_reductions()
+        for param in unused:
+            weight_of(param).write_gradient(None)
 
     def _unshard(self, handle: Handle, is_alone: bool = False) -> None:
         with self._communicating("gather", handle):
@@ -117,30 +119,36 @@ class Collectives:
                 self._keep_edits(handle)
                 self._reshard(handle)
             with self._traced("gather", handle):
-                handle.fetch() if is_alone else self.streams.unshard(handle)
+                if is_alone:
+                    handle.fetch()
+                else:
+                    self.streams.unshard(handle)
         handle.version = self._sharded.version
 
     def _reshard(self, handle: Handle) -> None:
-        handle.park()
+        handle.suspend()
         with tracing.label("free", handle.label):
-            handle.reshard() if handle.is_fetched else self.streams.reshard(handle)
+            if handle.is_fetched:
+                handle.reshard()
+            else:
+                self.streams.reshard(handle)
 
     def _traced(self, action: str, handle: Handle) -> contextlib.AbstractContextManager[None]:
         layout = handle.layout
         tracing.LOG.debug("%s %s: %d elements in %d shards", action, handle.label, layout.length, layout.shard_size)
         return tracing.label(action, handle.label)
 
-    def _reduce(self, handle: Handle, action: int, is_mine: bool) -> None:
+    def _reduce(self, handle: Handle, is_mine: bool) -> None:
         with self._communicating("reduce", handle), self._traced("reduce", handle):
             self._keep_edits(handle)
             gradients, used = handle.take_gradients(self.streams.gradient_buffer(handle), is_mine)
-            receivers, everyone = self._receivers(handle, used, action), self.topology.everyone
+            receivers, everyone = self.usage.note_reduction(handle, used), self.topology.everyone
             if handle.layout.shard_size < everyone.size and self.topology.device.type == "cpu":
                 # gloo's own all-reduce follows, which would pair up with any other.
                 gloo.exchange(torch.zeros(1, device="cpu"), everyone.group, f"line up {self.number} {handle.index}")
             if not handle.is_resident:
-                handle.park()
-                handle.is_unsharded = False
+                handle.suspend()
+                handle.residence = Residence.SHARDED  # the backend frees it
             self.streams.reduce(handle, gradients, receivers)
 
     def _keep_edits(self, handle: Handle) -> None:
@@ -148,32 +156,19 @@ class Collectives:
         if handle.users:  # a call that is still running
             handle.keep_edits()
 
-    def _receivers(self, handle: Handle, used: set[ShardedParam], action: int) -> list[ShardedParam]:
-        if self._finds_unused or self.is_restricted:
-            flags = self.ballot.maxima([param in used for param in handle.params])
-            return [param for param, is_used in zip(handle.params, flags) if is_used]
-        if self.topology.everyone.size == 1:
-            return [param for param in handle.params if param in used]
-        params = handle.params
-        if action == _REDUCE_SOME:  # as without the group, a unit that no rank has run gets no gradients
-            flags = self.ballot.maxima([not is_unused for is_unused in handle.unused_blocks(used)])
-            params = [param for block, is_used in zip(handle.blocks, flags) if is_used for param in params[block]]
-        receivers = [param for param in params if param.local.requires_grad or param in used]
-        self.reached |= used
-        if len(receivers) > len(used):
-            self.zeroed.update(receivers)
-        return receivers
-
     def join_collective(self, wish: int, is_mine: bool) -> None:
         """Join in a collective that some ranks need. Backends skip a gather that they have, so all start afresh."""
+        if wish == self._last_wish:
+            self._drop_unused_gradients()
+            return
         handle, action = self._meaning(wish)
         stays = handle.is_unsharded or is_mine
         self._unshard(handle)
-        if action != _GATHER:
-            self._reduce(handle, action, is_mine)
+        if action == _REDUCE:
+            self._reduce(handle, is_mine)
             # This model's part of the pass may be over, while another's goes on.
             self.streams.wait_for_reductions()
-            for param in (param for param in handle.params if param.is_global):
+            for param in handle.params:
                 weight_of(param).take_in_gradient()
             self._unshard(handle)
         self.wait_for(handle)
@@ -189,9 +184,11 @@ class Collectives:
         return self.handles[min(position, 2 * len(self.handles) - 1 - position)], action
 
     def describe(self, wish: int) -> str:
+        if wish == self._last_wish:
+            return "end the backward pass"
         handle, action = self._meaning(wish)
-        if action != _GATHER:
-            return f"reduce {'the' if action == _REDUCE else 'some'} gradients of {handle.label}"
+        if action == _REDUCE:
+            return f"reduce the gradients of {handle.label}"
         return f"gather {handle.label} for {'forward' if wish < len(_WISHES) * len(self.handles) else 'backward'}"
 
     @contextlib.contextmanager

@@ -7,25 +7,24 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from anyshard import nested
 from anyshard.errors import ShardingError
 from anyshard.plan.cost import kept_units
 from anyshard.runtime import participants
 from anyshard.runtime.backward import Backward
+from anyshard.runtime.buffers import BufferSync
 from anyshard.runtime.calls import Call, Method
 from anyshard.runtime.collectives import Collectives
-from anyshard.runtime.edits import compare_edits
 from anyshard.runtime.handle import EVERY, Handle
 from anyshard.runtime.inputs import run_for_inputs
 from anyshard.runtime.outputs import Outputs, note_inner_result
 from anyshard.runtime.participants import Participants
 from anyshard.runtime.transformed import Transformed
 from anyshard.runtime.unit import Unit, cache_weights
-from anyshard.state.local import retire
 from anyshard.state.param import ShardedParam
-from anyshard.state.sharded import Scheduler, ShardedState
+from anyshard.state.scheduler import Scheduler
+from anyshard.state.sharded import ShardedState
 from anyshard.state.summon import Summoned
 from anyshard.versions.autograd import is_backward_running, outside_autograd
 from anyshard.versions.one_thread import take_over_engine
@@ -53,9 +52,8 @@ class Runtime(Scheduler):
         self._transformed = Transformed(sharded, self.run, self.collectives.handle_of)
         for param in sharded.params:
             self.backward.watch(param)
-        self._is_global = sharded.config.parameters == "global"
-        if self._is_global:
-            self.collectives.find_buffers()
+        self.buffers = BufferSync(sharded, self.collectives.number)
+        self.collectives.find_buffers()
         sharded.scheduler = self
 
     def run(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -63,10 +61,6 @@ class Runtime(Scheduler):
             args, kwargs = nested.cast_floats((args, kwargs), self.config.param_dtype)
         if self.sharded.summoned is not None:
             return _run_summoned(self.sharded.summoned, method, args, kwargs)
-        if method.is_initialiser:
-            with self.sharded.summon(method.label, writes_back=True) as summoned:
-                summoned.on_gradient = self.backward.add_gradient  # its name may have misled us
-                return method.function(*args, **kwargs)
         parent = self._calls[-1] if self._calls else None
         if parent is not None and method.is_forward and parent.method.is_forward:
             if method.module is parent.method.module:
@@ -92,6 +86,8 @@ class Runtime(Scheduler):
         while self.sharded.on_first_call:
             self.sharded.on_first_call.pop()()
         self.sharded.settle()
+        if method.is_wrappers:
+            self.share_buffers()
         self.backward.unpin(spent_only=True)
         self._last_in_graph = self._last_unit = None
         is_training = self.root.training or not any(handle.is_trainable for handle in self.handles)
@@ -103,7 +99,8 @@ class Runtime(Scheduler):
             found, held = participants.for_forward(self.sharded, method.label, key, held)
         for handle in self._resident:
             handle.is_stale = handle.index not in held
-            handle.version = handle.version if handle.is_stale else self.sharded.version
+            if not handle.is_stale:
+                handle.version = self.sharded.version
         order.open(call, method.label, (key, held), self._is_routine)
         order.note_participants(found)
         call.participants = order.participants
@@ -115,19 +112,19 @@ class Runtime(Scheduler):
             self.sharded.topology.watchdog.note_mishap(method.label, error)
             order.abandon(call)
             raise
-        fingerprints = self.collectives.take_fingerprints()
-        if order.close(call, self.collectives, has_edits=bool(fingerprints)):
-            compare_edits(self.sharded, fingerprints)
+        order.close(call, self.collectives)
         self.backward.follows_joint_forward |= (
             found is Participants.ALL and method.is_wrappers and call.is_in_graph and self.root.training
         )
-        if not method.is_routine:  # it may have kept what `parameters()` gave it
-            for param in (param for handle in call.handles for param in handle.params):
-                retire(param.unsharded)
         if not call.is_in_graph:
             self.backward.expect_unseen_backward()
             self.reshard_idle(keeping_awaited=True)
         return result
+
+    def share_buffers(self) -> None:
+        """As DDP does before each call of its wrapper."""
+        if self.sharded.summoned is None and not self.collectives.order.is_open:
+            self.buffers.before_forward(participants.urgency_of_forward(self.sharded), self.backward.syncs)
 
     def _run_call(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         method, unit = call.method, call.method.unit
@@ -145,7 +142,6 @@ class Runtime(Scheduler):
             unit.check_tables()
             with outside_autograd():
                 for handle, block in call.handles.items():
-                    handle.editors.discard(call)
                     handle.keep_edits(block)
             return outputs.finish(result)
         finally:
@@ -156,20 +152,14 @@ class Runtime(Scheduler):
     def _use(self, call: Call, handle: Handle, block: slice = EVERY) -> None:
         params = handle.params[block]
         if handle.is_unsharded and any(param.is_edited() and param not in handle.outdated for param in params):
-            handle.expect_edit()
-        if self._is_global and handle.is_stale and not handle.users:
-            handle.version = -1
+            handle.is_stale = True
         self.collectives.unshard(handle, in_backward=call.is_recomputed)
         self.collectives.wait_for(handle)
         handle.catch_up(params)
         handle.users.add(call)
         call.handles[handle] = block
-        if not self._is_global and (call.method.unit.touches_data or not call.method.is_forward or call.method.is_step):
-            handle.add_editor(call)
         for param in params:
             param.sync_requires_grad()
-            if not self._is_global and type(param.unsharded) is not nn.Parameter:
-                param.unsharded.__class__ = nn.Parameter
 
     def _prefetch_after(self, unit: Unit, call: Call) -> None:
         if not call.is_recomputed and self.collectives.order.participants is not Participants.ALONE:
@@ -206,7 +196,6 @@ class Runtime(Scheduler):
                 self.backward.awaited.setdefault(handle, call.order)
         for handle, block in call.handles.items():
             handle.users.discard(call)
-            handle.editors.discard(call)
             for param in handle.params[block]:
                 param.sync_requires_grad()
             if call.is_recomputed or (stays and handle.is_trainable):
@@ -238,9 +227,9 @@ class Runtime(Scheduler):
         call, handle = self._calls[-1] if self._calls else None, self.collectives.handle_of[param]
         if (call is None or call.method.is_step) and is_backward_running():
             self.backward.borrow(handle)
-        elif call is None or (self._is_global and call.method.is_step):
-            return param.parameter  # type: ignore[no-any-return]
-        elif handle not in call.handles or (call.method.is_step and handle.version != self.sharded.version):
+        elif call is None or (call.method.is_step and not self.config.exposes_shards):
+            return param.shown
+        elif handle not in call.handles or (self._may_write_shards() and handle.version != self.sharded.version):
             self._use(call, handle)
         else:
             call.handles[handle] = EVERY  # the weight may be that of another unit of the group
@@ -250,10 +239,15 @@ class Runtime(Scheduler):
         return param.unsharded
 
     def lists_unsharded(self) -> bool:
-        if self._transformed.copies or (self._calls and not self._calls[-1].method.is_step):
+        call = self._calls[-1] if self._calls else None
+        if self._transformed.copies or (call is not None and not self._may_write_shards()):
             return True
         self._expect_shard_edits()
         return torch.is_grad_enabled() and is_backward_running()
+
+    def _may_write_shards(self) -> bool:
+        """Whether the running call is one to which `parameters()` gives what is there at rest."""
+        return bool(self._calls) and (self._calls[-1].method.is_step or self._calls[-1].method.lists_at_rest)
 
     def _note_inner_backward(self) -> None:
         """The running methods call backward themselves, so from here on they are steps."""
@@ -263,27 +257,36 @@ class Runtime(Scheduler):
                 call.close_unit()
                 self._may_have_edits = True
                 self._expect_shard_edits()
-                for handle in call.handles:
-                    handle.add_editor(call)
 
-    def _expect_shard_edits(self) -> None:
-        """A step has got hold of local parameters. They need its edits so far, and what it has gathered goes stale."""
-        if self._calls and self._calls[-1].method.is_step:
+    def _expect_shard_edits(self, is_direct: bool = False) -> None:
+        """A method has got hold of the parameters at rest. They need its edits so far."""
+        if not self._may_write_shards():
+            return
+        if is_direct or self._calls[-1].method.is_step:  # what it has gathered goes stale
             self.sharded.version += 1
-            self.collectives.streams.wait_for_uploads()
-            if self._may_have_edits:
-                self._may_have_edits = False
-                with outside_autograd():
-                    for handle in (handle for call in self._calls for handle in call.handles):
-                        handle.keep_edits()
+        self.collectives.streams.wait_for_uploads()
+        if self._may_have_edits:
+            self._may_have_edits = False
+            with outside_autograd():
+                for handle in (handle for call in self._calls for handle in call.handles):
+                    handle.keep_edits()
 
-    def before_edit(self, param: ShardedParam | None) -> None:
-        if param is not None:
-            self.collectives.handle_of[param].expect_edit_of(param)
-        for handle in self._resident if param is None else ():  # an optimizer leaves alone what has no gradient
-            handle.is_stale = handle.is_stale or any(read_grad(each.local) is not None for each in handle.params)
+    def before_edit(self, param: ShardedParam) -> None:
+        self.collectives.handle_of[param].expect_edit_of(param)
         self.collectives.streams.wait_for_uploads()
         self._expect_shard_edits()
+
+    def before_direct_write(self, param: ShardedParam) -> None:
+        self.collectives.handle_of[param].is_stale = True
+        self.collectives.streams.wait_for_uploads()
+        self._expect_shard_edits(is_direct=True)
+
+    def before_step(self) -> None:
+        for handle in self._resident:
+            if any(read_grad(param.local) is not None for param in handle.params):
+                handle.is_stale = True
+        self.collectives.streams.wait_for_uploads()
+        self._expect_shard_edits(is_direct=True)
 
     def after_edit(self, param: ShardedParam) -> None:
         """A forward that is running may be about to compute with it. Any other catches up when it starts."""
@@ -302,6 +305,12 @@ class Runtime(Scheduler):
 
     def start_gradients(self) -> None:
         self.backward.start()
+
+    def note_used(self, param: ShardedParam) -> None:
+        self.collectives.usage.note_used(param)
+
+    def divert_gradient(self, param: ShardedParam, gradient: torch.Tensor) -> torch.Tensor:
+        return self.backward.divert_gradient(param, gradient)
 
     def unreduced_gradient(self, param: ShardedParam) -> torch.Tensor | None:
         pending = self.collectives.handle_of[param].pending

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection, Sequence
+import enum
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from anyshard.plan.cost import reduce_dtype_of, resident_units
-from anyshard.runtime.edits import Edits, Fingerprints, GlobalEdits
+from anyshard.runtime.edits import Edits
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import FlatGroup, ShardedState
@@ -21,8 +21,21 @@ from anyshard.versions.subclasses import as_plain_tensors, read_grad, write_data
 EVERY = slice(None)
 
 
+class Residence(enum.Enum):
+    """Where a flat parameter's whole weights are."""
+
+    #: Nowhere. Whoever has kept an unsharded weight gets the global parameter's value.
+    SHARDED = enum.auto()
+    #: In the backend's buffer.
+    UNSHARDED = enum.auto()
+    #: Still there, but out of use. Those who have kept a weight are treated as if it were sharded.
+    IDLE = enum.auto()
+    #: This rank has filled the buffer alone, and the backend takes it for free.
+    FETCHED = enum.auto()
+
+
 class Handle:
-    def __init__(self, sharded: ShardedState, index: int, group: FlatGroup, fingerprints: Fingerprints) -> None:
+    def __init__(self, sharded: ShardedState, index: int, group: FlatGroup) -> None:
         self.index, self.label, self.device = index, group.label, sharded.topology.device
         self.unit = group.unit
         self.layout, self.holder, self.shard, self.params = group.layout, group.holder, group.shard, group.params
@@ -30,32 +43,27 @@ class Handle:
         #: Casting while the gradients are flattened saves the backend a copy.
         wide = torch.promote_types(self.layout.compute_dtype, self.reduce_dtype)
         self.gradient_dtype = wide if self.holder.takes_wide_gradients else self.layout.compute_dtype
-        is_resident = self.holder.can_keep and group.unit in resident_units(sharded.plan, sharded.config)
-        self.is_unsharded = False
-        #: It stays unsharded until its weights change, which makes it stale.
-        self.is_resident, self.is_stale = is_resident, False
+        #: It stays unsharded until its weights change.
+        self.is_resident = self.holder.can_keep and group.unit in resident_units(sharded.plan, sharded.config)
+        self.residence = Residence.SHARDED
+        #: The state's version at the last gather. In a later one the shard may have changed.
+        self.version = 0
+        #: The shard may have changed since, within that version.
+        self.is_stale = False
         #: The global parameters that were written since the gather, other than through the unsharded ones.
         self.outdated: set[ShardedParam] = set()
         #: If it serves a group of units, the parameters of each.
         self.blocks: list[slice] = []
-        #: This rank has filled the buffer alone, and the backend takes it for free.
-        self.is_fetched = False
-        #: The state's version at the last gather. In a later one the shard may have changed.
-        self.version = -1
         #: The calls that need it gathered.
         self.users: set[object] = set()
-        #: Those of them that may edit its weights through `.data`.
-        self.editors: set[object] = set()
         #: What to wait for while a gather is under way.
         self.ready: Any = None
         #: Whole gradients that wait for a reduction, and the weights that they came from.
         self.pending: torch.Tensor | None = None
         self.used: set[ShardedParam] = set()
         self._flat: torch.Tensor | None = None
-        self._is_parked = self._is_keeping_edits = False
-        self._is_global = sharded.config.parameters == "global"
-        self._edits_class = GlobalEdits if self._is_global else functools.partial(Edits, fingerprints)
-        self._edits: Edits | GlobalEdits = self._edits_class((), (), False)
+        self._is_keeping_edits = False
+        self._edits = Edits((), (), is_transient=False)
         ends = [slot.offset for slot in self.layout.slots[1:]] + [self.layout.length]
         self._gaps = [end - slot.offset - slot.numel for slot, end in zip(self.layout.slots, ends)]
         self._lengths, self._places = _cut_into_pieces(self.params, self.layout.range_length)
@@ -65,99 +73,93 @@ class Handle:
         return any(param.trainable for param in self.params)
 
     @property
+    def is_unsharded(self) -> bool:
+        return self.residence is not Residence.SHARDED
+
+    @property
+    def is_fetched(self) -> bool:
+        return self.residence is Residence.FETCHED
+
+    @property
     def is_fresh(self) -> bool:
         return self.is_unsharded and not (self.is_stale or self.is_fetched or self.outdated)
 
-    def unpark(self) -> None:
-        if self._is_parked:
-            self._is_parked = False
+    def suits_forward(self, version: int) -> bool:
+        """A call that is using it goes on with the values that it has."""
+        return self.version == version and (not self.is_stale or bool(self.users))
+
+    def resume(self) -> None:
+        if self.residence is Residence.IDLE:
+            self.residence = Residence.UNSHARDED
             after_gather(self.params)
 
     def unshard(self) -> None:
         for param in self.params:
             param.refresh_flat_shard()
         self._show(self.holder.gather().view(self.layout.compute_dtype))
+        self.residence = Residence.UNSHARDED
 
     def fetch(self) -> None:
         """Unshard it over the side channel, with no collective."""
         assert self._flat is not None
         storage_of(self._flat).resize_(self._flat.numel() * self._flat.element_size())
-        self.is_fetched = self.is_unsharded = True
+        self.residence = Residence.FETCHED
         for param in self.params:
             storage = weight_of(param).storage
             self._flat.narrow(0, param.slot.offset, param.slot.numel).copy_(storage.synchronizer.read_alone(storage))
         self._show(self._flat)
 
     def _show(self, flat: torch.Tensor) -> None:
-        self.unpark()
+        after_gather(self.params)
         if self._flat is None or self._flat.data_ptr() != flat.data_ptr():
             self._flat = flat
             views = [flat.narrow(0, slot.offset, slot.numel).view(slot.shape) for slot in self.layout.slots]
             for param, view in zip(self.params, views):
                 write_data(param.unsharded, view)
-            self._edits = self._edits_class(self.params, views, flat.data_ptr() != self.shard.data_ptr())
+            self._edits = Edits(self.params, views, flat.data_ptr() != self.shard.data_ptr())
         for param in self.params:
             param.pass_on_version()
-        self._edits.restart(is_watching=bool(self.editors))
-        self.is_unsharded, self.is_stale = True, False
+        self._edits.restart()
+        self.is_stale = False
         self.outdated.clear()
 
-    def expect_edit(self) -> None:
-        """What was fetched ahead of its use must be fetched again."""
-        self.is_stale = True
-        if not self.users:
-            self.version = -1
-
     def expect_edit_of(self, param: ShardedParam) -> None:
-        if not self._is_global:
-            self.expect_edit()
-        elif self.is_unsharded and not self._is_keeping_edits:
+        if self.is_unsharded and not self._is_keeping_edits:
             self.outdated.add(param)
 
     def catch_up(self, params: Sequence[ShardedParam]) -> None:
         """Read those of them that are outdated. A second gather would need all ranks, and one may have edited alone."""
-        if self.outdated and isinstance(self._edits, GlobalEdits):
+        if self.outdated:
             for param in [param for param in params if param in self.outdated]:
                 self.outdated.remove(param)
                 self._edits.overwrite(param)
 
-    def park(self) -> None:
-        """From now on, whoever has kept one of its unsharded weights gets the global parameter's value."""
+    def suspend(self) -> None:
+        """Takes the unsharded weights out of use. Call it before their memory is freed."""
         is_copy = self._flat is not None and self._flat.data_ptr() != self.shard.data_ptr()
-        if self._is_global and is_copy and not self._is_parked:
-            self._is_parked = True
+        if is_copy and self.residence in (Residence.UNSHARDED, Residence.FETCHED):
             before_free(self.params)
+        if self.residence is Residence.UNSHARDED:
+            self.residence = Residence.IDLE
 
     def reshard(self) -> None:
         if self.is_fetched and self._flat is not None:
             storage_of(self._flat).resize_(0)
         elif self.is_unsharded:
             self.holder.free()
-        self.is_unsharded = self.is_fetched = False
+        self.residence = Residence.SHARDED
 
     def contains(self, address: int) -> bool:
         flat = self._flat
         return flat is not None and 0 <= address - flat.data_ptr() < flat.numel() * flat.element_size()
 
-    def add_editor(self, call: object) -> None:
-        self.editors.add(call)
-        self._edits.watch()
-
     def keep_edits(self, block: slice = EVERY) -> None:
         if self.is_unsharded:
             was_keeping, self._is_keeping_edits = self._is_keeping_edits, True
             try:
-                self._edits.keep(bool(self.editors), block)
+                self._edits.keep(block)
             finally:
                 self._is_keeping_edits = was_keeping
-
-    def unused_blocks(self, used: Collection[ShardedParam] | None = None) -> list[bool]:
-        """For each unit of its group, whether none of its weights has a gradient."""
-
-        def is_used(param: ShardedParam) -> bool:
-            return param in self.used or read_grad(param.unsharded) is not None if used is None else param in used
-
-        return [not any(map(is_used, self.params[block])) for block in self.blocks]
 
     def has_gradients(self) -> bool:
         with as_plain_tensors():
@@ -215,7 +217,7 @@ class Handle:
         pieces = reduced.unsafe_split_with_sizes(self._lengths)  # they are no views, so each counts its own edits
         for param in receivers:
             gradient, earlier = pieces[self._places[param]], read_grad(param.local)
-            if not (param.is_global and param.is_split):
+            if param.local.dim() != 1:
                 gradient = param.shaped(gradient).data
             if earlier is None:
                 write_grad(param.local, gradient)

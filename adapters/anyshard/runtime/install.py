@@ -10,7 +10,6 @@ from typing import Any, Callable
 
 from torch import nn
 
-from anyshard import guesses
 from anyshard.patching import Function
 from anyshard.plan.build import find_methods
 from anyshard.plan.units import has_forward
@@ -28,11 +27,9 @@ class Installed:
     def __init__(self, runtime: Runtime, transform: Transform) -> None:
         self._runtime = runtime
         root, config = runtime.root, runtime.config
-        self._is_global = config.parameters == "global"
         self._names = {module: name for name, module in root.named_modules()}
         planned = {root.get_submodule(unit.name): unit for unit in runtime.sharded.plan.units}
         self._units: dict[nn.Module, Unit] = {}
-        self._methods: dict[str, tuple[Any, Function]] = {}
         units = {
             module: Unit(
                 unit.name, list(dict.fromkeys(_members(module, planned))), unit.is_root, runtime.collectives.handle_of
@@ -62,9 +59,10 @@ class Installed:
                 if is_block:
                     forward = transform(module, forward if config.compile else compiling.resuming(forward, unit))
                 self._install(module, "forward", forward, casts)
-        for module, name in () if self._is_global else find_methods(root, config):
-            if name != "forward" and module is not root:
-                self._install(module, name, getattr(module, name), config.cast_inputs in ("all", "units"))
+        for module, name in find_methods(root, config):
+            if name != "forward":
+                casts = config.cast_inputs in ("all", "root" if module is root else "units")
+                self._install(module, name, getattr(module, name), casts)
         casts = config.cast_inputs in ("all", "root")
         method = self._describe(root, "forward", root.__call__, casts)
         method.is_wrappers = True
@@ -84,45 +82,27 @@ class Installed:
     def as_forward(self, module: nn.Module, function: Function) -> Function:
         return self._front(self._describe(module, "forward", function, casts=False))
 
-    def method(self, name: str, bound: Any) -> Function:
-        """A method of the root. It is kept, for what we learn about it."""
-        if self._is_global:  # whatever it touches is right by itself
-            return bound  # type: ignore[no-any-return]
-        if name not in self._methods or self._methods[name][0] != bound:
-            self._methods[name] = (
-                bound,
-                self._front(self._describe(self._runtime.root, name, bound, casts=False), bound),
-            )
-        return self._methods[name][1]
+    def as_method(self, name: str, function: Function) -> Function:
+        """A method of the root, which gathers each unit that it touches. The ranks may touch different ones."""
+        method = self._describe(self._runtime.root, name, function, casts=False)
+        method.lists_at_rest = True
+        method.is_routine = False  # until a backward has passed through it
+        return self._front(method, function)
 
-    def with_hooks(self, call: Function) -> Function:
-        """The wrapper's call. Its hooks see whole weights, while `parameters()` gives them the local ones."""
-        if self._is_global:
-            return call
+    def as_wrappers_call(self, function: Function) -> Function:
+        """The wrapper's forward together with its hooks, which then find gathered weights too."""
         root = self._runtime.root
-        method = Method("forward()", root, call, self._units[root], False, is_step=True, is_routine=True)
-        method.is_wrappers = True
+        method = Method("forward()", root, function, self._units[root], is_forward=False)
+        method.is_routine = method.is_wrappers = method.lists_at_rest = True
         return self._front(method)
 
     def _describe(self, module: nn.Module, name: str, function: Function, casts: bool) -> Method:
-        config, is_root = self._runtime.config, module is self._runtime.root
         label = f"{self._names[module]}.{name}()".lstrip(".")
-        method = Method(label, module, function, self._units[module], name == "forward", casts)
-        if self._is_global:
-            method.is_routine = True
-            return method
-        method.is_routine = method.is_forward or not is_root or name in config.methods or guesses.is_named_step(name)
-        code = getattr(type(module), name, function)
-        method.is_step = is_root and guesses.handles_gradients(code)
-        if is_root and not method.is_forward:
-            method.is_step |= guesses.is_training_step(name) or guesses.handles_optimizers(name, code)
-        sets_weights = guesses.is_initialiser(name) or guesses.updates_average(name)
-        method.is_initialiser = sets_weights and not method.is_routine and not method.is_step
-        return method
+        return Method(label, module, function, self._units[module], name == "forward", casts, is_routine=True)
 
     def _install(self, module: nn.Module, name: str, function: Function, casts: bool) -> Function:
         front = self._front(self._describe(module, name, function, casts), getattr(module, name))
-        front = vars(module)[name] = _Copyable(front, module, vars(module).get(name)) if self._is_global else front
+        front = vars(module)[name] = _Copyable(front, module, name)
         return front
 
     def _front(self, method: Method, looks_like: Function | None = None) -> Function:
@@ -135,12 +115,13 @@ class Installed:
 
 
 class _Copyable:
-    """A copy of the module gets its plain forward, since ours would run the original."""
+    """A copy of the module gets its plain method, since ours would run the original."""
 
-    def __init__(self, front: Function, module: nn.Module, own: Function | None) -> None:
+    def __init__(self, front: Function, module: nn.Module, name: str) -> None:
         functools.update_wrapper(self, front, updated=())
         skip_frame(_Copyable.__call__)
-        self._front, self._plain = front, (getattr, (module, "forward")) if own is None else (functools.partial, (own,))
+        own = vars(module).get(name)
+        self._front, self._plain = front, (getattr, (module, name)) if own is None else (functools.partial, (own,))
 
     @property
     def __signature__(self) -> inspect.Signature:

@@ -46,7 +46,7 @@ class Member(Protocol):
 
 class CollectiveOrder:
     def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog, self._has_stepped, self._has_edits = watchdog, False, False
+        self._watchdog, self._has_stepped = watchdog, False
         self._actions: dict[int, str] = {}
         self._members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
@@ -99,17 +99,14 @@ class CollectiveOrder:
     def abandon(self, owner: object) -> None:
         self._owners.discard(owner)
 
-    def close(self, owner: object, member: Member, has_edits: bool = False) -> bool:
-        """Whether some rank is known to have edited weights, and all have ended the sequence here."""
+    def close(self, owner: object, member: Member) -> None:
         self._owners.discard(owner)
         is_expected = self._has_joined or self._is_routine or self.participants is Participants.ALL
         is_joint = not self._owners and is_expected and self.participants is not Participants.ALONE
-        self._has_edits = has_edits
         if is_joint:
             self._wait_for(_DONE, member)
         if self._has_stepped:
             self.note_step()
-        return is_joint and self._has_edits
 
     def note_step(self) -> None:
         """A rank that skips an optimizer step leaves its shards behind. Within a sequence it has no fixed place."""
@@ -178,9 +175,8 @@ class CollectiveOrder:
         watchdog.check()
         with member.topology.everyone.explaining(self._describe(wish)), watchdog.communicating:
             trail = watchdog.digest
-            votes = [wish, -wish, wish == _DONE and self._has_edits, trail, -trail]
-            highest, negated_lowest, has_edits, *trails = member.ballot.maxima(votes)
-        self._has_edits |= bool(has_edits)
+            votes = [wish, -wish, trail, -trail]
+            highest, negated_lowest, *trails = member.ballot.maxima(votes)
         if trails != [trail, -trail]:
             raise watchdog.refuse_other_trails(self._call)
         return -negated_lowest, -negated_lowest == highest

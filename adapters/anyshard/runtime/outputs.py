@@ -11,7 +11,6 @@ from torch import nn
 from anyshard import nested
 from anyshard.runtime.backward import Backward
 from anyshard.runtime.calls import Call
-from anyshard.state.local import LocalParameter
 from anyshard.state.param import find_param
 from anyshard.tensors.tensor import GlobalTensor
 
@@ -50,14 +49,14 @@ class Outputs:
 
     def _release_kept(self, tensor: torch.Tensor) -> torch.Tensor:
         param = find_param(tensor)
-        return param.parameter if param is not None and not self._call.method.is_forward else self._release(tensor)
+        return param.shown if param is not None and not self._call.method.is_forward else self._release(tensor)
 
     def _release(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, (LocalParameter, GlobalTensor)):
-            return tensor
         param = find_param(tensor)
+        if isinstance(tensor, GlobalTensor) or (param is not None and tensor is param.shown):
+            return tensor
         if param is not None and not self._call.method.is_forward and self._call.parent is None:
-            return param.parameter  # type: ignore[no-any-return]
+            return param.shown
         if id(tensor) not in self._copies and (param is not None or self._points_into_weights(tensor)):
             self._copies[id(tensor)] = (tensor, tensor.clone())
         return self._link(self._copies[id(tensor)][1] if id(tensor) in self._copies else tensor)

@@ -1,4 +1,4 @@
-"""With global parameters, one rank may run the model alone. So each call first finds out whether it has company."""
+"""One rank may run the model alone. So each call first finds out which ranks take part in it."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from anyshard.ranks.meetings import Point, Urgency
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.sharded import ShardedState
 
+#: The indices of flat parameters.
 Held = tuple[int, ...]
 
 
 class Participants(enum.Enum):
-    #: As always with local parameters.
+    #: Nobody has asked, since no weight is split.
     UNKNOWN = enum.auto()
     ALL = enum.auto()
     #: All ranks are here, but may need different collectives.
@@ -23,15 +24,24 @@ class Participants(enum.Enum):
     ALONE = enum.auto()
 
 
+def urgency_of_forward(sharded: ShardedState) -> Urgency:
+    if sharded.config.exposes_shards:  # another rank may be writing to its shards, so none can be read alone
+        return Urgency.REQUIRED
+    return Urgency.TRAINING if torch.is_grad_enabled() and sharded.root.training else Urgency.EVALUATION
+
+
 def for_forward(sharded: ShardedState, call: str, key: object, held: Held) -> tuple[Participants, Held]:
     """`held` are the flat parameters that are still gathered and unchanged. It comes back if all ranks have those."""
     synchronizer = sharded.synchronizer
     if synchronizer is None:
         return Participants.UNKNOWN, ()
-    urgency = Urgency.TRAINING if torch.is_grad_enabled() and sharded.root.training else Urgency.EVALUATION
-    held = () if synchronizer.mirrored else held  # the meeting itself takes in what was written through those
+    if synchronizer.mirrored:  # the meeting itself takes in what was written through those
+        held = ()
+    urgency = urgency_of_forward(sharded)
     if synchronizer.meet(Point(urgency, call, key), key=held) and not synchronizer.has_diverged_weights:
         return Participants.ALL, held if synchronizer.keys_agree else ()
+    if urgency is Urgency.REQUIRED:
+        synchronizer.refuse_diverged(call)
     synchronizer.is_irregular = True
     return Participants.ALONE, ()
 

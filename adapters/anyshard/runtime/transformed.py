@@ -55,5 +55,5 @@ class Transformed:
     def _as_call(self, function: Callable[[Any], list[torch.Tensor]], argument: Any) -> list[torch.Tensor]:
         root, unit = self._sharded.root, Unit("", (), False, {})
         method = Method(_LABEL, root, functools.partial(function, argument), unit, False, False)
-        method.is_routine = self._sharded.config.parameters == "global"
+        method.is_routine = True
         return self._run(method, (), {})  # type: ignore[no-any-return]

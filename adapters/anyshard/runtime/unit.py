@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable
@@ -10,7 +9,6 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
-from anyshard import guesses
 from anyshard.runtime.handle import EVERY, Handle
 from anyshard.state.param import ShardedParam, refuse_change
 from anyshard.state.tables import ParameterTable
@@ -56,10 +54,6 @@ class Unit:
             places = [place for place, param in enumerate(handle.params) if param in own]
             self.blocks[handle] = slice(places[0], places[-1] + 1)
             handle.blocks.append(self.blocks[handle])
-
-    @functools.cached_property
-    def touches_data(self) -> bool:
-        return any(guesses.touches_data(type(module)) for module in self.modules)  # type: ignore[arg-type]
 
     def expect_compiler(self) -> None:
         self.leaks = False  # a compiler would trip over the methods that look for leaks

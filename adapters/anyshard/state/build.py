@@ -10,7 +10,6 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
-from anyshard import guesses
 from anyshard.backends import features, registry
 from anyshard.backends.protocol import Backend, Holder, HolderSpec
 from anyshard.backends.rehearsal import rehearse
@@ -18,22 +17,22 @@ from anyshard.backends.whole import WholeHolder
 from anyshard.config import ShardConfig, dtype_name
 from anyshard.errors import ShardingError
 from anyshard.plan.budget import spend_budget
-from anyshard.plan.build import buffer_bytes, cast_buffer_dtype, is_castable, make_plan, managed_parameters
+from anyshard.plan.build import buffer_bytes, cast_buffer_dtype, is_castable, make_plan
 from anyshard.plan.cost import reduce_dtype_of
+from anyshard.plan.ignored import ignore, listed_parameters, managed_buffers, managed_parameters
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.ranks.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
 from anyshard.ranks.topology import Topology, arrange, find_device, find_shard_size, find_team, roll_call_of
-from anyshard.state.local import refuse_hook
 from anyshard.state.normalised import guard_normalised_weights
-from anyshard.state.param import ShardedParam, find_param
+from anyshard.state.param import ShardedParam, find_param, refuse_hook
 from anyshard.state.sharded import STAND_IN, FlatGroup, ShardedState
 from anyshard.state.tables import ParameterTable
 from anyshard.state.uninitialised import mark_uninitialised
 from anyshard.tracing import LOG
 from anyshard.versions import gloo
 from anyshard.versions.autograd import outside_autograd, storage_of
+from anyshard.versions.wrappers import wrapper_name
 
-_OTHER_WRAPPERS = ("FullyShardedDataParallel", "FSDPModule", "DistributedDataParallel", "DataParallel", "ShardedModel")
 #: Each hears of every model that is sharded.
 LISTENERS: list[Callable[[ShardedState], None]] = []
 
@@ -58,7 +57,7 @@ def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
         config = ShardConfig(**options)
     require_same(roll_call, describe_options(config))
     with roll_call.sharing_errors(CALL):
-        _check_module(root, config)
+        _check_module(root)
         backend = registry.find(config.backend)()
         notes = features.check(type(backend), config)
         backend.check_options(config.backend_options)
@@ -78,11 +77,11 @@ def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
     return prepared
 
 
-def _check_module(root: nn.Module, config: ShardConfig) -> None:
+def _check_module(root: nn.Module) -> None:
     if not isinstance(root, nn.Module):
         raise ShardingError(f"ShardedModel wraps an nn.Module, and got {root!r}. Pass the model itself.")
     for name, module in root.named_modules():
-        wrapper = STAND_IN not in vars(module) and guesses.base_named(module, _OTHER_WRAPPERS)
+        wrapper = STAND_IN not in vars(module) and wrapper_name(module)
         if wrapper or any(map(find_param, dict.values(module._parameters))):
             raise ShardingError(
                 f"{repr(name) if name else 'This model'} is already wrapped by {wrapper or 'ShardedModel'}, and a "
@@ -90,7 +89,7 @@ def _check_module(root: nn.Module, config: ShardConfig) -> None:
             )
     for name, parameter in managed_parameters(root).items():
         has_hooks = parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None)
-        if has_hooks and (config.parameters == "local" or parameter.is_meta):
+        if has_hooks and parameter.is_meta:
             raise refuse_hook(name)
 
 
@@ -122,6 +121,7 @@ def shard(prepared: Prepared) -> ShardedState:
             storage_of(part).resize_(size)
             mark_uninitialised(part)
         _place_buffers(prepared)
+        _place_ignored(prepared)
     by_name = {param.name: param for group in sharded.groups for param in group.params}
     sharded.params.extend(by_name[name] for name in originals)
     for module in root.modules():
@@ -174,6 +174,14 @@ def _place_buffers(prepared: Prepared) -> None:
     broadcast_buffers(prepared.root, topology)
 
 
+def _place_ignored(prepared: Prepared) -> None:
+    listed = listed_parameters(prepared.root)
+    ignore(listed)
+    for parameter in listed:
+        if not parameter.is_meta:
+            parameter.data = parameter.data.to(prepared.topology.device)
+
+
 def _swap_buffers(root: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
     for module in root.modules():
         for name, buffer in module._buffers.items():
@@ -182,7 +190,7 @@ def _swap_buffers(root: nn.Module, replacements: Mapping[torch.Tensor, torch.Ten
 
 
 def broadcast_buffers(root: nn.Module, topology: Topology) -> None:
-    for buffer in root.buffers():
+    for buffer in managed_buffers(root).values():
         if buffer.layout == torch.strided:
             topology.everyone.broadcast(buffer, 0, topology.device)
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from anyshard.plan.ignored import managed_buffers
 from anyshard.state.param import PARAM, ShardedParam, param_of
 from anyshard.state.sharded import ShardedState
 from anyshard.state.unsharded import UnshardedParameter
@@ -52,9 +53,10 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
     @property
     def data(self) -> torch.Tensor:
         param = param_of(self)
-        return (
-            protocols.alias(self, keeps_version=False) if param.is_split else param.track_alias(read_data(param.local))
-        )
+        if param.is_split:
+            return protocols.alias(self, keeps_version=False)
+        self._weight.before_write()  # the alias is plain, so a later write through it would not be seen
+        return param.track_alias(read_data(param.local))
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -62,9 +64,9 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
         if param.is_split:
             protocols.assign_in_place(self, value)
         elif value is not self:
+            self._weight.before_write()
             param.assign(whole.value_of(value, ".data"))
-            self._anyshard_view.cell.storage.whole = param.local.detach().view(-1)
-            self._anyshard_view.cell.storage.after_write()  # type: ignore[misc]
+            self._weight.after_write()
 
     @property
     def requires_grad(self) -> bool:
@@ -113,14 +115,28 @@ class GlobalWeight:
         self._gradient: Any = None
         if self._synchronizer is None:
             self.storage = self._gradient_storage = GlobalStorage(None, split, param.shard, ABSENT)
-            self.storage.whole = param.local.detach().view(-1)
+            self.storage.whole = torch.detach(param.local).view(-1)
         else:
             self.storage = self._synchronizer.create_agreed(split, param.shard)
             self._gradient_storage = self._synchronizer.create_agreed(split, param.shard, is_gradient=True)
             self._gradient_storage.label = f"the gradient of {param.name!r}"
             self.take_in_gradient()
-        self.storage.label, self.storage.before_write = repr(param.name), lambda: sharded.before_edit(param)
-        self.storage.after_write = lambda: sharded.scheduler.after_edit(param)
+        self.storage.label = repr(param.name)
+        self.storage.before_write, self.storage.after_write = self.before_write, self.after_write
+        param.on_move = self._follow_shard
+
+    def before_write(self) -> None:
+        self._sharded.scheduler.before_edit(self._param)
+
+    def after_write(self) -> None:
+        self._sharded.scheduler.after_edit(self._param)
+
+    def _follow_shard(self) -> None:
+        if self._synchronizer is None:
+            self.storage.whole = torch.detach(self._param.local).view(-1)
+        else:
+            self.storage.part = self._param.shard
+            self._synchronizer.commit(self.storage)
 
     @property
     def has_hooks(self) -> bool:
@@ -137,11 +153,12 @@ class GlobalWeight:
 
     def add_averaged(self, part: torch.Tensor) -> None:
         self._sharded.scheduler.finish_gradients()
-        earlier = read_grad(self._param.local)
-        write_grad(self._param.local, part.contiguous() if earlier is None else earlier.add_(part))
+        self._sharded.scheduler.note_used(self._param)
+        earlier = self._param.gradient_part()
+        self._param.set_gradient_part(part.contiguous() if earlier is None else earlier.add_(part))
 
     def count_write(self) -> None:
-        self._param.local.detach().view(-1)[:0].zero_()
+        torch.detach(self._param.local).view(-1)[:0].zero_()
 
     def version(self) -> int:
         return self._param.local._version  # type: ignore[no-any-return]
@@ -149,8 +166,14 @@ class GlobalWeight:
     def take_in_gradient(self) -> None:
         """The reductions have written the gradient's shard, on all ranks."""
         if self._synchronizer is not None:
-            self._gradient_storage.part = read_grad(self._param.local)
+            self._gradient_storage.part = self._param.gradient_part()
             self._synchronizer.commit(self._gradient_storage)
+
+    def write_gradient(self, gradient: torch.Tensor | None) -> None:
+        """Replace that of `local`, unseen by the other ranks."""
+        write_grad(self._param.local, gradient)
+        self._gradient = None
+        self.take_in_gradient()
 
     def gradient(self) -> torch.Tensor | None:
         param, storage = self._param, self._gradient_storage
@@ -196,7 +219,7 @@ class GlobalWeight:
         synchronizer.note_write(storage, synchronizer.own_expression if is_plain else zeros, replaces_part=True)
         storage.part, storage.whole = None if value is None else torch.zeros_like(param.shard), None
         storage.writes += 1
-        write_grad(param.local, storage.part)
+        param.set_gradient_part(storage.part)
         storage.mirrors.clear()
         if value is not None and is_plain:  # it may differ between the ranks, and be averaged under either name
             storage.whole = (value.detach() if value.requires_grad else value).reshape(-1)
@@ -235,20 +258,17 @@ class GlobalWeight:
         edited = gradient.to(self._param.shard.dtype)
         for hook in list(self.hooks.values()):
             result = hook(edited)
-            edited = (
-                edited
-                if result is None
-                else whole.value_of(result, "A hook")
-                if isinstance(result, GlobalTensor)
-                else result
-            )
+            if isinstance(result, GlobalTensor):
+                edited = whole.value_of(result, "A hook")
+            elif result is not None:
+                edited = result
         return edited.to(gradient.dtype)
 
     def _run_later_hooks(self, leaf: torch.Tensor) -> None:
         if self.later_hooks and read_grad(leaf) is not None:
             with self._showing_own_gradient():
                 for hook in list(self.later_hooks.values()):
-                    hook(self._param.parameter)
+                    hook(self._param.shown)
 
     @contextlib.contextmanager
     def _showing_own_gradient(self) -> Iterator[None]:
@@ -273,12 +293,13 @@ class GlobalWeight:
 
 
 def make_global(sharded: ShardedState) -> None:
-    """Turns the user's objects, which are local parameters so far, into global ones. Call it on all ranks."""
+    """Turns the parameters, which are plain ones over the shards so far, into global ones. Call it on all ranks."""
     patch_bypasses()
     allow_foreach(GlobalParameter, also_in_clipping=True)
     topology, split_params = sharded.topology, [param for param in sharded.params if param.is_split]
-    synchronizer = sharded.synchronizer = synchronizer_of(topology) if split_params else None
-    with sharded.writing_shards("anyshard.shard()"):
+    shares_buffers = sharded.config.broadcast_buffers and topology.everyone.size > 1 and managed_buffers(sharded.root)
+    synchronizer = sharded.synchronizer = synchronizer_of(topology) if split_params or shares_buffers else None
+    with sharded.writing_shards("ShardedModel()"):
         for param in sharded.params:
             _convert(sharded, param)
     if synchronizer is not None:
@@ -289,8 +310,6 @@ def make_global(sharded: ShardedState) -> None:
 
 def _convert(sharded: ShardedState, param: ShardedParam) -> None:
     parameter: Any = param.parameter
-    parameter.__class__ = nn.Parameter
-    param.part_from_parameter()
     weight = GlobalWeight(sharded, param, param.split)
     view = GlobalView(Cell(weight.storage), param.shape, base=weight, weight=weight, is_fixed=True)
     # The dicts stay, so that the handles of hooks from before wrapping still remove them.
@@ -312,9 +331,9 @@ def _convert(sharded: ShardedState, param: ShardedParam) -> None:
 def replace_gradient(param: ShardedParam, part: torch.Tensor | None) -> None:
     """With this rank's part of another, or None. On all ranks, within `writing_shards`."""
     param.parameter.grad = None
-    write_grad(param.local, part)
+    param.set_gradient_part(part)
     weight_of(param).take_in_gradient()
 
 
 def weight_of(param: ShardedParam) -> GlobalWeight:
-    return param.parameter._anyshard_view.weight  # type: ignore[no-any-return]
+    return param.parameter._anyshard_view.weight  # type: ignore[attr-defined, no-any-return]

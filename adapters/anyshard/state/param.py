@@ -1,4 +1,13 @@
-"""One parameter of a sharded model: this rank's shard of it, and how it is read and written whole."""
+"""One parameter of a sharded model: this rank's shard of it, and how it is read and written whole.
+
+A `ShardedParam` has these tensors:
+
+- `parameter`: the global parameter. It has the plain shape and no memory.
+- `shard`: this rank's elements, flat. They lie in the flat shard that the backend holds.
+- `local`: the same memory as a parameter, whose `.grad` is this rank's part of the gradient. Optimizers step on it.
+- `unsharded`: the leaf that a unit computes with. It lies in the gathered buffer, and has no memory while that is free.
+- `shown`: the user's object, which the modules hold at rest. That is `parameter`, unless a view shows another.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +15,7 @@ import copy
 import dataclasses
 import functools
 import weakref
-from types import FrameType
-from typing import Any, Protocol
+from typing import Any, Callable, Protocol
 
 import torch
 from torch import nn
@@ -15,25 +23,19 @@ from torch import nn
 from anyshard.errors import ShardingError
 from anyshard.plan.layout import BucketPlan, Slot
 from anyshard.ranks.topology import Topology
-from anyshard.state.local import LocalParameter, retire
+from anyshard.state.retired import retire
 from anyshard.tensors.storage import Split
 from anyshard.versions.autograd import can_hold, outside_autograd
-from anyshard.versions.subclasses import read_data, write_data, write_grad
+from anyshard.versions.subclasses import read_data, read_grad, write_data, write_grad
 
 #: The attribute by which a parameter, in any of its forms, leads to its `ShardedParam`.
 PARAM = "_anyshard_param"
 
 
 class Owner(Protocol):
-    """The model's state, which must hear when user code reaches for a parameter."""
+    """The model's state."""
 
     topology: Topology
-
-    def before_edit(self, param: ShardedParam) -> None: ...
-
-    def finish_gradients(self) -> None: ...
-
-    def gradient_for(self, param: ShardedParam, reader: FrameType) -> torch.Tensor | None: ...
 
 
 def find_param(tensor: object) -> ShardedParam | None:
@@ -42,6 +44,13 @@ def find_param(tensor: object) -> ShardedParam | None:
 
 def param_of(parameter: Any) -> ShardedParam:
     return parameter._anyshard_param  # type: ignore[no-any-return]
+
+
+def refuse_hook(name: str) -> ShardingError:
+    return ShardingError(
+        f"A gradient hook on {name!r} would never see its gradient, since sharding replaces a parameter from the meta "
+        "device. Register the hook afterwards."
+    )
 
 
 def refuse_change(name: str) -> ShardingError:
@@ -62,30 +71,24 @@ class ShardedParam:
         rank = self.topology.shard.rank
         #: The elements of the flattened parameter that this rank holds.
         self.start, self.stop = layout.span(slot, rank)
-        self.is_split, self.is_global = layout.shard_size > 1, False
+        self.is_split = layout.shard_size > 1
         first = slot.offset - (rank % layout.shard_size) * layout.range_length
         self.start_in_flat_shard = max(first + self.start, 0)
         self._home = flat_shard[self.start_in_flat_shard : max(first + self.stop, 0)].data
-        #: Those elements. They lie in the flat shard, unless `local.data = ...` has pointed elsewhere.
+        #: It is `_home`, unless an assignment to `.data` has pointed it elsewhere.
         self.shard = self._home
+        #: Hears of that.
+        self.on_move: Callable[[], None] | None = None
         self._aliases: list[weakref.ref[torch.Tensor]] = []
         self._moved: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
         self.trainable = original.requires_grad
-        #: The shard as a parameter, which also holds the gradient's shard.
-        self.local: Any = self._become_local(original)
-        #: What `parameters()` gives: `local`, or a global parameter.
-        self.parameter: Any = self.local
-        #: What a unit computes with: a leaf on the gathered buffer, which has no memory while that is free.
+        self.local = nn.Parameter(self.shard.view(-1 if self.is_split else self.shape).data, self.trainable)
+        self._local_version: int = self.local._version
+        self.parameter = self.shown = self._take_over(original)
         self.unsharded = self.stand_in(torch.empty(0, dtype=layout.compute_dtype, device=self.topology.device))
-        #: Its value when a unit first reached for its `.data`. With global parameters only.
+        #: The value of `unsharded` when a unit first reached for its `.data`.
         self.before_edits: torch.Tensor | None = None
         self.unsharded_aliases: list[weakref.ref[torch.Tensor]] = []
-        self._local_version = self.local._version
-
-    @property
-    def shown(self) -> Any:
-        """The user's object, which `parameters()` gives."""
-        return self.parameter
 
     @property
     def is_first_copy(self) -> bool:
@@ -98,9 +101,8 @@ class ShardedParam:
         return Split(self.slot.numel, spans, self.start, self.stop, topology, topology.shard.id)
 
     def shaped(self, elements: torch.Tensor) -> torch.Tensor:
-        """This rank's elements in the shape of the local parameter."""
-        trailing = [] if self.is_global else [1] * (len(self.shape) - 1)
-        return elements.view((self.stop - self.start, *trailing) if self.is_split else self.shape)
+        """This rank's elements in the shape of `local`."""
+        return elements.view(self.local.shape)
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's elements of a tensor of the parameter's shape."""
@@ -124,11 +126,17 @@ class ShardedParam:
         vars(parameter).update(vars(self.parameter))
         return parameter
 
-    def part_from_parameter(self) -> None:
-        """The user's object is about to become global, so the shard needs a parameter of its own."""
-        self.is_global = True
-        self.local = nn.Parameter(self.shaped(self.shard).data, self.parameter.requires_grad)
-        self._local_version = self.local._version
+    def replace_local(self, local: nn.Parameter) -> None:
+        """With another parameter over the shard, which may have another shape."""
+        self.local, self._local_version = local, local._version
+
+    def gradient_part(self) -> torch.Tensor | None:
+        """This rank's elements of the gradient, flat."""
+        gradient: torch.Tensor | None = read_grad(self.local)
+        return gradient if gradient is None or gradient.dim() == 1 else gradient.view(-1)
+
+    def set_gradient_part(self, part: torch.Tensor | None) -> None:
+        write_grad(self.local, part if part is None or self.local.dim() == 1 else self.shaped(part).data)
 
     def with_prefix(self, prefix: str) -> ShardedParam:
         """The same memory under the names that it has in a container, for checkpoints."""
@@ -137,26 +145,18 @@ class ShardedParam:
         renamed.name = renamed.slot.name
         return renamed
 
-    def gradient_for(self, reader: FrameType) -> torch.Tensor | None:
-        return self.owner.gradient_for(self, reader)
-
-    def set_gradient(self, gradient: torch.Tensor | None) -> None:
-        self.owner.finish_gradients()
-        write_grad(self.local, gradient)
-
-    def _become_local(self, original: nn.Parameter) -> nn.Parameter:
-        """The object stays the same where torch allows it, so that lists and optimizers that hold it stay right."""
-        data, local = self.shaped(self.shard).data, original
+    def _take_over(self, original: nn.Parameter) -> nn.Parameter:
+        """Frees the whole weight. The object stays where torch allows it, so that lists and optimizers stay right."""
+        data = read_data(self.local)
         vars(original)[PARAM] = self
         original.grad = None
         if can_hold(original, data):
             original.data = data
-        else:
-            local = nn.Parameter(data, original.requires_grad)
-            vars(local).update(vars(original))
-            retire(original)
-        local.__class__ = LocalParameter
-        return local
+            return original
+        parameter = nn.Parameter(data, original.requires_grad)
+        vars(parameter).update(vars(original))
+        retire(original)
+        return parameter
 
     def sync_requires_grad(self) -> None:
         """Carry `requires_grad` between the local and the unsharded parameter, from whichever of them was switched."""
@@ -175,7 +175,7 @@ class ShardedParam:
             torch.detach(self.unsharded).as_strided((0,), (1,)).zero_()
 
     def track_alias(self, alias: torch.Tensor) -> torch.Tensor:
-        self.owner.before_edit(self)
+        """One of `local`, which must keep its values if that is assigned others."""
         if self.shard is self._home:
             self._aliases = [*(each for each in self._aliases if each() is not None), weakref.ref(alias)]
         return alias
@@ -188,7 +188,6 @@ class ShardedParam:
                 f"{self.name!r} was replaced by a {data.dtype} tensor of shape {tuple(data.shape)} on {data.device} "
                 "after wrapping. Convert the module before wrapping it, or use the param_dtype and device options."
             )
-        self.owner.before_edit(self)
         data = read_data(data).contiguous() if not self._comes_home(data) else home
         if data.data_ptr() == home.data_ptr():
             self.shard = self._home
@@ -196,6 +195,8 @@ class ShardedParam:
             self._move_aliases()
             self.shard = data.view(-1)
         write_data(self.local, data)
+        if self.on_move is not None:
+            self.on_move()
 
     def _move_aliases(self) -> None:
         """The flat shard is about to hold other values, and one of these may be a backup of the weight."""

@@ -15,14 +15,14 @@ from anyshard.versions.subclasses import as_plain_tensors, try_swapping, write_d
 
 def release(param: ShardedParam, data: torch.Tensor) -> None:
     """The user's object becomes a plain parameter over `data`. `param` keeps the shard, and can still gather it."""
-    parameter: Any = param.parameter
+    parameter: Any = param.shown
     trains = parameter.requires_grad
-    hooks = {theirs: getattr(weight_of(param), ours) for ours, theirs in HOOKS} if param.is_global else {}
+    hooks = {theirs: getattr(weight_of(param), ours) for ours, theirs in HOOKS}
     parameter.__class__ = nn.Parameter
     with as_plain_tensors():
         (parameter._backward_hooks or {}).clear()
         write_grad(parameter, None)
-        if not (param.is_global and try_swapping(parameter, nn.Parameter(data, trains))):
+        if not (parameter is param.parameter and try_swapping(parameter, nn.Parameter(data, trains))):
             write_data(parameter, data)
     parameter.__dict__ = {name: value for name, value in vars(parameter).items() if name not in (PARAM, VIEW)}
     for name, registered in hooks.items():

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import enum
 from collections.abc import Iterable, Iterator
-from types import FrameType
 from typing import Any, Callable
 
 import torch
@@ -15,25 +13,17 @@ from torch import nn
 from anyshard.backends.protocol import Holder
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
-from anyshard.plan.build import is_ignored
+from anyshard.plan.ignored import is_ignored
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.ranks.topology import Topology
-from anyshard.state.handed_out import HandedOut
 from anyshard.state.param import ShardedParam, find_param, refuse_change
+from anyshard.state.scheduler import Scheduler
 from anyshard.state.summon import Summoned
+from anyshard.state.view import Form, View
 from anyshard.tensors.synchronizer import Synchronizer
-from anyshard.versions.subclasses import read_grad
 
 #: Where a module that stands in for one of torch's wrappers keeps its record. An outer wrap may shard such a module.
 STAND_IN = "_anyshard_wrap"
-
-
-class Form(enum.Enum):
-    """Of a state dict's sharded tensors."""
-
-    WHOLE = enum.auto()
-    FIRST_RANK = enum.auto()
-    SHARDED = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,49 +36,6 @@ class FlatGroup:
     shard: torch.Tensor
     params: list[ShardedParam]
     unit: str = ""
-
-
-class Scheduler:
-    """What the state must tell, and ask of, whatever computes with the model. This one computes nothing."""
-
-    #: Whether one of the model's methods is running.
-    is_busy = False
-
-    def look_up(self, param: ShardedParam) -> torch.Tensor:
-        """What `module.weight` is right now."""
-        return param.parameter  # type: ignore[no-any-return]
-
-    def lists_unsharded(self) -> bool:
-        """Whether `parameters()` gives what `look_up` does."""
-        return False
-
-    def before_edit(self, param: ShardedParam | None) -> None:
-        """User code may be about to write to this shard, or to any."""
-
-    def after_edit(self, param: ShardedParam) -> None:
-        """User code has written to this global parameter."""
-
-    def expect_writes(self) -> None:
-        """The library is about to write to any of the shards."""
-
-    def note_step(self) -> None:
-        """An optimizer has stepped on local parameters."""
-
-    def start_gradients(self) -> None:
-        """A gradient is about to arrive by no unit."""
-
-    def unreduced_gradient(self, param: ShardedParam) -> torch.Tensor | None:
-        """What this rank has set aside for a later reduction."""
-
-    def finish_gradients(self, averages: bool = False) -> None:
-        """Global parameters' gradients stay each rank's own after `no_sync`, unless `averages`."""
-
-    def has_new_gradients(self, call: str) -> bool:
-        """Whether the ranks have reduced gradients since `call` last asked, and so are known to be in step."""
-        return False
-
-    def settle(self) -> None:
-        """End what is left of earlier work, so that the shards can be read and written."""
 
 
 class ShardedState:
@@ -104,19 +51,14 @@ class ShardedState:
         self.scheduler = Scheduler()
         #: The `ShardedModel`, for wrappers that are given only its module.
         self.front: Any = None
-        #: With global parameters that are split.
+        #: None if the ranks have nothing to read from each other.
         self.synchronizer: Synchronizer | None = None
         self.summoned: Summoned | None = None
-        #: While a module runs loading code of its own, which may look at its weights' shapes.
-        self.shows_shapes = False
-        #: What local parameters become in a state dict.
+        self.view = View()
+        #: What the view gives in a state dict, if it has a choice.
         self.form, self.has_chosen_form = Form.WHOLE, False
         #: Until the next call, the modules show these global parameters in the dtype that they compute in.
         self.shown_cast: set[ShardedParam] = set()
-        #: Decides what a reader of a local parameter's `.grad` gets, given the gradient and the reader's frame.
-        self.present_gradient: Callable[[ShardedParam, torch.Tensor | None, FrameType], torch.Tensor | None] | None
-        self.present_gradient = None
-        self.handed_out = HandedOut()
         #: Each is called once, before the model first runs.
         self.on_first_call: list[Callable[[], None]] = []
         self._modules: list[nn.Module] = []
@@ -125,7 +67,7 @@ class ShardedState:
     def settle(self) -> None:
         """Take in whatever happened to the model since the last call."""
         self.scheduler.settle()
-        self.handed_out.warn_of_edits()
+        self.view.settle()
         self.version += 1
         self.shown_cast.clear()
         if self._list_members() != self._members:
@@ -133,6 +75,11 @@ class ShardedState:
         for param in self.params:
             if param.local.data_ptr() != param.shard.data_ptr() and param.stop > param.start:
                 param.assign(param.local)  # moved by `set_`, say
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """As of the last call."""
+        return self._modules
 
     def _list_members(self) -> list[Any]:
         """The children themselves, since a layer with an adapter takes the place of a plain one."""
@@ -183,7 +130,7 @@ class ShardedState:
 
     def refuse_while_summoned(self, call: str) -> None:
         if self.summoned is not None:
-            raise ShardingError(f"{call} works on the pieces, not on the copies of gathered(). Leave that block first.")
+            raise ShardingError(f"{call} works on the shards, not on the copies of gathered(). Leave that block first.")
 
     def announce(self, call: str) -> None:
         """Before a collective that training steps make. It is free once per step, and calls the roll otherwise."""
@@ -192,26 +139,19 @@ class ShardedState:
         self.topology.watchdog.record(f"call {call}")
         self.topology.watchdog.check()
 
-    def before_edit(self, param: ShardedParam) -> None:
-        self.scheduler.before_edit(param)
-
-    def finish_gradients(self) -> None:
-        self.scheduler.finish_gradients()
-
-    def gradient_for(self, param: ShardedParam, reader: FrameType) -> torch.Tensor | None:
-        self.scheduler.finish_gradients()
-        self.scheduler.before_edit(None)  # the reader may be an optimizer
-        gradient = read_grad(param.local)
-        return gradient if self.present_gradient is None else self.present_gradient(param, gradient, reader)
-
 
 def sharded_state_of(model: nn.Module) -> ShardedState:
     """That of a `ShardedModel`."""
     return vars(model)["_sharded"]  # type: ignore[no-any-return]
 
 
+def state_of_param(param: ShardedParam) -> ShardedState:
+    assert isinstance(param.owner, ShardedState)
+    return param.owner
+
+
 def sharded_states_among(tensors: Iterable[object]) -> list[ShardedState]:
-    return list(dict.fromkeys(param.owner for param in map(find_param, tensors) if param))  # type: ignore[misc]
+    return list(dict.fromkeys(state_of_param(param) for param in map(find_param, tensors) if param))
 
 
 def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:

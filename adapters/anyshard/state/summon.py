@@ -12,8 +12,8 @@ from torch import nn
 
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Topology
-from anyshard.state.local import retire
 from anyshard.state.param import ShardedParam
+from anyshard.state.retired import retire
 from anyshard.versions.autograd import outside_autograd, watch_storage
 
 _MIN_OPEN_BYTES = 1 << 24

@@ -1,13 +1,10 @@
-"""What a module finds in its `_parameters`: this rank's parameters at rest, whole weights within a call."""
+"""What a module finds in its `_parameters`: the user's objects at rest, gathered weights within a call."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
-from anyshard import guesses
 from anyshard.state.param import find_param, refuse_change
 from anyshard.state.sharded import ShardedState
 
@@ -18,7 +15,7 @@ class ParameterTable(dict):  # type: ignore[type-arg]
     def __init__(self, sharded: ShardedState, parameters: Mapping[str, Any]) -> None:
         #: None where the module has None, or a parameter that is ignored.
         self.sharded, self.params = sharded, {name: find_param(parameter) for name, parameter in parameters.items()}
-        super().__init__((name, param.parameter if param else parameters[name]) for name, param in self.params.items())
+        super().__init__((name, param.shown if param else parameters[name]) for name, param in self.params.items())
 
     def unsharded(self, name: str) -> Any:
         param = self.params.get(name)
@@ -30,8 +27,6 @@ class ParameterTable(dict):  # type: ignore[type-arg]
             return super().__getitem__(name)
         if self.sharded.summoned is not None:
             return self.sharded.summoned.look_up(param)
-        if self.sharded.shows_shapes:
-            return param.stand_in(torch.empty(param.shape, dtype=param.shard.dtype, device="meta"))
         if param in self.sharded.shown_cast:
             return param.parameter.to(param.layout.compute_dtype)
         return self.sharded.scheduler.look_up(param)
@@ -41,7 +36,7 @@ class ParameterTable(dict):  # type: ignore[type-arg]
 
     def items(self) -> Any:
         is_whole = self.sharded.summoned is not None or self.sharded.scheduler.lists_unsharded()
-        if not (is_whole or self.sharded.shown_cast) or guesses.caller_keeps_records():
+        if not is_whole and not self.sharded.shown_cast:
             return super().items()
         return ((name, self[name]) for name in self)
 

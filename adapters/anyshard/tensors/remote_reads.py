@@ -12,8 +12,9 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any, Callable
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, Callable, Protocol
 
 import torch
 
@@ -23,6 +24,14 @@ from anyshard.tensors.expressions import Agreed
 from anyshard.tensors.storage import GlobalStorage, Split
 
 _TAGS = 1 << 30
+#: A function at the top of its module. It gets the rank's place among those asked, its parts, and any arguments.
+Job = Callable[..., Any]
+
+
+class Responder(Protocol):
+    """Something of a rank's that is no part of a global tensor, and that other ranks may ask for."""
+
+    def answer(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
 @dataclasses.dataclass
@@ -33,10 +42,21 @@ class _Fetch:
     finish: Callable[[], object] | None = None
 
 
+@dataclasses.dataclass
+class _Outcomes:
+    """Of a job that several ranks run."""
+
+    count: int
+    results: dict[int, Any] = dataclasses.field(default_factory=dict)
+    failures: list[str] = dataclasses.field(default_factory=list)
+    are_complete: threading.Event = dataclasses.field(default_factory=threading.Event)
+
+
 class Server:
     def __init__(self, channel: Channel, device: torch.device) -> None:
         self._channel, self._lock, self._listing = channel, threading.Lock(), threading.Lock()
         self.parts: dict[int, torch.Tensor | None] = {}
+        self.responders: weakref.WeakValueDictionary[Hashable, Responder] = weakref.WeakValueDictionary()
         self.round = 0
         #: The round since which each part has been as it is. Infinite for those that any step may write.
         self.since: dict[int, float] = {}
@@ -47,7 +67,7 @@ class Server:
         self._tags = itertools.count()
         # The computation may be waiting, in a collective, for the very rank that asks.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._outcomes: dict[int, tuple[threading.Event, list[str | None], int]] = {}
+        self._outcomes: dict[int, _Outcomes] = {}
         channel.handlers.update(fetch=self._on_request, part=self._on_answer, done=self._on_done)
 
     def publish(self, withheld: set[int] | None = None) -> None:
@@ -90,32 +110,42 @@ class Server:
             fetch.finish()
         return whole.to(source.device)
 
-    def run_on_holders(self, job: Any, storages: Sequence[GlobalStorage], args: Any, timeout: float) -> None:
-        team, tag = storages[0].split.topology.shard, next(self._tags)
-        names, outcomes = [storage.expression.id for storage in storages], list[Any]()
-        self._outcomes[tag] = done = threading.Event(), outcomes, team.size
-        for index, rank in enumerate(team.ranks):
+    def run_on(
+        self, ranks: Sequence[int], job: Job | Hashable, storages: Sequence[GlobalStorage], args: Any, timeout: float
+    ) -> list[Any]:
+        """`job` may also be the name of a responder."""
+        tag, names = next(self._tags), [storage.expression.id for storage in storages]
+        outcomes = self._outcomes[tag] = _Outcomes(len(ranks))
+        for index, rank in enumerate(ranks):
             self._channel.send(self._index_of[rank], "fetch", (tag, self.ready_round, names, (job, index, args)))
-        if not self._channel.wait(done[0], timeout):
-            outcomes.append(f"Only {len(outcomes)} of {team.size} ranks were done within {timeout:g} seconds.")
-        del self._outcomes[tag]
-        if failure := next(filter(None, outcomes), None):
-            raise ShardingError(failure)
+        try:
+            if not self._channel.wait(outcomes.are_complete, timeout):
+                done = len(outcomes.results)
+                raise ShardingError(f"Only {done} of {len(ranks)} ranks were done within {timeout:g} seconds.")
+        finally:
+            del self._outcomes[tag]
+        if outcomes.failures:
+            raise ShardingError(outcomes.failures[0])
+        return [outcomes.results[index] for index in range(len(ranks))]
 
     def _run_job(self, peer: int, tag: int, wanted_round: int, names: list[int], order: Any) -> None:
-        (job, index, args), failure = order, None
+        (job, index, args), result, failure = order, None, None
         try:
-            job(index, [self._on_host(name, wanted_round) for name in names], *args)
+            parts = [self._on_host(name, wanted_round) for name in names]
+            with self._on_own_stream():
+                result = job(index, parts, *args) if callable(job) else self.responders[job].answer(*args)
         except Exception as error:
             failure = f"On rank {self._channel.ranks[self._channel.rank]}: {type(error).__name__}: {error}"
-        self._channel.send(peer, "done", (tag, failure))
+        self._channel.send(peer, "done", (tag, index, result, failure))
 
-    def _on_done(self, peer: int, report: tuple[int, str | None]) -> None:
-        if report[0] in self._outcomes:
-            done, outcomes, count = self._outcomes[report[0]]
-            outcomes.append(report[1])
-            if len(outcomes) == count:
-                done.set()
+    def _on_done(self, peer: int, report: tuple[int, int, Any, str | None]) -> None:
+        tag, index, result, failure = report
+        if (outcomes := self._outcomes.get(tag)) is not None:
+            if failure is not None:
+                outcomes.failures.append(failure)
+            outcomes.results[index] = result
+            if len(outcomes.results) == outcomes.count:
+                outcomes.are_complete.set()
 
     def _on_own_stream(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)

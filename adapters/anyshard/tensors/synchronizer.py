@@ -13,8 +13,8 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Callable, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,7 +25,7 @@ from anyshard.ranks.meetings import Meetings, Point, Urgency
 from anyshard.ranks.topology import Topology
 from anyshard.tensors import expressions
 from anyshard.tensors.expressions import ABSENT, Agreed, Expression, Literal
-from anyshard.tensors.remote_reads import Server
+from anyshard.tensors.remote_reads import Job, Responder, Server
 from anyshard.tensors.shared_memory import Mirror
 from anyshard.tensors.slow_path import SlowPath
 from anyshard.tensors.storage import GlobalStorage, Split
@@ -52,13 +52,13 @@ class Synchronizer:
         team = topology.everyone
         watchdog = topology.watchdog
         if (channel := watchdog.channel) is None:
-            raise ShardingError(f"Global parameters need a side channel between the ranks. {NO_NETWORK}")
+            raise ShardingError(f"A sharded model needs a side channel between the ranks. {NO_NETWORK}")
         self.meetings = Meetings(watchdog, channel, topology.roll_call.timeout)
         self._server = Server(channel, topology.device)
         self._group, self._size, self._thread = weakref.ref(team.group), team.size, threading.get_ident()
         watch_exit_status()
         watchdog.linger = functools.partial(self.meetings.linger, groups.timeout_of(team.group).total_seconds())
-        topology.roll_call.barrier("anyshard.shard()")  # all handlers are in place
+        topology.roll_call.barrier("ShardedModel()")  # all handlers are in place
         self.slow_path = SlowPath()
         #: For a value of which nothing is known.
         self.own_expression = Expression(("own", team.rank))
@@ -168,9 +168,26 @@ class Synchronizer:
         finally:
             self.keeps_moves_sharded = keeps
 
-    def run_on_holders(self, job: Callable[..., None], storages: Sequence[GlobalStorage], *args: Any) -> None:
-        """Each rank of the shard group calls `job(its index, its parts, *args)`. The storages must be `is_agreed`."""
-        self._server.run_on_holders(job, storages, args, self.meetings.timeout)
+    def run_on(self, ranks: Sequence[int], job: Job, *args: Any, storages: Sequence[GlobalStorage] = ()) -> list[Any]:
+        """Each of those ranks runs `job` in the background, once it has left the last meeting. Gives their results.
+
+        None can pass the next meeting meanwhile, since that needs this rank. The storages must be `is_agreed`.
+        """
+        return self._server.run_on(ranks, job, storages, args, self.meetings.timeout)
+
+    def ask(self, ranks: Sequence[int], name: Hashable, *args: Any) -> list[Any]:
+        """In the same way, what each has under that name in `responders` answers."""
+        return self._server.run_on(ranks, name, (), args, self.meetings.timeout)
+
+    @property
+    def responders(self) -> MutableMapping[Hashable, Responder]:
+        """Held weakly."""
+        return self._server.responders
+
+    @property
+    def round(self) -> int:
+        """How often all ranks have met."""
+        return self._server.round
 
     def moment_of(self, storage: GlobalStorage) -> tuple[int, int]:
         """It changes whenever the value may have."""

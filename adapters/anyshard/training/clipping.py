@@ -40,20 +40,24 @@ def global_norm(
 def clip_grad_norm(
     sharded: ShardedState, max_norm: float, order: float, others: Sequence[torch.Tensor] = ()
 ) -> torch.Tensor:
-    """`others` are plain gradients that count too."""
+    """`others` are plain gradients that count too, and that are the same on all ranks."""
     sharded.scheduler.finish_gradients(averages=True)
     with sharded.writing_shards("clip_grad_norm_()", needs_gradients=True):
-        return _clip(sharded, max_norm, order, others)
+        gradients = [(param, each) for param in sharded.params if (each := read_grad(param.local)) is not None]
+        sharded.announce("clip_grad_norm_()")
+        norm = joined_norm(global_norm(sharded.topology, gradients, order), others, order)
+        scale_to(max_norm, norm, [*(gradient for _, gradient in gradients), *others])
+        return norm
 
 
-def _clip(sharded: ShardedState, max_norm: float, order: float, others: Sequence[torch.Tensor]) -> torch.Tensor:
-    gradients = [(param, gradient) for param in sharded.params if (gradient := read_grad(param.local)) is not None]
-    sharded.announce("clip_grad_norm_()")
-    norm = global_norm(sharded.topology, gradients, order)
-    if others:
-        norms = [norm, *(each.to(norm) for each in optim.norms(others, order))]
-        norm = torch.linalg.vector_norm(torch.stack(norms), order)
+def joined_norm(norm: torch.Tensor, others: Sequence[torch.Tensor], order: float) -> torch.Tensor:
+    """That of whatever has `norm`, together with `others`."""
+    if not others:
+        return norm
+    norms = [norm, *(each.to(norm) for each in optim.norms(others, order))]
+    return torch.linalg.vector_norm(torch.stack(norms), order)  # type: ignore[no-any-return]
+
+
+def scale_to(max_norm: float, norm: torch.Tensor, gradients: Sequence[torch.Tensor]) -> None:
     if max_norm != math.inf:
-        scaled = [*(gradient for _, gradient in gradients if gradient.numel()), *others]
-        optim.scale_(scaled, (max_norm / (norm + 1e-6)).clamp(max=1))
-    return norm
+        optim.scale_([each for each in gradients if each.numel()], (max_norm / (norm + 1e-6)).clamp(max=1))

@@ -40,11 +40,11 @@ def _update(sharded: ShardedState, source: nn.Module, pairs: _Pairs, decay: floa
     if not all(is_local):
         sharded.announce("update_ema()")
     for (ours, theirs, parameter), needs_nothing in zip(pairs, is_local):
-        new = parameter.detach() if theirs is None else theirs.local.detach()
+        new = parameter.detach() if theirs is None else theirs.shard
         if theirs is not None and not needs_nothing:
             new = theirs.gather(new)
         is_cut = theirs is not None and theirs.is_split and needs_nothing
-        _blend(ours.shard, new.reshape(-1) if is_cut else ours.cut(new), decay)
+        _blend(ours.shard, new if is_cut else ours.cut(new), decay)
     buffers = dict(source.named_buffers())
     for name, buffer in sharded.root.named_buffers():
         if name in buffers and buffers[name].shape == buffer.shape:

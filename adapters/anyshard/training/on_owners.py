@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -37,7 +37,7 @@ class _Outcome(NamedTuple):
     has_gradient: bool
 
 
-def step_on_owners(optimizer: Any, step: Any, params: Mapping[Any, ShardedParam]) -> None:
+def step_on_owners(optimizer: Any, step: Callable[[], object], params: Mapping[Any, ShardedParam]) -> None:
     """On all ranks, within `writing_shards`. The state must be split as the parameters are."""
     split = [param for param in params.values() if param.is_split and _may_change(param.local)]
     members = members_of(optimizer)
@@ -64,7 +64,8 @@ def _rounds(params: Sequence[ShardedParam]) -> Iterator[dict[ShardedParam, int]]
     loads: list[tuple[int, int]] = []
     for param in sorted(params, key=_cost, reverse=True):
         if room <= 0 and len(owners) % ranks == 0:
-            yield from [owners] if owners else ()
+            if owners:
+                yield owners
             owners, room, loads = {}, ranks * _BYTES_AT_ONCE, [(0, rank) for rank in range(ranks)]
         load, owners[param] = loads[0]
         heapq.heapreplace(loads, (load + _cost(param), owners[param]))

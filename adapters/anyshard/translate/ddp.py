@@ -18,7 +18,7 @@ def options_for(arguments: Mapping[str, Any]) -> dict[str, Any]:
             "buffer_dtype, or use autocast."
         )
     return {
-        "parameters": "global",
+        "broadcast_buffers": False,  # torch's own forward does that
         "find_unused_parameters": bool(arguments.get("find_unused_parameters") or arguments.get("static_graph")),
     }
 

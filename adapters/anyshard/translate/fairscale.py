@@ -70,6 +70,7 @@ def options_for(arguments: dict[str, Any]) -> dict[str, Any]:
         "buffer_dtype": old["buffer_dtype"] or low_dtype,
         "cast_inputs": "root" if is_mixed else "none",
         "offload": offload,
+        "broadcast_buffers": False,
         "device": old["compute_device"],
         "process_group": _real_group(old["process_group"]),
         **{name: value for name, value in arguments.items() if name not in DEFAULTS},

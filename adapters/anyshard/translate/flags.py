@@ -45,6 +45,7 @@ def options_for(namespace: argparse.Namespace) -> dict[str, Any]:
     options = {
         "backend": getattr(namespace, "fsdp.backend", "auto"),
         "limit_all_gathers": getattr(namespace, "fsdp.limit_all_gathers", False),
+        "broadcast_buffers": False,
         "offload": getattr(namespace, "fsdp.cpu_offload", False),
     }
     for name, flag in _CHOICES.items():

@@ -50,6 +50,7 @@ def options_for(
     return {
         "units": auto_wrap_policy or ([] if "min_params" not in others else None),
         "strategy": strategy,
+        "broadcast_buffers": False,
         "offload": bool(getattr(cpu_offload, "offload_params", cpu_offload)),
         "prefetch": backward_prefetch and _spelled("backward_prefetch", backward_prefetch, _PREFETCH),
         "device": f"cuda:{device_id}" if isinstance(device_id, int) else device_id,

@@ -42,7 +42,7 @@ def options_for(
         "reduce_dtype": getattr(mp_policy, "reduce_dtype", None) or param_dtype,
         "cast_inputs": "all" if getattr(mp_policy, "cast_forward_inputs", True) else "none",
         "offload": hasattr(offload_policy, "pin_memory"),
-        "find_unused_parameters": True,  # FSDP2 gives an unused parameter no gradient
+        "broadcast_buffers": False,
         **placement,
         **others,
     }

@@ -28,8 +28,8 @@ def verify(
     """Raise a `ShardingError` unless each backend trains, saves and resumes as the unsharded model does.
 
     It starts the ranks itself. `model` is a factory, or a module to copy. `loss(model, step, rank)` returns that rank's
-    loss, and `optimizer` is called with the parameters. `options` are those of `anyshard.shard`, so parameters are
-    global unless they say `parameters="local"` or list `methods`. Returns the report.
+    loss, and `optimizer` is called with the parameters. `options` are those of `ShardedModel`.
+    Returns the report.
     """
     for name, function in (("model", model), ("loss", loss), ("optimizer", optimizer)):
         if not callable(function):

@@ -23,9 +23,8 @@ WORLD_SIZE, STEPS, TIMEOUT = 2, 3, 120.0
 
 
 def make_config(options: Mapping[str, Any]) -> ShardConfig:
-    """As `anyshard.shard` would. Only local parameters use `methods`, so naming some asks for those."""
-    parameters = "local" if options.get("methods") else "global"
-    config = ShardConfig(**{"timeout": TIMEOUT, "parameters": parameters, **options})
+    # The unsharded model is no DDP, so on both sides each rank keeps its own buffers.
+    config = ShardConfig(**{"timeout": TIMEOUT, **options, "broadcast_buffers": False})
     for name in ("init", "process_group", "mesh"):
         if getattr(config, name) is not None:
             raise ShardingError(f"verify starts its own ranks, on a model with real weights. Drop the {name} option.")

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from anyshard.errors import some_of
 from anyshard.model import ShardedModel
+from anyshard.state import param_of, part_of
 from anyshard.tensors.whole import value_of
 from anyshard.verification.measures import Tolerance, size_of, squared_error, widened
 from anyshard.verification.twin import Twin
@@ -44,7 +45,6 @@ class Pair:
         self.twin, setup = twin, twin.setup
         self.model = ShardedModel(setup.build(twin.device), setup.config, backend=backend, device=twin.device)
         self.optimizer = self.model.optimizer(setup.optimizer)
-        self._is_global = setup.config.parameters == "global"
         self._places = {slot.name: (bucket, slot) for bucket in self.model.plan.buckets() for slot in bucket.slots}
 
     def train(self, step: int) -> tuple[float, list[Comparison]]:
@@ -61,7 +61,7 @@ class Pair:
 
     def _compare_gradients(self) -> Iterator[Comparison]:
         twin, errors = self.twin, []
-        shards = dict(self.model.named_parameters())
+        shards = {name: each for name, each in self.model.named_parameters() if name in self._places}
         names = [name for name, shard in shards.items() if shard.requires_grad or name in twin.gradient_sizes]
         for name in names:
             parameter, (bucket, slot) = twin.parameters[name], self._places[name]
@@ -69,8 +69,7 @@ class Pair:
             whole = widened(torch.zeros_like(parameter)).reshape(-1)
             expected = whole[mine].clone() if parameter.grad is None else parameter.grad.reshape(-1)[mine]
             if gradient is not None:
-                flat = value_of(gradient, _CALL).reshape(-1)
-                whole[mine] = (flat[mine] if self._is_global else flat).to(whole)
+                whole[mine] = part_of(param_of(shards[name]), value_of(gradient, _CALL)).to(whole)
             copies = twin.team.size // bucket.shard_size
             errors.append(squared_error(whole[mine], expected) / copies / max(slot.numel, 1))
             if parameter.grad is not None:
@@ -101,16 +100,14 @@ class Pair:
                 comparisons.append(Comparison("buffer", key, error, size, allowed * tensor.is_floating_point()))
                 continue
             allowed = Tolerance.of([tensor.dtype]).allowed_in_weight(size, (updates or {}).get(names[tensor], 0.0))
-            is_unused = updates is not None and tensor.requires_grad and names[tensor] not in updates
-            advice = "No rank used it in this step. Freeze it, or set find_unused_parameters." if is_unused else ""
-            comparisons.append(Comparison("weight", key, error, size, allowed, advice))
+            comparisons.append(Comparison("weight", key, error, size, allowed))
         twin.module.load_state_dict(state)
         return comparisons
 
     def _plain_state(self) -> dict[str, Any]:
         """Each global tensor is gathered once, however often it is then read."""
         state: dict[str, Any] = self.model.state_dict()
-        for key, value in state.items() if self._is_global else ():
+        for key, value in state.items():
             if isinstance(value, torch.Tensor):
                 state[key] = value_of(value, _CALL).to("cpu", copy=True)
         return state

@@ -35,9 +35,7 @@ class Twin:
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(cast_buffer_dtype(module, buffer, config)))
         entries = [(self.module.get_submodule(unit.name), "forward", unit.is_root) for unit in plan.units]
-        if config.parameters == "local":
-            methods = find_methods(self.module, config)
-            entries += [(owner, name, False) for owner, name in methods if owner is not self.module]
+        entries += [(owner, name, owner is self.module) for owner, name in find_methods(self.module, config)]
         for owner, name, is_root in entries:
             if config.param_dtype and config.cast_inputs in ("all", "root" if is_root else "units"):
                 setattr(owner, name, _casting_inputs(getattr(owner, name), config.param_dtype))

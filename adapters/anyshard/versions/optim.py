@@ -6,13 +6,20 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
 from anyshard.patching import Patches
 from anyshard.versions.release import TORCH
 
+HAS_STEP_HOOKS = TORCH >= (2, 0)
+#: Earlier, torch.compile takes them off every optimizer class.
+HAS_LASTING_STEP_HOOKS = TORCH >= (2, 3)
+#: The multi-tensor kernels skip their last launch if the last tensor is empty.
+SKIPS_LAUNCH_AFTER_EMPTY = TORCH < (2, 2)
+#: It gets the optimizer, and the arguments and keywords of its `step`.
+Hook = Callable[[Any, Any, Any], Any]
 _ROW = 4096
 _LONGEST_RUN = 16 * _ROW
 
@@ -25,24 +32,18 @@ def allow_foreach(parameter_type: type, also_in_clipping: bool = False) -> None:
             Patches().prepend(module, name, parameter_type)
 
 
-def after_every_step(hook: Any) -> None:
-    """Of any optimizer. torch 1.13 has no such hook."""
-    if TORCH >= (2, 0):
-        sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
-
-
-def before_every_step(hook: Any) -> None:
-    if TORCH >= (2, 0):
-        sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(hook)
-
-
 def without_compiling() -> contextlib.AbstractContextManager[Any]:
     """Earlier releases have no such switch, and compile."""
     return torch.compiler.set_stance("force_eager") if TORCH >= (2, 6) else contextlib.nullcontext()
 
 
-def around_every_step(before: Any, after: Any) -> None:
-    """Both are called as torch's hooks are. In torch 1.13 they reach the optimizers that are built from now on."""
+def watch_steps(before: Hook, after: Hook) -> None:
+    """Of every optimizer. Both are called as torch's hooks are."""
+    if HAS_STEP_HOOKS:
+        hooks = sys.modules["torch.optim.optimizer"]
+        hooks.register_optimizer_step_pre_hook(before)
+        hooks.register_optimizer_step_post_hook(after)
+        return
 
     def run(step: Any, *args: Any, **kwargs: Any) -> Any:
         before(args[0], args, kwargs)
@@ -50,18 +51,39 @@ def around_every_step(before: Any, after: Any) -> None:
         after(args[0], args, kwargs)
         return result
 
-    def hook_class(stock: Any, optimizer: Any) -> None:
-        stock(optimizer)
-        if type(optimizer) not in hooked:
-            hooked.add(type(optimizer))
-            Patches().wrap(type(optimizer), "step", run)
+    def watch_class(cls: type) -> None:
+        if cls not in watched:
+            watched.add(cls)
+            Patches().wrap(cls, "step", run)
 
-    hooked: set[type] = set()
-    if TORCH >= (2, 0):
-        before_every_step(before)
-        after_every_step(after)
-    else:
-        Patches().wrap(torch.optim.Optimizer, "_hook_for_profile", hook_class)
+    def on_new_optimizer(stock: Any, optimizer: Any) -> None:
+        stock(optimizer)
+        watch_class(type(optimizer))
+
+    watched: set[type] = set()
+    Patches().wrap(torch.optim.Optimizer, "_hook_for_profile", on_new_optimizer)
+    for cls in _subclasses(torch.optim.Optimizer):
+        if getattr(vars(cls).get("step"), "hooked", False):  # it has had instances
+            watch_class(cls)
+
+
+def _subclasses(cls: type) -> list[type]:
+    children: list[type] = cls.__subclasses__()
+    return [each for child in children for each in (child, *_subclasses(child))]
+
+
+def without_hooks(step: Any) -> Any:
+    """A class's `step`, below the wrapper with which torch runs hooks."""
+    if not HAS_STEP_HOOKS:
+        return step
+    # Not by its `hooked`: the compiler of torch 2.1 takes the wrapper off, and sets that all the same.
+    is_wrapper = getattr(step, "__code__", None) is torch.optim.Optimizer.profile_hook_step(step).__code__
+    return step.__wrapped__ if is_wrapper else step
+
+
+def loss_scaler_class() -> type:
+    """The one that has the code, which the others inherit."""
+    return getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 
 
 def fastest_flags(cls: type, parameters: Sequence[torch.Tensor]) -> dict[str, Any]:
@@ -74,9 +96,9 @@ def fastest_flags(cls: type, parameters: Sequence[torch.Tensor]) -> dict[str, An
 
 
 def empty_ones_first(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """By their places. Up to torch 2.1 the multi-tensor kernels skip their last launch if the last tensor is empty."""
+    """By their places, in an order that the multi-tensor kernels can take."""
     placed = enumerate(tensors)
-    return dict(placed if TORCH >= (2, 2) else sorted(placed, key=lambda pair: pair[1].numel() > 0))
+    return dict(sorted(placed, key=lambda pair: pair[1].numel() > 0) if SKIPS_LAUNCH_AFTER_EMPTY else placed)
 
 
 def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:

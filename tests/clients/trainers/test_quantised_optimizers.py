@@ -69,7 +69,7 @@ def test_bitsandbytes_trains_saves_and_resumes_as_under_ddp(per_tensor, tmp_path
 @pytest.mark.core
 @on_ranks(2)
 def test_the_others_are_refused_as_they_are_built():
-    local, whole = anyshard.ShardedModel(net()), anyshard.shard(net())
+    local, whole = anyshard.ShardedModel(net(), parameters="local"), anyshard.shard(net())
     cases = [(local, BITSANDBYTES, "in blocks"), (local, TORCHAO, "tensor class"), (whole, TORCHAO, "tensor class")]
     for model, kinds, reason in cases:
         for kind in kinds:

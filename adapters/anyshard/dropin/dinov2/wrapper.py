@@ -46,7 +46,7 @@ class Part(ShardedModel):
     @property
     def params(self) -> list[nn.Parameter]:
         """This rank's shards. Empty ones are left out, since some multi-tensor kernels mishandle them."""
-        return [param.local for param in sharded_state_of(self).params if param.shard.numel()]
+        return [param.shown for param in sharded_state_of(self).params if param.shard.numel()]
 
 
 def _setting(config: Any, name: str) -> Any:
@@ -65,7 +65,7 @@ def get_fsdp_wrapper(
     config = ShardConfig.from_fsdp1(
         sharding_strategy=_setting(model_cfg, "sharding_strategy"),
         mixed_precision=types.SimpleNamespace(**dtypes, keep_low_precision_grads=False),
-        **options,
+        **{"parameters": "local", **options},
     )
     return functools.partial(Part, config=config, classes=modules_to_wrap)
 

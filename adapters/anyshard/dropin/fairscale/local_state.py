@@ -120,7 +120,7 @@ def load(sharded: ShardedState, units: Sequence[Wrap], state: Mapping[str, Any],
                     f"The model ties {some_of(param.slot.names)}, but fairscale trained them apart in separate wraps. "
                     "Build the model without that tie."
                 )
-    with torch.no_grad():
+    with sharded.writing_shards(_LOAD), torch.no_grad():
         for param, values in ranges.items():
             param.local.view(-1).copy_(values)
         for key in buffers.keys() & state.keys():

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-from anyshard.checkpoint.live import named_state_dict
+from anyshard.checkpoint.live import names_of, whole_named_state
+from anyshard.checkpoint.optimizer_state import by_position
+from anyshard.checkpoint.optimizer_values import finish_loading, own_states
 from anyshard.dropin.wraps import Wrap
 from anyshard.errors import ShardingError
-from anyshard.state import ShardedParam, ShardedState, local_state_dict, param_of
+from anyshard.state import ShardedParam, ShardedState, param_of
 
 # fairscale's one group just counts the indices up. Under this key we add the order that each group really had.
 _ORDER = "optimizer_order"
@@ -23,7 +25,7 @@ def _indexed(units: Sequence[Wrap]) -> list[tuple[int, ShardedParam]]:
 
 
 def gather(sharded: ShardedState, units: Sequence[Wrap], optimizer: Any) -> dict[str, Any] | None:
-    named = named_state_dict(sharded, optimizer, "gather_full_optim_state_dict()")
+    named = whole_named_state(sharded, optimizer, "gather_full_optim_state_dict()")
     if named is None:
         return None
     indexed, states = _indexed(units), named["state"]
@@ -52,10 +54,14 @@ def cut(sharded: ShardedState, units: Sequence[Wrap], full: Mapping[str, Any]) -
         )
     indexed = _indexed(units)
     _check_fit(indexed, full)
-    states = {indexed[index][1]: state for index, state in full["state"].items()}
+    states = {indexed[index][1].name: state for index, state in full["state"].items()}
     ordered = [[indexed[index][1] for index in group] for group in full.get(_ORDER, ())] or [sharded.params]
+    settings = [{**group, "params": [each.name for each in own]} for group, own in zip(full["param_groups"], ordered)]
+    # The rest may be a loss scale.
     rest = {key: value for key, value in full.items() if key not in ("param_id_map", "uncollected_local_ids", _ORDER)}
-    return {**rest, **local_state_dict(zip(full["param_groups"], ordered), states.get)}  # the rest may be a loss scale
+    groups = [[param.shown for param in members] for members in ordered]
+    packed = by_position(groups, names_of(sharded), {**rest, "state": states, "param_groups": settings})
+    return finish_loading(own_states(groups, packed))
 
 
 def _check_fit(indexed: Sequence[tuple[int, ShardedParam]], full: Mapping[str, Any]) -> None:

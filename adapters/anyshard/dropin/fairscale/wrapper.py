@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 from anyshard.config import ShardConfig
-from anyshard.dropin.fairscale import local_state, optimizer_state, whole_state
+from anyshard.dropin.fairscale import local_state, optimizer_state
 from anyshard.dropin.fairscale.front import FairscaleFront, FlattenParamsWrapper, without_fronts
 from anyshard.dropin.fairscale.wraps import FairscaleWrap, stays_on_gpu
 from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.dropin.wraps import Wrap
 from anyshard.errors import ShardingError
+from anyshard.local import first_rank_state
 from anyshard.state import param_of
 from anyshard.translate.fairscale import DEFAULTS, WRAPPER_ONLY
 
@@ -183,7 +184,7 @@ class FullyShardedDataParallel(FairscaleFront):
         """This rank's shards. It needs no other rank."""
         destination, prefix, _ = _state_dict_arguments(*args, **kwargs)
         sharded = self._as_root("local_state_dict()").sharded
-        whole_state.withdraw(sharded)
+        first_rank_state.withdraw(sharded)
         device = "cpu" if self.cpu_offload else self.state_dict_device
         return _into(destination, local_state.state_dict(sharded, prefix, device))
 
@@ -199,7 +200,7 @@ class FullyShardedDataParallel(FairscaleFront):
     def gather_full_optim_state_dict(self, optim: Any, **ignored: Any) -> dict[str, Any] | None:
         """The whole state in fairscale's layout on rank 0, and None elsewhere. Call it on all ranks."""
         sharded = self._as_root("gather_full_optim_state_dict()").sharded
-        whole_state.withdraw(sharded)
+        first_rank_state.withdraw(sharded)
         return optimizer_state.gather(sharded, self._units(), optim)
 
     def get_shard_from_optim_state_dict(self, full_optim_state_dict: Mapping[str, Any]) -> dict[str, Any]:

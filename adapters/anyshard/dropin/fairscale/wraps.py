@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from anyshard.config import ShardConfig
-from anyshard.dropin.fairscale import whole_state
 from anyshard.dropin.fairscale.front import IS_FLAT, FairscaleFront, without_fronts
 from anyshard.dropin.sharding import Convert, Parked, Sharding
 from anyshard.dropin.wraps import Wrap, own_parameters
+from anyshard.local import first_rank_state
 from anyshard.plan.build import keeps_precision
 from anyshard.plan.units import has_forward
 from anyshard.state import ShardedParam, sharded_states_in
@@ -71,7 +71,7 @@ class FairscaleWrap(Wrap):
             vars(wrap.holder).update(_is_root=wrap is self, compute_device=sharding.sharded.topology.device)
             for parameter in wrap.parameters():
                 vars(parameter)[IS_FLAT] = wrap.holder.flatten_parameters
-        whole_state.offer(sharding.sharded)
+        first_rank_state.offer(sharding.sharded)
         return sharding
 
 
@@ -99,9 +99,9 @@ def _apply_within_wrap(module: nn.Module, convert: Convert, *args: Any, **kwargs
 def _label(param: ShardedParam, world_size: int) -> None:
     """Code that computes its own gradient norm sums over the ranks for parameters that have `_is_sharded`."""
     vars(param.shown).pop("_is_sharded", None)
-    param.shown._orig_size = param.shape
+    vars(param.shown)["_orig_size"] = param.shape
     if param.is_split or world_size == 1:
-        param.shown._is_sharded = param.is_split
+        vars(param.shown)["_is_sharded"] = param.is_split
     elif param.trainable and param.layout.whole_because in ("scalar", "complex"):
         warnings.warn(
             f"anyshard: the {param.layout.whole_because} parameter {param.name!r} stays whole on every rank, "

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches, either
-from anyshard.plan.build import is_ignored
+from anyshard.plan.ignored import ignored_names, is_ignored, listed_parameters
 from anyshard.ranks.topology import Team
 from anyshard.state import ShardedState, find_param, parameters_of, sharded_states_among, sharded_states_in
 from anyshard.tensors.bypasses import make_copies_plain
@@ -118,15 +118,11 @@ def arguments_by_name(*args: Any, **kwargs: Any) -> dict[str, Any]:
     return dict(list(SIGNATURE.bind(None, *args, **kwargs).arguments.items())[1:])
 
 
-def names_left_alone(module: object) -> set[str]:
-    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-
-
 def start_wrapper(
     stock: Function, wrapper: Any, module: nn.Module, arguments: Mapping[str, Any], device: torch.device
 ) -> None:
     """All but its reducer."""
-    left_alone = names_left_alone(module)
+    left_alone = ignored_names(module)
     stock(wrapper, _placeholder(module, left_alone, device), **ddp.without_delays(arguments))
     wrapper.module, wrapper.parameters_to_ignore = module, left_alone
     wrapper._module_parameters = [parameter for parameter in module.parameters() if not is_ignored(parameter)]
@@ -136,10 +132,12 @@ def start_wrapper(
 def global_state_of(module: object) -> ShardedState | None:
     """If all that `module` trains is in whole models with global parameters, within it: the first that trains."""
     states = sharded_states_in(module)
-    if not states or not isinstance(module, nn.Module) or names_left_alone(module):
+    if not states or not isinstance(module, nn.Module):
+        return None
+    if any(find_param(each) for each in listed_parameters(module)):  # the wrapper is to leave the sharded ones alone
         return None
     members, trained = set(module.modules()), [each for each in parameters_of(module).values() if each.requires_grad]
-    if any(each.config.parameters != "global" or members.isdisjoint((each.root, each.front)) for each in states):
+    if any(each.config.exposes_shards or members.isdisjoint((each.root, each.front)) for each in states):
         return None
     if not all(find_param(each) or is_ignored(each) for each in trained):
         return None

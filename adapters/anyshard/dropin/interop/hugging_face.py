@@ -26,10 +26,10 @@ def _state_behind(value: object) -> ShardedState | None:
 def _for_trainer(value: object) -> object:
     if (sharded := _state_behind(value)) is None:
         return value
-    if sharded.config.parameters != "global":
+    if sharded.config.exposes_shards:
         raise ShardingError(
-            "This model has local parameters, and a Trainer would clip and save one rank's pieces. Use anyshard.shard, "
-            "or pass parameters='global'."
+            "This model has local parameters, and a Trainer would clip and save one rank's pieces. Drop "
+            "parameters='local'."
         )
     return sharded.root
 

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard.dropin.interop.data_parallel import global_state_of, names_left_alone, wrap_sharded
+from anyshard.dropin.interop.data_parallel import global_state_of, wrap_sharded
 from anyshard.dropin.interop.hugging_face import patch_hugging_face
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
+from anyshard.plan.ignored import ignored_names
 from anyshard.state import (
     STAND_IN,
     ShardedParam,
@@ -44,7 +45,7 @@ def _start_ddp(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **k
     for each in sharded_states_in(module):
         each.settle()  # which names adapters that came late
     advice = ", or give it the whole of one model with parameters='global'"
-    _refuse_sharded(module, f"DistributedDataParallel{advice}", names_left_alone(module))
+    _refuse_sharded(module, f"DistributedDataParallel{advice}", ignored_names(module))
     stock(wrapper, module, *args, **kwargs)
 
 

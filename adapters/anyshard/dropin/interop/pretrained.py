@@ -46,10 +46,8 @@ def save_pretrained(sharded: ShardedState, *args: Any, **kwargs: Any) -> None:
 
 
 def merge(sharded: ShardedState, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """In the dtype that the weights are stored in. With local parameters a method would get them as it computes."""
-    if sharded.config.parameters == "global":
-        return method(*args, **kwargs)
-    with sharded.summon(f"{method.__name__}()", writes_back=True):
+    """In the dtype that the weights are stored in."""
+    with sharded.view.editing(f"{method.__name__}()"):
         return method(*args, **kwargs)
 
 
@@ -71,7 +69,7 @@ def _saved_weights(sharded: ShardedState) -> list[ShardedParam]:
         param
         for param in sharded.params
         if param.local.requires_grad
-        or param.parameter in embeddings
+        or param.shown in embeddings
         or len(param.shape) < 2
         or not adapters.keys().isdisjoint(param.name.split("."))
     ]

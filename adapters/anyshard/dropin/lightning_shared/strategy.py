@@ -12,11 +12,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from anyshard.config import ShardConfig
-from anyshard.dropin.interop.data_parallel import SIGNATURE, names_left_alone
+from anyshard.dropin.interop.data_parallel import SIGNATURE
 from anyshard.dropin.lightning_shared.empty import building_empty
 from anyshard.dropin.pytorch.wrapper_classes import split_keywords
 from anyshard.errors import ShardingError, some_of
 from anyshard.model import shard
+from anyshard.plan.ignored import DDP_IGNORE_LIST, ignored_names
 from anyshard.state import find_param, parameters_of, sharded_states_in
 from anyshard.tensors.tensor import GlobalTensor
 from anyshard.translate import ddp
@@ -45,8 +46,8 @@ class ShardsFirst(Stock):  # type: ignore[misc]
         if not states:
             defaults = {**ddp.options_for(self._ddp_kwargs), "init": _reset if has_meta_tensors(module) else None}
             shard(module, **{**defaults, "device": device, **self._options})
-        elif any(sharded.config.parameters != "global" for sharded in states):
-            raise ShardingError("Lightning needs global parameters. Pass parameters='global' where you shard or load.")
+        elif any(sharded.config.exposes_shards for sharded in states):
+            raise ShardingError("Lightning needs global parameters. Drop parameters='local' where you shard or load.")
         elif ignored := [name for name in self._options if any(_differs(name, self._options, each) for each in states)]:
             raise ShardingError(f"The model is sharded already. Pass {some_of(ignored)} where you shard or load it.")
         # For what is neither parameter nor buffer, such as the state of metrics.
@@ -57,7 +58,7 @@ class ShardsFirst(Stock):  # type: ignore[misc]
         named = module.named_parameters(remove_duplicate=False)
         sharded_names = {name for name, parameter in named if find_param(parameter)}
         if any(each.requires_grad and not find_param(each) for each in parameters_of(module).values()):
-            vars(module)["_ddp_params_and_buffers_to_ignore"] = sorted(names_left_alone(module) | sharded_names)
+            vars(module)[DDP_IGNORE_LIST] = sorted(ignored_names(module) | sharded_names)
         device_ids = None if self.root_device.type == "cpu" else [self.root_device.index]
         return DistributedDataParallel(module, device_ids=device_ids, **self._ddp_kwargs)
 

@@ -10,7 +10,7 @@ from anyshard.state import sharded_states_in
 
 
 def _teardown(stock: Function, strategy: Any) -> None:
-    if not any(sharded.config.parameters == "global" for sharded in sharded_states_in(strategy.lightning_module)):
+    if all(sharded.config.exposes_shards for sharded in sharded_states_in(strategy.lightning_module)):
         stock(strategy)
         return
     for part in strategy.precision_plugin, strategy.accelerator, strategy.checkpoint_io:

@@ -46,10 +46,10 @@ def _patch(package: Any) -> None:
     PATCHES.wrap(disk, "remove", _remove)
 
 
-def _by_key(optimizer: Any) -> dict[str, Any]:
+def _by_key(optimizer: Any, model: Any) -> dict[str, Any]:
     by_key = optimizer if isinstance(optimizer, dict) else {} if optimizer is None else {"": optimizer}
     for each in by_key.values():
-        optimizers.attach(each)
+        optimizers.attach(each, model)
     return by_key
 
 
@@ -76,7 +76,7 @@ def _load_checkpoint(stock: Function, model: Any, *args: Any, **kwargs: Any) -> 
 
 def _load_into_runner(stock: Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
     """Every resume comes through here before it loads the optimizers."""
-    _by_key(runner.optimizer)
+    _by_key(runner.optimizer, runner.model)
     return stock(runner, *args, **kwargs)
 
 
@@ -89,7 +89,7 @@ def _resume_by_iteration(
 
 def _save_from_runner(stock: Function, runner: Any, *args: Any, **kwargs: Any) -> None:
     """Also where every rank calls this, only the first may write and link."""
-    Save(runner.model, _by_key(runner.optimizer)).run(functools.partial(stock, runner, *args, **kwargs))
+    Save(runner.model, _by_key(runner.optimizer, runner.model)).run(functools.partial(stock, runner, *args, **kwargs))
 
 
 def _save_checkpoint(
@@ -99,7 +99,7 @@ def _save_checkpoint(
     from mmcv.parallel import is_module_wrapper
     from mmcv.runner.checkpoint import get_state_dict, weights_to_cpu
 
-    by_key = _by_key(optimizer)
+    by_key = _by_key(optimizer, model)
     is_on_disk = writing.is_local(filename) and (file_client_args or {}).get("backend", "disk") == "disk"
 
     def save() -> None:

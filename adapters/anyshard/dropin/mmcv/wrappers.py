@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import warnings
 from collections.abc import Iterable, Sequence
@@ -17,7 +18,6 @@ from anyshard.dropin.mmcv import runners
 from anyshard.dropin.mmcv.scatter import scatter
 from anyshard.dropin.openmmlab.wrapper import Wrapper
 from anyshard.errors import ShardingError, did_you_mean
-from anyshard.model import ShardedModel
 from anyshard.plan.build import KEEPS_PRECISION
 from anyshard.plan.units import has_forward
 from anyshard.state import sharded_state_of
@@ -47,14 +47,14 @@ class MMShardedModel(Wrapper):
         return self._scatter_into(super().forward, args, kwargs)
 
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._scatter_into(ShardedModel.__getattr__(self, "train_step"), args, kwargs)
+        return self._scatter_into(functools.partial(self._run_step, "train_step"), args, kwargs)
 
     def val_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._scatter_into(ShardedModel.__getattr__(self, "val_step"), args, kwargs)
+        return self._scatter_into(functools.partial(self._run_step, "val_step"), args, kwargs)
 
     def _scatter_into(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         (args,), (kwargs,) = self.scatter(args, kwargs, self.device_ids or [-1])
-        return self._with_same_buffers(function, *args, **kwargs)
+        return function(*args, **kwargs)
 
 
 class FSDP2Wrapper(MMShardedModel):

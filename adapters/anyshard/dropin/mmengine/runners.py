@@ -39,18 +39,18 @@ def _patch(package: Any) -> None:
     )
 
 
-def _by_key(optim_wrapper: Any) -> dict[str, Any]:
+def _by_key(optim_wrapper: Any, model: Any) -> dict[str, Any]:
     """Nothing while it is still a config."""
     wrappers = getattr(optim_wrapper, "optim_wrappers", None) or {"": optim_wrapper}
     by_key = {key: each.optimizer for key, each in wrappers.items() if hasattr(each, "update_params")}
     for optimizer in by_key.values():
-        optimizers.attach(optimizer)
+        optimizers.attach(optimizer, model)
     return by_key
 
 
 def _build_optim_wrapper(stock: Function, runner: Any, optim_wrapper: Any) -> Any:
     built = stock(runner, optim_wrapper)
-    _by_key(built)
+    _by_key(built, runner.model)
     return built
 
 
@@ -72,7 +72,9 @@ def _init_weights(stock: Function, runner: Any) -> None:
 
 
 def _save(stock: Function, runner: Any, *args: Any, **kwargs: Any) -> None:
-    Save(runner.model, _by_key(runner.optim_wrapper)).run(functools.partial(stock, runner, *args, **kwargs))
+    Save(runner.model, _by_key(runner.optim_wrapper, runner.model)).run(
+        functools.partial(stock, runner, *args, **kwargs)
+    )
 
 
 def _write(

@@ -10,7 +10,6 @@ from torch import nn
 
 from anyshard.dropin.mmengine import runners
 from anyshard.dropin.openmmlab.wrapper import Wrapper
-from anyshard.model import ShardedModel
 from anyshard.state import sharded_state_of
 
 
@@ -27,17 +26,14 @@ class MMShardedModel(Wrapper):
                 inner._device = sharded_state_of(self).topology.device
         runners.support()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._with_same_buffers(super().forward, *args, **kwargs)
-
     def train_step(self, data: Any, optim_wrapper: Any) -> Any:
-        return self._with_same_buffers(ShardedModel.__getattr__(self, "train_step"), data, optim_wrapper)
+        return self._run_step("train_step", data, optim_wrapper)
 
     def val_step(self, data: Any) -> Any:
-        return ShardedModel.__getattr__(self, "val_step")(data)
+        return self.module.val_step(data)  # type: ignore[operator]
 
     def test_step(self, data: Any) -> Any:
-        return ShardedModel.__getattr__(self, "test_step")(data)
+        return self.module.test_step(data)  # type: ignore[operator]
 
 
 class InPlaceOfDDP(MMShardedModel):

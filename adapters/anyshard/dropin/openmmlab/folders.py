@@ -10,7 +10,6 @@ import torch
 
 from anyshard.checkpoint.lone_save import LoneSave
 from anyshard.dropin.openmmlab.saving import Save
-from anyshard.formats.contents import OptimizerRecord
 from anyshard.formats.reader import read_native
 
 # mmengine's second state dict. Its tensors are stored beside the model's, under this prefix.
@@ -55,14 +54,12 @@ def read_folder(folder: Path) -> dict[str, Any]:
         else:
             state[name] = value
     if "optimizer" in checkpoint:
-        by_key = {key: {**rest, **_numbered(contents.optimizers[key])} for key, rest in checkpoint["optimizer"].items()}
+        by_key = {}
+        for key, rest in checkpoint["optimizer"].items():  # with names, which the optimizer matches as it loads
+            by_key[key] = {
+                **rest,
+                "state": contents.optimizers[key].state,
+                "param_groups": contents.optimizers[key].groups,
+            }
         checkpoint["optimizer"] = by_key.get("", by_key)
     return checkpoint
-
-
-def _numbered(record: OptimizerRecord) -> dict[str, Any]:
-    numbers = {name: number for number, name in enumerate(name for group in record.groups for name in group["params"])}
-    return {
-        "state": {numbers[name]: state for name, state in record.state.items()},
-        "param_groups": [{**group, "params": [numbers[name] for name in group["params"]]} for group in record.groups],
-    }

@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
-import torch
+from torch import nn
 from torch.optim import Optimizer
 
+from anyshard.checkpoint.lone_save import saved_names
+from anyshard.checkpoint.optimizer_state import Names, by_position, groups_in
+from anyshard.checkpoint.optimizer_values import finish_loading, own_states
 from anyshard.dropin.openmmlab.options import refuse_local_parameters
 from anyshard.dropin.openmmlab.unread import Unread
 from anyshard.errors import ShardingError
@@ -17,7 +20,7 @@ from anyshard.training.optimizers import members_of
 StateDict = dict[str, Any]
 
 
-def attach(optimizer: Optimizer) -> None:
+def attach(optimizer: Optimizer, model: nn.Module) -> None:
     """Once per optimizer, and only if it trains sharded parameters."""
     if "load_state_dict" in vars(optimizer):
         return
@@ -25,12 +28,22 @@ def attach(optimizer: Optimizer) -> None:
     for sharded in states:
         refuse_local_parameters(sharded.config.parameters)
     if states:
-        vars(optimizer)["load_state_dict"] = functools.partial(_load_state_dict, optimizer, optimizer.load_state_dict)
+        load = functools.partial(_load_state_dict, optimizer, model, optimizer.load_state_dict)
+        vars(optimizer)["load_state_dict"] = load
 
 
-def _load_state_dict(optimizer: Optimizer, stock: Callable[[StateDict], None], saved: StateDict) -> None:
+def _load_state_dict(
+    optimizer: Optimizer, model: nn.Module, stock: Callable[[StateDict], None], saved: StateDict
+) -> None:
     _check_groups(optimizer, saved)
-    stock(_read_own_ranges(optimizer, saved))
+    groups, labels = groups_in(optimizer), [label for group in saved["param_groups"] for label in group["params"]]
+    if all(isinstance(label, str) for label in labels):  # from a folder
+        names: Names = saved_names(model, groups)
+    else:  # a stock file has only positions
+        names = {member: [label] for member, label in zip(members_of(optimizer), labels)}
+    packed = by_position(groups, names, saved)
+    states = {at: {key: _stored(value) for key, value in state.items()} for at, state in packed["state"].items()}
+    stock(finish_loading(own_states(groups, {**packed, "state": states})))
 
 
 def _check_groups(optimizer: Optimizer, saved: StateDict) -> None:
@@ -43,18 +56,5 @@ def _check_groups(optimizer: Optimizer, saved: StateDict) -> None:
         )
 
 
-def _read_own_ranges(optimizer: Optimizer, saved: StateDict) -> StateDict:
-    numbers = (number for group in saved["param_groups"] for number in group["params"])
-    state = {}
-    for number, parameter in zip(numbers, members_of(optimizer)):
-        if number in saved["state"]:
-            state[number] = {name: _read(value, parameter) for name, value in saved["state"][number].items()}
-    return {**saved, "state": state}
-
-
-def _read(value: object, parameter: torch.Tensor) -> object:
-    if not isinstance(value, Unread):
-        return value
-    if value.shape == parameter.shape:  # a copy into a global tensor reads only this rank's range
-        return torch.empty_like(parameter.detach(), dtype=value.dtype).copy_(value)
-    return value.clone()
+def _stored(value: object) -> object:
+    return value.source() if isinstance(value, Unread) else value

@@ -44,6 +44,10 @@ class Unread(torch.Tensor):
         args, kwargs = map_leaves((tuple(args), kwargs), lambda leaf: leaf._whole() if isinstance(leaf, cls) else leaf)
         return func(*args, **kwargs)
 
+    def source(self) -> StoredTensor | torch.Tensor:
+        """The tensor on disk, unless it has been read or reshaped."""
+        return self._stored if self._read is None and self.shape == self._stored.shape else self._whole()
+
     def read_range(self, start: int, stop: int) -> torch.Tensor:
         return self._stored.read(start, stop) if self._read is None else self._read.view(-1)[start:stop]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import inspect
 from collections.abc import Mapping
@@ -18,7 +17,6 @@ from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
 from anyshard.patching import Patches
 from anyshard.state import sharded_state_of
-from anyshard.tensors.tensor import GlobalTensor
 
 _DDP = inspect.signature(DistributedDataParallel).parameters
 _DDP_MEANING = ("module", "broadcast_buffers", "find_unused_parameters", "process_group", "device_ids", "dim")
@@ -35,15 +33,12 @@ class Wrapper(ShardedModel):
     #: Code that drives DDP's reducer by hand checks it for None.
     reducer = None
     dim = 0
-    broadcast_buffers = True
-    _buffers_may_differ = False
 
     def __init__(
         self,
         module: nn.Module,
         config: ShardConfig | Mapping[str, Any] | None = None,
         *,
-        broadcast_buffers: bool = True,
         device_ids: list[Any] | None = None,
         dim: int = 0,
         **options: Any,
@@ -58,9 +53,16 @@ class Wrapper(ShardedModel):
         # mmengine passes the local rank even where there is no GPU.
         if device_ids and torch.cuda.is_available() and options.get("device") is None:
             options["device"] = device_ids[0]
-        super().__init__(module, **{**options, "parameters": "global"})
+        super().__init__(module, **options)
         set_checkpoint_format(sharded_state_of(self), checkpoint_format)
-        self.broadcast_buffers = broadcast_buffers
+
+    @property
+    def broadcast_buffers(self) -> bool:
+        return self._runtime.buffers.is_on
+
+    @broadcast_buffers.setter
+    def broadcast_buffers(self, is_on: bool) -> None:
+        self._runtime.buffers.is_on = is_on
 
     @property
     def output_device(self) -> int | None:
@@ -72,26 +74,10 @@ class Wrapper(ShardedModel):
     def device_ids(self) -> list[int] | None:
         return None if self.output_device is None else [self.output_device]
 
-    def _with_same_buffers(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Like DDP, start from rank 0's buffers after each call that trained."""
-        sharded = sharded_state_of(self)
-        if self.broadcast_buffers and sharded.summoned is None and sharded.topology.everyone.size > 1:
-            if self._buffers_may_differ:
-                self._broadcast_buffers()
-            self._buffers_may_differ = torch.is_grad_enabled() and self._is_syncing
-        return function(*args, **kwargs)
-
-    def _broadcast_buffers(self) -> None:
-        topology = sharded_state_of(self).topology
-        by_dtype = collections.defaultdict(list)
-        for buffer in self.module.buffers():
-            if not isinstance(buffer, GlobalTensor) and buffer.layout == torch.strided:
-                by_dtype[buffer.dtype].append(buffer.data)
-        for buffers in by_dtype.values():
-            flat = torch.cat([buffer.reshape(-1).to(topology.device) for buffer in buffers])
-            topology.everyone.broadcast(flat, 0, topology.device)
-            for buffer, part in zip(buffers, flat.split([buffer.numel() for buffer in buffers])):
-                buffer.copy_(part.view(buffer.shape))
+    def _run_step(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """A method of the module that DDP's subclass starts as it starts a forward."""
+        self._runtime.share_buffers()
+        return getattr(self.module, name)(*args, **kwargs)
 
 
 def ddp_keywords(*args: Any, **kwargs: Any) -> dict[str, Any]:

@@ -21,7 +21,6 @@ from anyshard.dropin.interop.data_parallel import (
     SyncingReducer,
     arguments_by_name,
     global_state_of,
-    names_left_alone,
     patch_methods,
     start_wrapper,
     wrap_sharded,
@@ -31,7 +30,7 @@ from anyshard.dropin.pytorch.wrapper_classes import LikeItsBase, is_a_backends, 
 from anyshard.dropin.sharding import Sharding, sharding_of
 from anyshard.errors import ShardingError, some_of
 from anyshard.patching import Function, Patches
-from anyshard.plan.build import ignore, is_ignored
+from anyshard.plan.ignored import ignore, is_ignored, listed_parameters
 from anyshard.ranks import topology
 from anyshard.state import ShardedState, sharded_states_in
 from anyshard.tensors.bypasses import make_copies_plain
@@ -107,12 +106,13 @@ def _construct(stock: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None
             raise ShardingError(f"The model is sharded already. Pass {some_of(own)} where it is sharded.")
         wrap_sharded(stock, wrapper, sharded, module, **arguments)
         return
-    left_alone = names_left_alone(module)
-    ignore(parameter for name, parameter in module.named_parameters() if name in left_alone)
+    ignore(listed_parameters(module))  # now, since torch's constructor runs before the model is sharded
     parameters = [parameter for parameter in module.parameters() if not is_ignored(parameter)]
     place = next((parameter.device for parameter in parameters if not parameter.is_meta), None)
     options = {"device": place, **ddp.options_for(arguments), **INSTALLATION.options, **own}
     config = ShardConfig(**options)
+    if "broadcast_buffers" in INSTALLATION.options:  # torch's own forward does that
+        arguments["broadcast_buffers"] = config.broadcast_buffers
     device = config.device or topology.init()
     _join_streams(torch.device(device))
     start_wrapper(stock, wrapper, module, arguments, device)

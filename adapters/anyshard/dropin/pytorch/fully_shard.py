@@ -26,7 +26,7 @@ from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.errors import ShardingError, some_of
 from anyshard.patching import Function, Patches
 from anyshard.ranks import topology
-from anyshard.state import STAND_IN, ShardedState, find_param, mark_uninitialised, parameters_of
+from anyshard.state import STAND_IN, ShardedState, find_param, mark_uninitialised, parameters_of, weight_of
 from anyshard.versions import fsdp2
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.transforms import outside_compiler, skip_frame
@@ -119,7 +119,7 @@ class _FullyShardCall(TorchWrap):
 @torch.no_grad()
 def _zero_what_is_unset(sharded: ShardedState) -> None:
     """torch leaves such weights whatever their memory held. That is often zero, and so scripts get by."""
-    unwritten = [each for each in sharded.params if not each.parameter._anyshard_view.cell.storage.writes]
+    unwritten = [each for each in sharded.params if not weight_of(each).storage.writes]
     if unset := [each for each in unwritten if each.parameter.numel() and each.parameter.isnan().all()]:
         names = some_of(each.name for each in unset)
         warnings.warn(f"anyshard: nothing has initialised {names} since to_empty(). They get zeros.", stacklevel=1)

@@ -23,5 +23,6 @@ def is_a_backends(module: object) -> bool:
 
 def split_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those of torch's wrapper, and the options of ours. Where both have a name, it means the same."""
-    ours = vars(ShardConfig()).keys() - {"process_group", "mesh", "find_unused_parameters", "limit_all_gathers"}
+    shared = {"process_group", "mesh", "find_unused_parameters", "limit_all_gathers", "broadcast_buffers"}
+    ours = vars(ShardConfig()).keys() - shared
     return {k: v for k, v in keywords.items() if k not in ours}, {k: v for k, v in keywords.items() if k in ours}

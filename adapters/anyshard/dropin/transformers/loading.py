@@ -48,8 +48,7 @@ def from_pretrained(
     Call it on all ranks.
     `model_class` defaults to the class that was saved. `dtype` is that of the stored weights. `prepare` gets the
     model before it is sharded, and returns it, as to add adapters. `options` are those of
-    `ShardConfig`, of the hub, and of the model's configuration. Pass `parameters="global"` for the kind of
-    model that `anyshard.shard` gives.
+    `ShardConfig`, of the hub, and of the model's configuration.
     """
     config = ShardConfig(**{key: options.pop(key) for key in _SHARD_OPTIONS if key in options})
     team = topology.find_team(config)

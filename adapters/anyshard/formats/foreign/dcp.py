@@ -18,7 +18,7 @@ from anyshard.formats.foreign.rankfiles import RankFiles
 from anyshard.formats.foreign.records import MAX_DEPTH, size_of
 from anyshard.formats.foreign.tensorfiles import read_safetensors
 from anyshard.formats.foreign.unpickle import MAX_BYTES, fields_of, unpickle
-from anyshard.formats.foreign.views import View, as_shape
+from anyshard.formats.foreign.views import StridedTensor, as_shape
 from anyshard.formats.hints import Shape
 from anyshard.formats.manifest import damaged, inside, missing, reading
 from anyshard.formats.storage import Location, names_in
@@ -53,16 +53,18 @@ _Places = dict[tuple[str, "Shape | None"], list[_ByteRange]]
 class _Chunk(StoredTensor):
     """An archive of one tensor. It is opened on first use, as a rank needs few of them."""
 
-    def __init__(self, shape: Shape, dtype_name: str, place: _ByteRange, unpack: Callable[[_Chunk], View]) -> None:
+    def __init__(
+        self, shape: Shape, dtype_name: str, place: _ByteRange, unpack: Callable[[_Chunk], StridedTensor]
+    ) -> None:
         self.shape, self.dtype_name, self._place, self._unpack = shape, dtype_name, place, unpack
         self._lock = threading.Lock()
-        self._view: View | None = None
+        self._view: StridedTensor | None = None
         if self.nbytes > place.size and not place.is_compressed:
             self._view = self.open()  # only an expanded tensor is larger than its archive, so check now
 
-    def open(self) -> View:
+    def open(self) -> StridedTensor:
         view = self._place.read(self.nbytes + _ARCHIVE_BYTES)
-        if not isinstance(view, View) or (view.shape, view.dtype_name) != (self.shape, self.dtype_name):
+        if not isinstance(view, StridedTensor) or (view.shape, view.dtype_name) != (self.shape, self.dtype_name):
             raise damaged(self._place.path, f"byte {self._place.start:,} starts another tensor than {METADATA} says")
         return view
 

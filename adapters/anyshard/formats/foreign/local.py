@@ -15,7 +15,7 @@ from anyshard.formats.foreign.holders import StoredFlat, first_in_unit, members_
 from anyshard.formats.foreign.rankfiles import has_rank
 from anyshard.formats.foreign.spread import Spread
 from anyshard.formats.foreign.table import NameTable
-from anyshard.formats.foreign.views import View
+from anyshard.formats.foreign.views import StridedTensor
 from anyshard.formats.hints import Hints, Outline
 
 _FLAT = re.compile(r"_?flat_param(_[0-9]+)?")
@@ -57,7 +57,7 @@ def _read_views(table: NameTable, flat: Spread, names: list[str], outline: Outli
         if outline and name in outline.buffers:
             continue
         if not all(
-            isinstance(piece, View) and len(piece.shape) == 1 and piece.dtype_name == flat.dtype_name
+            isinstance(piece, StridedTensor) and len(piece.shape) == 1 and piece.dtype_name == flat.dtype_name
             for piece in pieces
         ):
             continue
@@ -68,7 +68,7 @@ def _read_views(table: NameTable, flat: Spread, names: list[str], outline: Outli
                 table.add(holder, pieces)
         elif (
             len(set(sizes)) > 1
-            or any(isinstance(piece, View) and piece.storage in storages for piece in pieces)
+            or any(isinstance(piece, StridedTensor) and piece.storage in storages for piece in pieces)
             or (outline and name in outline.parameters and outline.shape(name) != pieces[0].shape)
         ):
             table.need_model(name, Joined([sum(sizes)], pieces), outline, "the shapes of its parameters")

@@ -14,7 +14,7 @@ from anyshard.formats.contents import StateDict
 from anyshard.formats.dtypes import WIDTHS, dtype_named
 from anyshard.formats.foreign.spread import RankPart
 from anyshard.formats.foreign.unpickle import Record, fields_of
-from anyshard.formats.foreign.views import Storage, View, as_shape
+from anyshard.formats.foreign.views import Storage, StridedTensor, as_shape
 from anyshard.formats.hints import dotted
 
 #: The key under which an inert record has the name of its class.
@@ -86,7 +86,7 @@ class Settler:
         if type(value) in (list, tuple):
             return type(value)(map(self, value))
         if type(value) is TypedStorage:
-            return View(value.storage, "uint8", [value.storage.size])
+            return StridedTensor(value.storage, "uint8", [value.storage.size])
         return self._record(value) if type(value) is Record else type(value)(map(self._key, value))
 
     def _key(self, key: Any) -> Any:
@@ -176,7 +176,7 @@ _KNOWN: dict[str, Callable[..., Any]] = {
 }
 
 
-def _tensor(record: Record) -> View | RankPart | None:
+def _tensor(record: Record) -> StridedTensor | RankPart | None:
     """None for what is no tensor, or is sparse, quantised, without data or of another subclass."""
     if not record.name.startswith("torch._") or not record.args:
         return None
@@ -194,12 +194,12 @@ def _tensor(record: Record) -> View | RankPart | None:
     dtype, flags = (args[6].kind, args[7:]) if kind.endswith("v3") else (typed.dtype_name, args[6:])
     if flags and any(fields_of(flags[0]).values()):  # conjugated or negated lazily
         return None
-    return View(typed.storage, dtype, size_of(shape), offset, strides)
+    return StridedTensor(typed.storage, dtype, size_of(shape), offset, strides)
 
 
-def _local(record: Record) -> View:
+def _local(record: Record) -> StridedTensor:
     view = _tensor(record)
-    if not isinstance(view, View):
+    if not isinstance(view, StridedTensor):
         raise ShardingError("The checkpoint shards a tensor subclass, which cannot be read without running its code.")
     return view
 

@@ -12,7 +12,7 @@ from anyshard.formats.contents import StoredTensor
 from anyshard.formats.equality import same_bits
 from anyshard.formats.foreign.assembled import Box, from_boxes
 from anyshard.formats.foreign.rankfiles import RankFiles
-from anyshard.formats.foreign.views import View
+from anyshard.formats.foreign.views import StridedTensor
 from anyshard.formats.hints import Shape
 
 
@@ -24,7 +24,7 @@ class RankPart:
     dtype_name: str
     #: Replicas have the same. A DTensor's has one coordinate per dimension, from which its offsets follow.
     position: Shape
-    boxes: Sequence[tuple[Shape | None, View]]
+    boxes: Sequence[tuple[Shape | None, StridedTensor]]
     #: How many positions there are, if the file says.
     positions: int = 0
     frozen: bool = False
@@ -33,11 +33,11 @@ class RankPart:
 class Spread(StoredTensor):
     """A whole distributed tensor. The files `ranks` hold one copy of it, in that order."""
 
-    def __init__(self, whole: StoredTensor, ranks: tuple[int, ...], frozen: bool, views: list[View]) -> None:
+    def __init__(self, whole: StoredTensor, ranks: tuple[int, ...], frozen: bool, views: list[StridedTensor]) -> None:
         self.shape, self.dtype_name, self._whole = whole.shape, whole.dtype_name, whole
         self.ranks, self.frozen, self.views = ranks, frozen, views
         #: If it is replicated and not cut, each rank's copy.
-        self.copies: dict[int, View] = {}
+        self.copies: dict[int, StridedTensor] = {}
 
     def fill(self, target: memoryview, start: int) -> None:
         self._whole.fill(target, start)

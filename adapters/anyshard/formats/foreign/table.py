@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from anyshard.formats.contents import StoredTensor
 from anyshard.formats.foreign.holders import StoredFlat
 from anyshard.formats.foreign.rankfiles import RankFiles
-from anyshard.formats.foreign.views import View
+from anyshard.formats.foreign.views import StridedTensor
 from anyshard.formats.hints import Outline
 
 
@@ -31,7 +31,7 @@ class NameTable:
 
     def tie_if_seen(self, key: str, views: Sequence[StoredTensor]) -> bool:
         """Two names of one tensor share their storage in every file."""
-        places = tuple(view.place if isinstance(view, View) else view for view in views if view.numel)
+        places = tuple(view.place if isinstance(view, StridedTensor) else view for view in views if view.numel)
         first = self._by_place.setdefault(places, key) if places else key
         if first != key and first in self.tensors:
             self.tensors[key] = self.tensors[first]

@@ -11,7 +11,7 @@ from anyshard.formats.dtypes import PACKED, SAFETENSORS_CODES
 from anyshard.formats.equality import same_bits
 from anyshard.formats.foreign.archive import read_archive
 from anyshard.formats.foreign.records import as_versions
-from anyshard.formats.foreign.views import Storage, View, as_shape
+from anyshard.formats.foreign.views import Storage, StridedTensor, as_shape
 from anyshard.formats.hints import Shape
 from anyshard.formats.manifest import reading
 from anyshard.formats.storage import Location
@@ -57,7 +57,7 @@ def read_safetensors(path: Location, at: int = 0) -> tuple[StateDict, dict[str, 
         tensors, end = {}, at + 8 + length
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             start, stop = (at + 8 + length + as_shape([offset])[0] for offset in entry["data_offsets"])
-            view = View(Storage(path, start, stop - start), *_type_of(entry, name, path))
+            view = StridedTensor(Storage(path, start, stop - start), *_type_of(entry, name, path))
             if start != end or view.nbytes != stop - start:
                 raise ValueError(f"the place of {name!r} does not fit its shape or its neighbours")
             tensors[name], end = view, stop

@@ -105,7 +105,7 @@ def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dimension + 1 :]) for dimension in range(len(shape)))
 
 
-class View(StoredTensor):
+class StridedTensor(StoredTensor):
     __slots__ = ("offset", "storage", "strides")
 
     def __init__(self, storage: Storage, dtype_name: str, shape: Any, offset: int = 0, strides: Any = None) -> None:

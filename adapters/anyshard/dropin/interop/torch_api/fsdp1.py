@@ -38,11 +38,11 @@ def _groups(given: Mapping[str, Any]) -> optimizers.Groups:
 
 def _get(given: Mapping[str, Any], form: Form, on_cpu: bool) -> dict[str, Any]:
     saved = given.get("optim_state_dict") or given["optim"].state_dict()
-    return optimizers.by_name(given["model"], _groups(given), saved, form, on_cpu)
+    return optimizers.named_state(given["model"], _groups(given), saved, form, on_cpu)
 
 
 def _to_load(argument: str, is_on_first_only: bool, given: Mapping[str, Any]) -> dict[str, Any]:
-    result = optimizers.by_index(given["model"], _groups(given), given[argument], is_on_first_only)
+    result = optimizers.state_to_load(given["model"], _groups(given), given[argument], is_on_first_only)
     if given.get("load_directly"):
         given["optim"].load_state_dict(result)
     return result

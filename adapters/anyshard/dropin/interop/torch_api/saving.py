@@ -16,9 +16,10 @@ from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from anyshard.checkpoint.boxes import in_boxes, on_cpu
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
+from anyshard.local.pieces import split_piece
 from anyshard.patching import Function, Patches
 from anyshard.ranks.topology import Team, roll_call_of
-from anyshard.state import STAMP, LocalParameter, param_of
+from anyshard.state import STAMP
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
 from anyshard.tensors.whole import value_of
 from anyshard.versions.release import private
@@ -48,7 +49,7 @@ def with_global_tensors(tree: Any, change: Function) -> Any:
 
 def _refuse_pieces(state: Any) -> None:
     for _, key, value in _places(state):
-        if key == STAMP or (isinstance(value, LocalParameter) and param_of(value).is_split):
+        if key == STAMP or split_piece(value) is not None:
             raise ShardingError(
                 "This state dict has one rank's pieces, which torch would take for the same on all ranks. Get it "
                 "from torch.distributed.checkpoint.state_dict.get_state_dict(model, optimizer)."

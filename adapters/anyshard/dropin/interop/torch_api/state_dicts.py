@@ -13,6 +13,8 @@ from torch import nn
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from anyshard.checkpoint import boxes
+from anyshard.checkpoint.optimizer_state import names_in
+from anyshard.checkpoint.optimizer_values import whole_copy
 from anyshard.dropin.interop.torch_api import optimizers
 from anyshard.dropin.interop.torch_api.saving import with_global_tensors
 from anyshard.errors import ShardingError
@@ -47,14 +49,13 @@ class _StateDictCall:
         return [given] if hasattr(given, "param_groups") else list(given)
 
     def get_model_state_dict(self) -> dict[str, Any]:
-        is_global = any(sharded.config.parameters == "global" for sharded in self._states)
-        is_stock = self._options.full_state_dict and not is_global
+        is_stock = self._options.full_state_dict and all(sharded.config.exposes_shards for sharded in self._states)
         options = self._options if is_stock else self._without("full_state_dict", "cpu_offload", "broadcast_from_rank0")
         with in_form(self._states, self._form):
             state = self._stock("get_model_state_dict", submodules=self._given.get("submodules"), options=options)
         is_kept, on_cpu = self._form is not Form.FIRST_RANK or self._team.rank == 0, self._options.cpu_offload
         if self._form is not Form.SHARDED:
-            state = with_global_tensors(state, lambda tensor: optimizers.whole(tensor, is_kept, on_cpu))
+            state = with_global_tensors(state, lambda tensor: whole_copy(tensor, is_kept, on_cpu))
         state.update({key: optimizers.moved_to_cpu(value) for key, value in state.items() if on_cpu})
         return state if is_kept else {}  # type: ignore[no-any-return]
 
@@ -64,7 +65,7 @@ class _StateDictCall:
             self._api._init_optim_state(optimizer)
             saved = self._api._state_dict_fn(optimizer, "state_dict")()
             groups = optimizers.groups_in(optimizer)
-            named = optimizers.by_name(self._model, groups, saved, self._form, self._options.cpu_offload)
+            named = optimizers.named_state(self._model, groups, saved, self._form, self._options.cpu_offload)
             joined["state"].update(named.get("state", {}))
             joined["param_groups"] += named.get("param_groups", [])
         if getattr(self._options, "flatten_optimizer_state_dict", False):
@@ -99,7 +100,7 @@ class _StateDictCall:
         for optimizer in self._optimizers():
             groups = optimizers.groups_in(optimizer)
             named = given if not given or "state" in given else _unflattened(self._model, groups, given)
-            loads.append((optimizer, optimizers.by_index(self._model, groups, named, self._is_broadcast)))
+            loads.append((optimizer, optimizers.state_to_load(self._model, groups, named, self._is_broadcast)))
         for optimizer, state in loads:
             self._api._state_dict_fn(optimizer, "load_state_dict")(state_dict=state)
 
@@ -113,7 +114,7 @@ class _StateDictCall:
 
 def _unflattened(model: nn.Module, groups: optimizers.Groups, flat: Mapping[str, Any]) -> dict[str, Any]:
     """Its keys are "state.NAME.KEY" and "param_groups.NAME.KEY"."""
-    names = optimizers.names_in(model, groups)
+    names = names_in(model)
     known = {name for parameter in parameters_of(model).values() for name in names[parameter]}
     found: dict[str, dict[str, Any]] = {"state": {}, "param_groups": {}}
     for path, value in flat.items():

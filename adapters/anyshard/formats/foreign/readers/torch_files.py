@@ -15,7 +15,7 @@ from anyshard.formats.foreign.rankfiles import RankFiles, family_of
 from anyshard.formats.foreign.spread import RankPart
 from anyshard.formats.foreign.target import WEIGHTS_SUFFIXES, Saved, Target
 from anyshard.formats.foreign.tensorfiles import is_safetensors, read_file
-from anyshard.formats.foreign.views import View
+from anyshard.formats.foreign.views import StridedTensor
 from anyshard.formats.manifest import inside, reading
 from anyshard.formats.storage import Location
 
@@ -75,7 +75,9 @@ def _is_unsharded(tree: Any) -> bool:
         entries.extend(value.items() if isinstance(value, dict) else ())
     if any(type(value) is RankPart or "flat_param" in str(key) or key == "param_metadata" for key, value in entries):
         return False
-    return any(isinstance(value, View) and len(value.shape) > 1 and "weight" in str(key) for key, value in entries)
+    return any(
+        isinstance(value, StridedTensor) and len(value.shape) > 1 and "weight" in str(key) for key, value in entries
+    )
 
 
 def _newest(target: Target, saves: list[Location]) -> Location:

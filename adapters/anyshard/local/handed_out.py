@@ -29,7 +29,7 @@ class HandedOut:
         if edited:
             warnings.warn(
                 f"anyshard: {edited[0]!r} was edited in the state dict, and the model has not changed: with local "
-                "parameters the state dict holds copies. Pass it to load_state_dict(), or wrap the model with "
-                "anyshard.shard().",
+                "parameters the state dict holds copies. Pass it to load_state_dict(), or drop "
+                "parameters='local'.",
                 stacklevel=1,
             )

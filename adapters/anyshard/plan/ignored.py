@@ -1,0 +1,47 @@
+"""The parameters and buffers that are left as they are: each rank has its own, with a gradient of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+DDP_IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
+_IGNORED = "_anyshard_ignored"
+
+
+def ignore(parameters: Iterable[torch.Tensor], is_on: bool = True) -> None:
+    for parameter in parameters:
+        vars(parameter)[_IGNORED] = is_on
+
+
+def is_ignored(parameter: torch.Tensor) -> bool:
+    return bool(vars(parameter).get(_IGNORED, False))
+
+
+def ignored_names(root: nn.Module) -> set[str]:
+    """Those that the model asks DDP to leave alone."""
+    return set(getattr(root, DDP_IGNORE_LIST, ()))
+
+
+def listed_parameters(root: nn.Module) -> set[nn.Parameter]:
+    """Those in DDP's list. As under DDP, a tied one is averaged unless all of its names are there."""
+    names = ignored_names(root)
+    if not names:
+        return set()
+    listed, unlisted = set[nn.Parameter](), set[nn.Parameter]()
+    for prefix, module in root.named_modules(remove_duplicate=False):
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            (listed if name in names else unlisted).add(parameter)
+    return listed - unlisted
+
+
+def managed_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
+    listed = listed_parameters(root)
+    return {name: each for name, each in root.named_parameters() if not is_ignored(each) and each not in listed}
+
+
+def managed_buffers(root: nn.Module) -> dict[str, torch.Tensor]:
+    names = ignored_names(root)
+    return {name: buffer for name, buffer in root.named_buffers() if name not in names}

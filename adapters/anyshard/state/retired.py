@@ -1,0 +1,27 @@
+"""Parameters that have outlived their use: those from the meta device, and the copies of `gathered()`."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from torch import nn
+
+from anyshard.errors import ShardingError
+
+
+class _Retired(nn.Parameter):
+    """An optimizer that holds it would train nothing, and finds out when it asks for the gradient."""
+
+    _anyshard_param: Any
+
+    @property
+    def grad(self) -> NoReturn:  # type: ignore[override]
+        raise ShardingError(
+            f"This optimizer, or other code, holds a copy of {self._anyshard_param.name!r} from before wrapping or "
+            "from gathered(). It gets no gradient, and would train nothing. Call model.adopt(optimizer), or build it "
+            "from model.parameters()."
+        )
+
+
+def retire(parameter: nn.Parameter) -> None:
+    parameter.__class__ = _Retired

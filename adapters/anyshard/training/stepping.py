@@ -1,0 +1,224 @@
+"""Takes over the step of the optimizers that hold a sharded model's parameters, and picks the way in which it runs.
+
+torch's elementwise optimizers run on the shards, and its per-tensor ones on owners. Any other runs on the global
+tensors, operation by operation, unless the user has declared it to be of one of those kinds.
+
+A hook of torch's finds those optimizers. It makes the step itself, and hands torch an optimizer with nothing to do.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+import weakref
+from collections.abc import Mapping
+from typing import Any, Callable
+
+import torch
+
+from anyshard.errors import ShardingError
+from anyshard.patching import Function, Patches
+from anyshard.state import ShardedParam, find_param, state_of_param
+from anyshard.tensors.expressions import digest, spell
+from anyshard.tensors.tensor import GlobalTensor, storage_behind
+from anyshard.training import quantised_state
+from anyshard.training.on_owners import step_on_owners
+from anyshard.training.on_shards import shard_state, step_on_shards
+from anyshard.training.optimizers import members_of
+from anyshard.versions import optim
+from anyshard.versions.subclasses import means_missing_memory
+from anyshard.versions.transforms import outside_compiler
+
+#: It gets the optimizer, its own step, and its global parameters.
+Way = Callable[[Any, Callable[[], object], Mapping[Any, ShardedParam]], None]
+
+_ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD")
+_PER_TENSOR = ("Muon", "Adafactor")
+#: torch's own classes.
+WAYS: dict[type, Way] = {
+    **{getattr(torch.optim, name): step_on_shards for name in _ELEMENTWISE},
+    **{getattr(torch.optim, name): step_on_owners for name in _PER_TENSOR if hasattr(torch.optim, name)},
+}
+#: With the id of the hook that makes its step, if it has one.
+_ADOPTED: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+_HAS_STEPPED: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    if optim.HAS_STEP_HOOKS:
+        optim.watch_steps(_before_step, _after_step)
+        add_hooks = torch.optim.Optimizer.profile_hook_step  # it wraps each class's `step`, once
+        Patches().set(
+            torch.optim.Optimizer, "profile_hook_step", staticmethod(lambda step: add_hooks(_explaining(step)))
+        )
+    if not optim.HAS_LASTING_STEP_HOOKS:
+        for cls in WAYS:
+            _patch_step(cls)
+
+
+def holds(optimizer: Any, cls: type) -> bool:
+    """Whether it has a parameter of that class. torch.compile can trace this, and other optimizers meet no more."""
+    for group in optimizer.param_groups:
+        for member in group["params"]:
+            if isinstance(member, cls):
+                return True
+    return False
+
+
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if holds(optimizer, GlobalTensor):
+        take_over_step(optimizer)
+
+
+def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if holds(optimizer, GlobalTensor):
+        _check_first_state(optimizer)
+
+
+@outside_compiler
+def _check_first_state(optimizer: Any) -> None:
+    if optimizer not in _HAS_STEPPED:
+        quantised_state.check_own_state(optimizer)
+        _HAS_STEPPED.add(optimizer)
+
+
+@outside_compiler
+def take_over_step(optimizer: Any) -> None:
+    """Call it before each step."""
+    if optimizer not in _ADOPTED:
+        _ADOPTED[optimizer] = _adopt(optimizer)
+    if (hook_id := _ADOPTED[optimizer]) is not None:
+        optimizer._optimizer_step_pre_hooks.move_to_end(hook_id)  # the user's hooks come before the step
+
+
+def _adopt(optimizer: Any) -> int | None:
+    cls = type(optimizer)
+    base = next((each for each in cls.__mro__ if each in WAYS), None)
+    if cls is not base:
+        quantised_state.check_by_trial(optimizer)
+    if cls.zero_grad is torch.optim.Optimizer.zero_grad:
+        vars(optimizer).setdefault("zero_grad", functools.partial(_zero_grad, weakref.ref(optimizer)))
+    if base is None or not optim.HAS_LASTING_STEP_HOOKS:
+        return None
+    if inspect.unwrap(cls.step) is not inspect.unwrap(base.step):  # type: ignore[attr-defined]
+        _patch_step(base)  # no hook runs for `super().step()`
+        return None
+    hook = functools.partial(_step_in_hook, optim.without_hooks(cls.step), WAYS[base])
+    return int(optimizer.register_step_pre_hook(hook).id)
+
+
+@outside_compiler
+def _step_in_hook(step: Function, way: Way, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    loss = _run_step(step, way, *args, **kwargs)
+    idle = object.__new__(type(optimizer))
+    vars(idle).update(vars(optimizer), param_groups=[{**group, "params": []} for group in optimizer.param_groups])
+    return (idle,), {} if loss is None else {"closure": lambda: loss}
+
+
+@functools.cache
+def _patch_step(cls: type) -> None:
+    owner = next(each for each in cls.__mro__ if "step" in vars(each))
+    if owner is cls:
+        Patches().set(cls, "step", _taken_over(vars(cls)["step"], WAYS[cls]))
+    else:
+        _patch_step(owner)
+
+
+def declare(optimizer: Any, way: Way) -> None:
+    optimizer.step = types.MethodType(_taken_over(type(optimizer).step, way), optimizer)
+
+
+def _taken_over(stock: Function, way: Way) -> Function:
+    """torch's wrapper for hooks stays outside, so that those see global tensors."""
+    inner = optim.without_hooks(stock)
+
+    @functools.wraps(inner)
+    def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        return _run_step(inner, way, optimizer, *args, **kwargs)
+
+    if inner is stock:
+        return step
+    hooked: Any = torch.optim.Optimizer.profile_hook_step(step)
+    hooked.hooked = True
+    return hooked  # type: ignore[no-any-return]
+
+
+def _run_step(step: Function, way: Way, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not any(map(_is_ours, members_of(optimizer))) or optimizer.defaults.get("differentiable"):
+        return step(optimizer, *args, **kwargs)
+    closure = args[0] if args else kwargs.pop("closure", None)
+    with torch.enable_grad():
+        loss = None if closure is None else closure()
+    without_closure = (None, *args[1:]) if args else ()
+    _step(optimizer, functools.partial(step, optimizer, *without_closure, **kwargs), way)
+    return loss
+
+
+def _is_ours(member: torch.Tensor) -> bool:
+    return type(member) is not torch.nn.Parameter and (isinstance(member, GlobalTensor) or bool(find_param(member)))
+
+
+@outside_compiler
+def _step(optimizer: Any, step: Callable[[], object], way: Way) -> None:
+    members = members_of(optimizer)
+    params: dict[Any, ShardedParam] = {
+        each: param for each in members if (param := find_param(each)) and each is param.parameter
+    }
+    states = list(dict.fromkeys(map(state_of_param, params.values())))
+    for sharded in states:
+        sharded.refuse_while_summoned("An optimizer")
+        sharded.scheduler.finish_gradients()
+        sharded.scheduler.before_step()
+    synchronizers = {sharded.synchronizer for sharded in states if sharded.synchronizer is not None}
+    teams = {sharded.topology.shard.id for sharded in states} if way is step_on_owners else ()
+    has_copies = len(params) < len(members) and any(isinstance(m, GlobalTensor) for m in members if m not in params)
+    if len(synchronizers) > 1 or len(teams) > 1 or has_copies:
+        step()
+        return
+    if not synchronizers:
+        way(optimizer, step, params)
+        return
+    tensors, synchronizer = shard_state(optimizer), synchronizers.pop()
+    key = [(s.name, s.expression.id) for s in (each._anyshard_view.cell.storage for each in (*params, *tensors))]
+    settings = [spell({k: v for k, v in group.items() if k != "params"}) for group in optimizer.param_groups]
+    with synchronizer.writing_shards("optimizer.step()", digest((key, settings))) as is_alike:
+        if is_alike and all(map(storage_behind, tensors)):
+            synchronizer.expect_direct_writes(tensor._anyshard_view.cell.storage for tensor in tensors)
+            way(optimizer, step, params)
+            return
+    step()  # the ranks have different optimizers, as under ZeRO
+
+
+_SETS_TO_NONE: bool = inspect.signature(torch.optim.Optimizer.zero_grad).parameters["set_to_none"].default
+
+
+@outside_compiler
+def _zero_grad(reference: weakref.ref[Any], set_to_none: bool = _SETS_TO_NONE) -> None:
+    """torch first reads each `.grad`, for which a global tensor would be made only to be dropped."""
+    optimizer = reference()
+    if set_to_none:
+        for member in members_of(optimizer):
+            if isinstance(member, GlobalTensor):
+                member.grad = None
+    torch.optim.Optimizer.zero_grad(optimizer, set_to_none)  # type: ignore[arg-type]
+
+
+def _explaining(step: Function) -> Function:
+    @functools.wraps(step)
+    def run(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return step(optimizer, *args, **kwargs)
+        except RuntimeError as error:
+            params = map(find_param, members_of(optimizer))
+            if not means_missing_memory(error) or (param := next(filter(None, params), None)) is None:
+                raise
+            raise ShardingError(
+                f"{type(optimizer).__name__} hands parameters such as {param.name!r} to a native kernel, and a rank "
+                "has only a part of each. If it treats each element alike, build it with "
+                f"model.optimizer({type(optimizer).__name__}, elementwise=True). Otherwise use an optimizer that is "
+                "written with torch's functions."
+            ) from error
+
+    return run
