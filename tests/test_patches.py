@@ -66,7 +66,7 @@ def test_the_first_table_is_true(tmp_path):
 def patched_by_a_default_model(backend):
     for name in "fsdp", "checkpoint", "checkpoint.state_dict":
         importlib.import_module(f"torch.distributed.{name}")
-    train_both(*pair(backend=backend, parameters="global"), steps=[0])
+    train_both(*pair(backend=backend), steps=[0])
     return sorted(patching.MADE)
 
 
@@ -74,7 +74,6 @@ def patched_by_a_default_model(backend):
 @pytest.mark.parametrize("name", [*SHARDING_BACKENDS, "ddp"])
 def test_a_default_model_patches_at_most_25_names(name):
     made = run_on_ranks(2, patched_by_a_default_model, name)[0]
-    made = [each for each in made if not each.endswith((".step", ".zero_grad", "Optimizer.__new__", "Optimizer.__init__"))]  # DELETE THIS LINE with the optimizers' patches  # fmt: skip  # noqa: E501
     made = [each for each in made if not each.startswith(("transformers.", "accelerate.", "peft."))]
     assert "torch.Tensor.data" in made and len(made) <= 25, made
 

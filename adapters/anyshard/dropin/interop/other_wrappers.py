@@ -52,7 +52,7 @@ def _start_ddp(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **k
 def _check_late(wrapper: Any, module: nn.Module) -> None:
     """In `super().__init__(shard(module))`, Python has found the stock constructor before it was patched."""
     advice = "DistributedDataParallel, or shard the model before the line that calls its constructor"
-    _refuse_sharded(module, advice, names_left_alone(module) | set(getattr(wrapper, "parameters_to_ignore", ())))
+    _refuse_sharded(module, advice, ignored_names(module) | set(getattr(wrapper, "parameters_to_ignore", ())))
 
 
 def _start_fsdp1(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
