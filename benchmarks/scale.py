@@ -43,7 +43,7 @@ _FORK = multiprocessing.get_context("fork")
 
 def phases(module: nn.Module, loss_of: Callable[[Any], torch.Tensor], folder: str, **options: Any) -> Any:
     """Yields after the wrap, the first steps, one more step, and a save."""
-    model = anyshard.shard(module, backend="fsdp2", **options)
+    model = anyshard.ShardedModel(module, backend="fsdp2", **options)
     yield "wrap"
     optimizer = model.optimizer(torch.optim.AdamW)
     for name in "first step", "second step", "step":

@@ -82,7 +82,7 @@ def main():
         parser.error(f"the global batch of {BATCH} does not divide among {ranks} ranks")
     module, rows = load(args.model)
 
-    model = anyshard.shard(module, backend=args.backend, device=device)
+    model = anyshard.ShardedModel(module, backend=args.backend, device=device)
     optimizer = torch.optim.AdamW(groups(model), **SETTINGS)
     checkpoint = args.output / "last"
     log = model.load(checkpoint, optimizer=optimizer)["log"] if checkpoint.exists() else []

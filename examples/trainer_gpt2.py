@@ -40,7 +40,7 @@ def main():
     tokens = torch.tensor(tokenizer("\n".join(topics[topic] for topic in sorted(topics)), verbose=False).input_ids)
     rows = [{"input_ids": row, "labels": row} for row in tokens.split(LENGTH)[:-1]]
 
-    model = from_pretrained(args.model, backend=args.backend, parameters="global")  # the only line for anyshard
+    model = from_pretrained(args.model, backend=args.backend)  # the only line for anyshard
     trainer = Trainer(model, arguments, train_dataset=rows[HELD_OUT:], eval_dataset=rows[:HELD_OUT])
     trainer.train()
     trainer.save_model()

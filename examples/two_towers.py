@@ -103,7 +103,7 @@ def main():
     device = anyshard.init()
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
-    model = anyshard.shard(
+    model = anyshard.ShardedModel(
         TwoTowers(args.backbone),
         backend=args.backend,
         roots=["vision_backbone", "vision_head", "text_backbone", "text_head"],

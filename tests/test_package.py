@@ -110,7 +110,7 @@ def test_each_declared_dependency_is_used_and_each_import_is_declared():
         assert imported - sys.stdlib_module_names - {"anyshard"} <= required | packages(extras)
 
 
-def test_the_readmes_example_runs(tmp_path):
+def test_the_readmes_example_runs_with_no_launcher(tmp_path):
     example = (PROJECT / "README.md").read_text(encoding="utf-8").split("```python")[1].split("```")[0]
     python("-c", example, cwd=tmp_path)
     assert (tmp_path / "runs" / "last" / "anyshard.json").is_file()

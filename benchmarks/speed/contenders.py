@@ -119,7 +119,7 @@ def deepspeed_zero3(module: nn.Module, block: type, device: torch.device) -> Set
 
 
 def ours(module: nn.Module, block: type, device: torch.device, is_ordinary: bool = False, **options: Any) -> Setup:
-    model = anyshard.shard(module, **options)
+    model = anyshard.ShardedModel(module, **options)
     if is_ordinary:
         return _with_adamw(model, fused=False)
     return model, model.optimizer(torch.optim.AdamW, lr=RATE), model.clip_grad_norm_

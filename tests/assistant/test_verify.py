@@ -128,10 +128,8 @@ class WithSpare(nn.Linear):
         self.spare = nn.Parameter(torch.ones(5))
 
 
-def test_weight_decay_on_an_unused_parameter_is_found_and_the_advice_works():
-    with pytest.raises(ShardingError, match=r"step 0: the weight of 'spare'.*find_unused_parameters"):
-        verify(WithSpare)
-    assert verify(WithSpare, find_unused_parameters=True)["same"]
+def test_weight_decay_leaves_an_unused_parameter_alone():
+    assert verify(WithSpare)["same"]
 
 
 @pytest.mark.parametrize(

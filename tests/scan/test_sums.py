@@ -70,13 +70,14 @@ GLOBAL = [
     "from anyshard.dropin.transformers import from_pretrained\nfrom_pretrained(name, backend='fsdp2')",
     "from anyshard.dropin.mmcv import MMShardedModel\nMMShardedModel(net)",
     "model_wrapper_cfg = dict(type='MMShardedModel')",
+    "from anyshard import ShardConfig, ShardedModel\nShardedModel(net, ShardConfig.from_fairscale())",
     "from anyshard.dropin.fsdp1 import FullyShardedDataParallel as FSDP\nFSDP(net, parameters='global')",
 ]
 NOT_GLOBAL = [
     "import anyshard\nanyshard.ShardedModel(net, parameters='local')",
     "import anyshard\nanyshard.ShardedModel(net, parameters=args.kind)",
     "import anyshard\nconfig = {'parameters': 'local'}\nanyshard.ShardedModel(net, config)",
-    "from anyshard import ShardConfig, ShardedModel\nShardedModel(net, ShardConfig.from_fairscale())",
+    "from anyshard import ShardConfig, ShardedModel\nShardedModel(net, ShardConfig.from_fairscale(parameters='local'))",
     "import anyshard\nwrap = functools.partial(anyshard.shard, parameters='local')\nwrap(net)",
     "from anyshard.dropin.fairscale import FullyShardedDataParallel\nFullyShardedDataParallel(net)",
     "from anyshard.dropin.fsdp1 import FullyShardedDataParallel\nFullyShardedDataParallel(net)",

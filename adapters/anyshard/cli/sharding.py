@@ -24,7 +24,7 @@ _FLAGS = (
     click.option(
         "--config",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        help="A JSON or YAML file with options of anyshard.shard. Flags override it.",
+        help="A JSON or YAML file with options of ShardedModel. Flags override it.",
     ),
     click.option(
         "--optimizer",

@@ -116,7 +116,7 @@ class Channel:
             raise ShardingError(self.problem)
         if self._is_closed:
             raise ShardingError(
-                "The other ranks have ended. Register exit handlers that use the model after anyshard.shard()."
+                "The other ranks have ended. Register exit handlers that use the model after building it."
             )
 
     def tell_others(self, kind: str, body: Any = None) -> None:

@@ -22,7 +22,7 @@ _BACKEND_MODULE = re.compile(r"fairscale\b|torch\.distributed\.(fsdp|_composable
 #: How many bindings may be tried for the names of a file: this many, and some more for each of its characters.
 _FREE_STEPS, _STEPS_PER_CHARACTER = 100_000, 2
 #: What may give a model local parameters from afar, through a config.
-_LOCAL_CONFIG = re.compile(r"""\bparameters["']?\]?\s*[=:]\s*["']local["']|ShardConfig\.from_(fairscale|fsdp1|args)""")
+_LOCAL_CONFIG = re.compile(r"""\bparameters["']?\]?\s*[=:]\s*["']local["']""")
 _HINTS_OF_A_TRAP = ("clip_grad_norm", "GradScaler", "state_dict", "save_pretrained")
 
 

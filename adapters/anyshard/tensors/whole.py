@@ -239,7 +239,7 @@ def _pointing_into(view: GlobalView, whole: torch.Tensor, result: torch.Tensor) 
 def refuse_reshaping(parameter: str, action: str) -> ShardingError:
     return ShardingError(
         f"{action} would change the shape, dtype or device of {parameter}, which is sharded. Do that before "
-        "anyshard.shard(), or use the param_dtype and device options."
+        "sharding, or use the param_dtype and device options."
     )
 
 

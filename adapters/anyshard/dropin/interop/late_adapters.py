@@ -14,7 +14,7 @@ def _start(stock: Function, wrapper: Any, model: Any, *args: Any, **kwargs: Any)
     if sharded_states_in(model):
         raise ShardingError(
             "This model is sharded already, so each rank would train adapters of its own. Add them before "
-            "anyshard.shard(), or in from_pretrained's `prepare`."
+            "sharding it, or in from_pretrained's `prepare`."
         )
     stock(wrapper, model, *args, **kwargs)
 

@@ -19,7 +19,7 @@ from anyshard.training.optimizers import adopt
 
 
 class ForFabric(ShardsFirst):
-    """Takes the keywords of Fabric's `DDPStrategy` and the options of `anyshard.shard`.
+    """Takes the keywords of Fabric's `DDPStrategy` and the options of `ShardedModel`.
 
     With `sharded_checkpoints=True` a checkpoint is a folder, to which each rank writes its own ranges.
     """

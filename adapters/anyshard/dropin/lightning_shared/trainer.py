@@ -18,7 +18,7 @@ _FOLDER = "anyshard_folder"
 
 
 class ForTrainer(ShardsFirst):
-    """Takes the keywords of Lightning's `DDPStrategy` and the options of `anyshard.shard`.
+    """Takes the keywords of Lightning's `DDPStrategy` and the options of `ShardedModel`.
 
     With `sharded_checkpoints=True` a checkpoint is a folder, to which each rank writes its own ranges. With
     `sync_each_batch=True` gradients stay sharded while they accumulate, at the cost of a reduction for each batch.

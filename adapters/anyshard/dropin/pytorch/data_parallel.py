@@ -90,7 +90,7 @@ class _NoLogger:
 
 
 def _stays_as_it_is(sharded: ShardedState) -> bool:
-    """The result of `anyshard.shard`, or a model whose forward a second trainer has replaced, as for autocast."""
+    """A `ShardedModel`, or a model whose forward a second trainer has replaced, as for autocast."""
     sharding = sharding_of(sharded)
     return sharding is None or bool(sharding.replaced_methods())
 

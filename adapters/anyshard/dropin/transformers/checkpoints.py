@@ -76,7 +76,7 @@ def _model_of(trainer: Any) -> Any:
     if len(states) != 1:
         raise ShardingError(
             f"ShardedCheckpoints needs one sharded model, and the trainer has {len(states)}. Pass it the result of "
-            "anyshard.shard, or start the script with `anyshard run` on several ranks."
+            "ShardedModel, or start the script with `anyshard run` on several ranks."
         )
     return states[0].front
 

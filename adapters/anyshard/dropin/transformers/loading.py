@@ -171,6 +171,6 @@ def _prepared(prepare: Callable[[Any], Any], module: Any, sources: _Sources) -> 
         if found[parameter] is None and parameter.isnan().any():
             raise ShardingError(
                 f"prepare made {key!r} from a stored weight's memory, which has no values yet. Use torch's functions, "
-                "or load the model with its own from_pretrained, and pass the result to anyshard.shard."
+                "or load the model with its own from_pretrained, and pass the result to ShardedModel."
             )
     return module, {parameter: source for parameter, source in found.items() if source is not None}
