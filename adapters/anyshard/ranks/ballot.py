@@ -23,6 +23,8 @@ _BY_GROUP: weakref.WeakKeyDictionary[Any, Ballot] = weakref.WeakKeyDictionary()
 
 
 class Ballot:
+    """CPU ranks vote on the model's group. GPU ranks vote on the hosts' links, or else on the GPU."""
+
     def __init__(self, group: Any, device: torch.device, timeout: datetime.timedelta) -> None:
         # Weak, or this would keep the group alive past destroy_process_group().
         self._group: Any = weakref.proxy(group)
@@ -42,22 +44,27 @@ class Ballot:
         votes = torch.tensor(values, dtype=torch.int64, device=self._device)
         if self._is_on_cpu_ranks:  # the group is the user's too
             return gloo.exchange(votes, self._group, f"vote on {len(values)}").amax(0).tolist()
-        for group in [link.group for link in reversed(self._links)] or [self._group]:  # up the tree
-            group.allreduce([votes], self._options).wait()
-        for link in (link for link in self._links if link.members[0]):  # and down. The top has the result already
+        if not self._links:
+            self._group.allreduce([votes], self._options).wait()
+        for link in reversed(self._links):  # up the tree
             link.group.allreduce([votes], self._options).wait()
+        for link in self._links:  # and down
+            if link.members[0] != 0:  # the top has the result already
+                link.group.allreduce([votes], self._options).wait()
         return votes.tolist()
 
 
 def connect_hosts(roll_call: RollCall) -> list[tree.Link]:
     """New gloo groups of these ranks, or a `ConnectionError` on all of them."""
-    name, links, problem = roll_call.from_first(_CALL, f"anyshard/{uuid.uuid4().hex}"), [], None
+    name = roll_call.from_first(_CALL, f"anyshard/{uuid.uuid4().hex}")
+    links, problem = [], None
     try:
         links = tree.connect(name, roll_call.rank, len(roll_call.ranks))
     except RuntimeError as error:
         problem = str(error)
-    if problem := next(filter(None, roll_call.exchange(_CALL, problem)), None):
-        raise ConnectionError(f"{NO_NETWORK} {problem}")
+    for each in roll_call.exchange(_CALL, problem):
+        if each:
+            raise ConnectionError(f"{NO_NETWORK} {each}")
     return links
 
 
@@ -66,7 +73,8 @@ def ballot_of(group: Any, device: torch.device, roll_call: RollCall, watchdog: W
     if device.type == "cpu" or watchdog.channel is None:
         return Ballot(group, device, groups.timeout_of(group, device))
     if group not in _BY_GROUP:
-        ballot, hosts = Ballot(group, device, groups.timeout_of(group, device)), connect_hosts(roll_call)
+        ballot = Ballot(group, device, groups.timeout_of(group, device))
+        hosts = connect_hosts(roll_call)
         ballot.move_to_host(hosts)
         for link in hosts:
             watchdog.cover(link.group)

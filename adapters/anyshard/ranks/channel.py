@@ -1,4 +1,9 @@
-"""Messages between ranks that need no call on the other side: threads on each rank listen, and relay."""
+"""Messages between ranks that need no call on the other side: threads on each rank listen, and relay.
+
+A message has a *kind*, which picks its handler on the receiving rank. Meetings, the watchdog and remote reads each add
+their own. The channel itself knows three: "bytes" carries a tensor that is relayed, "stop" ends the listeners after a
+good run, and "leaving" ends them after a failure.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +16,7 @@ import pickle
 import queue
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
@@ -83,7 +89,8 @@ class Channel:
         """Returns the function that waits for the bytes."""
         link, neighbour = next_hop(self._links, self.rank, peer)
         if neighbour != peer:
-            self._expected[tag] = data, (arrived := threading.Event())
+            arrived = threading.Event()
+            self._expected[tag] = data, arrived
             return functools.partial(self.wait, arrived, _FOR_EVER.total_seconds())
         work = link.group.recv([data], link.members.index(peer), tag)
 
@@ -102,12 +109,12 @@ class Channel:
     def in_background(self, job: Callable[[], object]) -> None:
         self._jobs.put(job)
 
-    def wait(self, event: threading.Event, seconds: float, is_in_vain: Callable[[], object] = bool) -> bool:
+    def wait(self, event: threading.Event, seconds: float, is_in_vain: Callable[[], object] | None = None) -> bool:
         """Like `event.wait`, but a problem ends it with an error."""
         deadline = time.monotonic() + seconds
         while not event.wait(min(deadline - time.monotonic(), _SECONDS_BETWEEN_CHECKS)):
             self.check()
-            if time.monotonic() >= deadline or is_in_vain():
+            if time.monotonic() >= deadline or (is_in_vain is not None and is_in_vain()):
                 return False
         return True
 
@@ -126,21 +133,22 @@ class Channel:
 
     def _spread(self, links: list[Link], data: bytes | bytearray) -> None:
         for link in links:
-            for neighbour in (each for each in link.members if each != self.rank):
-                self._post(link, neighbour, data)
+            for neighbour in link.members:
+                if neighbour != self.rank:
+                    self._post(link, neighbour, data)
 
     def close(self, farewell: Any) -> None:
         """A thread that wakes while Python shuts down would abort the process. Only a message ends a listener, so
         one goes round the ranks of each link.
         """
         self._pass_on_stop(farewell)
-        self._stop_working(5, 5)
+        self._stop_working(seconds_to_listen=5, seconds_to_work=5)
 
     def abandon(self, problem: str) -> None:
         """After a failure, of which the launcher must hear at once."""
         self._has_sent_stop = True
         self.tell_others("leaving", problem)
-        self._stop_working(1, 0)
+        self._stop_working(seconds_to_listen=1, seconds_to_work=0)
 
     def _stop_working(self, seconds_to_listen: float, seconds_to_work: float) -> None:
         for listener in self._listeners:
@@ -157,8 +165,11 @@ class Channel:
     def _pass_on_stop(self, farewell: Any) -> None:
         with self._sending:
             has_sent, self._has_sent_stop = self._has_sent_stop, True
-        for link in () if has_sent else self._links:
-            self.send(link.members[(link.members.index(self.rank) + 1) % len(link.members)], "stop", farewell)
+        if has_sent:
+            return
+        for link in self._links:
+            next_place = (link.members.index(self.rank) + 1) % len(link.members)
+            self.send(link.members[next_place], "stop", farewell)
 
     def _on_leaving(self, peer: int, problem: str) -> None:
         self.problem = self.problem or problem
@@ -168,7 +179,7 @@ class Channel:
         self._jobs.put(functools.partial(_finish_sends, sends))
 
     @contextlib.contextmanager
-    def _noting_loss(self, peer: int | None) -> Any:
+    def _noting_loss(self, peer: int | None) -> Iterator[None]:
         try:
             yield
         except RuntimeError:
@@ -183,13 +194,16 @@ class Channel:
             while True:
                 work = link.group.recv_anysource([frame], _FRAME_TAG)
                 work.wait(_FOR_EVER)
-                place, rest = work._source_rank(), bytearray(max(int.from_bytes(memory[:8], "little") + 8 - _FRAME, 0))
+                place = work._source_rank()
+                length = int.from_bytes(memory[:8], "little")
+                rest = bytearray(max(8 + length - _FRAME, 0))
                 if rest:
                     link.group.recv([torch.frombuffer(rest, dtype=torch.uint8)], place, _REST_TAG).wait(_FOR_EVER)
-                if self._take(link, link.members[place], memory[8:] + rest) in ("stop", "leaving"):
+                if self._handle(link, link.members[place], memory[8:] + rest) in ("stop", "leaving"):
                     return
 
-    def _take(self, link: Link, neighbour: int, data: bytearray) -> str:
+    def _handle(self, link: Link, neighbour: int, data: bytearray) -> str:
+        """Relays the message, or runs its handler. Returns its kind."""
         kind, body, origin, target = pickle.loads(data)
         if target not in (None, self.rank):
             self._post(*next_hop(self._links, self.rank, target), data)

@@ -20,6 +20,7 @@ from anyshard.ranks.watchdog import MOST_ASKED, Wait, Watchdog
 from anyshard.versions import groups
 from anyshard.versions.store import claim, forget, peek
 
+# How a verdict starts. The ranks' values follow `_PRESENT`, and a message follows the colons.
 _PENDING, _PRESENT, _ABANDONED, _FAILED = "pending", "present", "abandoned:", "failed:"
 _OTHER_TRAILS = _FAILED + "The ranks are out of step."
 
@@ -60,15 +61,18 @@ class RollCall:
         if len(self.ranks) == 1:
             return [value]
         distinct, places = json.loads(self._call_roll(call, None, _Offer(json.dumps(value), len(self.ranks)), ""))
-        values = list(map(json.loads, distinct))
-        return [values[place] for place in places or [0] * len(self.ranks)]
+        values = [json.loads(text) for text in distinct]
+        if len(values) == 1:
+            return values * len(self.ranks)
+        return [values[place] for place in places]
 
     def from_first(self, call: str, value: Any) -> Any:
         """The first rank's JSON value."""
         if len(self.ranks) == 1:
             return value
         offer = _Offer(json.dumps(value if self.rank == 0 else None), 1)
-        return json.loads(json.loads(self._call_roll(call, None, offer, ""))[0][0])
+        distinct, _ = json.loads(self._call_roll(call, None, offer, ""))
+        return json.loads(distinct[0])
 
     def first_does(self, call: str, work: Callable[[], object]) -> None:
         """The first rank works, and waits for no one. Another that makes the call in the same step waits for it."""
@@ -169,7 +173,8 @@ class RollCall:
             return _PRESENT
         texts = [self._store.get(f"{self._prefix}/value/{rank}").decode() for rank in range(offer.ranks)]
         distinct = {text: place for place, text in enumerate(dict.fromkeys(texts))}
-        return _PRESENT + json.dumps([list(distinct), [distinct[text] for text in texts] * (len(distinct) > 1)])
+        places = [distinct[text] for text in texts] if len(distinct) > 1 else []
+        return _PRESENT + json.dumps([list(distinct), places])
 
     def _problem(self) -> str | None:
         """Another thread's calls go on after the script's end."""
@@ -203,7 +208,9 @@ class RollCall:
         ]
         waited = "" if wait.obstacle else f" within {self.timeout:g} seconds"
         places = self.watchdog.whereabouts(missing[:MOST_ASKED]) if self.watchdog else ""
-        advice = advice or f"Move it out of any `if rank == 0`{', or raise the timeout option' * bool(waited)}."
+        if not advice:
+            if_late = ", or raise the timeout option" if waited else ""
+            advice = f"Move it out of any `if rank == 0`{if_late}."
         return (
             f"{wait.call} must be called on every rank, but {name_ranks(missing)} did not call it{waited}."
             f"{wait.obstacle}{places} {advice}"
@@ -214,7 +221,7 @@ class RollCall:
         try:
             yield
         except RuntimeError as error:
-            cause = self.watchdog and self.watchdog.explanation()
+            cause = None if self.watchdog is None else self.watchdog.explanation()
             lost = ShardingError(cause or "Lost contact with the other ranks. One of them has exited: see its output.")
             raise lost from error
 

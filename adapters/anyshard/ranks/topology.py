@@ -125,8 +125,9 @@ class Team:
         """Raises a clearer error if a collective has failed because of another rank."""
         if groups.means_lost_peer(error) and not isinstance(error, ShardingError):
             watchdog = watchdog_of(self.group)
+            cause = None if watchdog is None else watchdog.explanation()
             raise ShardingError(
-                (watchdog and watchdog.explanation())
+                cause
                 or f"Another rank did not {action} with this one: see that rank's output. The transport said: {error}"
             ) from error
 

@@ -15,8 +15,11 @@ _REPAIR = (
     "last save. If ranks run different units, pass find_unused_parameters=True."
 )
 
-#: An action, and how many collectives the process group had started before it. None if it is no collective itself.
-Event = tuple[str, "float | None"]
+
+class Event(NamedTuple):
+    action: str
+    #: How many collectives the process group had started before it. None if it is no collective itself.
+    started: float | None
 
 
 class Progress(NamedTuple):
@@ -48,14 +51,16 @@ class Trails:
 
     def conflict(self, me: Progress, other: Progress) -> str | None:
         """Why the ranks can never be in step again."""
-        while self.mine and self.theirs and self.mine[0][0] == self.theirs[0][0]:
+        while self.mine and self.theirs and self.mine[0].action == self.theirs[0].action:
             self.mine.popleft()
             self.theirs.popleft()
             self._common += 1
         if self.mine and self.theirs:
-            return self._out_of_step(me, f"went on to {self.mine[0][0]}", other, f"went on to {self.theirs[0][0]}")
-        if self.mine and self.mine[0][0].startswith(FAILS) and other.is_communicating and other.idle >= STALL:
-            return self._out_of_step(me, f"went on to {self.mine[0][0]}", other, "did not")
+            return self._out_of_step(
+                me, f"went on to {self.mine[0].action}", other, f"went on to {self.theirs[0].action}"
+            )
+        if self.mine and self.mine[0].action.startswith(FAILS) and other.is_communicating and other.idle >= STALL:
+            return self._out_of_step(me, f"went on to {self.mine[0].action}", other, "did not")
         action, started = _first_collective(self.mine)
         if started is not None and other.refusal is not None:
             return f"Rank {me.rank} waits to {action}, and rank {other.rank} has failed with: {other.refusal}"
@@ -65,7 +70,7 @@ class Trails:
 
     @property
     def is_ahead(self) -> bool:
-        return _first_collective(self.mine)[1] is not None
+        return _first_collective(self.mine).started is not None
 
     def obstacle(self, me: Progress, other: Progress) -> str:
         """Why the other rank will not come to the call in which this one waits, or nothing."""
@@ -94,4 +99,4 @@ def out_of_step(cause: str) -> str:
 
 
 def _first_collective(events: collections.deque[Event]) -> Event:
-    return next((event for event in events if event[1] is not None), ("", None))
+    return next((event for event in events if event.started is not None), Event("", None))

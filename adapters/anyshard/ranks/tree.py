@@ -25,7 +25,8 @@ def parent_of(rank: int) -> int:
 def connect(name: str, rank: int, size: int) -> list[Link]:
     """This rank's links, the one to its parent first."""
     links = []
-    for parent in (parent_of(rank), rank) if rank else (0,):
+    parents = [0] if rank == 0 else [parent_of(rank), rank]
+    for parent in parents:
         members = (parent, *range(parent * CHILDREN + 1, min((parent + 1) * CHILDREN + 1, size)))
         if len(members) > 1:
             group = groups.on_host(f"{name}/{parent}", members.index(rank), len(members), _TIME_TO_CONNECT)

@@ -17,7 +17,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from anyshard.errors import ShardingError, name_ranks, users_line
 from anyshard.ranks import ending
@@ -44,6 +44,21 @@ class Wait:
     obstacle: str = ""
 
 
+class _Position(NamedTuple):
+    """While it stays the same, the rank has done nothing that the others could notice."""
+
+    events: int
+    collectives: float
+
+
+class _Refusal(NamedTuple):
+    """The error of a call that this rank made and the others did not."""
+
+    position: _Position
+    time: float
+    message: str
+
+
 class _Blocks:
     """Counts the `with` blocks that are running."""
 
@@ -57,7 +72,14 @@ class _Blocks:
 
 
 class Watchdog:
-    """One for all models on a process group. With no channel, trails are compared only where all ranks meet."""
+    """One for all models on a process group. With no channel, trails are compared only where all ranks meet.
+
+    It has three jobs:
+
+    - The caller's thread records the trail and the call in which it waits, and asks for any `problem`.
+    - Its own thread compares trails, declares a conflict, and then ends the waits.
+    - At the end of the script it closes the channel, or tells the others that this rank has failed.
+    """
 
     def __init__(self, group: Any, channel: Channel | None) -> None:
         self.channel = channel
@@ -73,7 +95,7 @@ class Watchdog:
         self._count, self._last, self._mishap = 0, "", (-1, "")
         self._conflict: str | None = None
         self._wait: Wait | None = None
-        self._refusal: tuple[Any, float, str] | None = None
+        self._refusal: _Refusal | None = None
         #: A rank whose script has ended, and the length of its trail.
         self._ended: tuple[int, int] | None = None
         self._new: collections.deque[Event] = collections.deque()
@@ -107,7 +129,7 @@ class Watchdog:
         self.digest, self._last = zlib.crc32(action.encode(), self.digest), action
         self._count += 1
         if self.channel is not None and self._ended is None:
-            self._new.append((action, self._started(math.inf) if is_collective else None))
+            self._new.append(Event(action, self._started(math.inf) if is_collective else None))
 
     def record_once(self, action: str) -> None:
         if action != self._last:
@@ -154,7 +176,9 @@ class Watchdog:
 
     def explanation(self) -> str | None:
         """A wait has broken off. The reason may still be on its way."""
-        deadline = time.monotonic() + _ANSWER * (self.channel is not None)
+        if self.channel is None:
+            return self.problem()
+        deadline = time.monotonic() + _ANSWER
         while (problem := self.problem()) is None and time.monotonic() < deadline:
             time.sleep(0.02)
         return problem
@@ -177,13 +201,16 @@ class Watchdog:
 
     def note_refusal(self, message: str | None) -> None:
         """If this rank now stays behind, the others must hear why."""
-        if message is None or self._refusal is None or self._refusal[0] != self._position():
-            self._refusal = None if message is None else (self._position(), time.monotonic(), message)
+        if message is None:
+            self._refusal = None
+        elif self._refusal is None or self._refusal.position != self._position():
+            self._refusal = _Refusal(self._position(), time.monotonic(), message)
 
     def whereabouts(self, ranks: Iterable[int]) -> str:
         """A sentence on where those ranks of the world are, or nothing. It starts with a space."""
         channel, places = self.channel, collections.defaultdict(list)
-        if not (wanted := set(ranks)) or channel is None or self._ended is not None or self._has_left.is_set():
+        wanted = set(ranks)
+        if not wanted or channel is None or self._ended is not None or self._has_left.is_set():
             return ""
         peers = [peer for peer, rank in enumerate(channel.ranks) if rank in wanted]
         self._places.clear()
@@ -212,12 +239,15 @@ class Watchdog:
     def _on_where(self, peer: int, _: None) -> None:
         frame, wait = sys._current_frames().get(self._caller), self._wait
         place = "at its end" if frame is None else "at {}:{}".format(*users_line(frame))
-        doing = f", in {wait.call}" if wait else f", waiting to {self._last}" if self.communicating.depth else ""
+        if wait is not None:
+            place += f", in {wait.call}"
+        elif self.communicating.depth:
+            place += f", waiting to {self._last}"
         if self.channel is not None:
-            self.channel.send(peer, "here", place + doing)
+            self.channel.send(peer, "here", place)
 
-    def _position(self) -> tuple[int, float]:
-        return self._count, self._started(0)
+    def _position(self) -> _Position:
+        return _Position(self._count, self._started(0))
 
     def _watch(self, channel: Channel) -> None:
         comparison, other = Trails(), Progress(channel.ranks[channel.rank - 1])
@@ -226,17 +256,17 @@ class Watchdog:
             position, wait, refusal, now = self._position(), self._wait, self._refusal, time.monotonic()
             if state != (position, wait):
                 state, since = (position, wait), now
-            is_stranded = refusal is not None and refusal[0] == position and now - refusal[1] >= STALL
+            is_stranded = refusal is not None and refusal.position == position and now - refusal.time >= STALL
             me = Progress(
-                channel.ranks[channel.rank],
-                position[1],
-                now - since,
-                None if wait is None else wait.call,
-                self.communicating.depth > 0,
-                self._mishap,
-                refusal[2] if refusal and is_stranded else None,
-                wait is not None and wait.is_meeting,
-                wait is not None and wait.needs_all,
+                rank=channel.ranks[channel.rank],
+                started=position.collectives,
+                idle=now - since,
+                call=None if wait is None else wait.call,
+                is_communicating=self.communicating.depth > 0,
+                mishap=self._mishap,
+                refusal=refusal.message if refusal and is_stranded else None,
+                is_in_meeting=wait is not None and wait.is_meeting,
+                needs_all=wait is not None and wait.needs_all,
             )
             events = [self._new.popleft() for _ in range(len(self._new))]
             channel.send((channel.rank + 1) % channel.size, "trail", (events, me))
@@ -284,8 +314,8 @@ class Watchdog:
         me = channel.ranks[channel.rank]
         if not has_failed:
             channel.close((me, self._count))
-        elif self._refusal is not None and self._refusal[0] == self._position():
-            channel.abandon(f"Rank {me} has failed with: {self._refusal[2]}")
+        elif self._refusal is not None and self._refusal.position == self._position():
+            channel.abandon(f"Rank {me} has failed with: {self._refusal.message}")
         else:
             channel.abandon(channel.problem or f"Rank {me} has died. See that rank's output.")
         self.channel = None
