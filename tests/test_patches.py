@@ -66,6 +66,7 @@ def test_the_first_table_is_true(tmp_path):
 def patched_by_a_default_model(backend):
     for name in "fsdp", "checkpoint", "checkpoint.state_dict":
         importlib.import_module(f"torch.distributed.{name}")
+    patching.MADE.discard("torch.nn.modules.module.Module.register_parameter")  # from an earlier test's `plan`
     train_both(*pair(backend=backend), steps=[0])
     return sorted(patching.MADE)
 
@@ -75,7 +76,7 @@ def patched_by_a_default_model(backend):
 def test_a_default_model_patches_at_most_25_names(name):
     made = run_on_ranks(2, patched_by_a_default_model, name)[0]
     made = [each for each in made if not each.startswith(("transformers.", "accelerate.", "peft."))]
-    assert "torch.Tensor.data" in made and len(made) <= 25, made
+    assert "torch.Tensor.data" in made and len(made) <= 25, " ".join(made)
 
 
 def changes_to_other_packages(source):

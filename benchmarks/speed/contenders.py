@@ -89,7 +89,7 @@ def _let_fairscale_run_on_cpu() -> None:
 
     from anyshard.versions import cpu
 
-    contextlib.ExitStack().enter_context(cpu.for_fairscale(offload=False))
+    contextlib.ExitStack().enter_context(cpu.for_stock_fairscale())
     fully_sharded_data_parallel.dist = reduce_scatter_bucketer.dist = dist
     torch.Tensor.cuda = lambda tensor: tensor
 

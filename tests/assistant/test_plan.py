@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from anyshard import ShardedModel
+from anyshard.tensors.tensor import storage_behind
+from anyshard.versions.subclasses import read_grad
 from assistant.commands import anyshard_command
 from parity import TORCH, count_calls, gathered_bytes
 from ranks import device, run_on_ranks
@@ -70,6 +72,7 @@ def plan(factory, *arguments):
 
 def storage_bytes(tensors):
     """What is really allocated, with the padding between the pieces."""
+    tensors = [storage_behind(tensor).part if storage_behind(tensor) else tensor for tensor in tensors]
     storages = [(getattr(tensor, "untyped_storage", None) or tensor.storage)() for tensor in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
@@ -79,7 +82,8 @@ def measure(options):
 
     def sample(*_):
         gathered.append(gathered_bytes(model))
-        unreduced.append(sum(w.grad.numel() * w.grad.element_size() for w in wholes.values() if w.grad is not None))
+        gradients = [read_grad(whole) for whole in wholes.values()]  # `.grad` would lead to the reduced one
+        unreduced.append(sum(each.numel() * each.element_size() for each in gradients if each is not None))
 
     def watch(layer, forward, x):
         wholes.update({(layer, name): weight for name, weight in layer.named_parameters()})
@@ -146,10 +150,10 @@ def test_it_shows_ties_frozen_and_replicated_parts_and_what_backends_refuse():
 
 
 def test_memory_finds_the_fewest_ranks():
-    found = plan("deep", "--memory", "300 KiB", "--json")
+    found = plan("deep", "--units", "Layer", "--memory", "300 KiB", "--json")
     fewest = found.report["memory"]["fewest_ranks"]
     assert found.status == 0 and found.report["world_size"] == fewest > 2
-    fewer = plan("deep", "--memory", "300kib", "--world-size", fewest - 1, "--json")
+    fewer = plan("deep", "--units", "Layer", "--memory", "300kib", "--world-size", fewest - 1, "--json")
     assert fewer.status == 1
     assert found.report["bytes_per_rank"]["total"] <= 300 * 1024 < fewer.report["bytes_per_rank"]["total"]
     none = plan("Stack", "--memory", "1KB")
@@ -163,11 +167,11 @@ def test_optimizer_state_is_that_of_the_named_one(optimizer, copies):
 
 
 @pytest.mark.skipif(TORCH < (2, 5), reason="torch has Adafactor from 2.5 on")
-def test_an_optimizer_that_needs_whole_tensors_is_refused():
-    result = plan("odd", "--world-size", 2, "--optimizer", "Adafactor")
+def test_an_optimizer_that_needs_whole_tensors_is_refused_for_pieces():
+    result = plan("odd", "--world-size", 2, "--optimizer", "Adafactor", "--parameters", "local")
     assert result.status == 2
     assert "Adafactor needs whole tensors" in result.err
-    assert plan("odd", "--world-size", 2, "--optimizer", "Adafactor", "--parameters", "global").status == 0
+    assert plan("odd", "--world-size", 2, "--optimizer", "Adafactor").status == 0
 
 
 def test_offloaded_bytes_are_not_in_the_total(tmp_path):

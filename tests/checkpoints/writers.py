@@ -119,7 +119,7 @@ def mesh_of(hybrid):
 def fairscale_shards(seed, folder, flatten=True, metadata="shard_metadata", off_gpu=False, hybrid=False):
     group = pair_of_neighbours() if hybrid else None
     options = {"process_group": group, "process_group_reduce_scatter": group} if hybrid else {}
-    with on_cpu(cpu.for_fairscale, False):
+    with on_cpu(cpu.for_stock_fairscale):
         model = wrapped(build(seed).to(device()), lambda unit: fairscale(unit, flatten_parameters=flatten, **options))
         optimizer = train(model, None if flatten else shuffled_groups(seed))
         weights = model.local_state_dict()
@@ -138,7 +138,7 @@ def copying_to_cpu():
 
 
 def fairscale_consolidated(seed, folder, metadata=False):
-    with on_cpu(cpu.for_fairscale, False), on_cpu(copying_to_cpu):
+    with on_cpu(cpu.for_stock_fairscale), on_cpu(copying_to_cpu):
         model = wrapped(build(seed).to(device()), fairscale)
         optimizer = train(model)
         saved = {"model": model.state_dict(), "last_optimizer_state": model.gather_full_optim_state_dict(optimizer)}

@@ -31,7 +31,7 @@ if importlib.util.find_spec("transformers.conversion_mapping"):
 
 
 def real_fairscale():
-    return cpu.for_fairscale(False) if device().type == "cpu" else contextlib.nullcontext()
+    return cpu.for_stock_fairscale() if device().type == "cpu" else contextlib.nullcontext()
 
 
 def about(fixture):

@@ -64,7 +64,7 @@ MODELS = {
 def train(folder):
     sys.path.insert(0, str(folder))
     sys.dont_write_bytecode = True
-    with cpu.for_fairscale(False) if device().type == "cpu" else contextlib.nullcontext():
+    with cpu.for_stock_fairscale() if device().type == "cpu" else contextlib.nullcontext():
         names = runpy.run_path(str(folder / "train.py"))
     wraps = [each for each in names["model"].modules() if hasattr(type(each), "summon_full_params")]
     are_drop_ins = [isinstance(each, drop_in.FullyShardedDataParallel) for each in wraps]

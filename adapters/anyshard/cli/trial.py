@@ -39,7 +39,7 @@ def _step(backend: str, device: torch.device) -> Iterator[str]:
                 assert parameter.grad is not None
                 parameter.sub_(parameter.grad)
     weights = model.state_dict()
-    errors = [(weights[name] - expected.cpu()).flatten() for name, expected in plain.state_dict().items()]
+    errors = [(weights[name] - expected).flatten() for name, expected in plain.state_dict().items()]
     difference = float(torch.cat(errors).abs().max())
     if not difference < 1e-5:
         yield f"after one step the weights are {difference:.1e} off the plain model's"

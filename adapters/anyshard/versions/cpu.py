@@ -86,6 +86,13 @@ def for_fairscale(offload: bool) -> Swaps:
     return Swaps(swaps + _tensor_methods(record_stream=True, pin_memory=offload))
 
 
+def for_stock_fairscale() -> Swaps:
+    """To compare with fairscale itself, whose own reducer needs the stand-ins too."""
+    packages = ("fairscale.nn.data_parallel.fully_sharded_data_parallel", "fairscale.internal.reduce_scatter_bucketer")
+    swaps = rebind(packages, torch=_TORCH, dist=_DIST, enable_nccl_base_collectives=False)
+    return Swaps(swaps + _tensor_methods(record_stream=True, pin_memory=False))
+
+
 @functools.cache
 def for_fsdp1(offload: bool) -> Swaps:
     if _HAS_CPU_STREAMS:
