@@ -159,6 +159,7 @@ def calling_the_process_group_itself(job):
     summed, sent, received = weight.data * (rank() + 1), weight.data * rank(), torch.zeros_like(weight)
     group.allreduce([summed]).wait()
     group.allreduce([weight.data]).get_future().wait()[0].div_(2 * world())
+    group.allreduce([summed], dist.ReduceOp.MAX).wait()
     gathered = [torch.zeros_like(weight) for _ in range(world())]
     group.allgather([gathered], [sent]).wait()
     shared = [weight.data * rank(), weight.data + rank(), weight.data - rank()]

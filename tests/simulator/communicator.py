@@ -42,6 +42,7 @@ class Call:
 
 @contextlib.contextmanager
 def calling(op, is_async):
+    outer = getattr(_thread, "call", None)  # a tensor subclass may make calls of its own within one
     call = _thread.call = Call(op, is_async)
     try:
         yield call
@@ -50,7 +51,7 @@ def calling(op, is_async):
             call.end.wait()
         raise
     finally:
-        _thread.call = None
+        _thread.call = outer
 
 
 def on_host(tensor):

@@ -64,6 +64,13 @@ def _is_on_host(value):
     return any(map(_is_on_host, value)) if isinstance(value, list) else getattr(value, "is_cpu", False)
 
 
+def _has_dispatch(value):
+    """Such a tensor sees the operator's work, which cannot wait for a stream. So its calls count as blocking."""
+    if isinstance(value, (list, tuple)):
+        return any(map(_has_dispatch, value))
+    return isinstance(value, torch.Tensor) and torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
+
+
 def _noting_options(method):
     """The operators cannot open a boxed ReduceOp or return a Python object, so both pass around them."""
 
@@ -74,7 +81,8 @@ def _noting_options(method):
             raise RuntimeError("Tensors must be CUDA and dense")  # torch 2.0 leaves this check to NCCL
         ops = (getattr(value, "reduceOp", value) for value in arguments if not isinstance(value, torch.Tensor))
         op = next((op for op in ops if isinstance(op, (dist.ReduceOp, dist.ReduceOp.RedOpType))), dist.ReduceOp.SUM)
-        with communicator.calling(getattr(op, "op", op).name, getattr(arguments[-1], "asyncOp", True)) as call:
+        is_async = getattr(arguments[-1], "asyncOp", True) and not _has_dispatch(arguments)
+        with communicator.calling(getattr(op, "op", op).name, is_async) as call:
             finished = method(*args, **kwargs)
         return finished if call.end is None else Work(call, finished)
 
