@@ -124,7 +124,11 @@ class Generating(nn.Sequential):
 def test_generating_waits_for_nothing_though_lengths_differ(sharding_backend):
     def job():
         model = ShardedModel(
-            Generating(Unit(), Unit()), backend=sharding_backend, units=[Unit], limit_all_gathers=False
+            Generating(Unit(), Unit()),
+            backend=sharding_backend,
+            units=[Unit],
+            limit_all_gathers=False,
+            methods=["generate"],
         )
         with simulator.recording() as record:
             model.generate(torch.ones(2, WIDTH, device=device()), 1 + 2 * dist.get_rank())

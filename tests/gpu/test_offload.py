@@ -75,7 +75,8 @@ def test_gradients_add_up_on_the_host_with_few_waits(sharding_backend, options):
 @pytest.mark.parametrize("offload", [False, True])
 @on_ranks(2)
 def test_a_hook_may_read_gradients_that_were_reduced_a_moment_ago(sharding_backend, offload):
-    model, seen = ShardedModel(Stack(), backend=sharding_backend, units=[Block], offload=offload), []
+    model = ShardedModel(Stack(), backend=sharding_backend, units=[Block], offload=offload, parameters="local")
+    seen = []
     last = list(model.module[2].parameters())
     model.module[0].up.register_full_backward_hook(lambda *_: seen.extend(piece.grad.clone() for piece in last))
     model(ones()).sum().backward()

@@ -31,7 +31,7 @@ from anyshard.versions.autograd import (
     may_be_in_custom_function,
     outside_autograd,
 )
-from anyshard.versions.one_thread import AwaitedBackward, is_accumulating
+from anyshard.versions.one_thread import AwaitedBackward, is_accumulating, is_creating_graph
 from anyshard.versions.subclasses import as_plain_tensors, write_grad
 
 # Uses handles on behalf of the graph that `create_graph=True` builds, which has none of our hooks.
@@ -117,7 +117,7 @@ class Backward:
         self.recover()
         self._is_full = backward_fills_every_leaf()
         if self._is_full:
-            if torch.is_grad_enabled():
+            if is_creating_graph():
                 raise ShardingError(_NO_GRAPH)
             self._take_back_own()
         found = participants.for_backward(self._sharded, "backward()", is_optional=not self._is_full)
@@ -221,7 +221,7 @@ class Backward:
             handle.catch_up(handle.params[block])
             for param in handle.params[block]:
                 param.sync_requires_grad()
-            if torch.is_grad_enabled():
+            if is_creating_graph():
                 self._pinned.add(handle)
                 handle.users.add(_SECOND_ORDER)
                 self._pins_are_spent = False
@@ -270,7 +270,7 @@ class Backward:
         self._active.clear()
         finisher, self._finisher = self._finisher and self._finisher(), None
         if self._is_full:
-            self._pins_are_spent = not torch.is_grad_enabled()
+            self._pins_are_spent = not is_creating_graph()
         try:
             self._flush(finisher or self, self.syncs)
         except BaseException:
@@ -304,7 +304,7 @@ class Backward:
 
     def _on_unsharded_gradient(self, gradient: torch.Tensor) -> None:
         self.start()
-        if torch.is_grad_enabled() and is_accumulating():
+        if is_creating_graph() and is_accumulating():
             raise ShardingError(_NO_GRAPH)
 
     def _on_global_gradient(self, param: ShardedParam, gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -48,12 +48,14 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
     #: Of the innermost pass that is running.
     is_accumulating: ClassVar[bool] = True
     keeps_graph: ClassVar[bool] = True
+    creates_graph: ClassVar[bool] = False
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         cls, accumulates = type(self), kwargs.get("accumulate_grad", False)
-        outer = cls.is_accumulating, cls.keeps_graph
+        outer = cls.is_accumulating, cls.keeps_graph, cls.creates_graph
         cls.is_accumulating = accumulates
         cls.keeps_graph = args[2] if len(args) > 2 else kwargs.get("keep_graph", True)
+        cls.creates_graph = args[3] if len(args) > 3 else kwargs.get("create_graph", False)
         compiler = _switch_compiler(None)  # a compiled step would trace the runtime's hooks
         try:
             if cls.translate is None or len(args) < 5 or not args[4]:
@@ -65,7 +67,7 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
 
             return cls.translate(run, args[4], allows_unused, accumulates)
         finally:
-            cls.is_accumulating, cls.keeps_graph = outer
+            cls.is_accumulating, cls.keeps_graph, cls.creates_graph = outer
             _switch_compiler(compiler)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,6 +92,11 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
 def is_accumulating() -> bool:
     """Whether the running pass writes `.grad`. `torch.autograd.grad` does not."""
     return _OneThreadEngine.is_accumulating
+
+
+def is_creating_graph() -> bool:
+    """Whether the running pass has `create_graph=True`. Grad mode cannot tell: a hook may switch it on."""
+    return _OneThreadEngine.creates_graph
 
 
 def take_over_engine(translate: Translation) -> None:
