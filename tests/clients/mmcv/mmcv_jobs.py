@@ -168,6 +168,16 @@ def read(path):
     return torch.load(path, map_location="cpu", weights_only=False)
 
 
+def numbered(optimizer):
+    """A folder has names where a file has positions."""
+    groups = optimizer["param_groups"]
+    numbers = {name: number for number, name in enumerate(name for group in groups for name in group["params"])}
+    return {
+        "state": {numbers[name]: state for name, state in optimizer["state"].items()},
+        "param_groups": [{**group, "params": [numbers[name] for name in group["params"]]} for group in groups],
+    }
+
+
 def assert_same_checkpoints(actual, expected, tolerance=1e-5):
     actual, expected = (each if isinstance(each, dict) else read(each) for each in (actual, expected))
     assert list(actual["state_dict"]) == list(expected["state_dict"])
@@ -175,6 +185,7 @@ def assert_same_checkpoints(actual, expected, tolerance=1e-5):
     assert (actual["meta"]["epoch"], actual["meta"]["iter"]) == (expected["meta"]["epoch"], expected["meta"]["iter"])
     optimizers = [each["optimizer"] for each in (actual, expected)]
     for ours, theirs in zip(*([each] if "state" in each else each.values() for each in optimizers)):
+        ours = numbered(ours)
         assert ours["param_groups"] == theirs["param_groups"]
         assert theirs["state"]
         assert_close(ours["state"], theirs["state"], tolerance)
