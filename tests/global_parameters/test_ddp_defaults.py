@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from anyshard import ShardedModel, ShardingError
-from anyshard.ranks.meetings import PATIENCE
+from anyshard.dropin.fsdp1 import FullyShardedDataParallel
+from anyshard.ranks import meetings
+from anyshard.state import find_param
 from parity import WIDTH, Block, seeded, sgd, vector_loss, vectors
 from ranks import device, on_ranks, rank
 from under_ddp import assert_same, plain
@@ -79,16 +81,51 @@ def test_buffers_follow_rank_0_when_ddps_would(backend, broadcasts):
     assert_as_under_ddp(two_forwards_before_one_backward, make, backend, broadcast_buffers=broadcasts)
 
 
+def accumulate_after_a_delay(model, be_late):
+    be_late()
+    with model.no_sync():
+        vector_loss(model, 5, rank()).backward()
+    vector_loss(model, 6, rank()).backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def edit_after_a_delay(model, be_late):
+    be_late()
+    model.module[0].centre.fill_(1 + rank())
+    with torch.no_grad():
+        return [model(vectors(step, rank())) for step in range(2)]
+
+
+def many_forwards_after_a_delay(model, be_late):
+    be_late()
+    return [model.module[0].centre.clone() for step in range(7) if model(vectors(step, rank())) is not None]
+
+
 @pytest.mark.parametrize("late", [0, 1])
-@on_ranks(2)
-def test_a_late_rank_gets_the_same_buffers(late):
+@on_ranks(3)
+def test_a_late_rank_changes_no_buffer(late):
+    meetings.PATIENCE = 0.05
+
     def script(model):
-        train(model, range(2))
-        if isinstance(model, ShardedModel) and rank() == late:
-            time.sleep(2.5 * PATIENCE)
-        train(model, range(2, 4))
+        seen, delay = [], 0.5 * (isinstance(model, ShardedModel) and rank() == late)
+        for habit in accumulate_after_a_delay, edit_after_a_delay, many_forwards_after_a_delay:
+            train(model, range(2))
+            seen.append(plain(habit(model, lambda: time.sleep(delay))))
+        return seen
 
     assert_as_under_ddp(script, centred, "auto")
+
+
+@on_ranks(2)
+def test_another_rank_may_evaluate_alone_while_the_first_is_in_a_barrier():
+    meetings.PATIENCE = 0.05
+    model = ShardedModel(seeded(centred), timeout=20)
+    train(model)
+    if rank() == 1:
+        with torch.no_grad():
+            assert model.eval()(vectors()).isfinite().all()
+    dist.barrier()
+    train(model.train())
 
 
 @on_ranks(2)
@@ -125,6 +162,24 @@ def with_own_experts():
 @on_ranks(2)
 def test_what_ddp_is_told_to_ignore_stays_each_ranks_own(backend):
     assert_as_under_ddp(train, with_own_experts, backend)
+
+
+@on_ranks(2)
+def test_ignored_parameters_train_and_are_averaged_over_time(kind):
+    model, average = (ShardedModel(seeded(with_own_experts), parameters=kind) for _ in range(2))
+    optimizer, start = model.optimizer(torch.optim.SGD, lr=0.1), model.module[1].weight.detach().clone()
+    assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, model.parameters()))
+    vector_loss(model, 0, rank()).backward()
+    optimizer.step()
+    average.update_ema(model, 0.5)
+    assert not torch.equal(model.module[1].weight, start)
+    torch.testing.assert_close(average.module[1].weight, (start + model.module[1].weight) / 2)
+
+
+@on_ranks(2)
+def test_the_drop_ins_for_fsdp_do_not_read_the_list():
+    model = FullyShardedDataParallel(seeded(with_own_experts))
+    assert all(map(find_param, model.parameters()))
 
 
 @on_ranks(2)

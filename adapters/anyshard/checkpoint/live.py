@@ -12,7 +12,7 @@ from anyshard.checkpoint.optimizer_state import by_name, groups_in
 from anyshard.checkpoint.optimizer_values import exported
 from anyshard.errors import ShardingError
 from anyshard.plan.ignored import is_ignored
-from anyshard.state import Form, ShardedParam, ShardedState
+from anyshard.state import Form, ShardedParam, ShardedState, parameters_by_name
 
 
 def _prefixed(sharded: ShardedState) -> list[tuple[str, nn.Module]]:
@@ -31,12 +31,7 @@ def buffers_of(sharded: ShardedState) -> dict[str, torch.Tensor]:
 
 def ignored_of(sharded: ShardedState) -> dict[str, torch.Tensor]:
     """The parameters that each rank holds for itself, under every name that they have."""
-    return {
-        prefix + name: parameter
-        for prefix, module in _prefixed(sharded)
-        for name, parameter in dict.items(module._parameters)
-        if parameter is not None and is_ignored(parameter)
-    }
+    return {name: parameter for name, parameter in parameters_by_name(sharded.root).items() if is_ignored(parameter)}
 
 
 def stateful_modules(sharded: ShardedState) -> dict[str, nn.Module]:

@@ -9,6 +9,8 @@ from torch import nn
 
 DDP_IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
 _IGNORED = "_anyshard_ignored"
+#: A drop-in sets this attribute on a root if its original does not read DDP's list.
+IGNORES_DDP_LIST = "_anyshard_ignores_ddp_list"
 
 
 def ignore(parameters: Iterable[torch.Tensor], is_on: bool = True) -> None:
@@ -25,9 +27,14 @@ def ignored_names(root: nn.Module) -> set[str]:
     return set(getattr(root, DDP_IGNORE_LIST, ()))
 
 
+def own_names(root: nn.Module) -> set[str]:
+    """Those that stay each rank's own when `root` is sharded."""
+    return set() if IGNORES_DDP_LIST in vars(root) else ignored_names(root)
+
+
 def listed_parameters(root: nn.Module) -> set[nn.Parameter]:
     """Those in DDP's list. As under DDP, a tied one is averaged unless all of its names are there."""
-    names = ignored_names(root)
+    names = own_names(root)
     if not names:
         return set()
     listed, unlisted = set[nn.Parameter](), set[nn.Parameter]()
@@ -43,5 +50,5 @@ def managed_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def managed_buffers(root: nn.Module) -> dict[str, torch.Tensor]:
-    names = ignored_names(root)
+    names = own_names(root)
     return {name: buffer for name, buffer in root.named_buffers() if name not in names}

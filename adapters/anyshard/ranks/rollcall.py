@@ -46,6 +46,11 @@ class RollCall:
         self.watchdog: Watchdog | None = None
         self._is_main = channel == "main"
 
+    @property
+    def rounds(self) -> int:
+        """How many this rank has begun."""
+        return _ROUNDS[self._prefix]
+
     def on_channel(self, channel: str) -> RollCall:
         """A roll call with rounds of its own, for use in another thread."""
         other = RollCall(self.ranks, self.rank, self.timeout, channel)

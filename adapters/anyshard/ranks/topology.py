@@ -101,8 +101,9 @@ class Team:
             return
         sent = tensor.detach().to(device).contiguous()
         LOG.debug("broadcast from rank %d: %d elements", self.ranks[source], sent.numel())
+        flat = sent.as_strided((sent.numel(),), (1,))  # one element is contiguous with any stride
         with self.explaining("exchange a tensor"):
-            dist.broadcast(sent.view(-1).view(torch.uint8), self.ranks[source], group=self.group)
+            dist.broadcast(flat.view(torch.uint8), self.ranks[source], group=self.group)
         if sent.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(sent)
 

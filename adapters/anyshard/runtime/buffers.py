@@ -3,26 +3,47 @@
 from __future__ import annotations
 
 import collections
-import threading
+import dataclasses
+import time
 from collections.abc import Sequence
 
 import torch
 
 from anyshard.errors import ShardingError
-from anyshard.plan.ignored import ignored_names
+from anyshard.plan.ignored import own_names
 from anyshard.ranks.meetings import Point, Urgency
 from anyshard.state.sharded import ShardedState
 from anyshard.tensors.synchronizer import Synchronizer
 from anyshard.tensors.tensor import GlobalTensor
+from anyshard.versions import groups
 from anyshard.versions.autograd import outside_autograd
 
 _CALL = "The broadcast of the buffers before forward()"
-#: Between two meetings, the forwards for which the first rank keeps its buffers. Later ones find its newest.
-_MOST_KEPT = 4
+#: What the first rank keeps on the host for late ranks, at most.
+_MOST_BYTES_KEPT = 1 << 28
+_SECONDS_BETWEEN_ASKING = 0.02
+
+
+@dataclasses.dataclass
+class _Stretch:
+    """This rank's forwards since all ranks were last required to meet."""
+
+    start: int
+    forwards: int = 0
+    broadcasts: int = 0
+    #: Its first forward needed no broadcast.
+    skips_first: bool = False
+    #: On the first rank, what it had at the broadcasts that the others missed. None once there is no more room.
+    kept: dict[int, list[torch.Tensor] | None] = dataclasses.field(default_factory=dict)
+    bytes_kept: int = 0
 
 
 class BufferSync:
-    """A rank that comes late, or alone, fetches what the first rank had at the start of the same forward."""
+    """As under DDP, the ranks' broadcasts pair up by their count, however late a rank is.
+
+    Unlike under DDP, a rank may also run the model alone. The first rank never waits for long: it keeps a copy for
+    the others to fetch. Another waits for it, until that is seen to need all ranks for something else.
+    """
 
     def __init__(self, sharded: ShardedState, number: int) -> None:
         """`number` is the model's, among those of its ranks."""
@@ -31,24 +52,23 @@ class BufferSync:
         self._name = ("buffers", number)
         if sharded.synchronizer is not None:
             sharded.synchronizer.responders[self._name] = self
-        self._lock = threading.Lock()
-        #: Since the meeting of that round: how many forwards were without the others, and what they started from.
-        self._round, self._lone_forwards = -1, 0
-        self._kept: list[list[torch.Tensor]] = []
+        self._stretch = _Stretch(-1)
 
-    def before_forward(self, urgency: Urgency, syncs_gradients: bool) -> None:
+    def before_forward(self, syncs_gradients: bool) -> None:
+        synchronizer = self._sharded.synchronizer
         if not self.is_on or self._sharded.topology.everyone.size == 1:
             return
-        if self._is_due and (buffers := self._buffers()):
-            with outside_autograd():
-                self._is_due = not self._share(buffers, urgency)
-        else:
-            self._is_due = False
-        self._is_due |= torch.is_grad_enabled() and syncs_gradients
+        buffers = self._buffers() if self._is_due else []
+        with outside_autograd():
+            if synchronizer is None:
+                self._broadcast(buffers)
+            else:
+                self._follow_first_rank(buffers, synchronizer)
+        self._is_due = torch.is_grad_enabled() and syncs_gradients
 
     def _buffers(self) -> list[torch.Tensor]:
         root = self._sharded.root
-        if names := ignored_names(root):
+        if names := own_names(root):
             found = [buffer for name, buffer in root.named_buffers() if name not in names]
         else:  # which is quicker with no names
             tables = (module._buffers for module in self._sharded.modules if module._buffers)
@@ -56,18 +76,33 @@ class BufferSync:
         # Through `.data`, since an earlier forward may have saved them for backward.
         return [each.data for each in found if not isinstance(each, GlobalTensor) and each.layout == torch.strided]
 
-    def _share(self, buffers: list[torch.Tensor], urgency: Urgency) -> bool:
-        """Whether all ranks took part."""
-        synchronizer = self._sharded.synchronizer
-        if synchronizer is not None:
-            layout = [(tuple(each.shape), str(each.dtype)) for each in buffers]
-            if not synchronizer.meet(Point(urgency, _CALL), key=layout):
-                self._share_alone(buffers, synchronizer)
-                return False
+    def _follow_first_rank(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> None:
+        if self._stretch.start != synchronizer.last_required_round:
+            self._stretch = _Stretch(synchronizer.last_required_round, skips_first=not buffers)
+        stretch, deadline = self._stretch, time.monotonic() + synchronizer.meetings.timeout
+        while buffers and not self._try_sharing(buffers, synchronizer):
+            if time.monotonic() > deadline:
+                raise ShardingError(
+                    f"{_CALL} has waited {synchronizer.meetings.timeout:g} seconds for the first rank. To run the "
+                    "model without it, call model.module, or pass broadcast_buffers=False."
+                )
+            time.sleep(_SECONDS_BETWEEN_ASKING)
+        stretch.forwards += 1
+        stretch.broadcasts += bool(buffers)
+
+    def _try_sharing(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> bool:
+        # The least urgent, so that no forward gives up on a rank that is only fetching its buffers.
+        urgency = Urgency.REQUIRED if self._sharded.config.exposes_shards else Urgency.READ
+        layout = [(tuple(each.shape), str(each.dtype)) for each in buffers]
+        if synchronizer.meet(Point(urgency, _CALL, self._stretch.broadcasts), key=layout):
             if not synchronizer.keys_agree:
                 raise _refuse_other_shapes()
-        self._broadcast(buffers)
-        return True
+            self._broadcast(buffers)
+            return True
+        if self._sharded.topology.everyone.rank == 0:
+            self._keep(buffers)
+            return True
+        return self._try_fetching(buffers, synchronizer)
 
     def _broadcast(self, buffers: Sequence[torch.Tensor]) -> None:
         topology, by_dtype = self._sharded.topology, collections.defaultdict(list)
@@ -81,27 +116,51 @@ class BufferSync:
                     for buffer, part in zip(members, flat.split([each.numel() for each in members])):
                         buffer.copy_(part.view(buffer.shape))
 
-    def _share_alone(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> None:
-        team = self._sharded.topology.everyone
-        with self._lock:
-            if self._round != synchronizer.round:
-                self._round, self._lone_forwards, self._kept = synchronizer.round, 0, []
-            position, self._lone_forwards = self._lone_forwards, self._lone_forwards + 1
-            if team.rank == 0 and position < _MOST_KEPT:
-                self._kept.append(_on_host(buffers))
-        if team.rank > 0:
-            (firsts,) = synchronizer.ask(team.ranks[:1], self._name, self._round, position)
-            if [each.shape for each in firsts] != [each.shape for each in buffers]:
-                raise _refuse_other_shapes()
-            for buffer, first in zip(buffers, firsts):
-                buffer.copy_(first)
+    def _keep(self, buffers: list[torch.Tensor]) -> None:
+        stretch = self._stretch
+        has_room = stretch.bytes_kept < _MOST_BYTES_KEPT
+        stretch.kept[stretch.broadcasts] = _on_host(buffers) if has_room else None
+        stretch.bytes_kept += sum(each.numel() * each.element_size() for each in buffers)
 
-    def answer(self, wanted_round: int, position: int) -> list[torch.Tensor]:
-        """On the first rank: its buffers at the start of that forward."""
-        with self._lock:
-            if self._round == wanted_round and position < len(self._kept):
-                return self._kept[position]
-            return _on_host(self._buffers())
+    def _try_fetching(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> bool:
+        stretch, first_rank = self._stretch, self._sharded.topology.everyone.ranks[:1]
+        question = (stretch.broadcasts, stretch.forwards == 0, self._calls_for_all())
+        ((has_come, firsts),) = synchronizer.ask(first_rank, self._name, *question)
+        if not has_come:
+            return False
+        if firsts is None:
+            raise ShardingError(
+                f"{_CALL} finds this rank too many forwards behind the first, which no longer has its buffers of "
+                "then. Call dist.barrier() where a rank may be late, or pass broadcast_buffers=False."
+            )
+        if [each.shape for each in firsts] != [each.shape for each in buffers]:
+            raise _refuse_other_shapes()
+        for buffer, first in zip(buffers, firsts):
+            buffer.copy_(first)
+        return True
+
+    def _calls_for_all(self) -> tuple[int, int]:
+        """How many roll calls and collectives this rank has begun."""
+        topology = self._sharded.topology
+        group = topology.everyone.group
+        return topology.roll_call.rounds, groups.collectives_started(group) if groups.counts_collectives(group) else 0
+
+    def answer(
+        self, broadcast: int, is_first_forward: bool, calls_for_all: tuple[int, int]
+    ) -> tuple[bool, list[torch.Tensor] | None]:
+        """On the first rank: whether it has come to that broadcast or never will, and its buffers for it."""
+        synchronizer = self._sharded.synchronizer
+        assert synchronizer is not None
+        # Read first: if it is stuck now, it has kept all that it is going to.
+        is_stuck = synchronizer.is_waiting_for_all
+        is_stuck |= any(ours > theirs for ours, theirs in zip(self._calls_for_all(), calls_for_all))
+        stretch = self._stretch
+        is_current = stretch.start == synchronizer.last_required_round
+        if is_current and broadcast in stretch.kept:
+            return True, stretch.kept[broadcast]
+        if is_stuck or (is_current and is_first_forward and stretch.skips_first):
+            return True, _on_host(self._buffers())
+        return False, None
 
 
 def _on_host(buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:

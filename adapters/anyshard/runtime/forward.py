@@ -124,7 +124,7 @@ class Runtime(Scheduler):
     def share_buffers(self) -> None:
         """As DDP does before each call of its wrapper."""
         if self.sharded.summoned is None and not self.collectives.order.is_open:
-            self.buffers.before_forward(participants.urgency_of_forward(self.sharded), self.backward.syncs)
+            self.buffers.before_forward(self.backward.syncs)
 
     def _run_call(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         method, unit = call.method, call.method.unit

@@ -24,7 +24,7 @@ class Participants(enum.Enum):
     ALONE = enum.auto()
 
 
-def urgency_of_forward(sharded: ShardedState) -> Urgency:
+def _urgency_of_forward(sharded: ShardedState) -> Urgency:
     if sharded.config.exposes_shards:  # another rank may be writing to its shards, so none can be read alone
         return Urgency.REQUIRED
     return Urgency.TRAINING if torch.is_grad_enabled() and sharded.root.training else Urgency.EVALUATION
@@ -37,7 +37,7 @@ def for_forward(sharded: ShardedState, call: str, key: object, held: Held) -> tu
         return Participants.UNKNOWN, ()
     if synchronizer.mirrored:  # the meeting itself takes in what was written through those
         held = ()
-    urgency = urgency_of_forward(sharded)
+    urgency = _urgency_of_forward(sharded)
     if synchronizer.meet(Point(urgency, call, key), key=held) and not synchronizer.has_diverged_weights:
         return Participants.ALL, held if synchronizer.keys_agree else ()
     if urgency is Urgency.REQUIRED:

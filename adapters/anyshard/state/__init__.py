@@ -13,6 +13,7 @@ from anyshard.state.sharded import (
     STAND_IN,
     ShardedState,
     in_form,
+    parameters_by_name,
     parameters_of,
     shard_what_waits,
     sharded_state_of,
@@ -28,9 +29,8 @@ from anyshard.versions.subclasses import read_grad
 
 __all__ = [
     "LISTENERS", "STAMP", "STAND_IN", "WHOLE_STATE", "Form", "ParameterTable", "Prepared", "ShardedParam",
-    "ShardedState", "State", "View",
-    "as_global", "broadcast_buffers", "find_param", "has_shape", "in_form", "is_uninitialised", "mark_uninitialised",
-    "normalising_hooks", "param_of", "parameters_of", "part_of", "read_grad", "release", "replace_gradient",
-    "shard_what_waits", "sharded_state_of", "sharded_states_among", "sharded_states_in", "skeleton_of",
-    "split_entries", "state_of_param", "weight_of",
+    "ShardedState", "State", "View", "as_global", "broadcast_buffers", "find_param", "has_shape", "in_form",
+    "is_uninitialised", "mark_uninitialised", "normalising_hooks", "param_of", "parameters_by_name", "parameters_of",
+    "part_of", "read_grad", "release", "replace_gradient", "shard_what_waits", "sharded_state_of",
+    "sharded_states_among", "sharded_states_in", "skeleton_of", "split_entries", "state_of_param", "weight_of",
 ]  # fmt: skip

@@ -177,6 +177,12 @@ def _place_buffers(prepared: Prepared) -> None:
 def _place_ignored(prepared: Prepared) -> None:
     listed = listed_parameters(prepared.root)
     ignore(listed)
+    if listed and prepared.config.param_dtype is not None:
+        warnings.warn(
+            "anyshard: param_dtype does not cast the parameters in _ddp_params_and_buffers_to_ignore. If their "
+            "modules fail on inputs of that dtype, cast them yourself, or use autocast.",
+            stacklevel=6,
+        )
     for parameter in listed:
         if not parameter.is_meta:
             parameter.data = parameter.data.to(prepared.topology.device)

@@ -154,6 +154,16 @@ def sharded_states_among(tensors: Iterable[object]) -> list[ShardedState]:
     return list(dict.fromkeys(state_of_param(param) for param in map(find_param, tensors) if param))
 
 
+def parameters_by_name(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Under every name that they have, with nothing gathered."""
+    return {
+        f"{prefix}.{name}".lstrip("."): parameter
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, parameter in dict.items(module._parameters)
+        if parameter is not None
+    }
+
+
 def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:
     """By name, with nothing gathered. A tied one has its first name."""
     first: dict[torch.Tensor, str] = {}

@@ -57,7 +57,7 @@ class Synchronizer:
         self._server = Server(channel, topology.device)
         self._group, self._size, self._thread = weakref.ref(team.group), team.size, threading.get_ident()
         watch_exit_status()
-        watchdog.linger = functools.partial(self.meetings.linger, groups.timeout_of(team.group).total_seconds())
+        watchdog.linger = functools.partial(self._linger, groups.timeout_of(team.group).total_seconds())
         topology.roll_call.barrier("ShardedModel()")  # all handlers are in place
         self.slow_path = SlowPath()
         #: For a value of which nothing is known.
@@ -67,6 +67,8 @@ class Synchronizer:
         self.mirrored: weakref.WeakSet[GlobalStorage] = weakref.WeakSet()
         self.shared_copies: list[torch.Tensor] = []
         self.keeps_moves_sharded = False
+        #: Whether this rank is at a meeting that needs all ranks, and the round of the last such meeting.
+        self.is_waiting_for_all, self.last_required_round = False, 0
         self._direct_writes, self.keys_agree = 0, True
         self._names, self._serials = itertools.count(), itertools.count()
         self._named: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
@@ -246,15 +248,20 @@ class Synchronizer:
         new = list(dict.fromkeys([*(each for each in operands if each.name is None), *self._new.values()]))
         dead = sorted(self._dead[: len(self._dead)])
         written = {name: storage.expression.id for name, storage in self._written.items()}
-        reports = self.meetings.meet(
-            point, _Changes(written, [each.expression.id for each in new], dead, self.is_irregular, key)
-        )
+        changes = _Changes(written, [each.expression.id for each in new], dead, self.is_irregular, key)
+        self.is_waiting_for_all = point.urgency >= Urgency.REQUIRED
+        try:
+            reports = self.meetings.meet(point, changes)
+        finally:
+            self.is_waiting_for_all = False
         if reports is None:
             return False
         del self._dead[: len(dead)]
         self.is_irregular = any(report.is_irregular for report in reports)
         self.keys_agree = all(report.key == key for report in reports)
         self._agree(reports, self._reconcile(reports, new) if len(reports) > 1 else new)
+        if point.urgency >= Urgency.REQUIRED:
+            self.last_required_round = self.round
         if point.urgency > Urgency.READ and self._diverged:
             self._share_again()
         if publishes:
@@ -305,8 +312,12 @@ class Synchronizer:
                 "dist.broadcast. Gradients differ after no_sync(), until a backward outside it."
             )
 
+    def _linger(self, timeout: float) -> bool:
+        self.is_waiting_for_all = True
+        return self.meetings.linger(timeout)
+
     def _can_meet(self) -> bool:
-        """Participants leads to collectives, which need the process group and the thread that makes all others."""
+        """A meeting leads to collectives, which need the process group and the thread that makes all others."""
         return groups.is_alive(self._group()) and (threading.get_ident() == self._thread or is_backward_running())
 
     def _reconcile(self, reports: list[_Changes], new: list[GlobalStorage]) -> list[GlobalStorage]:

@@ -6,7 +6,15 @@ import torch
 from torch import nn
 
 from anyshard.errors import ShardingError, some_of
-from anyshard.state import ShardedParam, ShardedState, find_param, sharded_states_among
+from anyshard.plan.ignored import is_ignored
+from anyshard.state import (
+    ShardedParam,
+    ShardedState,
+    find_param,
+    parameters_by_name,
+    parameters_of,
+    sharded_states_among,
+)
 from anyshard.tensors.tensor import GlobalTensor
 
 _Pairs = list[tuple[ShardedParam, "ShardedParam | None", torch.Tensor]]
@@ -26,8 +34,12 @@ def update_ema(sharded: ShardedState, source: nn.Module, decay: float) -> None:
         raise ShardingError(f"decay={decay!r} is not valid: it must lie between 0 and 1.")
     sharded.settle()
     pairs = _pair_weights(sharded, source)
+    sharded_names = {name for name, parameter in parameters_by_name(source).items() if find_param(parameter)}
     for other in sharded_states_among(parameter for _, _, parameter in pairs):
         other.require_all("update_ema()")
+    for name, parameter in parameters_of(sharded.root).items():
+        if is_ignored(parameter) and name in sharded_names:
+            raise ShardingError(f"{name!r} is each rank's own here, and sharded in the source. Ignore it in both.")
     copies = [(ours, new) for ours, theirs, new in pairs if theirs is None and isinstance(new, GlobalTensor)]
     if copies:
         raise ShardingError(f"The source's {copies[0][0].name!r} belongs to a copy of a sharded model. Pass the model.")
@@ -45,19 +57,15 @@ def _update(sharded: ShardedState, source: nn.Module, pairs: _Pairs, decay: floa
             new = theirs.gather(new)
         is_cut = theirs is not None and theirs.is_split and needs_nothing
         _blend(ours.shard, new if is_cut else ours.cut(new), decay)
-    buffers = dict(source.named_buffers())
-    for name, buffer in sharded.root.named_buffers():
-        if name in buffers and buffers[name].shape == buffer.shape:
-            _blend(buffer, buffers[name], decay)
+    ignored = [(name, each) for name, each in parameters_of(sharded.root).items() if is_ignored(each)]
+    sources = {**parameters_by_name(source), **dict(source.named_buffers())}
+    for name, own in (*ignored, *sharded.root.named_buffers()):
+        if name in sources and sources[name].shape == own.shape:
+            _blend(own, sources[name], decay)
 
 
 def _pair_weights(sharded: ShardedState, source: nn.Module) -> _Pairs:
-    theirs = {
-        f"{prefix}.{name}".lstrip("."): parameter
-        for prefix, module in source.named_modules(remove_duplicate=False)
-        for name, parameter in dict.items(module._parameters)
-        if parameter is not None
-    }
+    theirs = parameters_by_name(source)
     shapes = {name: (find_param(parameter) or parameter).shape for name, parameter in theirs.items()}
     if unmatched := [param.name for param in sharded.params if shapes.get(param.name) != param.shape]:
         raise ShardingError(

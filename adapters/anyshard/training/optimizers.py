@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from anyshard.errors import ShardingError, did_you_mean
-from anyshard.state import ShardedState, find_param
+from anyshard.state import ShardedState, find_param, parameters_by_name
 from anyshard.versions.optim import fastest_flags
 
 
@@ -17,7 +17,7 @@ def members_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 def build_optimizer(sharded: ShardedState, cls: Any, groups: Iterable[Any] | None, options: dict[str, Any]) -> Any:
-    by_name = {name: param.shown for param in sharded.params for name in param.slot.names}
+    by_name = parameters_by_name(sharded.root)
 
     def resolve(item: Any) -> Any:
         if isinstance(item, Mapping):
@@ -27,7 +27,7 @@ def build_optimizer(sharded: ShardedState, cls: Any, groups: Iterable[Any] | Non
             raise ShardingError(f"groups has {item!r}, which is no parameter.{did_you_mean(item, by_name)}")
         return by_name[item] if isinstance(item, str) else item
 
-    parameters = [param.shown for param in sharded.params]
+    parameters = list(dict.fromkeys(by_name.values()))
     members = parameters if groups is None else [resolve(item) for item in groups]
     if not {"fused", "foreach", "differentiable"} & options.keys():
         options = {

@@ -151,9 +151,28 @@ def _run_step(step: Function, way: Way, optimizer: Any, /, *args: Any, **kwargs:
     closure = args[0] if args else kwargs.pop("closure", None)
     with torch.enable_grad():
         loss = None if closure is None else closure()
-    without_closure = (None, *args[1:]) if args else ()
-    _step(optimizer, functools.partial(step, optimizer, *without_closure, **kwargs), way)
-    return loss
+    result = loss
+
+    def run_own_step() -> None:
+        nonlocal result
+        stand_in = None if closure is None else functools.partial(_loss_so_far, optimizer, [loss])
+        if args:
+            result = step(optimizer, stand_in, *args[1:], **kwargs)
+        else:
+            result = step(optimizer, **kwargs, **({} if stand_in is None else {"closure": stand_in}))
+
+    _step(optimizer, run_own_step, way)
+    return result
+
+
+def _loss_so_far(optimizer: Any, unread: list[Any]) -> Any:
+    """The closure has run before the step, since the model cannot run while its optimizer holds the shards."""
+    if not unread:
+        raise ShardingError(
+            f"{type(optimizer).__name__} calls its closure more than once in a step, so it cannot run on the shards. "
+            "Build it without elementwise=True or per_tensor=True."
+        )
+    return unread.pop()
 
 
 def _is_ours(member: torch.Tensor) -> bool:
