@@ -47,7 +47,7 @@ class BufferSync:
 
     def __init__(self, sharded: ShardedState, number: int) -> None:
         """`number` is the model's, among those of its ranks."""
-        self._sharded, self.is_on = sharded, sharded.config.broadcast_buffers
+        self._sharded = sharded
         self._is_due = True
         self._name = ("buffers", number)
         if sharded.synchronizer is not None:
@@ -56,7 +56,7 @@ class BufferSync:
 
     def before_forward(self, syncs_gradients: bool) -> None:
         synchronizer = self._sharded.synchronizer
-        if not self.is_on or self._sharded.topology.everyone.size == 1:
+        if not self._sharded.broadcasts_buffers or self._sharded.topology.everyone.size == 1:
             return
         buffers = self._buffers() if self._is_due else []
         with outside_autograd():

@@ -46,6 +46,8 @@ class ShardedState:
         self.params: list[ShardedParam] = []
         #: The dtypes that buffers had before `buffer_dtype` was applied, by name.
         self.buffer_dtypes: dict[str, torch.dtype] = {}
+        #: As configured, until a wrapper takes that over.
+        self.broadcasts_buffers = config.broadcast_buffers
         #: Counts the moments at which shards may have changed.
         self.version = 0
         self.scheduler = Scheduler()

@@ -237,8 +237,8 @@ def test_sharded_checkpoints_may_hold_only_the_model(run):
 def refusals(source, output):
     jobs.start_as_torchrun_does()
     arguments = transformers.TrainingArguments(output, use_cpu=not on_gpu(), report_to=[])
-    local = from_pretrained(source)
-    with pytest.raises(ShardingError, match=r"local parameters.*parameters='global'"):
+    local = from_pretrained(source, parameters="local")
+    with pytest.raises(ShardingError, match="Drop parameters='local'"):
         transformers.Trainer(local, arguments)
     with pytest.raises(ShardingError, match=r"is sharded.*parameters='global'"):
         accelerate.Accelerator(cpu=not on_gpu()).prepare(local)

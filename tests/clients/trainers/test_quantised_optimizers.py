@@ -1,4 +1,4 @@
-"""The 8-bit optimizers of bitsandbytes and torchao: DDP's result, or an error as they are built."""
+"""The 8-bit optimizers of bitsandbytes and torchao: DDP's result, or an error by their first step."""
 
 import functools
 
@@ -68,15 +68,15 @@ def test_bitsandbytes_trains_saves_and_resumes_as_under_ddp(per_tensor, tmp_path
 
 @pytest.mark.core
 @on_ranks(2)
-def test_the_others_are_refused_as_they_are_built():
+def test_the_others_are_refused_by_their_first_step():
     local, whole = anyshard.ShardedModel(net(), parameters="local"), anyshard.shard(net())
     cases = [(local, BITSANDBYTES, "in blocks"), (local, TORCHAO, "tensor class"), (whole, TORCHAO, "tensor class")]
     for model, kinds, reason in cases:
         for kind in kinds:
             with pytest.raises(anyshard.ShardingError, match=reason):
-                kind(model.parameters())
+                train(model, kind(model.parameters()), [0])
             with pytest.raises(anyshard.ShardingError, match=reason):
-                model.optimizer(kind)
+                train(model, model.optimizer(kind), [0])
     train(local, bitsandbytes.optim.AdamW(local.parameters()), [0])  # with 32 bits it is elementwise
 
 

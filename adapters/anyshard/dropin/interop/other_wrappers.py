@@ -37,8 +37,19 @@ def _refuse_sharded(module: object, wrapper: str, left_alone: Collection[str] = 
             raise ShardingError(f"{name!r} is sharded, and its gradient averaged already. Drop {wrapper}.")
 
 
+def _leave_buffers_to_ddp(module: nn.Module) -> None:
+    """It broadcasts all that it does not ignore, and only it knows of its `no_sync()`."""
+    states, ignored = sharded_states_in(module), ignored_names(module)
+    if states:
+        covered = {buffer for name, buffer in module.named_buffers() if name not in ignored}
+        for sharded in states:
+            if not covered.isdisjoint(sharded.root.buffers()):
+                sharded.broadcasts_buffers = False
+
+
 def _start_ddp(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
     make_copies_plain(module)
+    _leave_buffers_to_ddp(module)
     if (sharded := global_state_of(module)) is not None:
         wrap_sharded(stock, wrapper, sharded, module, *args, **kwargs)
         return

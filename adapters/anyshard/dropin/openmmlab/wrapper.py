@@ -58,11 +58,11 @@ class Wrapper(ShardedModel):
 
     @property
     def broadcast_buffers(self) -> bool:
-        return self._runtime.buffers.is_on
+        return sharded_state_of(self).broadcasts_buffers
 
     @broadcast_buffers.setter
     def broadcast_buffers(self, is_on: bool) -> None:
-        self._runtime.buffers.is_on = is_on
+        sharded_state_of(self).broadcasts_buffers = is_on
 
     @property
     def output_device(self) -> int | None:
