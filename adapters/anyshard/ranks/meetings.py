@@ -43,7 +43,7 @@ class Point(NamedTuple):
     key: Any = None
 
 
-class _Outcome(enum.Enum):
+class _Attendance(enum.Enum):
     #: All ranks are at one point.
     TOGETHER = "together"
     #: Others are elsewhere, so this rank manages alone.
@@ -55,7 +55,7 @@ class _Outcome(enum.Enum):
 
 
 #: With `TOGETHER`, how many ranks gave each pickled report. With `DIFFER` and `ABSENT`, where the ranks are.
-_Verdict = tuple[_Outcome, Any]
+_Verdict = tuple[_Attendance, Any]
 
 
 class _Referee:
@@ -75,15 +75,15 @@ class _Referee:
             optional = [point for point in self._at if point.urgency < Urgency.REQUIRED]
             if is_full and len(self._at) == 1:
                 counts = dict(collections.Counter(report for _, report in self._waiting.values()))
-                self._release(arrival[0], (_Outcome.TOGETHER, counts))
+                self._release(arrival[0], (_Attendance.TOGETHER, counts))
             elif optional and len(optional) < len(self._at):  # some rank will not move until all have come
                 for point in optional:
-                    self._release(point, (_Outcome.APART, None))
+                    self._release(point, (_Attendance.APART, None))
             elif is_full and optional:
                 least = min(optional, key=lambda point: (point.urgency, len(self._at[point]), min(self._at[point])))
-                self._release(least, (_Outcome.APART, None))
+                self._release(least, (_Attendance.APART, None))
             elif is_full:
-                verdict = (_Outcome.DIFFER, self._whereabouts())
+                verdict = (_Attendance.DIFFER, self._whereabouts())
                 for point in [point for point in self._at if point.urgency < Urgency.EXIT]:
                     self._release(point, verdict)
 
@@ -94,7 +94,7 @@ class _Referee:
             point = self._waiting[rank][0]
             are_most_training = point.urgency == Urgency.TRAINING and 2 * len(self._at[point]) > self._channel.size
             if insists or not are_most_training:
-                self._release(point, (_Outcome.ABSENT, self._whereabouts()))
+                self._release(point, (_Attendance.ABSENT, self._whereabouts()))
 
     def _release(self, point: Point, verdict: _Verdict) -> None:
         outcome, details = verdict
@@ -117,18 +117,18 @@ class Meetings:
         self._watchdog, self._channel, self.timeout = watchdog, channel, timeout
         self._referee = _Referee(channel) if channel.rank == 0 else None
         self._answered = threading.Event()
-        self._verdict: _Verdict = (_Outcome.APART, None)
+        self._verdict: _Verdict = (_Attendance.APART, None)
         self._last_in_vain = -math.inf
         channel.handlers["verdict"] = self._hear
         channel.handlers["stop"] = self._on_stop
 
     def _on_stop(self, peer: int, _: object) -> None:
         """All have met at the end of the script. This message may overtake the verdict that says so."""
-        self._hear(peer, (_Outcome.TOGETHER.value, {pickle.dumps((0, None)): 1}))
+        self._hear(peer, (_Attendance.TOGETHER.value, {pickle.dumps((0, None)): 1}))
 
     def _hear(self, peer: int, verdict: tuple[str, Any]) -> None:
         outcome, details = verdict
-        self._verdict = _Outcome(outcome), details
+        self._verdict = _Attendance(outcome), details
         self._answered.set()
 
     def meet(self, point: Point, report: Any = None) -> list[Any] | None:
@@ -136,18 +136,18 @@ class Meetings:
         with self._watchdog.waiting(point.call, is_meeting=True, needs_all=point.urgency >= Urgency.REQUIRED) as wait:
             outcome, details = self._attend(point, (self._watchdog.digest, report), wait)
         LOG.debug("meeting at %s: %s", point.call, outcome.value)
-        if outcome is _Outcome.TOGETHER:
+        if outcome is _Attendance.TOGETHER:
             digests, reports = zip(*map(pickle.loads, details))
             if len(set(digests)) > 1:
                 raise self._watchdog.refuse_other_trails(point.call)
             self._watchdog.note_refusal(None)
             counts = details.values() if len(details) > 1 else [1]
             return [report for report, count in zip(reports, counts) for _ in range(count)]
-        if outcome is _Outcome.ABSENT:
+        if outcome is _Attendance.ABSENT:
             self._last_in_vain = time.monotonic()
         if point.urgency >= Urgency.REQUIRED:
             places, missing = details
-            waited = f" within {self.timeout:g} seconds" if outcome is _Outcome.ABSENT and not wait.obstacle else ""
+            waited = f" within {self.timeout:g} seconds" if outcome is _Attendance.ABSENT and not wait.obstacle else ""
             message = (
                 f"{point.call} must be called on every rank, and was not{waited}: {places}.{wait.obstacle}"
                 f"{self._watchdog.whereabouts(missing)} Move it out of any `if rank == 0`. If a rank skips a batch, "

@@ -32,7 +32,7 @@ from anyshard.versions.autograd import (
     outside_autograd,
 )
 from anyshard.versions.one_thread import AwaitedBackward, is_accumulating, is_creating_graph
-from anyshard.versions.subclasses import as_plain_tensors, write_grad
+from anyshard.versions.subclasses import as_plain_tensors, outside_modes, write_grad
 
 # Uses handles on behalf of the graph that `create_graph=True` builds, which has none of our hooks.
 _SECOND_ORDER = object()
@@ -101,6 +101,7 @@ class Backward:
                 self._end(other)
             self._collectives.streams.release_buffer()
 
+    @outside_modes
     def borrow(self, handle: Handle) -> None:
         """For code that reads a weight during backward, outside any forward."""
         self.start()
@@ -111,6 +112,7 @@ class Backward:
         if not handle.users:
             handle.users.add(self)
 
+    @outside_modes
     def start(self) -> None:
         if self._finisher is not None and self._finisher() is not None:
             return

@@ -28,7 +28,7 @@ from anyshard.state.sharded import ShardedState
 from anyshard.state.summon import Summoned
 from anyshard.versions.autograd import is_backward_running, outside_autograd
 from anyshard.versions.one_thread import take_over_engine
-from anyshard.versions.subclasses import is_transforming, outside_transforms, read_grad
+from anyshard.versions.subclasses import is_transforming, outside_modes, outside_transforms, read_grad
 
 _FURTHEST_AHEAD = 3
 
@@ -149,6 +149,7 @@ class Runtime(Scheduler):
             call.close_unit()
             self._leave(call)
 
+    @outside_modes
     def _use(self, call: Call, handle: Handle, block: slice = EVERY) -> None:
         params = handle.params[block]
         if handle.is_unsharded and any(param.is_edited() and param not in handle.outdated for param in params):
@@ -161,6 +162,7 @@ class Runtime(Scheduler):
         for param in params:
             param.sync_requires_grad()
 
+    @outside_modes
     def _prefetch_after(self, unit: Unit, call: Call) -> None:
         if not call.is_recomputed and self.collectives.order.participants is not Participants.ALONE:
             if self._last_unit is not None:
@@ -185,6 +187,7 @@ class Runtime(Scheduler):
                 unit, left = follower, left - 1 if budgeted else 0
             follower = follower.followers.get(self._is_routine)
 
+    @outside_modes
     def _leave(self, call: Call) -> None:
         call.is_running, call.inner_nodes = False, []
         if torch.is_grad_enabled() and not call.is_in_graph and call.method.unit.leaks is None:

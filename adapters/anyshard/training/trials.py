@@ -30,9 +30,11 @@ def arguments_of(optimizer: Any) -> dict[str, Any]:
 def leaving_no_trace(device: torch.device, seed: int = 0) -> Iterator[None]:
     """An error ends the block quietly, since some optimizers cannot be tried."""
     gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), warnings.catch_warnings(), without_compiling(), contextlib.suppress(Exception):
+    with torch.random.fork_rng(gpus), warnings.catch_warnings(), without_compiling():
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
-            torch.cuda.default_generators[gpu.index].manual_seed(seed)
-        yield
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        with contextlib.suppress(Exception):
+            yield

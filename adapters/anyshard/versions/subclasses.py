@@ -7,12 +7,13 @@ import functools
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 import torch
 
 from anyshard.versions.fsdp2 import DTENSORS
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 #: Within it, torch treats our subclasses as plain tensors.
 as_plain_tensors: Any = getattr(torch._C, "DisableTorchFunctionSubclass", torch._C.DisableTorchFunction)
 _FORBID_POINTERS = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
@@ -87,6 +88,23 @@ def outside_transforms() -> Iterator[None]:
     finally:
         while layers:
             torch._C._functorch.push_dynamic_layer_stack(layers.pop())
+
+
+def outside_modes(function: _Function) -> _Function:
+    """Hides its operators from dispatch modes. Selective checkpointing expects the same ones in a recomputation."""
+    count_modes = getattr(torch._C, "_len_torch_dispatch_stack", None)
+    lift_modes = getattr(importlib.import_module("torch.utils._python_dispatch"), "_disable_current_modes", None)
+    if count_modes is None or lift_modes is None:
+        return function
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not count_modes():
+            return function(*args, **kwargs)
+        with lift_modes():
+            return function(*args, **kwargs)
+
+    return run  # type: ignore[return-value]
 
 
 def is_dtensor(value: object) -> bool:
