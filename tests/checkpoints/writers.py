@@ -17,6 +17,7 @@ from torch.distributed.fsdp import ShardingStrategy, StateDictType
 
 from anyshard.formats.foreign.sections import unwrapped
 from anyshard.versions import cpu
+from anyshard.versions.fsdp2 import PACKAGE
 from parity import TORCH
 from ranks import device, on_gpu, rank, run_on_ranks, world
 
@@ -184,7 +185,7 @@ def fsdp2(seed, folder, hybrid=False, distributed=False, flatten=False):
     mesh = mesh_of(hybrid)
     if hybrid and TORCH < (2, 8):  # gloo cannot, and only hand-written hybrid sharding asks it to
         cpu._DIST.all_reduce = all_reduce_that_can_average
-    with on_cpu(cpu.for_fsdp2, fully_shard.__module__.rpartition(".")[0], False):
+    with on_cpu(cpu.for_fsdp2, PACKAGE, False):
         model = wrapped(build(seed).to(device()), lambda unit: fully_shard(unit, mesh=mesh))
         optimizer = train(model, shuffled_groups(seed))
     if not distributed:
