@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from anyshard import ShardedModel
-from anyshard.versions.autograd import storage_of
+from anyshard.versions.storages import storage_of
 from anyshard.versions.subclasses import as_plain_tensors
 from ranks import device, from_all, rank, world
 

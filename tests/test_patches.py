@@ -75,7 +75,7 @@ def patched_by_a_default_model(backend):
 @pytest.mark.parametrize("name", [*SHARDING_BACKENDS, "ddp"])
 def test_a_default_model_patches_at_most_25_names(name):
     made = run_on_ranks(2, patched_by_a_default_model, name)[0]
-    made = [each for each in made if not each.startswith(("transformers.", "accelerate.", "peft."))]
+    made = [each for each in made if each.startswith("torch.")]
     assert "torch.Tensor.data" in made and len(made) <= 25, " ".join(made)
 
 

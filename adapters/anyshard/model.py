@@ -26,6 +26,7 @@ from anyshard.plan.layout import Plan
 from anyshard.runtime.forward import Runtime
 from anyshard.runtime.install import Installed
 from anyshard.state import build, copies
+from anyshard.state.earlier_aliases import keep_earlier_aliases
 from anyshard.state.global_parameter import make_global
 from anyshard.state.sharded import ShardedState, parameters_of
 from anyshard.tensors.bypasses import make_copies_plain
@@ -149,6 +150,7 @@ class ShardedModel(Front):
             sharded.view = local_view.LocalView(sharded, lambda name, bound: installed.as_method(name, bound))
         copy_in_place_of_assigning(sharded.root)
         make_global(sharded)
+        keep_earlier_aliases(sharded)
         runtime = Runtime(sharded)
         installed = Installed(runtime, functools.partial(recompute.transform, sharded.config))
         vars(self).update(_sharded=sharded, _runtime=runtime, _installed=installed)
@@ -264,7 +266,6 @@ class ShardedModel(Front):
 
     def reshard(self) -> None:
         """Free every gathered weight. A backward that needs them gathers again."""
-        self._runtime.backward.unpin()
         self._runtime.reshard_idle(even_budgeted=True)
 
     def state_dict(self, *args: Any, rank0_only: bool = False, **kwargs: Any) -> Any:

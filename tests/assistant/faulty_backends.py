@@ -21,7 +21,8 @@ class Doubling(_Faulty):
     name = "doubling"
 
     def spoil(self, gradient, step):
-        return gradient * 2
+        """Not on the few elements that a backend is tried on before it gets the model."""
+        return gradient * 2 if gradient.numel() > 2 else gradient
 
 
 class Slipping(_Faulty):

@@ -88,3 +88,19 @@ def test_an_option_that_a_plug_in_overlooks_is_refused(change, options, ranks, n
     with pytest.raises(ShardingError, match=f"backend='plain' does not honour .*{named}"):
         ShardedModel(module, backend="plain", **options)
     ShardedModel(module, backend="fsdp1", **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "finding"),
+    [
+        (("mine = self.shard.to(", "mine = self.shard.abs().to("), "gathered other values"),
+        (("return self.whole", "return self.whole.clone()"), "gathered into new memory"),
+        (("gradients.pop()", "gradients.pop().flip(0)"), "reduced to other values"),
+    ],
+)
+@on_ranks(2)
+def test_wrong_values_are_found_before_the_model_is_touched(change, finding):
+    module = Net()
+    with pytest.raises(ShardingError, match=f"in a trial it {finding}.*still work: .*fsdp1"):
+        ShardedModel(module, backend="plain")
+    ShardedModel(module, backend="fsdp1")

@@ -67,3 +67,31 @@ def test_any_choice_trains_alike_and_keeps_ties(sharding_backend, units):
     assert model.plan.ties == [("embed.weight", "head.weight")]
     train_both(model, plain)
     assert model.head.weight is model.embed.weight
+
+
+def large_layers(count):
+    return {f"layer{index}": nn.Linear(1024, 1024, device="meta") for index in range(count)}
+
+
+class Attributes(nn.Module):
+    def __init__(self, **children):
+        super().__init__()
+        for name, child in children.items():
+            self.add_module(name, child)
+
+    def forward(self, x):
+        return x
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Attributes(**large_layers(12)),
+        lambda: Attributes(body=Attributes(encoder=Attributes(**large_layers(6)), rest=nn.ModuleDict(large_layers(6)))),
+        lambda: nn.Sequential(Attributes(**large_layers(6)), Attributes(**large_layers(6))),
+    ],
+)
+def test_no_default_unit_has_over_a_third_of_a_large_model(make):
+    plan = make_plan(make(), ShardConfig(), "fsdp1", 3, 3)
+    sizes = [sum(bucket.length for bucket in unit.buckets) for unit in plan.units]
+    assert max(sizes) <= sum(sizes) / 3

@@ -13,8 +13,8 @@ import torch
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
 from anyshard.backends.wrapping import FlatModule, WrapperHolder, give_gradient
 from anyshard.versions import cpu, gloo, groups, packing
-from anyshard.versions.autograd import storage_of
 from anyshard.versions.release import private
+from anyshard.versions.storages import storage_of
 
 _MODULE = "fairscale.nn.data_parallel.fully_sharded_data_parallel"
 _OURS = (

@@ -1,4 +1,4 @@
-"""One round of a backend on a few elements. A torch that we do not know fails here, with the model still whole."""
+"""Two rounds of a backend on a few elements. A torch that we do not know fails here, with the model still whole."""
 
 from __future__ import annotations
 
@@ -12,23 +12,25 @@ from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Topology
 from anyshard.versions.release import MovedNameError
+from anyshard.versions.storages import storage_id, storage_of
 
 #: Added to 1, it vanishes in fp16 and bf16.
 _LOST_IN_16_BITS = 2**-12
+_ELEMENTS_PER_RANK = 2
 
 
 def rehearse(backend: Backend, topology: Topology, config: ShardConfig) -> None:
     spec = HolderSpec(topology, torch.float32, torch.float32, config.offload, config.backend_options)
     if topology.shard.size > 1:
-        _check_names(backend, spec)
+        _check_rounds(backend, spec)
     is_used = (topology.shard if backend.shards else topology.everyone).size > 1
     if is_used and type(backend) not in BUILT_IN.values():
         dtypes = config.param_dtype or torch.float32, config.reduce_dtype
         _check_plug_in(backend, HolderSpec(topology, *dtypes, config.offload, config.backend_options))
 
 
-def _check_names(backend: Backend, spec: HolderSpec) -> None:
-    """Raise if the backend lacks a name that we rely on. The error lists the backends that pass the same round."""
+def _check_rounds(backend: Backend, spec: HolderSpec) -> None:
+    """Raise if the backend lacks a name that we rely on, or gives wrong values. The error lists those that pass."""
     failure = _failure_of(backend, spec)
     if failure is None:
         return
@@ -68,12 +70,40 @@ def _overlooked(backend: Backend, option: str, evidence: str) -> ShardingError:
     )
 
 
+class _WrongValueError(Exception):
+    pass
+
+
 def _failure_of(backend: Backend, spec: HolderSpec) -> Exception | None:
-    ones = torch.ones(spec.topology.shard.size, dtype=torch.float32, device=spec.topology.device)
     try:
-        holder = backend.hold(ones.clone(), spec)
-        holder.gather()
-        holder.reduce([ones])
+        found = _run_rounds(backend, spec)
     except (MovedNameError, AssertionError, AttributeError, ImportError, TypeError) as error:
         return error
-    return None
+    # Only now, so that the ranks make the same collectives whatever each has found.
+    topology = spec.topology
+    is_wrong = torch.tensor([not each for each in found.values()], dtype=torch.float32, device=topology.device)
+    is_wrong = topology.everyone.all_reduce(is_wrong, torch.distributed.ReduceOp.MAX)
+    return next((_WrongValueError(f"in a trial {what}") for what, flag in zip(found, is_wrong.tolist()) if flag), None)
+
+
+def _run_rounds(backend: Backend, spec: HolderSpec) -> dict[str, bool]:
+    """For each thing that can go wrong, whether it has gone right. The second round follows an edit of the shard."""
+    topology, team = spec.topology, spec.topology.shard
+    weights = torch.arange(1.0, 1 + _ELEMENTS_PER_RANK * team.size, dtype=torch.float32, device=topology.device)
+    holder = backend.hold(weights.clone(), spec)
+    first = holder.gather()
+    gathers = torch.equal(first, weights)
+    holder.free()
+    holder.shard.neg_()
+    second = holder.gather()
+    keeps_storage = storage_id(first) == storage_id(second)
+    gathers &= storage_of(second).nbytes() > 0 and torch.equal(second, -weights)
+    reduced = holder.reduce([weights * (1 + team.rank)]).to(topology.device)
+    mean = weights * (team.size + 1) / 2
+    expected = mean.chunk(team.size)[team.rank] if backend.shards else mean
+    reduces = reduced.shape == expected.shape and torch.allclose(reduced, expected, rtol=1e-3)
+    return {
+        "it gathered other values than the shards have": gathers,
+        "it gathered into new memory each time": keeps_storage,
+        "it reduced to other values than the mean": reduces,
+    }

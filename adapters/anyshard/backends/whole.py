@@ -6,7 +6,7 @@ import torch
 
 from anyshard.backends.protocol import Holder, HolderSpec
 from anyshard.backends.wrapping import average, beside
-from anyshard.versions.autograd import storage_of
+from anyshard.versions.storages import storage_of
 
 
 class WholeHolder(Holder):

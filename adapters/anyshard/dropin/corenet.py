@@ -18,7 +18,7 @@ from anyshard.dropin.interop.torch_api.optimizers import groups_in, state_to_loa
 from anyshard.dropin.pytorch.fully_sharded import fsdp1_attributes
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
-from anyshard.plan.ignored import IGNORES_DDP_LIST
+from anyshard.plan.ignored import FOLLOWS_FSDP
 from anyshard.state import Form, in_form, sharded_state_of
 from anyshard.translate.fsdp1 import STRATEGY_NAMES
 
@@ -55,7 +55,7 @@ class FullyShardedDataParallelWrapper(ShardedModel, _Unbuilt):  # type: ignore[m
     """Reads the `--fsdp.*` flags from `opts`. The units come from the model's `get_fsdp_wrap_policy()`."""
 
     def __init__(self, opts: argparse.Namespace, model: nn.Module, **options: Any) -> None:
-        vars(model)[IGNORES_DDP_LIST] = True
+        vars(model)[FOLLOWS_FSDP] = True
         super().__init__(model, ShardConfig.from_args(opts, **{"parameters": "local", **options}))
         patch_optimizer_methods()
         config, topology = self._sharded.config, self._sharded.topology

@@ -19,7 +19,7 @@ from anyshard.config import WHOLE_MODEL_OPTIONS, ShardConfig
 from anyshard.dropin.sharding import Convert, Parked, Sharding, convert_parked, refill
 from anyshard.errors import ShardingError
 from anyshard.plan.build import KEEPS_PRECISION, keeps_precision
-from anyshard.plan.ignored import IGNORES_DDP_LIST, ignore
+from anyshard.plan.ignored import FOLLOWS_FSDP, ignore
 from anyshard.plan.names import plain_name
 from anyshard.plan.units import has_forward
 from anyshard.ranks import topology
@@ -157,7 +157,7 @@ class Wrap(abc.ABC):
     def build(self, config: ShardConfig, parked: Parked, convert: Convert | None) -> Sharding:
         if convert is not None:
             convert_parked(self.module, convert)
-        vars(self.module)[IGNORES_DDP_LIST] = True
+        vars(self.module)[FOLLOWS_FSDP] = True
         return Sharding(self.module, config, parked, self.syncs_buffers)
 
     def convert(self, convert: Convert) -> None:

@@ -18,7 +18,7 @@ from anyshard.state import ShardedParam, ShardedState, read_grad, state_of_param
 from anyshard.training import clipping
 from anyshard.training.optimizers import members_of
 from anyshard.versions import optim
-from anyshard.versions.autograd import storage_of
+from anyshard.versions.storages import storage_of
 
 _MODELS: weakref.WeakSet[ShardedState] = weakref.WeakSet()
 #: Each tensor after the parameter of which it is a part. That is None if it is whole.

@@ -9,8 +9,9 @@ from torch import nn
 
 DDP_IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
 _IGNORED = "_anyshard_ignored"
-#: A drop-in sets this attribute on a root if its original does not read DDP's list.
-IGNORES_DDP_LIST = "_anyshard_ignores_ddp_list"
+#: A drop-in sets this attribute on a root if its original is an FSDP. Those do not read DDP's list, and leave a
+#: state dict from before the wrap as it was.
+FOLLOWS_FSDP = "_anyshard_follows_fsdp"
 
 
 def ignore(parameters: Iterable[torch.Tensor], is_on: bool = True) -> None:
@@ -29,7 +30,7 @@ def ignored_names(root: nn.Module) -> set[str]:
 
 def own_names(root: nn.Module) -> set[str]:
     """Those that stay each rank's own when `root` is sharded."""
-    return set() if IGNORES_DDP_LIST in vars(root) else ignored_names(root)
+    return set() if FOLLOWS_FSDP in vars(root) else ignored_names(root)
 
 
 def listed_parameters(root: nn.Module) -> set[nn.Parameter]:

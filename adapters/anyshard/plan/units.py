@@ -10,11 +10,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
 from torch import nn
+from torch.nn.parameter import UninitializedParameter
 
 from anyshard.config import ShardConfig, class_path
 from anyshard.errors import ShardingError, did_you_mean, some_of
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+# A default unit has at most this share of the model, unless it is small anyway, and never more than the last size.
+_LARGEST_SHARE, _SMALL_BYTES, _MOST_BYTES = 1 / 3, 8 << 20, 4 << 30
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -50,6 +54,9 @@ def choose_units(root: nn.Module, config: ShardConfig) -> set[nn.Module]:
         chosen = set(modules.values())
     else:
         chosen = _automatic(root, modules)
+        # Exposed shards keep their ranges, since users store optimizer state for those.
+        if not config.exposes_shards and not hasattr(root, "get_fsdp_wrap_policy"):
+            _split_large_units(root, chosen)
     chosen = set(filter(has_forward, chosen)) - {root}
     floor = config.min_params
     return chosen if floor is None else _by_size(root, lambda module, size: module in chosen and size >= floor)
@@ -126,8 +133,45 @@ def _by_size(
     return chosen
 
 
+def _declared_classes(root: nn.Module) -> set[str]:
+    return {name for module in root.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+
+def _split_large_units(root: nn.Module, units: set[nn.Module]) -> None:
+    """Adds the children of each unit that is too large. Weights that they share stay with that unit."""
+    limit = max(min(_LARGEST_SHARE * _bytes_of(root.parameters()), _MOST_BYTES), _SMALL_BYTES)
+    declared, unchecked = _declared_classes(root), [root, *units]
+    while unchecked:
+        unit = unchecked.pop()
+        if type(unit).__name__ in declared:
+            continue
+        children = {child: _own_parameters(child, units) for child in _callable_children(unit, units)}
+        counts = collections.Counter(parameter for own in children.values() for parameter in own)
+        if _bytes_of(_own_parameters(unit, units)) > limit:
+            new = [child for child, own in children.items() if any(counts[each] == 1 for each in own)]
+            units.update(new)
+            unchecked += new
+
+
+def _callable_children(module: nn.Module, units: set[nn.Module]) -> Iterator[nn.Module]:
+    for child in module.children():
+        if child not in units:
+            yield from [child] if has_forward(child) else _callable_children(child, units)
+
+
+def _own_parameters(module: nn.Module, units: set[nn.Module]) -> set[nn.Parameter]:
+    within = (_own_parameters(child, units) for child in module.children() if child not in units)
+    return set(module.parameters(recurse=False)).union(*within)
+
+
+def _bytes_of(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(
+        each.numel() * each.element_size() for each in parameters if not isinstance(each, UninitializedParameter)
+    )
+
+
 def _automatic(root: nn.Module, modules: dict[str, nn.Module]) -> set[nn.Module]:
-    declared = {name for module in root.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    declared = _declared_classes(root)
     chosen = {module for module in modules.values() if type(module).__name__ in declared}
     if not chosen and hasattr(root, "get_fsdp_wrap_policy"):
         policy = root.get_fsdp_wrap_policy()  # type: ignore[operator]

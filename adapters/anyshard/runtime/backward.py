@@ -34,8 +34,6 @@ from anyshard.versions.autograd import (
 from anyshard.versions.one_thread import AwaitedBackward, is_accumulating, is_creating_graph
 from anyshard.versions.subclasses import as_plain_tensors, outside_modes, write_grad
 
-# Uses handles on behalf of the graph that `create_graph=True` builds, which has none of our hooks.
-_SECOND_ORDER = object()
 _NO_GRAPH = (
     "A sharded .grad has no graph, so backward(create_graph=True) would lose it. Use "
     "torch.autograd.grad(loss, parameters, create_graph=True), and assign the results to .grad."
@@ -48,13 +46,12 @@ class Backward:
         self._sharded = sharded
         self._on_start = on_start
         self.syncs = True
+        #: Those that have written `.grad`.
         self.passes = 0
         #: The first call since the last pass whose graph has each handle.
         self.awaited: dict[Handle, int] = {}
         self._unseen_backward: AwaitedBackward | None = None
         self._active: list[Call] = []
-        self._pinned: set[Handle] = set()
-        self._pins_are_spent = False
         self._finisher: weakref.ref[Any] | None = None
         self._is_full, self._owes_gradients = True, False
         #: Since the last pass, all ranks have run a training forward of the wrapper together.
@@ -71,13 +68,13 @@ class Backward:
                     torch.Tensor.register_hook(tensor.requires_grad_(), hook)  # type: ignore[no-untyped-call]
                 tensor.requires_grad_(param.trainable)
 
-    def link(self, call: Call, node: Any, is_inner: bool) -> None:
+    def link(self, call: Call, node: Any) -> None:
         call.is_in_graph = True
         awaited = AwaitedBackward()
 
         def begin(gradients: object) -> None:
             awaited.arrive()
-            self._begin(call, is_inner)
+            self._begin(call)
 
         before_node(node, begin)
 
@@ -100,6 +97,18 @@ class Backward:
             for other in [other for other in reversed(self._active) if other.order >= call.order]:
                 self._end(other)
             self._collectives.streams.release_buffer()
+
+    def provide(self, call: Call, handle: Handle, view: torch.Tensor) -> torch.Tensor:
+        """Autograd unpacks a view of a weight that `call` has saved."""
+        if call in handle.users:
+            return view
+        if is_backward_running():
+            self._begin(call)
+            return view
+        flat = torch.empty_like(handle.buffer.flat)  # someone looks into the graph
+        for param in handle.params:
+            flat[param.slot.offset :][: param.slot.numel] = value_of(param.parameter, "A saved tensor").view(-1)
+        return flat.view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
 
     @outside_modes
     def borrow(self, handle: Handle) -> None:
@@ -153,13 +162,6 @@ class Backward:
             self._owes_gradients = False
             self._sharded.topology.watchdog.record_failure("backward()")
 
-    def unpin(self, spent_only: bool = False) -> None:
-        if self._pinned and (self._pins_are_spent or not spent_only):
-            for handle in self._pinned:
-                handle.users.discard(_SECOND_ORDER)
-                self._collectives.reshard_if_idle(handle)
-            self._pinned.clear()
-
     def _hand_out_pending(self) -> None:
         """What `no_sync` has left is this rank's own gradient, as under DDP."""
         self._has_pending = False
@@ -199,11 +201,11 @@ class Backward:
                 with outside_autograd():
                     self._flush(self, syncs=True)
 
-    def _begin(self, call: Call, is_inner: bool = False) -> None:
+    @outside_modes
+    def _begin(self, call: Call) -> None:
         self.start()
         if call in self._active:
             return
-        call.method.unit.leaks = is_inner or bool(call.method.unit.leaks)
         if call.parent is not None and not call.parent.is_running:
             self._begin(call.parent)
         elif call.parent is None and not call.is_recomputed:
@@ -223,10 +225,6 @@ class Backward:
             handle.catch_up(handle.params[block])
             for param in handle.params[block]:
                 param.sync_requires_grad()
-            if is_creating_graph():
-                self._pinned.add(handle)
-                handle.users.add(_SECOND_ORDER)
-                self._pins_are_spent = False
         if call.is_recomputed:
             after_backward(functools.partial(self._end, call))
         elif self._prefetch == "pre":
@@ -244,6 +242,7 @@ class Backward:
         if call not in self._active:
             return
         self._active.remove(call)
+        self._collectives.free_unused_buffers()
         for handle in call.handles:
             handle.users.discard(call)
             if handle.users:
@@ -272,7 +271,8 @@ class Backward:
         self._active.clear()
         finisher, self._finisher = self._finisher and self._finisher(), None
         if self._is_full:
-            self._pins_are_spent = not is_creating_graph()
+            for handle in self._handles:
+                handle.buffer.unpin()
         try:
             self._flush(finisher or self, self.syncs)
         except BaseException:
@@ -283,7 +283,7 @@ class Backward:
                 self._sharded.topology.watchdog.record("skip the backward of a batch", is_collective=False)
             self._owes_gradients = self.follows_joint_forward = False
         self._reached.clear()
-        self.passes += 1
+        self.passes += is_accumulating()
         self.awaited.clear()
 
     def _flush(self, sequence: object, syncs: bool) -> None:
@@ -293,6 +293,7 @@ class Backward:
                     self._collect(handle, syncs)
                 self._collectives.reshard_if_idle(handle)
             self._collectives.drop_unused_gradients()
+            self._collectives.free_unused_buffers()
         except BaseException:
             self._collectives.usage = Usage()
             self._collectives.order.abandon(sequence)

@@ -17,6 +17,7 @@ from anyshard.tensors.synchronizer import Synchronizer
 from anyshard.tensors.tensor import GlobalTensor
 from anyshard.versions import groups
 from anyshard.versions.autograd import outside_autograd
+from anyshard.versions.subclasses import outside_modes
 
 _CALL = "The broadcast of the buffers before forward()"
 #: What the first rank keeps on the host for late ranks, at most.
@@ -54,6 +55,7 @@ class BufferSync:
             sharded.synchronizer.responders[self._name] = self
         self._stretch = _Stretch(-1)
 
+    @outside_modes
     def before_forward(self, syncs_gradients: bool) -> None:
         synchronizer = self._sharded.synchronizer
         if not self._sharded.broadcasts_buffers or self._sharded.topology.everyone.size == 1:
@@ -73,8 +75,7 @@ class BufferSync:
         else:  # which is quicker with no names
             tables = (module._buffers for module in self._sharded.modules if module._buffers)
             found = list(dict.fromkeys(each for table in tables for each in table.values() if each is not None))
-        # Through `.data`, since an earlier forward may have saved them for backward.
-        return [each.data for each in found if not isinstance(each, GlobalTensor) and each.layout == torch.strided]
+        return [each for each in found if isinstance(each, GlobalTensor) or each.layout == torch.strided]
 
     def _follow_first_rank(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> None:
         if self._stretch.start != synchronizer.last_required_round:
@@ -93,7 +94,7 @@ class BufferSync:
     def _try_sharing(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> bool:
         # The least urgent, so that no forward gives up on a rank that is only fetching its buffers.
         urgency = Urgency.REQUIRED if self._sharded.config.exposes_shards else Urgency.READ
-        layout = [(tuple(each.shape), str(each.dtype)) for each in buffers]
+        layout = [(tuple(each.shape), str(each.dtype)) for each in _memory_of(buffers)]
         if synchronizer.meet(Point(urgency, _CALL, self._stretch.broadcasts), key=layout):
             if not synchronizer.keys_agree:
                 raise _refuse_other_shapes()
@@ -106,7 +107,7 @@ class BufferSync:
 
     def _broadcast(self, buffers: Sequence[torch.Tensor]) -> None:
         topology, by_dtype = self._sharded.topology, collections.defaultdict(list)
-        for buffer in buffers:
+        for buffer in _memory_of(buffers):
             by_dtype[buffer.dtype].append(buffer)
         with topology.watchdog.communicating:
             for members in by_dtype.values():
@@ -120,7 +121,7 @@ class BufferSync:
         stretch = self._stretch
         has_room = stretch.bytes_kept < _MOST_BYTES_KEPT
         stretch.kept[stretch.broadcasts] = _on_host(buffers) if has_room else None
-        stretch.bytes_kept += sum(each.numel() * each.element_size() for each in buffers)
+        stretch.bytes_kept += sum(each.numel() * each.element_size() for each in _memory_of(buffers))
 
     def _try_fetching(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> bool:
         stretch, first_rank = self._stretch, self._sharded.topology.everyone.ranks[:1]
@@ -133,6 +134,7 @@ class BufferSync:
                 f"{_CALL} finds this rank too many forwards behind the first, which no longer has its buffers of "
                 "then. Call dist.barrier() where a rank may be late, or pass broadcast_buffers=False."
             )
+        buffers = _memory_of(buffers)
         if [each.shape for each in firsts] != [each.shape for each in buffers]:
             raise _refuse_other_shapes()
         for buffer, first in zip(buffers, firsts):
@@ -164,7 +166,18 @@ class BufferSync:
 
 
 def _on_host(buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [each.to("cpu", copy=True) for each in buffers]
+    return [each.to("cpu", copy=True) for each in _memory_of(buffers)]
+
+
+def _memory_of(buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Through `.data`, since an earlier forward may have saved them for backward. One that is sharded has one value."""
+    found = []
+    for buffer in buffers:
+        if not isinstance(buffer, GlobalTensor):
+            found.append(buffer.data)
+        elif (storage := buffer._anyshard_view.cell.storage).whole is not None and storage.label is None:
+            found.append(buffer._anyshard_view.of(storage.whole).data)
+    return found
 
 
 def _refuse_other_shapes() -> ShardingError:

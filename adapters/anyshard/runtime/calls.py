@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Callable
 
+import torch
 from torch import nn
 
 from anyshard.runtime.handle import Handle
@@ -32,6 +33,10 @@ class Method:
     #: It is the call of the wrapper itself, and not of its module.
     is_wrappers: bool = False
 
+    @property
+    def is_units_forward(self) -> bool:
+        return self.is_forward and self.module is self.unit.modules[0]
+
 
 @dataclasses.dataclass(eq=False)
 class Call:
@@ -42,6 +47,8 @@ class Call:
     order: int
     #: It repeats a forward during backward, for activation checkpointing.
     is_recomputed: bool
+    #: Gives a saved view of a handle's buffer, with the weights in it, for this call's backward.
+    provide: Callable[[Call, Handle, torch.Tensor], torch.Tensor]
     #: The flat parameters that it used, in order, each with the part of its parameters.
     handles: dict[Handle, slice] = dataclasses.field(default_factory=dict)
     participants: Participants = Participants.UNKNOWN
@@ -50,8 +57,6 @@ class Call:
     #: The call that ended just before this one, whose backward should come next.
     previous: Call | None = None
     undo: list[Any] | None = None
-    #: While it runs, the graph nodes of what its inner modules returned.
-    inner_nodes: list[Any] = dataclasses.field(default_factory=list)
 
     def close_unit(self) -> None:
         if self.undo is not None:

@@ -37,6 +37,8 @@ class Collectives:
         self.order = order_of(topology)
         self.number = self.order.enrol(self, always_votes=config.find_unused_parameters)
         self._lingering: dict[Handle, None] = {}
+        #: Those of whose buffers other code may still have views.
+        self._followed: dict[Handle, None] = {}
         self.usage = Usage()
         #: The wish that ends a backward pass.
         self._last_wish = 2 * len(_WISHES) * len(self.handles)
@@ -61,6 +63,8 @@ class Collectives:
                     self.streams.wait_for(handle)
             finally:
                 handle.ready = None
+        if handle.is_arriving:
+            handle.arrive()
 
     def reshard_if_idle(self, handle: Handle, even_budgeted: bool = False) -> None:
         if handle.is_unsharded and not handle.users:
@@ -69,9 +73,24 @@ class Collectives:
             stays = handle.is_resident and not (even_budgeted or handle.is_fetched)
             with outside_autograd():
                 if stays:
-                    handle.suspend()
+                    self._suspend(handle)
                 else:
                     self._reshard(handle)
+
+    def free_unused_buffers(self) -> None:
+        """Those that were held for views which have gone since."""
+        for handle in list(self._followed) if self._followed else ():
+            if not handle.is_followed or not handle.buffer.other_users():
+                del self._followed[handle]
+                with outside_autograd():
+                    if handle.is_followed:
+                        handle.forget_views()
+                    self.streams.free_held(handle)
+
+    def _suspend(self, handle: Handle) -> None:
+        handle.suspend()
+        if handle.is_followed:
+            self._followed[handle] = None
 
     def linger(self, handle: Handle) -> None:
         """It stays for the rest of its group. That may never run, so only a few can wait."""
@@ -118,15 +137,18 @@ class Collectives:
             if handle.is_unsharded:
                 self._keep_edits(handle)
                 self._reshard(handle)
+            has_views = handle.prepare_refill()
             with self._traced("gather", handle):
                 if is_alone:
                     handle.fetch()
                 else:
                     self.streams.unshard(handle)
         handle.version = self._sharded.version
+        if has_views:
+            self.wait_for(handle)
 
     def _reshard(self, handle: Handle) -> None:
-        handle.suspend()
+        self._suspend(handle)
         with tracing.label("free", handle.label):
             if handle.is_fetched:
                 handle.reshard()
@@ -147,9 +169,11 @@ class Collectives:
                 # gloo's own all-reduce follows, which would pair up with any other.
                 gloo.exchange(torch.zeros(1, device="cpu"), everyone.group, f"line up {self.number} {handle.index}")
             if not handle.is_resident:
-                handle.suspend()
+                self._suspend(handle)
                 handle.residence = Residence.SHARDED  # the backend frees it
             self.streams.reduce(handle, gradients, receivers)
+            if handle.buffer.is_held:  # its values were put back on the stream of the reductions
+                self.streams.wait_for_reductions()
 
     def _keep_edits(self, handle: Handle) -> None:
         self.wait_for(handle)

@@ -12,7 +12,7 @@ from anyshard.errors import ShardingError
 from anyshard.state.param import ShardedParam
 from anyshard.tensors.whole import value_of
 from anyshard.versions.autograd import outside_autograd
-from anyshard.versions.subclasses import read_data, write_data
+from anyshard.versions.subclasses import as_plain_tensors, read_data, write_data
 
 
 class Edits:
@@ -25,18 +25,33 @@ class Edits:
 
     def restart(self) -> None:
         """From here on, a change is an edit."""
-        self._versions = [param.unsharded._version for param in self._params]
+        self._versions = _versions_of(self._params)
+
+    def take_snapshots(self) -> None:
+        """Other code has views, through whose `.data` it can write at any time with no trace."""
+        for param in self._params:
+            param.expect_unseen_edits()
+
+    def drop_snapshots(self) -> None:
         for param in self._params:
             param.before_edits = None
+
+    def take(self, place: int) -> bool:
+        """Whether that weight has been edited since the last look."""
+        param = self._params[place]
+        with as_plain_tensors():
+            version, self._versions[place] = self._versions[place], param.unsharded._version
+            return _take_edit(param, self._views[place], version)
 
     def keep(self, block: slice) -> None:
         """Write the edits of those weights to the global parameters."""
         edited = []
-        for param, view, version in zip(self._params[block], self._views[block], self._versions[block]):
-            if _take_edit(param, view, version):
-                edited.append((param, view))
+        with as_plain_tensors():
+            for param, view, version in zip(self._params[block], self._views[block], self._versions[block]):
+                if _take_edit(param, view, version):
+                    edited.append((param, view))
         if edited:  # first, since a write may ask for the edits so far
-            self._versions[block] = [param.unsharded._version for param in self._params[block]]
+            self._versions[block] = _versions_of(self._params[block])
         for param, view in edited:
             data, now = param.parameter.data, view.to(param.shard.device)
             if view.dtype != data.dtype:  # what has not changed keeps its precision
@@ -54,22 +69,37 @@ class Edits:
         view = self._views[place]
         with outside_autograd():
             is_copy = self._is_transient or view.data_ptr() != param.shard.data_ptr()
-            if _take_edit(param, view, self._versions[place]) and is_copy:
+            if self.take(place) and is_copy:
                 raise ShardingError(
                     f"A call edited {param.name!r} both through its module and through a reference that was kept "
                     "from outside, and one edit would be lost. Edit it through the module only."
                 )
             if is_copy:
                 view.copy_(value_of(param.parameter, "An edit") if param.is_split else param.shard.view(param.shape))
+            if param.before_edits is not None:
+                param.before_edits = view.clone()
             param.pass_on_version()
-        self._versions[place] = param.unsharded._version
+        (self._versions[place],) = _versions_of([param])
+
+
+def _versions_of(params: Sequence[ShardedParam]) -> list[int]:
+    with as_plain_tensors():  # or one that is out of use would answer for the global parameter
+        return [param.unsharded._version for param in params]
 
 
 def _take_edit(param: ShardedParam, view: torch.Tensor, version: int) -> bool:
     """Whether a call has edited the unsharded weight."""
-    before, param.before_edits = param.before_edits, None
-    is_marked = _take_back(param, view) or param.unsharded._version != version
-    return is_marked or (before is not None and not torch.equal(before, view))
+    is_edited = _take_back(param, view) or param.unsharded._version != version
+    if param.before_edits is not None:
+        is_edited = is_edited or not _has_same_bits(param.before_edits, view)
+        if is_edited:
+            param.before_edits = view.clone()
+    return is_edited
+
+
+def _has_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """So that NaN is no edit."""
+    return torch.equal(first.reshape(-1).view(torch.uint8), second.reshape(-1).view(torch.uint8))
 
 
 def _take_back(param: ShardedParam, view: torch.Tensor) -> bool:
@@ -81,6 +111,8 @@ def _take_back(param: ShardedParam, view: torch.Tensor) -> bool:
     write_data(whole, view)
     if other.shape != view.shape:
         raise ShardingError(f"{param.name!r} changed shape inside a call. Resize it before wrapping.")
+    other = other.clone()  # it may be a view of the same weight
+    param.move_unsharded_aliases()
     view.copy_(other)
     return True
 

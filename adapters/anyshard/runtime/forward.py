@@ -18,8 +18,9 @@ from anyshard.runtime.calls import Call, Method
 from anyshard.runtime.collectives import Collectives
 from anyshard.runtime.handle import EVERY, Handle
 from anyshard.runtime.inputs import run_for_inputs
-from anyshard.runtime.outputs import Outputs, note_inner_result
+from anyshard.runtime.outputs import Outputs
 from anyshard.runtime.participants import Participants
+from anyshard.runtime.saved_weights import Saving
 from anyshard.runtime.transformed import Transformed
 from anyshard.runtime.unit import Unit, cache_weights
 from anyshard.state.param import ShardedParam
@@ -43,6 +44,7 @@ class Runtime(Scheduler):
         self.kept_units = kept_units(sharded.plan, sharded.config)
         self._resident = [handle for handle in self.handles if handle.is_resident]
         self._calls: list[Call] = []
+        self._savings: list[Saving] = []
         self._counter = itertools.count()
         self._last_in_graph: Call | None = None
         self._last_unit: Unit | None = None
@@ -63,15 +65,16 @@ class Runtime(Scheduler):
             return _run_summoned(self.sharded.summoned, method, args, kwargs)
         parent = self._calls[-1] if self._calls else None
         if parent is not None and method.is_forward and parent.method.is_forward:
-            if method.module is parent.method.module:
+            is_open = parent.undo is not None and parent.method.unit is method.unit
+            if is_open or method.module is parent.method.module:
                 return method.function(*args, **kwargs)
-            if parent.undo is not None and parent.method.unit is method.unit:
-                return note_inner_result(parent, method.function(*args, **kwargs))
         if is_transforming():
             return self._transformed.run(method, args, kwargs)
         is_recomputed = parent.is_recomputed if parent and not parent.method.is_step else is_backward_running()
-        call = Call(method, parent, next(self._counter), is_recomputed)
+        call = Call(method, parent, next(self._counter), is_recomputed, self.backward.provide)
         if is_recomputed:
+            if method.is_wrappers and parent is None:  # as when a hook replays the model
+                self.buffers.before_forward(self.backward.syncs)
             self.backward.start()
             return self._run_call(call, args, kwargs)
         if parent is None:
@@ -88,7 +91,6 @@ class Runtime(Scheduler):
         self.sharded.settle()
         if method.is_wrappers:
             self.share_buffers()
-        self.backward.unpin(spent_only=True)
         self._last_in_graph = self._last_unit = None
         is_training = self.root.training or not any(handle.is_trainable for handle in self.handles)
         key = (self.collectives.number, records, self.root.training)
@@ -132,6 +134,7 @@ class Runtime(Scheduler):
         if self._last_in_graph is None and call.parent is not None and not call.is_recomputed:
             outputs.link_inputs()
         self._calls.append(call)
+        self._savings.append(Saving(call))
         try:
             if method.is_forward and not method.is_step:
                 for handle, block in unit.blocks.items():
@@ -146,6 +149,7 @@ class Runtime(Scheduler):
             return outputs.finish(result)
         finally:
             self._calls.pop()
+            self._savings.pop().close()
             call.close_unit()
             self._leave(call)
 
@@ -154,11 +158,14 @@ class Runtime(Scheduler):
         params = handle.params[block]
         if handle.is_unsharded and any(param.is_edited() and param not in handle.outdated for param in params):
             handle.is_stale = True
+        if handle.has_aliases:
+            handle.is_stale = True  # copying it again needs no other rank
         self.collectives.unshard(handle, in_backward=call.is_recomputed)
         self.collectives.wait_for(handle)
         handle.catch_up(params)
         handle.users.add(call)
         call.handles[handle] = block
+        self._savings[-1].watch(handle)
         for param in params:
             param.sync_requires_grad()
 
@@ -172,7 +179,8 @@ class Runtime(Scheduler):
                 return
             for ahead in self._units_to_fetch(unit, follower):
                 for handle in ahead.handles:
-                    if not handle.users:  # a running call would go on reading it while it arrives
+                    # A running call would go on reading it while it arrives, or could still write to it.
+                    if not handle.users and not handle.has_aliases:
                         self.collectives.unshard(handle)
 
     def _units_to_fetch(self, unit: Unit, follower: Unit | None) -> Iterator[Unit]:
@@ -189,9 +197,8 @@ class Runtime(Scheduler):
 
     @outside_modes
     def _leave(self, call: Call) -> None:
-        call.is_running, call.inner_nodes = False, []
-        if torch.is_grad_enabled() and not call.is_in_graph and call.method.unit.leaks is None:
-            call.method.unit.leaks = False
+        call.is_running = False
+        self.collectives.free_unused_buffers()
         stays = call.is_in_graph and call.method.unit.name in self.kept_units
         if call.is_in_graph and not call.is_recomputed:
             call.previous, self._last_in_graph = self._last_in_graph, call
@@ -211,6 +218,7 @@ class Runtime(Scheduler):
             self.collectives.streams.wait_for_uploads()
 
     def reshard_idle(self, keeping_awaited: bool = False, even_budgeted: bool = False) -> None:
+        self.collectives.free_unused_buffers()
         for handle in self.handles:
             if not (keeping_awaited and handle in self.backward.awaited):
                 self.collectives.reshard_if_idle(handle, even_budgeted)
@@ -329,6 +337,7 @@ class Runtime(Scheduler):
     def settle(self) -> None:
         if not is_backward_running():
             self.backward.recover()
+        self.collectives.free_unused_buffers()
         self.collectives.streams.wait_for_uploads()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,13 @@ import torch
 
 from anyshard.plan.cost import reduce_dtype_of, resident_units
 from anyshard.runtime.edits import Edits
+from anyshard.runtime.gathered import GatheredBuffer
+from anyshard.runtime.kept_views import KeptView
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import FlatGroup, ShardedState
 from anyshard.state.unsharded import after_gather, before_free
 from anyshard.versions import optim
-from anyshard.versions.autograd import storage_of
 from anyshard.versions.subclasses import as_plain_tensors, read_grad, write_data, write_grad
 
 EVERY = slice(None)
@@ -24,7 +26,7 @@ EVERY = slice(None)
 class Residence(enum.Enum):
     """Where a flat parameter's whole weights are."""
 
-    #: Nowhere. Whoever has kept an unsharded weight gets the global parameter's value.
+    #: Nowhere, or only in a buffer that is held for other code's views. A kept weight stands for the global parameter.
     SHARDED = enum.auto()
     #: In the backend's buffer.
     UNSHARDED = enum.auto()
@@ -61,7 +63,11 @@ class Handle:
         #: Whole gradients that wait for a reduction, and the weights that they came from.
         self.pending: torch.Tensor | None = None
         self.used: set[ShardedParam] = set()
-        self._flat: torch.Tensor | None = None
+        self.buffer = GatheredBuffer(self.label)
+        #: A gather has begun, and nobody has waited for it yet. Whether others had views as it began.
+        self.is_arriving = self._was_held = False
+        self._synchronizer = None if sharded.config.exposes_shards else sharded.synchronizer
+        self._kept_views: list[KeptView] = []
         self._is_keeping_edits = False
         self._edits = Edits((), (), is_transient=False)
         ends = [slot.offset for slot in self.layout.slots[1:]] + [self.layout.length]
@@ -71,6 +77,11 @@ class Handle:
     @property
     def is_trainable(self) -> bool:
         return any(param.trainable for param in self.params)
+
+    @property
+    def has_aliases(self) -> bool:
+        """Whether other code can write to its shard unseen. Only one that is not split hands out plain aliases."""
+        return self.layout.shard_size == 1 and any(param.has_aliases for param in self.params)
 
     @property
     def is_unsharded(self) -> bool:
@@ -90,10 +101,18 @@ class Handle:
 
     def resume(self) -> None:
         if self.residence is Residence.IDLE:
+            self._stop_following()
             self.residence = Residence.UNSHARDED
             after_gather(self.params)
 
+    def prepare_refill(self) -> bool:
+        """Before `unshard` or `fetch`. Returns whether others have views, and so must not run until it is full."""
+        self._stop_following()
+        self._was_held = self.buffer.is_held and self.buffer.other_users() > 0
+        return self._was_held
+
     def unshard(self) -> None:
+        self.buffer.free_now()
         for param in self.params:
             param.refresh_flat_shard()
         self._show(self.holder.gather().view(self.layout.compute_dtype))
@@ -101,27 +120,35 @@ class Handle:
 
     def fetch(self) -> None:
         """Unshard it over the side channel, with no collective."""
-        assert self._flat is not None
-        storage_of(self._flat).resize_(self._flat.numel() * self._flat.element_size())
-        self.residence = Residence.FETCHED
+        self.buffer.free_now()
+        self.buffer.allocate()
+        self.residence, flat = Residence.FETCHED, self.buffer.flat
         for param in self.params:
             storage = weight_of(param).storage
-            self._flat.narrow(0, param.slot.offset, param.slot.numel).copy_(storage.synchronizer.read_alone(storage))
-        self._show(self._flat)
+            flat.narrow(0, param.slot.offset, param.slot.numel).copy_(storage.synchronizer.read_alone(storage))
+        self._show(flat)
 
     def _show(self, flat: torch.Tensor) -> None:
-        after_gather(self.params)
-        if self._flat is None or self._flat.data_ptr() != flat.data_ptr():
-            self._flat = flat
+        if self.buffer.adopt(flat, self.shard):
             views = [flat.narrow(0, slot.offset, slot.numel).view(slot.shape) for slot in self.layout.slots]
             for param, view in zip(self.params, views):
                 write_data(param.unsharded, view)
-            self._edits = Edits(self.params, views, flat.data_ptr() != self.shard.data_ptr())
+            self._edits = Edits(self.params, views, self.buffer.key is not None)
         for param in self.params:
             param.pass_on_version()
         self._edits.restart()
-        self.is_stale = False
+        self.is_stale, self.is_arriving = False, True
         self.outdated.clear()
+
+    def arrive(self) -> None:
+        """The buffer is full. Until now, whoever had kept a weight got the global parameter's value."""
+        self.is_arriving = False
+        after_gather(self.params)
+        self._edits.drop_snapshots()
+        if self._was_held:
+            self._edits.take_snapshots()
+        if not self.is_fetched:
+            self.buffer.note_gathered()
 
     def expect_edit_of(self, param: ShardedParam) -> None:
         if self.is_unsharded and not self._is_keeping_edits:
@@ -136,25 +163,55 @@ class Handle:
 
     def suspend(self) -> None:
         """Takes the unsharded weights out of use. Call it before their memory is freed."""
-        is_copy = self._flat is not None and self._flat.data_ptr() != self.shard.data_ptr()
-        if is_copy and self.residence in (Residence.UNSHARDED, Residence.FETCHED):
+        if self.buffer.key is not None and self.residence in (Residence.UNSHARDED, Residence.FETCHED):
             before_free(self.params)
+            if self.buffer.other_users():
+                self._start_following()
+            else:
+                self._edits.drop_snapshots()
         if self.residence is Residence.UNSHARDED:
             self.residence = Residence.IDLE
 
     def reshard(self) -> None:
-        if self.is_fetched and self._flat is not None:
-            storage_of(self._flat).resize_(0)
-        elif self.is_unsharded:
-            self.holder.free()
+        if self.is_unsharded:
+            self.buffer.free(self.buffer.shrink if self.is_fetched else self.holder.free, self.is_followed)
         self.residence = Residence.SHARDED
 
-    def contains(self, address: int) -> bool:
-        flat = self._flat
-        return flat is not None and 0 <= address - flat.data_ptr() < flat.numel() * flat.element_size()
+    @property
+    def is_followed(self) -> bool:
+        """It is out of use, and other code had views of it when we last looked."""
+        return bool(self._kept_views)
+
+    def expect_unseen_edits_of(self, view: torch.Tensor) -> None:
+        offset = (view.data_ptr() - self.buffer.flat.data_ptr()) // self.buffer.flat.element_size()
+        for param in self.params:
+            if param.is_in_use and 0 <= offset - param.slot.offset < param.slot.numel:
+                param.expect_unseen_edits()
+
+    def _start_following(self) -> None:
+        self._edits.take_snapshots()
+        self._kept_views = [KeptView(self, place, self._synchronizer) for place in range(len(self.params))]
+
+    def _stop_following(self) -> None:
+        kept, self._kept_views = self._kept_views, []
+        for view in kept:
+            view.close()
+
+    def forget_views(self) -> None:
+        """The last of the others' views has gone."""
+        self._stop_following()
+        self._edits.drop_snapshots()
+
+    def overwrite(self, param: ShardedParam) -> None:
+        if not self._is_keeping_edits:
+            self.outdated.discard(param)
+            self._edits.overwrite(param)
+
+    def is_edited(self, place: int) -> bool:
+        return self._edits.take(place)
 
     def keep_edits(self, block: slice = EVERY) -> None:
-        if self.is_unsharded:
+        if self.is_unsharded or self.buffer.is_held:
             was_keeping, self._is_keeping_edits = self._is_keeping_edits, True
             try:
                 self._edits.keep(block)
@@ -211,7 +268,9 @@ class Handle:
         return [flat], used
 
     def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        return self.holder.reduce_and_keep(gradients) if self.is_resident else self.holder.reduce(gradients)
+        if self.is_resident:
+            return self.holder.reduce_and_keep(gradients)
+        return self.buffer.run_freeing(functools.partial(self.holder.reduce, gradients), self.is_followed)
 
     def deliver(self, reduced: torch.Tensor, receivers: Sequence[ShardedParam]) -> None:
         pieces = reduced.unsafe_split_with_sizes(self._lengths)  # they are no views, so each counts its own edits

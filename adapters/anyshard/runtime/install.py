@@ -44,6 +44,10 @@ class Installed:
                 unit.join_group(planned[module].group)
             if config.compile or any(map(is_compiled, unit.modules)):
                 unit.expect_compiler()
+            for member in unit.modules:
+                if getattr(type(member), "flatten_parameters", None) is nn.RNNBase.flatten_parameters:
+                    # cuDNN would move the weights out of the flat parameter. Without that, it copies them in each call.
+                    vars(member)["flatten_parameters"] = _Copyable(lambda: None, member, "flatten_parameters")
             for member in unit.modules[1:]:
                 self._units.setdefault(member, unit)
                 if member not in inner and has_forward(member) and member in with_weights:

@@ -32,6 +32,9 @@ class CpuStreams:
     def reshard(self, handle: Handle) -> None:
         handle.reshard()
 
+    def free_held(self, handle: Handle) -> None:
+        handle.buffer.free_now()
+
     def gradient_buffer(self, handle: Handle) -> torch.Tensor | None:
         """Memory for a whole gradient that is about to be reduced. Fresh pages would cost more than filling them."""
         length, dtype = handle.layout.length, handle.gradient_dtype
@@ -100,6 +103,10 @@ class CudaStreams(CpuStreams):
         with self._after_computation(self._gathers):
             handle.reshard()
         self._note_free(handle, self._gathers)
+
+    def free_held(self, handle: Handle) -> None:
+        with self._after_computation(self._gathers):
+            handle.buffer.free_now()
 
     def _note_free(self, handle: Handle, stream: torch.cuda.Stream) -> None:
         if self._limits_gathers and handle.holder.frees_lazily:

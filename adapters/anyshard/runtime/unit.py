@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import types
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable
 
-import torch
 from torch import nn
 
 from anyshard.runtime.handle import EVERY, Handle
 from anyshard.state.param import ShardedParam, refuse_change
 from anyshard.state.tables import ParameterTable
-
-_NOT_RESULTS = frozenset((*vars(nn.Module()), "_flat_weights", "forward"))
-_WITHOUT_TENSORS = frozenset((bool, int, float, str, type(None), types.FunctionType))
 
 
 class Unit:
@@ -25,9 +21,7 @@ class Unit:
     ) -> None:
         self.name, self.modules, self.is_root = name, modules, is_root
         tables = {module: table for module in modules if isinstance(table := module._parameters, ParameterTable)}
-        self._tables = [
-            (vars(module), table, {name: table.unsharded(name) for name in table}) for module, table in tables.items()
-        ]
+        self._tables = [(vars(module), table, table.plain) for module, table in tables.items()]
         used = (handle_of[param] for table in tables.values() for param in table.params.values() if param)
         #: Its own, and those of outer units that hold weights tied to these.
         self.handles: list[Handle] = sorted(set(used), key=lambda handle: handle.index)
@@ -39,8 +33,6 @@ class Unit:
         self._recurrent = [module for module in modules if isinstance(module, nn.RNNBase)]
         #: For each inner module: its attributes, our `forward`, and the instance's own that this shadows.
         self.inner_methods: list[tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = []
-        #: Whether a backward has entered it other than through a result that we saw. None before the first one.
-        self.leaks: bool | None = None
         #: Whether a caller's torch.compile goes on within its forward.
         self.resumes_compiler = False
         #: The unit that ran after this one last time, by whether the call was routine. In others, ranks may differ.
@@ -56,9 +48,11 @@ class Unit:
             handle.blocks.append(self.blocks[handle])
 
     def expect_compiler(self) -> None:
-        self.leaks = False  # a compiler would trip over the methods that look for leaks
+        """It would trip over a subclass, and counts edits of `.data` itself."""
         for param in (param for handle in self.handles for param in handle.params):
-            param.unsharded.__class__ = nn.Parameter  # and over a subclass. It counts edits of `.data` itself
+            param.unsharded_class = nn.Parameter
+            if param.is_in_use:
+                param.unsharded.__class__ = nn.Parameter
 
     def open(self) -> list[Any]:
         """Swap in plain dicts of whole weights, which are fast and which torch.compile can trace."""
@@ -66,25 +60,21 @@ class Unit:
         for attributes, _, plain in self._tables:
             undo.append((attributes, "_parameters", attributes["_parameters"]))
             attributes["_parameters"] = plain
-        if not self._needs_watching():
-            for attributes, method, shadowed in self.inner_methods:
-                if attributes.get("forward") is method:
-                    undo.append((attributes, "forward", method))
-                    del attributes["forward"]
-                    if shadowed is not None:
-                        attributes["forward"] = shadowed
+        for attributes, method, shadowed in self.inner_methods:
+            if attributes.get("forward") is method:
+                undo.append((attributes, "forward", method))
+                del attributes["forward"]
+                if shadowed is not None:
+                    attributes["forward"] = shadowed
         for module in self._recurrent:
             cache_weights(module)
         return undo
 
-    def _needs_watching(self) -> bool:
-        """A hook or a global list can carry off an inner result. With our methods left in place, we see it too."""
-        has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in self.modules[1:])
-        return torch.is_grad_enabled() and (has_hooks or self.leaks is not False)
-
     def close(self, undo: list[Any]) -> None:
         for attributes, name, value in undo:
             attributes[name] = value
+        for module in self._recurrent:
+            cache_weights(module, at_rest=True)
 
     def check_tables(self) -> None:
         for _, table, plain in self._tables:
@@ -93,16 +83,14 @@ class Unit:
                     param, plain[name] = table.params.get(name), table.unsharded(name)
                     raise refuse_change(param.name if param else name)
 
-    def replace_in_attributes(self, replace: Callable[[Any], Any]) -> None:
-        """Modules also hand out results by keeping them, as mixtures of experts do with their balance loss."""
-        for module in self.modules:
-            attributes = vars(module)
-            for name in attributes.keys() - _NOT_RESULTS:
-                if type(attributes[name]) not in _WITHOUT_TENSORS:
-                    attributes[name] = replace(attributes[name])
 
-
-def cache_weights(module: nn.Module) -> None:
-    """Recurrent layers keep a list of their weights, which old releases renew only in `__setattr__`."""
-    if isinstance(module, nn.RNNBase):
-        module._flat_weights = [getattr(module, name, None) for name in module._flat_weights_names]
+def cache_weights(module: nn.Module, at_rest: bool = False) -> None:
+    """Recurrent layers keep a list of their weights. New releases compute all anew if one is not what they noted."""
+    if not isinstance(module, nn.RNNBase):
+        return
+    table, references = module._parameters, vars(module).get("_flat_weight_refs")
+    for place, name in enumerate(module._flat_weights_names):
+        if name in table:  # `getattr` would run a parametrization
+            weight = module._flat_weights[place] = dict.__getitem__(table, name) if at_rest else table[name]
+            if references and weight is not None:
+                references[place] = weakref.ref(weight)

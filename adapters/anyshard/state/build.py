@@ -19,18 +19,20 @@ from anyshard.errors import ShardingError
 from anyshard.plan.budget import spend_budget
 from anyshard.plan.build import buffer_bytes, cast_buffer_dtype, is_castable, make_plan
 from anyshard.plan.cost import reduce_dtype_of
-from anyshard.plan.ignored import ignore, listed_parameters, managed_buffers, managed_parameters
-from anyshard.plan.layout import BucketPlan, Plan
+from anyshard.plan.ignored import FOLLOWS_FSDP, ignore, listed_parameters, managed_buffers, managed_parameters
+from anyshard.plan.layout import BucketPlan, Plan, Slot
 from anyshard.ranks.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
 from anyshard.ranks.topology import Topology, arrange, find_device, find_shard_size, find_team, roll_call_of
 from anyshard.state.normalised import guard_normalised_weights
 from anyshard.state.param import ShardedParam, find_param, refuse_hook
 from anyshard.state.sharded import STAND_IN, FlatGroup, ShardedState
-from anyshard.state.tables import ParameterTable
+from anyshard.state.tables import give_tables
 from anyshard.state.uninitialised import mark_uninitialised
 from anyshard.tracing import LOG
 from anyshard.versions import gloo
-from anyshard.versions.autograd import outside_autograd, storage_of
+from anyshard.versions.autograd import outside_autograd
+from anyshard.versions.storages import storage_of, watch_storage
+from anyshard.versions.subclasses import read_data
 from anyshard.versions.wrappers import wrapper_name
 
 #: Each hears of every model that is sharded.
@@ -102,15 +104,14 @@ def _try_backend(prepared: Prepared) -> None:
 def shard(prepared: Prepared) -> ShardedState:
     root, plan = prepared.root, prepared.plan
     sharded = ShardedState(root, prepared.config, plan, prepared.topology)
+    sharded.on_new_tree = give_tables
     originals, postponed = managed_parameters(root), []
     with outside_autograd():
         for unit in plan.units:
             for layout in unit.buckets:
                 holder = _hold(prepared, layout, originals)
                 flat_shard = holder.shard.view(layout.dtype)
-                params = [
-                    ShardedParam(sharded, layout, slot, flat_shard, originals[slot.name]) for slot in layout.slots
-                ]
+                params = [_take_over(sharded, layout, slot, flat_shard, originals[slot.name]) for slot in layout.slots]
                 label = f"unit {unit.label!r}" if unit.name else "the root unit"
                 sharded.groups.append(FlatGroup(label, layout, holder, flat_shard, params, unit.name))
                 if not prepared.config.offload and all(slot.name in prepared.blank for slot in layout.slots):
@@ -124,9 +125,6 @@ def shard(prepared: Prepared) -> ShardedState:
         _place_ignored(prepared)
     by_name = {param.name: param for group in sharded.groups for param in group.params}
     sharded.params.extend(by_name[name] for name in originals)
-    for module in root.modules():
-        if any(map(find_param, module._parameters.values())):
-            vars(module)["_parameters"] = ParameterTable(sharded, module._parameters)
     sharded.take_stock()
     guard_normalised_weights(root)
     for listener in LISTENERS:
@@ -140,6 +138,18 @@ def shard(prepared: Prepared) -> ShardedState:
         plan,
     )
     return sharded
+
+
+def _take_over(
+    sharded: ShardedState, layout: BucketPlan, slot: Slot, flat_shard: torch.Tensor, original: nn.Parameter
+) -> ShardedParam:
+    # A move to another device ends all sharing of memory anyway.
+    keeps_aliases = not sharded.config.exposes_shards and FOLLOWS_FSDP not in vars(sharded.root)
+    memory = watch_storage(read_data(original)) if keeps_aliases and original.device == flat_shard.device else None
+    param = ShardedParam(sharded, layout, slot, flat_shard, original)
+    if memory is not None:
+        sharded.former_memory[param] = memory
+    return param
 
 
 def _hold(prepared: Prepared, layout: BucketPlan, originals: Mapping[str, nn.Parameter]) -> Holder:

@@ -55,6 +55,8 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
         param = param_of(self)
         if param.is_split:
             return protocols.alias(self, keeps_version=False)
+        if self._weight.is_copied_for_running_call:  # which must hear of a write
+            return make(GlobalView(self._anyshard_view.cell, param.shape))
         self._weight.before_write()  # the alias is plain, so a later write through it would not be seen
         return param.track_alias(read_data(param.local))
 
@@ -124,6 +126,12 @@ class GlobalWeight:
         self.storage.label = repr(param.name)
         self.storage.before_write, self.storage.after_write = self.before_write, self.after_write
         param.on_move = self._follow_shard
+
+    @property
+    def is_copied_for_running_call(self) -> bool:
+        shard = self._param.shard
+        is_copied = shard.dtype != self.compute_dtype or shard.device != self._sharded.topology.device
+        return is_copied and self._sharded.scheduler.is_busy
 
     def before_write(self) -> None:
         self._sharded.scheduler.before_edit(self._param)
@@ -220,7 +228,7 @@ class GlobalWeight:
         storage.part, storage.whole = None if value is None else torch.zeros_like(param.shard), None
         storage.writes += 1
         param.set_gradient_part(storage.part)
-        storage.mirrors.clear()
+        storage.part_with_mirrors()
         if value is not None and is_plain:  # it may differ between the ranks, and be averaged under either name
             storage.whole = (value.detach() if value.requires_grad else value).reshape(-1)
         elif value is not None:
@@ -325,7 +333,8 @@ def _convert(sharded: ShardedState, param: ShardedParam) -> None:
     vars(parameter).update({PARAM: param, VIEW: view})
     parameter.__class__ = GlobalParameter
     parameter.requires_grad = param.local.requires_grad
-    param.unsharded.__dict__, param.unsharded.__class__ = vars(parameter), UnshardedParameter
+    param.unsharded.__dict__ = vars(parameter)
+    param.unsharded.__class__ = param.unsharded_class = UnshardedParameter
 
 
 def replace_gradient(param: ShardedParam, part: torch.Tensor | None) -> None:

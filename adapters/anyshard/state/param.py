@@ -26,7 +26,8 @@ from anyshard.ranks.topology import Topology
 from anyshard.state.retired import retire
 from anyshard.tensors.storage import Split
 from anyshard.versions.autograd import can_hold, outside_autograd
-from anyshard.versions.subclasses import read_data, read_grad, write_data, write_grad
+from anyshard.versions.storages import storage_id
+from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad, write_data, write_grad
 
 #: The attribute by which a parameter, in any of its forms, leads to its `ShardedParam`.
 PARAM = "_anyshard_param"
@@ -46,6 +47,13 @@ def param_of(parameter: Any) -> ShardedParam:
     return parameter._anyshard_param  # type: ignore[no-any-return]
 
 
+def _point_at(aliases: list[torch.Tensor], old: torch.Tensor, new: torch.Tensor) -> None:
+    """Views of one flat tensor become the same views of another."""
+    shift = new.storage_offset() - old.storage_offset()
+    for alias in aliases:
+        alias.data = new.as_strided(alias.shape, alias.stride(), alias.storage_offset() + shift)
+
+
 def refuse_hook(name: str) -> ShardingError:
     return ShardingError(
         f"A gradient hook on {name!r} would never see its gradient, since sharding replaces a parameter from the meta "
@@ -57,8 +65,8 @@ def refuse_change(name: str) -> ShardingError:
     return ShardingError(
         f"The parameter {name!r} was added, replaced or removed after wrapping, so it would not be sharded or "
         "averaged. Change the model and add adapters before wrapping, or in from_pretrained's `prepare`. Set values "
-        "with load_state_dict(). For torch.func, pruning and the like, use a plain model that has loaded this one's "
-        "state_dict()."
+        "with load_state_dict(). For torch.func, weight_norm and the like, use a plain model that has loaded this "
+        "one's state_dict()."
     )
 
 
@@ -86,7 +94,10 @@ class ShardedParam:
         self._local_version: int = self.local._version
         self.parameter = self.shown = self._take_over(original)
         self.unsharded = self.stand_in(torch.empty(0, dtype=layout.compute_dtype, device=self.topology.device))
-        #: The value of `unsharded` when a unit first reached for its `.data`.
+        #: Whether `unsharded` has its values, and its class while it does.
+        self.is_in_use = False
+        self.unsharded_class: type = nn.Parameter
+        #: Once a unit has reached for the `.data` of `unsharded`, its value when we last looked for edits.
         self.before_edits: torch.Tensor | None = None
         self.unsharded_aliases: list[weakref.ref[torch.Tensor]] = []
 
@@ -138,11 +149,15 @@ class ShardedParam:
     def set_gradient_part(self, part: torch.Tensor | None) -> None:
         write_grad(self.local, part if part is None or self.local.dim() == 1 else self.shaped(part).data)
 
+    def rename(self, names: tuple[str, ...]) -> None:
+        if names != self.slot.names:
+            self.slot = dataclasses.replace(self.slot, names=names)
+            self.name = self.slot.name
+
     def with_prefix(self, prefix: str) -> ShardedParam:
         """The same memory under the names that it has in a container, for checkpoints."""
         renamed = copy.copy(self)
-        renamed.slot = dataclasses.replace(self.slot, names=tuple(prefix + name for name in self.slot.names))
-        renamed.name = renamed.slot.name
+        renamed.rename(tuple(prefix + name for name in self.slot.names))
         return renamed
 
     def _take_over(self, original: nn.Parameter) -> nn.Parameter:
@@ -172,7 +187,25 @@ class ShardedParam:
         """If the shard was edited, let autograd refuse a backward that saved the old values, as it does unsharded."""
         if self.is_edited():
             self._local_version = self.local._version
-            torch.detach(self.unsharded).as_strided((0,), (1,)).zero_()
+            with as_plain_tensors():
+                torch.detach(self.unsharded).as_strided((0,), (1,)).zero_()
+
+    def expect_unseen_edits(self) -> None:
+        """Writes through `.data` leave no trace, so the value of `unsharded` is kept to compare with."""
+        if self.before_edits is None:
+            with as_plain_tensors(), outside_autograd():
+                self.before_edits = torch.clone(self.unsharded)
+
+    def move_unsharded_aliases(self) -> None:
+        """The weight is being assigned other data. What was taken by `.data` or `detach()` keeps the old values."""
+        while self.unsharded_aliases:
+            if (alias := self.unsharded_aliases.pop()()) is not None:
+                write_data(alias, alias.clone())
+
+    @property
+    def has_aliases(self) -> bool:
+        """Plain ones of the shard, through which other code can write unseen."""
+        return any(each() is not None for each in self._aliases)
 
     def track_alias(self, alias: torch.Tensor) -> torch.Tensor:
         """One of `local`, which must keep its values if that is assigned others."""
@@ -201,22 +234,20 @@ class ShardedParam:
     def _move_aliases(self) -> None:
         """The flat shard is about to hold other values, and one of these may be a backup of the weight."""
         aliases = [alias for each in self._aliases if (alias := each()) is not None]
-        aliases = [alias for alias in aliases if alias.data_ptr() == self._home.data_ptr()]
+        aliases = [alias for alias in aliases if storage_id(alias) == storage_id(self._home)]
         if aliases:
-            copy = self.shaped(self._home.clone())
-            for alias in aliases:
-                alias.data = copy
+            _point_at(aliases, self._home, self._home.clone())
             self._moved = weakref.WeakValueDictionary({id(alias): alias for alias in aliases})
         self._aliases = []
 
     def _comes_home(self, data: torch.Tensor) -> bool:
         """Putting such a backup back needs no second copy of the weight."""
-        if self._moved is None or id(data) not in self._moved:
+        if self._moved is None or id(data) not in self._moved or not data.is_contiguous():
             return False
+        aliases = [alias for alias in self._moved.values() if storage_id(alias) == storage_id(data)]
         self._home.copy_(data.reshape(-1))
-        for alias in self._moved.values():
-            alias.data = self.shaped(self._home)
-            self._aliases.append(weakref.ref(alias))
+        _point_at(aliases, data.view(-1), self._home)
+        self._aliases += map(weakref.ref, aliases)
         self._moved = None
         return True
 

@@ -13,10 +13,9 @@ from torch import nn
 from anyshard.backends.protocol import Holder
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
-from anyshard.plan.ignored import is_ignored
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.ranks.topology import Topology
-from anyshard.state.param import ShardedParam, find_param, refuse_change
+from anyshard.state.param import ShardedParam, find_param
 from anyshard.state.scheduler import Scheduler
 from anyshard.state.summon import Summoned
 from anyshard.state.view import Form, View
@@ -61,8 +60,14 @@ class ShardedState:
         self.form, self.has_chosen_form = Form.WHOLE, False
         #: Until the next call, the modules show these global parameters in the dtype that they compute in.
         self.shown_cast: set[ShardedParam] = set()
+        #: While it is being built: what gives each parameter's former memory, as long as anything has that.
+        self.former_memory: dict[ShardedParam, Callable[[], torch.Tensor | None]] = {}
         #: Each is called once, before the model first runs.
         self.on_first_call: list[Callable[[], None]] = []
+        #: A parameter has been given a name, or has lost one.
+        self.has_new_names = False
+        #: Called whenever the tree of modules has changed.
+        self.on_new_tree: Callable[[ShardedState], None] = lambda sharded: None
         self._modules: list[nn.Module] = []
         self._members: list[Any] = []
 
@@ -72,7 +77,7 @@ class ShardedState:
         self.view.settle()
         self.version += 1
         self.shown_cast.clear()
-        if self._list_members() != self._members:
+        if self.has_new_names or self._list_members() != self._members:
             self.take_stock()
         for param in self.params:
             if param.local.data_ptr() != param.shard.data_ptr() and param.stop > param.start:
@@ -88,11 +93,8 @@ class ShardedState:
         return [each for module in self._modules for each in (len(module._parameters), *module._modules.values())]
 
     def take_stock(self) -> None:
-        for prefix, module in self.root.named_modules():
-            if getattr(module._parameters, "sharded", None) is None:
-                for name, parameter in module.named_parameters(prefix, recurse=False):
-                    if not is_ignored(parameter) and (find_param(parameter) is None or not self.scheduler.is_busy):
-                        raise refuse_change(name)
+        self.on_new_tree(self)
+        self.has_new_names = False
         self._modules = list(self.root.modules())
         self._members = self._list_members()
 
@@ -123,6 +125,7 @@ class ShardedState:
         self.scheduler.settle()
         if not needs_gradients:
             self.scheduler.expect_writes()
+            self.synchronizer.assumed_equal.wait()
         return self.synchronizer.writing_shards(call, needs_gradients=needs_gradients)
 
     def require_all(self, call: str) -> None:

@@ -14,7 +14,8 @@ from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Topology
 from anyshard.state.param import ShardedParam
 from anyshard.state.retired import retire
-from anyshard.versions.autograd import outside_autograd, watch_storage
+from anyshard.versions.autograd import outside_autograd
+from anyshard.versions.storages import watch_storage
 
 _MIN_OPEN_BYTES = 1 << 24
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from anyshard.state.param import find_param, refuse_change
-from anyshard.state.sharded import ShardedState
+from anyshard.plan.ignored import is_ignored
+from anyshard.state.param import ShardedParam, find_param, refuse_change
+from anyshard.state.sharded import ShardedState, parameters_by_name
 
 
 class ParameterTable(dict):  # type: ignore[type-arg]
@@ -16,6 +18,8 @@ class ParameterTable(dict):  # type: ignore[type-arg]
         #: None where the module has None, or a parameter that is ignored.
         self.sharded, self.params = sharded, {name: find_param(parameter) for name, parameter in parameters.items()}
         super().__init__((name, param.shown if param else parameters[name]) for name, param in self.params.items())
+        #: What a unit puts in this table's place while it runs.
+        self.plain = {name: self.unsharded(name) for name in self}
 
     def unsharded(self, name: str) -> Any:
         param = self.params.get(name)
@@ -44,22 +48,54 @@ class ParameterTable(dict):  # type: ignore[type-arg]
         return (parameter for _, parameter in self.items())
 
     def __setitem__(self, name: str, parameter: Any) -> None:
-        param = self.params.get(name)
+        param, given = self.params.get(name), find_param(parameter)
+        if param is not None and given is param:
+            return
+        summoned = self.sharded.summoned
         if param is None and parameter is super().get(name):
-            self.params[name] = None
-            super().__setitem__(name, parameter)
-        elif param is None or find_param(parameter) is not param:
-            summoned = self.sharded.summoned
-            if param is None or summoned is None or parameter is None or parameter.shape != param.shape:
-                raise refuse_change(param.name if param else name)
+            self._put(name, None, parameter)
+        elif param is None and given is not None and given.owner is self.sharded:  # as pruning renames a weight
+            self._put(name, given, given.shown)
+        elif param is None or summoned is None or parameter is None or parameter.shape != param.shape:
+            raise refuse_change(param.name if param else name)
+        else:
             summoned.assign(param, parameter)
 
+    def _put(self, name: str, param: ShardedParam | None, shown: Any) -> None:
+        self.params[name] = param
+        super().__setitem__(name, shown)
+        self.plain[name] = self.unsharded(name)
+        self.sharded.has_new_names |= param is not None
+
     def __delitem__(self, name: str) -> None:
-        param = self.params[name]
-        if param is not None:
-            raise refuse_change(param.name)
-        del self.params[name]
+        """A parameter that has no name left by the next call is an error then."""
+        self.sharded.has_new_names |= self.params.pop(name) is not None
         super().__delitem__(name)
+        del self.plain[name]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (dict(super().items()),)
+
+
+def give_tables(sharded: ShardedState) -> None:
+    """Gives a table to each module that holds one of the model's parameters, and those their present names."""
+    for prefix, module in sharded.root.named_modules():
+        if isinstance(module._parameters, ParameterTable) or sharded.scheduler.is_busy:  # which has them swapped out
+            continue
+        own = dict(module.named_parameters(prefix, recurse=False))
+        for name, parameter in own.items():
+            param = find_param(parameter)
+            if not is_ignored(parameter) and (param is None or param.owner is not sharded):
+                raise refuse_change(name)
+        if any(map(find_param, own.values())):
+            vars(module)["_parameters"] = ParameterTable(sharded, module._parameters)
+    names = collections.defaultdict(list)
+    for name, parameter in parameters_by_name(sharded.root).items():
+        param = find_param(parameter)
+        if param is None and not is_ignored(parameter):
+            raise refuse_change(name)
+        names[param].append(name)
+    for param in sharded.params:
+        if param not in names:
+            raise refuse_change(param.name)
+        param.rename(tuple(names[param]))

@@ -15,12 +15,12 @@ from anyshard.tensors import whole
 from anyshard.tensors.dispatch import DESCRIBING
 from anyshard.tensors.expressions import name_of
 from anyshard.tensors.tensor import replaced
-from anyshard.versions.autograd import storage_of
 from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad, write_data
 from anyshard.versions.transforms import is_compiling, is_traced
 
 # The runtime asks these of a leaf whose memory is free.
-_OF_THE_LEAF = DESCRIBING | {"__set__", "data", "grad", "register_hook", "register_post_accumulate_grad_hook"}
+_HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
+_OF_THE_LEAF = DESCRIBING | {"__set__", "data", "grad", *_HOOKS}
 
 
 class UnshardedParameter(nn.Parameter):
@@ -40,13 +40,10 @@ class UnshardedParameter(nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        """Writes to this leave no trace, so the value is kept to compare with."""
         if is_traced():
             return torch.detach(self)
-        param, data = param_of(self), read_data(self)
-        if param.before_edits is None:
-            param.before_edits = data.clone()
-        return self._tracked(data)
+        param_of(self).expect_unseen_edits()
+        return self._tracked(read_data(self))
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -56,7 +53,11 @@ class UnshardedParameter(nn.Parameter):
         return torch.detach(self) if is_traced() else self._tracked(torch.detach(self))
 
     def _tracked(self, alias: torch.Tensor) -> torch.Tensor:
-        param_of(self).unsharded_aliases.append(weakref.ref(alias))
+        param = param_of(self)
+        param.unsharded_aliases = [
+            *(each for each in param.unsharded_aliases if each() is not None),
+            weakref.ref(alias),
+        ]
         return alias
 
     # So that it finds what is stored under the global parameter, as in an optimizer's state.
@@ -100,20 +101,14 @@ def _as_plain_leaves(leaves: list[Any]) -> Iterator[None]:
         yield
     finally:
         for leaf in leaves:
-            with as_plain_tensors():
-                leaf.__class__ = UnshardedParameter if storage_of(leaf).size() else _Freed
+            leaf.__class__ = param_of(leaf).unsharded_class if param_of(leaf).is_in_use else _Freed
 
 
 def before_free(params: Iterable[ShardedParam]) -> None:
     for param in params:
-        if type(param.unsharded) is UnshardedParameter:
-            param.unsharded.__class__ = _Freed
-        while param.unsharded_aliases:
-            if (alias := param.unsharded_aliases.pop()()) is not None:
-                write_data(alias, alias.clone())
+        param.unsharded.__class__, param.is_in_use = _Freed, False
 
 
 def after_gather(params: Iterable[ShardedParam]) -> None:
     for param in params:
-        if type(param.unsharded) is _Freed:
-            param.unsharded.__class__ = UnshardedParameter  # type: ignore[assignment]
+        param.unsharded.__class__, param.is_in_use = param.unsharded_class, True

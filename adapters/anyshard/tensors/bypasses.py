@@ -17,7 +17,10 @@ from anyshard.tensors.tensor import GlobalTensor, global_tensors_in
 from anyshard.versions import works
 from anyshard.versions.optim import allow_foreach
 from anyshard.versions.subclasses import as_builtin, read_data, write_data
+from anyshard.versions.transforms import skip_frame
 
+#: Each hears of every tensor whose `.data` is taken.
+DATA_LISTENERS: list[Function] = []
 _COLLECTIVES = (
     *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "allgather", "_allgather_base", "gather", "scatter"),
     *("reduce_scatter", "_reduce_scatter_base", "alltoall", "alltoall_base", "send", "recv"),
@@ -26,7 +29,7 @@ _COLLECTIVES = (
 
 @functools.cache
 def patch_bypasses() -> None:
-    Patches().set(torch.Tensor, "data", _DataAttribute(read_data, _set_data))
+    Patches().set(torch.Tensor, "data", _DataAttribute(skip_frame(_get_data), _set_data))
     allow_foreach(GlobalTensor, also_in_clipping=True)
     if not works.CAN_BOX:
         _patch_collectives()
@@ -64,6 +67,12 @@ def make_copies_plain(root: nn.Module) -> None:
 
 class _DataAttribute(property):
     __name__ = "data"  # as the descriptor has that it replaces
+
+
+def _get_data(tensor: torch.Tensor) -> torch.Tensor:
+    for listener in DATA_LISTENERS:
+        listener(tensor)
+    return read_data(tensor)  # type: ignore[no-any-return]
 
 
 def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:

@@ -62,6 +62,12 @@ class Operation:
             return False
         return storage.split == self.storage.split and value._anyshard_view.shape == self.first._anyshard_view.shape
 
+    def comparable(self, value: Any) -> Any:
+        """Clipping must not wait for the device, and gradients that differ between the ranks are an error anyway."""
+        if self.in_place and self.storage.is_gradient:
+            return self.storage.synchronizer.assume_equal(value, f"{self.name}() on gradients")
+        return value
+
     def part_of(self, value: Any) -> Any:
         if isinstance(value, GlobalTensor):
             return value._anyshard_view.cell.storage.part
@@ -154,7 +160,10 @@ def edit(operations: Sequence[Operation], at_once: Callable[[], None] | None = N
 
 def _plain_arguments(operations: Sequence[Operation]) -> list[object]:
     """In a form that the ranks can compare."""
-    return [expressions.spell([v for v in each.values if not isinstance(v, GlobalTensor)]) for each in operations]
+    return [
+        expressions.spell([each.comparable(value) for value in each.values if not isinstance(value, GlobalTensor)])
+        for each in operations
+    ]
 
 
 def _line_up(operation: Operation) -> int:
@@ -204,7 +213,9 @@ def _expression(operation: Operation, result: torch.Tensor) -> Expression:
         if not isinstance(value, torch.Tensor):
             return value
         copy = value.detach().clone(memory_format=torch.contiguous_format)
-        return Literal.of(copy.view(-1)) if value.dim() else copy
+        if value.dim():
+            return Literal.of(copy.view(-1))
+        return Literal(expressions.spell(operation.comparable(value)), copy)
 
     name = operation.name.removeprefix("_foreach_")
     place = {"dtype": result.dtype, "device": result.device}

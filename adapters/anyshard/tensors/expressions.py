@@ -82,11 +82,11 @@ def checksum(tensor: torch.Tensor | None) -> str | None:
 
 
 def spell(value: Any) -> Any:
-    """The same on ranks that pass the same. A scalar on a GPU is taken to be, since the host must not wait for it."""
+    """The same on ranks that pass the same. The host waits for any tensor on a GPU."""
     if isinstance(value, Expression):
         return "expression", value.id
     if isinstance(value, torch.Tensor):
-        return str(value.dtype) if value.is_cuda and not value.dim() else checksum(value)
+        return checksum(value)
     if isinstance(value, (list, tuple)):
         return [spell(item) for item in value]
     if isinstance(value, Mapping):

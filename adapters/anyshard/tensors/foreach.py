@@ -111,7 +111,9 @@ def _try_unscaling(
     if not all(storages) or len({storage.synchronizer for storage in storages}) != 1:
         return False
     synchronizer, topology = storages[0].synchronizer, storages[0].split.topology
-    if not synchronizer.try_writing("unscale_()", storages, expressions.spell(scale)):
+    if not synchronizer.try_writing(
+        "unscale_()", storages, expressions.spell(synchronizer.assume_equal(scale, "unscale_()"))
+    ):
         return False
     try:
         for storage in storages:

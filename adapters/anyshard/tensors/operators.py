@@ -23,6 +23,8 @@ def run(operator: OpOverload, name: str, args: Args, kwargs: Kwargs) -> Any:
         raise refuse_transform(ours[0])
     if name.partition(".")[0] in ("detach", "alias"):
         return protocols.alias(args[0], keeps_version=True)
+    if name.partition(".")[0] == "set_":
+        return protocols.set_memory(operator, *args, **kwargs)
     namespace = operator._schema.name.partition("::")[0]
     with torch.no_grad():
         if namespace == "c10d" and works.CAN_BOX:

@@ -151,6 +151,24 @@ def _on_shared_copy(on_device: bool, function: Function, tensor: GlobalTensor, *
     return function(whole.shared_copy(tensor, on_device), *args, **kwargs)
 
 
+def _numpy(function: Function, tensor: GlobalTensor, *args: Any, **kwargs: Any) -> Any:
+    """From another device torch gives a copy, or refuses."""
+    if tensor.device.type != "cpu":
+        return function(whole.value_of(tensor, "numpy()"), *args, **kwargs)
+    return _on_shared_copy(False, function, tensor, *args, **kwargs)
+
+
+def set_memory(function: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """`set_` is an assignment to `.data`. On a gathered copy it would be lost."""
+    if not isinstance(tensor, GlobalTensor):
+        return function(tensor, *replaced(args, lambda source: whole.shared_copy(source, on_device=True)), **kwargs)
+    if len(args) == 1 and isinstance(args[0], torch.Tensor):
+        tensor.data = args[0].data
+    else:
+        tensor.data = function(tensor.new_empty(0), *args, **kwargs)
+    return tensor
+
+
 def become_plain(tensor: GlobalTensor) -> nn.Parameter:
     """A parameter that is no sharded model's own, as a plain whole one. The object stays where torch allows it."""
     plain = nn.Parameter(whole.value_of(tensor, "Wrapping a copy").clone(), requires_grad(tensor))
@@ -224,7 +242,7 @@ def assign_in_place(tensor: GlobalTensor, value: torch.Tensor) -> None:
         if other.cell.storage is storage and other.window is None:  # it has that value already
             return
     storage.take_in_mirrors()
-    storage.mirrors.clear()
+    storage.part_with_mirrors()
     old_cell = weakref.ref(view.cell)  # it outlives the next line only if there are aliases
     view.cell = Cell(storage)
     detach_aliases(old_cell())
@@ -272,11 +290,10 @@ HANDLERS: dict[str, Function] = {
     "data": lambda function, tensor: alias(tensor, keeps_version=False),
     "backward": _backward,
     **dict.fromkeys(("t_", "transpose_", "squeeze_", "unsqueeze_", "swapaxes_", "swapdims_"), _reshape_in_place),
-    **dict.fromkeys(
-        ("numpy", "__array__", "untyped_storage", "storage", "_typed_storage"),
-        functools.partial(_on_shared_copy, False),
-    ),
+    **dict.fromkeys(("numpy", "__array__"), _numpy),
+    **dict.fromkeys(("untyped_storage", "storage", "_typed_storage"), functools.partial(_on_shared_copy, False)),
     **dict.fromkeys(("data_ptr", "__dlpack__", "__cuda_array_interface__"), functools.partial(_on_shared_copy, True)),
+    "set_": set_memory,
     "copy_": _copy_from_disk,
     "detach_": _detach_,
     "grad": _gradient,

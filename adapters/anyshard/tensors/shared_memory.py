@@ -10,20 +10,22 @@ import torch
 from anyshard.tensors.expressions import checksum
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.tensor import GlobalTensor
-from anyshard.versions.autograd import outside_autograd, watch_storage
+from anyshard.versions.autograd import outside_autograd
+from anyshard.versions.storages import watch_storage
 
 
 class Mirror:
     """The whole copy. It adds itself to the storage, and leaves when nothing else uses its memory."""
 
-    def __init__(self, storage: GlobalStorage, flat: torch.Tensor) -> None:
+    def __init__(self, storage: GlobalStorage, flat: torch.Tensor, is_behind: bool = False) -> None:
+        """Memory with other strides, as of a channels-last weight, comes in the tensor's shape."""
         self._storage = storage
         self._memory = watch_storage(flat)
         self._note(flat)
-        storage.mirrors.append(self)
-        # Held until the next forward, backward or step: a pointer keeps nothing alive.
+        if is_behind:
+            self._moment = (-1, -1)
+        storage.synchronizer.add_mirror(storage, self)
         storage.synchronizer.shared_copies.append(flat)
-        storage.synchronizer.mirrored.add(storage)
 
     def memory(self) -> torch.Tensor | None:
         return self._memory()
@@ -36,9 +38,12 @@ class Mirror:
     def _flat(self) -> torch.Tensor | None:
         with outside_autograd():
             flat = self.memory()
-        if flat is None and self in self._storage.mirrors:
-            self._storage.mirrors.remove(self)
+        if flat is None:
+            self.part_ways()
         return flat
+
+    def part_ways(self) -> None:
+        self._storage.synchronizer.remove_mirror(self._storage, self)
 
     def take_in(self) -> None:
         storage, flat = self._storage, self._flat()
@@ -47,7 +52,8 @@ class Mirror:
         now = checksum(flat)
         if now != self._checksum:
             self._checksum = now  # first, since the write may come back here
-            storage.synchronizer.overwrite(storage, flat.to(storage.device, copy=True), "An edit of shared memory")
+            value = flat.to(storage.device, copy=True).reshape(-1)
+            storage.synchronizer.overwrite(storage, value, "An edit of shared memory")
             self._note(flat)
 
     def follow(self) -> None:
@@ -56,7 +62,8 @@ class Mirror:
             return
         flat = self._flat()
         if flat is not None:
-            flat.copy_(storage.synchronizer.read([storage], "Memory that is shared with a sharded tensor")[0])
+            (value,) = storage.synchronizer.read([storage], "Memory that is shared with a sharded tensor")
+            flat.copy_(value.view(flat.shape))
             self._note(flat)
 
 
@@ -67,8 +74,7 @@ class Follower:
         self._source, self._storage, self._target = source, storage, target
         self._cell = target._anyshard_view.cell
         self._moment = storage.synchronizer.moment_of(storage)
-        storage.mirrors.append(self)
-        storage.synchronizer.mirrored.add(storage)
+        storage.synchronizer.add_mirror(storage, self)
 
     def memory(self) -> None:
         return None
@@ -76,9 +82,12 @@ class Follower:
     def take_in(self) -> None:
         pass
 
+    def part_ways(self) -> None:
+        self._storage.synchronizer.remove_mirror(self._storage, self)
+
     def follow(self) -> None:
         if self._target._anyshard_view.cell is not self._cell:  # it has been assigned something else
-            self._storage.mirrors.remove(self)
+            self.part_ways()
             return
         now = self._storage.synchronizer.moment_of(self._storage)
         if now != self._moment:

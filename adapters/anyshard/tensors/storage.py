@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, Callable, Protocol
 
 import torch
 
 from anyshard.plan.layout import Spans, item_size
 from anyshard.ranks.topology import Topology
-from anyshard.tensors.expressions import Expression
+from anyshard.tensors.expressions import Expression, digest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Split:
     topology: Topology = dataclasses.field(compare=False)
     #: Stands for the shard group.
     group_id: int
+
+    @functools.cached_property
+    def id(self) -> bytes:
+        return digest((self.numel, self.spans))
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         return whole.reshape(-1)[self.start : self.stop]
@@ -48,6 +53,9 @@ class SharedMemory(Protocol):
 
     def follow(self) -> None:
         """Bring the storage's edits to it."""
+
+    def part_ways(self) -> None:
+        """The tensor is being assigned other data, which is not to reach it."""
 
 
 class GlobalStorage:
@@ -94,6 +102,11 @@ class GlobalStorage:
         """Whether it equals a tensor that the ranks have agreed on, whose name is then its expression's id."""
         return self.whole is None and isinstance(self.expression.id, int)
 
+    @property
+    def identity(self) -> tuple[Any, bytes]:
+        """Ranks that have made tensors with equal identities can take them for one, and keep a part each."""
+        return self.expression.id, self.split.id
+
     def announce_write(self) -> None:
         self.writes += 1
         if self.before_write is not None:
@@ -102,6 +115,10 @@ class GlobalStorage:
     def take_in_mirrors(self) -> None:
         for mirror in list(self.mirrors):
             mirror.take_in()
+
+    def part_with_mirrors(self) -> None:
+        for mirror in list(self.mirrors):
+            mirror.part_ways()
 
     def __del__(self) -> None:
         if self.on_death is not None and self.name is not None:

@@ -24,11 +24,12 @@ from anyshard.ranks.ending import watch_exit_status
 from anyshard.ranks.meetings import Meetings, Point, Urgency
 from anyshard.ranks.topology import Topology
 from anyshard.tensors import expressions
+from anyshard.tensors.assumed_equal import AssumedEqual, Values, is_gpu_scalar
 from anyshard.tensors.expressions import ABSENT, Agreed, Expression, Literal
 from anyshard.tensors.remote_reads import Job, Responder, Server
 from anyshard.tensors.shared_memory import Mirror
 from anyshard.tensors.slow_path import SlowPath
-from anyshard.tensors.storage import GlobalStorage, Split
+from anyshard.tensors.storage import GlobalStorage, SharedMemory, Split
 from anyshard.versions import groups
 from anyshard.versions.autograd import is_backward_running, outside_autograd
 
@@ -43,6 +44,7 @@ class _Changes(NamedTuple):
     dead: list[int]
     is_irregular: bool
     key: Any
+    scalars: Values
 
 
 class Synchronizer:
@@ -60,16 +62,19 @@ class Synchronizer:
         watchdog.linger = functools.partial(self._linger, groups.timeout_of(team.group).total_seconds())
         topology.roll_call.barrier("ShardedModel()")  # all handlers are in place
         self.slow_path = SlowPath()
+        self.assumed_equal = AssumedEqual()
         #: For a value of which nothing is known.
         self.own_expression = Expression(("own", team.rank))
         #: This rank has done something since the last backward that the others may not have. After a meeting: any has.
         self.is_irregular = False
         self.mirrored: weakref.WeakSet[GlobalStorage] = weakref.WeakSet()
+        #: Keeps the mirrors' memory until its last edits have been taken in, and while only a pointer leads to it.
         self.shared_copies: list[torch.Tensor] = []
         self.keeps_moves_sharded = False
         #: Whether this rank is at a meeting that needs all ranks, and the round of the last such meeting.
         self.is_waiting_for_all, self.last_required_round = False, 0
-        self._direct_writes, self.keys_agree = 0, True
+        self._direct_writes = self._reductions = 0
+        self.keys_agree = True
         self._names, self._serials = itertools.count(), itertools.count()
         self._named: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
         self._new: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
@@ -135,6 +140,35 @@ class Synchronizer:
         if storage.whole is not None and storage.whole is not whole:
             storage.whole.data.copy_(whole)
 
+    def assume_equal(self, value: Any, call: str) -> Any:
+        """For `spell`. A scalar on a GPU becomes its dtype, and the ranks compare its value later."""
+        if not is_gpu_scalar(value):
+            return value
+        self.assumed_equal.note(value, self.round, call)
+        return str(value.dtype)
+
+    def add_mirror(self, storage: GlobalStorage, mirror: SharedMemory) -> None:
+        storage.mirrors.append(mirror)
+        self.mirrored.add(storage)
+
+    def remove_mirror(self, storage: GlobalStorage, mirror: SharedMemory) -> None:
+        if mirror in storage.mirrors:
+            storage.mirrors.remove(mirror)
+        if not storage.mirrors:
+            self.mirrored.discard(storage)
+
+    def reconcile_mirrors(self) -> None:
+        """Brings the edits of each to the others of its storage."""
+        if any(len(storage.mirrors) > 1 for storage in self.mirrored):
+            self._take_in_mirrors()
+            self._update_mirrors()
+
+    def _take_in_mirrors(self) -> None:
+        for mirror in self._each_mirror():
+            mirror.take_in()
+        self.shared_copies.clear()  # which ends the memory that nobody else has
+        self.shared_copies += [flat for mirror in self._each_mirror() if (flat := mirror.memory()) is not None]
+
     def _each_mirror(self) -> list[Any]:
         """In an order that is the same on all ranks."""
         storages = sorted(self.mirrored, key=lambda each: each.name or 0)
@@ -150,6 +184,7 @@ class Synchronizer:
         """The flat values. Each is a copy, unless that storage is whole on this rank."""
         shared = [storage for storage in storages if storage.whole is None]
         self.slow_path.note(sum(storage.nbytes for storage in shared), call)
+        self.assumed_equal.wait()
         is_together = bool(shared) and self.try_meeting(call, shared)
         with outside_autograd():
             return [
@@ -193,7 +228,7 @@ class Synchronizer:
 
     def moment_of(self, storage: GlobalStorage) -> tuple[int, int]:
         """It changes whenever the value may have."""
-        return storage.writes, self._direct_writes
+        return storage.writes, self._direct_writes + self._reductions * storage.is_gradient
 
     def read_alone(self, storage: GlobalStorage) -> torch.Tensor:
         expression = storage.expression
@@ -240,15 +275,14 @@ class Synchronizer:
     ) -> bool:
         if point.urgency < Urgency.REQUIRED and not self._can_meet():
             return False
-        if self.mirrored and point.urgency > Urgency.READ:
-            for mirror in self._each_mirror():
-                mirror.take_in()
-            self.shared_copies.clear()
+        if (self.mirrored or self.shared_copies) and point.urgency > Urgency.READ:
+            self._take_in_mirrors()
         # Operands first: of two tensors with one value, they must be the ones that are matched.
         new = list(dict.fromkeys([*(each for each in operands if each.name is None), *self._new.values()]))
         dead = sorted(self._dead[: len(self._dead)])
         written = {name: storage.expression.id for name, storage in self._written.items()}
-        changes = _Changes(written, [each.expression.id for each in new], dead, self.is_irregular, key)
+        scalars = self.assumed_equal.arrived()
+        changes = _Changes(written, [each.identity for each in new], dead, self.is_irregular, key, scalars)
         self.is_waiting_for_all = point.urgency >= Urgency.REQUIRED
         try:
             reports = self.meetings.meet(point, changes)
@@ -264,8 +298,11 @@ class Synchronizer:
             self.last_required_round = self.round
         if point.urgency > Urgency.READ and self._diverged:
             self._share_again()
-        if publishes:
+        error = self.assumed_equal.compare(scalars, [report.scalars for report in reports])
+        if publishes or error is not None:
             self.publish()
+        if error is not None:
+            raise error
         return True
 
     def publish(self) -> None:
@@ -330,8 +367,8 @@ class Synchronizer:
             return new
         shared = []
         for storage in new:
-            common[storage.expression.id] -= 1
-            if common[storage.expression.id] >= 0:
+            common[storage.identity] -= 1
+            if common[storage.identity] >= 0:
                 shared.append(storage)
             else:
                 storage.whole, storage.part = self.read_alone(storage), None
@@ -385,7 +422,7 @@ class Synchronizer:
             if storage.whole is not None and name not in self._diverged:
                 self._share(storage)
             self.commit(storage)
-        for storage in sorted(new, key=lambda each: repr(each.expression.id)):
+        for storage in sorted(new, key=lambda each: repr(each.identity)):
             self._give_name(storage)
         for name in (name for report in reports for name in report.dead):
             self._deaths[name] += self._size // len(reports)
@@ -433,7 +470,7 @@ class Synchronizer:
 
     def stop_reducing(self, reducer: object) -> None:
         self._reducers.discard(reducer)
-        self._direct_writes += 1
+        self._reductions += 1
         self.publish()
         if not self._reducers:
             self._update_mirrors()
@@ -450,7 +487,7 @@ def _key(operands: Sequence[GlobalStorage], details: Any) -> bytes:
     """It tells two equal tensors from one that is given twice."""
     positions: dict[GlobalStorage, int] = {}
     return expressions.digest(
-        ([(s.name, s.expression.id, positions.setdefault(s, len(positions))) for s in operands], details)
+        ([(s.name, s.identity, positions.setdefault(s, len(positions))) for s in operands], details)
     )
 
 

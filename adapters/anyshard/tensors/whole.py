@@ -25,8 +25,9 @@ from anyshard.tensors.tensor import (
     tensors_in,
 )
 from anyshard.tensors.transfers import Transfer
-from anyshard.versions.autograd import outside_autograd, storage_of
+from anyshard.versions.autograd import outside_autograd
 from anyshard.versions.one_thread import AwaitedBackward
+from anyshard.versions.storages import storage_of
 from anyshard.versions.subclasses import as_plain_tensors
 
 # To wait for one of these at once could block a ring of ranks.
@@ -255,7 +256,7 @@ def shared_copy(tensor: GlobalTensor, on_device: bool) -> torch.Tensor:
     device = storage.device if on_device else torch.device("cpu")
     for mirror in storage.mirrors:
         flat = mirror.memory()
-        if flat is not None and flat.device == device:
+        if flat is not None and flat.device == device and flat.dim() == 1:
             return view.of(flat)
     flat = read([storage], "Reading a tensor's memory")[storage].to(device)
     if storage.whole is None:

@@ -8,6 +8,7 @@ from typing import Any, Callable
 
 import torch
 
+from anyshard.errors import ShardingError
 from anyshard.state import ShardedParam, as_global
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
@@ -23,6 +24,11 @@ def step_on_shards(optimizer: Any, step: Callable[[], object], params: Mapping[A
     for key, entries in state.items():
         if (param := param_of.get(id(key))) is None:
             shown[key] = entries
+        elif not isinstance(entries, dict):
+            raise ShardingError(
+                f"{type(optimizer).__name__} keeps a {type(entries).__name__} as the state of {param.name!r}, and only "
+                "a dict can be run on the shards. Build it without elementwise=True."
+            )
         else:
             given[param] = _parts(entries)
             shown[param.local] = given[param].copy()
@@ -54,7 +60,7 @@ def shard_state(optimizer: Any) -> list[Any]:
     """Splits the entries that have a parameter's shape as that is split, and returns them."""
     found = []
     for parameter, entries in optimizer.state.items():
-        if (own := storage_behind(parameter)) is None:
+        if (own := storage_behind(parameter)) is None or not isinstance(entries, dict):
             continue
         for name, value in entries.items():
             if name == "step":

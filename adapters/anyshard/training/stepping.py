@@ -19,9 +19,9 @@ import torch
 
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
-from anyshard.state import ShardedParam, find_param, state_of_param
+from anyshard.state import ShardedParam, find_param, sharded_states_among, state_of_param
 from anyshard.tensors.expressions import digest, spell
-from anyshard.tensors.tensor import GlobalTensor, storage_behind
+from anyshard.tensors.tensor import GlobalTensor, replaced, storage_behind
 from anyshard.training import quantised_state
 from anyshard.training.on_owners import step_on_owners
 from anyshard.training.on_shards import shard_state, step_on_shards
@@ -75,6 +75,17 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if holds(optimizer, GlobalTensor):
         _check_first_state(optimizer)
+        _pass_on_edits(optimizer)
+
+
+@outside_compiler
+def _pass_on_edits(optimizer: Any) -> None:
+    """One that has assigned its own memory to `.data` writes there, and views of those weights must show it."""
+    for sharded in sharded_states_among(members_of(optimizer)):
+        if sharded.synchronizer is not None:
+            sharded.synchronizer.reconcile_mirrors()
+        for param in sharded.params:
+            param.refresh_flat_shard()
 
 
 @outside_compiler
@@ -201,7 +212,11 @@ def _step(optimizer: Any, step: Callable[[], object], way: Way) -> None:
         return
     tensors, synchronizer = shard_state(optimizer), synchronizers.pop()
     key = [(s.name, s.expression.id) for s in (each._anyshard_view.cell.storage for each in (*params, *tensors))]
-    settings = [spell({k: v for k, v in group.items() if k != "params"}) for group in optimizer.param_groups]
+    comparable = functools.partial(synchronizer.assume_equal, call="optimizer.step()")
+    settings = [
+        spell(replaced({name: value for name, value in group.items() if name != "params"}, comparable, torch.Tensor))
+        for group in optimizer.param_groups
+    ]
     with synchronizer.writing_shards("optimizer.step()", digest((key, settings))) as is_alike:
         if is_alike and all(map(storage_behind, tensors)):
             synchronizer.expect_direct_writes(tensor._anyshard_view.cell.storage for tensor in tensors)

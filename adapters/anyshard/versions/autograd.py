@@ -1,4 +1,4 @@
-"""What the autograd engine and tensor storages tell us only under private names."""
+"""What the autograd engine tells us only under private names."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from anyshard.versions.release import TORCH, private
 
@@ -56,22 +55,6 @@ def outside_autograd() -> contextlib.AbstractContextManager[None]:
 def _outside_inference() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad():
         yield
-
-
-def storage_of(tensor: torch.Tensor) -> Any:
-    return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage().untyped()  # type: ignore[no-untyped-call]
-
-
-def watch_storage(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
-    """A weak reference to the memory of `tensor`: it gives an equal tensor while any view of it lives."""
-    reference = StorageWeakRef(storage_of(tensor))
-    blank, layout = tensor.new_empty(0), (tensor.storage_offset(), tensor.shape, tensor.stride())
-
-    def revive() -> torch.Tensor | None:
-        storage = private(torch, "UntypedStorage._new_with_weak_ptr")(reference.cdata)
-        return None if storage is None else blank.new_empty(0).set_(storage, *layout)
-
-    return revive
 
 
 def can_hold(parameter: torch.Tensor, data: torch.Tensor) -> bool:

@@ -9,8 +9,8 @@ from typing import Any, Callable
 import torch
 
 from anyshard.versions import gloo
-from anyshard.versions.autograd import storage_of
 from anyshard.versions.release import NEWEST_KNOWN, TORCH, private
+from anyshard.versions.storages import storage_of
 
 PACKAGE = "torch.distributed.fsdp._fully_shard" if TORCH >= (2, 6) else "torch.distributed._composable.fsdp"
 PUBLIC = "torch.distributed.fsdp" if TORCH >= (2, 6) else PACKAGE

@@ -13,7 +13,7 @@ from anyshard.formats.contents import StoredTensor
 from anyshard.tensors.dispatch import DESCRIBING
 from anyshard.tensors.expressions import name_of
 from anyshard.tensors.tensor import replaced, tensors_in
-from anyshard.versions.autograd import storage_of, watch_storage
+from anyshard.versions.storages import storage_of, watch_storage
 from anyshard.versions.subclasses import write_data
 
 _WITHOUT_VALUES = DESCRIBING | {"__set__", "__hash__", "data", "detach", "grad", "data_ptr"}

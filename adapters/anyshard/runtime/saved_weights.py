@@ -1,0 +1,174 @@
+"""Backward asks for weights when it needs them, however the graph has left the forward.
+
+While the model runs, autograd hands each tensor that it saves to a hook. One that lies in a gathered buffer is marked,
+so that the buffer can be freed, and is gathered again when it is unpacked. Any that the hook misses counts as a user
+of the buffer, which then stays (`gathered.py`).
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from anyshard.patching import Function, Swaps
+from anyshard.runtime.calls import Call
+from anyshard.runtime.handle import Handle
+from anyshard.tensors.bypasses import DATA_LISTENERS
+from anyshard.versions import saved_tensors
+from anyshard.versions.saved_tensors import Hooks
+from anyshard.versions.storages import storage_id
+from anyshard.versions.transforms import skip_frame
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        #: By storage: the innermost running call that computes with a gathered buffer.
+        self.readers: dict[int, tuple[Call, Handle]] = {}
+        #: What this thread has pushed, outermost first.
+        self.hooks: list[Hooks] = []
+
+
+_RUNNING = _Running()
+
+
+class _SavedWeight:
+    __slots__ = ("call", "handle", "version", "view")
+
+    def __init__(self, view: torch.Tensor, call: Call, handle: Handle) -> None:
+        self.view, self.version = view, view._version
+        self.call, self.handle = call, handle
+        handle.buffer.saved_views += 1
+
+    def __del__(self) -> None:
+        self.handle.buffer.saved_views -= 1
+
+
+def _reader_of(tensor: torch.Tensor) -> tuple[Call, Handle] | None:
+    try:
+        return _RUNNING.readers.get(storage_id(tensor))
+    except RuntimeError:  # it is sparse, say
+        return None
+
+
+def _pack(tensor: torch.Tensor) -> Any:
+    reader = _reader_of(tensor)
+    if reader is not None:
+        return _SavedWeight(torch.detach(tensor), *reader)
+    # A node that held its own result would never be freed.
+    return tensor.detach() if tensor.requires_grad else tensor, tensor._version
+
+
+def _unpack(saved: Any) -> torch.Tensor:
+    if type(saved) is _SavedWeight:
+        tensor, watched, version = saved.call.provide(saved.call, saved.handle, saved.view), saved.view, saved.version
+    else:
+        tensor = watched = saved[0]
+        version = saved[1]
+    if watched._version != version:  # autograd leaves this check to the hooks
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"[{watched.dtype} {list(watched.shape)}] is at version {watched._version}; expected version {version} "
+            "instead. To find the operation, use torch.autograd.set_detect_anomaly(True)."
+        )
+    return tensor
+
+
+def _pack_within(outer: Hooks, scope: Call, tensor: torch.Tensor) -> Any:
+    """Only weights of `scope` and the calls within it: a recomputation of it must leave `outer` the same tensors."""
+    reader = _reader_of(tensor)
+    if reader is not None and reader[0].order >= scope.order and reader[0].provide == scope.provide:
+        return _SavedWeight(torch.detach(tensor), *reader)
+    return outer[0](tensor)
+
+
+def _unpack_within(outer: Hooks, saved: Any) -> torch.Tensor:
+    return _unpack(saved) if type(saved) is _SavedWeight else outer[1](saved)
+
+
+def _on_data(tensor: torch.Tensor) -> None:
+    """As in `self.weight[0].data.zero_()`."""
+    if _RUNNING.readers and (reader := _reader_of(tensor)) is not None:
+        reader[1].expect_unseen_edits_of(tensor)
+
+
+@functools.cache
+def _prepare() -> Swaps:
+    for function in (_SavedWeight.__init__, _SavedWeight.__del__, _reader_of, _pack, _pack_within, _on_data):
+        skip_frame(function)  # a compiled unit calls them
+    DATA_LISTENERS.append(_on_data)
+    graph = torch.autograd.graph
+    stand_in = functools.partial(_without_our_hooks, graph.disable_saved_tensors_hooks)
+    return Swaps([(graph, "disable_saved_tensors_hooks", stand_in)])
+
+
+@contextlib.contextmanager
+def _without_our_hooks(stock: Function, message: str) -> Iterator[None]:
+    """`torch.func` refuses to run under any hooks. What it saves is unseen, so those weights stay for backward."""
+    hooks, _RUNNING.hooks = _RUNNING.hooks, []
+    for _ in hooks:
+        saved_tensors.pop_hooks()
+    try:
+        with stock(message):
+            yield
+    finally:
+        for each in hooks:
+            saved_tensors.push_hooks(*each)
+        _RUNNING.hooks = hooks
+        for _, handle in _RUNNING.readers.values() if hooks else ():
+            handle.buffer.pin()
+
+
+def _hooks_for(call: Call) -> Hooks | None:
+    """None if ours are on top already, or cannot join another's."""
+    ours = _RUNNING.hooks
+    if not saved_tensors.SHOWS_TOP_HOOKS:
+        return None if ours or saved_tensors.has_hooks() else (_pack, _unpack)
+    top = saved_tensors.top_hooks()
+    if top is None:
+        return _pack, _unpack
+    # Only a unit's own forward is sure to be a call both in a first run and in a recomputation.
+    if (ours and top[0] is ours[-1][0]) or not call.method.is_units_forward:
+        return None
+    return functools.partial(_pack_within, top, call), functools.partial(_unpack_within, top)
+
+
+class Saving:
+    """For the length of one call."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._outer_readers: dict[int, tuple[Call, Handle] | None] = {}
+        self._can_hook = saved_tensors.are_hooks_allowed()
+        self._hooks = _hooks_for(call) if self._can_hook and not torch.is_inference_mode_enabled() else None
+        if self._hooks is not None:
+            if not _RUNNING.hooks:
+                _prepare().__enter__()
+            _RUNNING.hooks.append(self._hooks)
+            saved_tensors.push_hooks(*self._hooks)
+
+    def watch(self, handle: Handle) -> None:
+        """The call is about to compute with it."""
+        key = handle.buffer.key
+        if key is None:
+            return
+        self._outer_readers.setdefault(key, _RUNNING.readers.get(key))
+        _RUNNING.readers[key] = self._call, handle
+        if not self._can_hook and torch.is_grad_enabled():
+            handle.buffer.pin()
+
+    def close(self) -> None:
+        for key, outer in self._outer_readers.items():
+            if outer is None:
+                del _RUNNING.readers[key]
+            else:
+                _RUNNING.readers[key] = outer
+        if self._hooks is not None:
+            saved_tensors.pop_hooks()
+            _RUNNING.hooks.pop()
+            if not _RUNNING.hooks:
+                _prepare().__exit__()

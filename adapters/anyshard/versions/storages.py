@@ -1,0 +1,56 @@
+"""Who else has a tensor's memory."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any, Callable
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from anyshard.versions.release import MovedNameError, private
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage().untyped()  # type: ignore[no-untyped-call]
+
+
+#: It stays the same when the storage is resized. A tensor with no storage raises `RuntimeError`.
+storage_id: Callable[[torch.Tensor], int] = getattr(
+    torch._C, "_storage_address", lambda tensor: storage_of(tensor)._cdata
+)
+
+
+def _read_count(address: int) -> int:
+    """Up to torch 2.3, an `intrusive_ptr_target` starts with its table of methods and then its count."""
+    return ctypes.c_size_t.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+#: For a `storage_id`: how many tensors and storage objects have that memory.
+count_users: Callable[[int], int] = getattr(torch._C, "_storage_Use_Count", _read_count)
+
+
+@functools.cache
+def check_counting() -> None:
+    tensor = torch.zeros(2, device="cpu")
+    before, view = count_users(storage_id(tensor)), tensor[1:]
+    if count_users(storage_id(view)) != before + 1:
+        raise MovedNameError(f"torch {torch.__version__} does not tell how many tensors share a storage")
+
+
+def is_resizable(storage: Any) -> bool:
+    """Not once NumPy has had it. On old releases that shows only when it is resized."""
+    return bool(storage.resizable()) if hasattr(storage, "resizable") else True
+
+
+def watch_storage(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
+    """A weak reference to the memory of `tensor`: it gives an equal tensor while any view of it lives."""
+    reference = StorageWeakRef(storage_of(tensor))
+    blank, layout = tensor.new_empty(0), (tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def revive() -> torch.Tensor | None:
+        storage = private(torch, "UntypedStorage._new_with_weak_ptr")(reference.cdata)
+        return None if storage is None else blank.new_empty(0).set_(storage, *layout)
+
+    return revive
