@@ -1,0 +1,66 @@
+"""Drawn programs, and the smallest ones for the faults of that kind."""
+
+import pytest
+
+from programs import drawing, search
+from programs.drawing import Program
+from programs.models import KEEPING
+
+pytestmark = pytest.mark.unforked
+
+
+def assert_all_same(programs):
+    for program, (kind, reason) in zip(programs, search.outcomes_of(programs)):
+        assert kind == search.SAME, f"{program}\n{reason}"
+
+
+@pytest.mark.parametrize("run", [0, 2])
+def test_drawn_programs_give_ddps_result(run):
+    assert_all_same([drawing.draw(run * drawing.RUN + index) for index in range(drawing.RUN)])
+
+
+@pytest.mark.core
+def test_whatever_leaves_a_forward_stays_true(sharding_backend):
+    def leaking(leak, *habits):
+        return Program(backend=sharding_backend, layers=(("plain", leak), ("norm", leak)), habits=habits)
+
+    programs = [leaking("loss", "a gradient penalty"), leaking("only a loss"), leaking("returns a weight")]
+    programs += [leaking(leak, "editing what was kept") for leak in KEEPING]
+    programs += [Program(backend=sharding_backend, layers=(("positions", None),), habits=("a logger on rank 0",))]
+    assert_all_same(programs)
+
+
+@pytest.mark.core
+def test_memory_that_other_code_holds_stays_true(backend):
+    habits = ["an early state dict", "early views", "a picture of a weight"]
+    programs = [Program(backend=backend, habits=(habit, "seeds by rank")) for habit in habits]
+    assert_all_same([*programs, Program(backend=backend, optimizer="ZeRO with buckets")])
+
+
+def test_the_users_code_runs_as_under_ddp(sharding_backend):
+    habits = ["cached replay", "a checkpointed model", "a reentrant checkpoint", "a penalty with this rank's scalar"]
+    programs = [Program(backend=sharding_backend, habits=(habit,)) for habit in habits]
+    for habit in "pruning", "removing the pruning", "a new parametrization":
+        programs.append(Program(backend=sharding_backend, optimizer="hand-written", habits=(habit, "resuming")))
+    assert_all_same([*programs, Program(backend=sharding_backend, layers=(("lstm with weight dropout", None),))])
+
+
+def test_faults_that_drawn_programs_have_found():
+    # Both biases of an LSTM have one gradient, and under ZeRO two ranks each make a momentum of one of them.
+    layers = (("positions", None), ("lstm", None), ("plain", None), ("lstm", None))
+    programs = [Program(container="attributes", layers=layers, optimizer="ZeRO")]
+    programs.append(Program(layers=(("plain", "detach, once"),), optimizer="ZeRO with buckets"))
+    programs.append(Program(layers=(("buffer", None),), habits=("cached replay",)))
+    programs.append(Program(backend="ddp", optimizer="ZeRO with buckets", habits=("early views",)))
+    programs.append(Program(way_in="inside DDP", habits=("a checkpointed model", "a gradient penalty")))
+    assert_all_same(programs)
+
+
+def test_a_failure_shrinks_to_a_small_script():
+    """`broadcast_buffers=False` is meant to differ from the oracle, which broadcasts."""
+    layers = (("norm", None), ("buffer", "loss"))
+    failing = Program(options={"broadcast_buffers": False}, layers=layers, habits=("clipping",))
+    small = search.shrink(failing)
+    assert small == Program(options={"broadcast_buffers": False}, layers=(("buffer", None),))
+    with pytest.raises(AssertionError, match="not close"):
+        exec(search.script_for(small), {})
