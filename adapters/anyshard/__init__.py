@@ -10,7 +10,7 @@ from anyshard.errors import ShardingError
 if TYPE_CHECKING:
     from anyshard.config import ShardConfig
     from anyshard.model import ShardedModel, shard
-    from anyshard.ranks.topology import init
+    from anyshard.ranks.launch import init
     from anyshard.verification import verify
 
 __version__ = "0.1.0"
@@ -21,7 +21,7 @@ _HOMES = {
     "ShardConfig": "config",
     "ShardedModel": "model",
     "shard": "model",
-    "init": "ranks.topology",
+    "init": "ranks.launch",
     "verify": "verification",
 }
 

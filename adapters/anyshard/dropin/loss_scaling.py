@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from anyshard.config import ShardConfig
-from anyshard.ranks import topology
+from anyshard.ranks import launch, topology
 from anyshard.training.scaler import GradScaler
 
 
@@ -30,7 +30,7 @@ class ShardedGradScaler(GradScaler):
     def unscale_(self, optimizer: Any) -> None:
         if self._enabled and self._topology is None:
             team = topology.find_team(self._config)
-            device = topology.find_device(self._config, team, nn.Module())
+            device = launch.find_device(self._config, team.group, nn.Module())
             roll_call = topology.roll_call_of(team, self._config)
             self._topology = topology.arrange(team, team.size, device, roll_call)
         super().unscale_(optimizer)

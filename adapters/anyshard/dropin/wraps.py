@@ -22,7 +22,7 @@ from anyshard.plan.build import KEEPS_PRECISION, keeps_precision
 from anyshard.plan.ignored import FOLLOWS_FSDP, ignore
 from anyshard.plan.names import plain_name
 from anyshard.plan.units import has_forward
-from anyshard.ranks import topology
+from anyshard.ranks import launch, topology
 from anyshard.state import ShardedState, find_param, parameters_of, sharded_states_in
 
 #: Where a `ShardedState` keeps the outermost wrap, which has made it.
@@ -46,7 +46,7 @@ class Wrap(abc.ABC):
         self.ignored = set(ignored)
         self.config = ShardConfig(**{**vars(config), **options})
         self.team = topology.find_team(self.config)
-        self.device = topology.find_device(self.config, self.team, self.module)
+        self.device = launch.find_device(self.config, self.team.group, self.module)
         self.syncs_buffers = True
         #: The holder's path from that of the outermost wrap, once that has sharded.
         self.name = ""

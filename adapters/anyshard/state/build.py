@@ -22,7 +22,8 @@ from anyshard.plan.cost import reduce_dtype_of
 from anyshard.plan.ignored import FOLLOWS_FSDP, ignore, listed_parameters, managed_buffers, managed_parameters
 from anyshard.plan.layout import BucketPlan, Plan, Slot
 from anyshard.ranks.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
-from anyshard.ranks.topology import Topology, arrange, find_device, find_shard_size, find_team, roll_call_of
+from anyshard.ranks.launch import find_device
+from anyshard.ranks.topology import Topology, arrange, find_shard_size, find_team, roll_call_of
 from anyshard.state.normalised import guard_normalised_weights
 from anyshard.state.param import ShardedParam, find_param, refuse_hook
 from anyshard.state.sharded import STAND_IN, FlatGroup, ShardedState
@@ -63,7 +64,7 @@ def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
         backend = registry.find(config.backend)()
         notes = features.check(type(backend), config)
         backend.check_options(config.backend_options)
-        device = find_device(config, team, root)
+        device = find_device(config, team.group, root)
     shard_size = find_shard_size(config, team, roll_call) if backend.shards else 1
     with roll_call.sharing_errors(CALL):
         plan = make_plan(root, config, backend.name, team.size, shard_size, notes)

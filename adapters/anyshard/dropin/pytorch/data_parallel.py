@@ -31,7 +31,7 @@ from anyshard.dropin.sharding import Sharding, sharding_of
 from anyshard.errors import ShardingError, some_of
 from anyshard.patching import Function, Patches
 from anyshard.plan.ignored import ignore, is_ignored, listed_parameters
-from anyshard.ranks import topology
+from anyshard.ranks import launch
 from anyshard.state import ShardedState, sharded_states_in
 from anyshard.tensors.bypasses import make_copies_plain
 from anyshard.translate import ddp
@@ -113,7 +113,7 @@ def _construct(stock: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None
     config = ShardConfig(**options)
     if "broadcast_buffers" in INSTALLATION.options:  # torch's own forward does that
         arguments["broadcast_buffers"] = config.broadcast_buffers
-    device = config.device or topology.init()
+    device = config.device or launch.init()
     _join_streams(torch.device(device))
     start_wrapper(stock, wrapper, module, arguments, device)
     vars(wrapper)[_OPTIONS] = options

@@ -25,7 +25,7 @@ from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.errors import ShardingError, some_of
 from anyshard.patching import Function, Patches
-from anyshard.ranks import topology
+from anyshard.ranks import launch
 from anyshard.state import STAND_IN, ShardedState, find_param, mark_uninitialised, parameters_of, weight_of
 from anyshard.versions import fsdp2
 from anyshard.versions.autograd import is_backward_running
@@ -249,7 +249,7 @@ def _class_for(cls: Any) -> type:
 def _default_mesh() -> Any:
     """Making it also chooses this rank's GPU, which some scripts never do themselves."""
     if not dist.is_initialized():
-        topology.init()
+        launch.init()
     return init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (dist.get_world_size(),))
 
 
