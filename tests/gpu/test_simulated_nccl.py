@@ -45,6 +45,20 @@ def test_collectives_give_the_right_values():
     assert rank() or whole.tolist() == [10, 11, 12]
 
 
+@pytest.mark.skipif(TORCH < (2, 3), reason="from torch 2.3 on, these calls come from C++")
+@on_ranks(3)
+def test_functional_collectives_give_the_right_values():
+    from torch.distributed import _functional_collectives as functional
+
+    group = dist.group.WORLD
+    for op, expected in [("sum", [30, 33, 36]), ("avg", [10, 11, 12]), ("max", [20, 21, 22]), ("min", [0, 1, 2])]:
+        assert functional.all_reduce(mine(), op, group).tolist() == expected
+        assert functional.all_reduce_coalesced([mine(), mine(1)], op, group)[0].tolist() == expected
+        assert functional.reduce_scatter_tensor(mine(), op, 0, group).tolist() == [expected[rank()]]
+    assert functional.all_gather_tensor(mine(1), 0, group).tolist() == [0, 10, 20]
+    assert functional.all_to_all_single(mine(), None, None, group).tolist() == [rank(), 10 + rank(), 20 + rank()]
+
+
 @on_ranks(3)
 def test_sends_and_receives_go_round_a_ring():
     sent, received = mine(1), blanks(1)

@@ -139,3 +139,35 @@ def test_a_fork_cannot_use_the_context_of_its_parent():
             torch.cuda.set_device(0)
     """)
     assert done.returncode == 0 and "Cannot re-initialize CUDA" in done.stderr
+
+
+@on_ranks(1)
+def test_streams_are_dealt_in_turn_from_a_pool_for_each_priority():
+    normal, urgent = ([torch.cuda.Stream(priority=priority) for _ in range(33)] for priority in (0, -1))
+    assert normal[0] == normal[32] and urgent[0] == urgent[32]
+    assert len({*normal, *urgent, torch.cuda.default_stream()}) == 65
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs a second GPU")
+@pytest.mark.parametrize("sets_device", [True, False])
+def test_a_thread_that_sets_no_device_makes_a_context_on_gpu_0(sets_device):
+    def work():
+        if sets_device:
+            torch.cuda.set_device(1)
+        with torch.cuda.stream(stream):
+            assert torch.cuda.current_device() == 1
+
+    torch.cuda.set_device(1)
+    stream, thread = torch.cuda.Stream(), threading.Thread(target=work, name="worker")
+    thread.start()
+    thread.join()
+    assert simulator.contexts() == ({1: "MainThread"} if sets_device else {1: "MainThread", 0: "worker"})
+
+
+@on_ranks(1)
+def test_a_recurrent_layer_moves_its_weights_into_one_buffer():
+    layer = nn.LSTM(2, 3)
+    before = [weight.clone() for weight in layer.parameters()]
+    after = list(layer.to(device()).parameters())
+    assert len({weight.untyped_storage().data_ptr() for weight in after}) == 1
+    torch.testing.assert_close(after, before, check_device=False)

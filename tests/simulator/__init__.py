@@ -8,4 +8,11 @@ from .activation import activate, is_active
 from .reporting import expecting_faults, faults
 from .trace import Recording, recording
 
-__all__ = ["Recording", "activate", "expecting_faults", "faults", "is_active", "recording"]
+__all__ = ["Recording", "activate", "contexts", "expecting_faults", "faults", "is_active", "recording"]
+
+
+def contexts():
+    """For each GPU on which this process has a context, the name of the thread that made it."""
+    from . import cuda
+
+    return cuda.contexts()

@@ -40,11 +40,12 @@ class _TorchLoader(importlib.machinery.SourceFileLoader):
 
         native.shim.set_device_count(int(os.environ[GPUS]))
         super().exec_module(module)
-        from . import cuda, nccl, reporting
+        from . import cuda, cudnn, nccl, reporting
 
         reporting.fail_at_exit()
         native.start()
         cuda.install()
+        cudnn.install()
         nccl.install()
 
 

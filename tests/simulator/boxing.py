@@ -1,4 +1,4 @@
-"""Operators take groups, and return works, as script objects. Python's own are of other types."""
+"""Operators take groups and reductions, and return works, as script objects. Python's own are of other types."""
 
 import ctypes
 
@@ -19,6 +19,10 @@ def unboxed(group):
         return dist.ProcessGroup.unbox(group)
     address = torch.ops.simulator.address_of(group)
     return next(known for known in c10d._world.pg_map if _address_of(known) == address)
+
+
+def name_of_reduction(op):
+    return dist.ReduceOp.RedOpType(torch.ops.simulator.kind_of(op)).name
 
 
 def finished_work(result):

@@ -51,7 +51,7 @@ class Synchronizer:
         self._blocks = {}
         self._freed_accesses = collections.defaultdict(dict)  # pool -> {stream: its last access to a freed block}
         self._withheld = []  # (bytes, clock): freed, but not reusable until the device reaches the clock
-        self._devices = set()
+        self.devices = set()
 
     def _clock(self, stream):
         merge(self._clocks[stream], self._clocks[HOST])  # what the host has seen finish is behind all later launches
@@ -85,9 +85,9 @@ class Synchronizer:
         self._blocks[address] = Block(size, pool, list(self._freed_accesses[pool].values()))
         if pool == HOST:
             return
-        if self._devices and device not in self._devices:
-            report(f"second device: this process uses GPU {min(self._devices)}, and GPU {device} at {place()}")
-        self._devices.add(device)
+        if self.devices and device not in self.devices:
+            report(f"second device: this process uses GPU {min(self.devices)}, and GPU {device} at {place()}")
+        self.devices.add(device)
         self.allocated += size
         self.peak = max(self.peak, self.allocated)
         for record in open_recordings:

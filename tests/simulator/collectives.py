@@ -3,7 +3,7 @@
 import torch
 
 from . import streams
-from .boxing import finished_work
+from .boxing import finished_work, name_of_reduction
 from .communicator import Communicator, on_host
 
 OPERATORS = []
@@ -36,10 +36,11 @@ def _exchange(team, name, inputs, outputs, detail="", sent=None):
     return team.gather(flat)
 
 
-def _reduced(team, name, inputs, outputs, detail=""):
-    if team.call.op not in _REDUCTIONS:
-        raise ValueError(f"Cannot use ReduceOp.{team.call.op} with the simulated NCCL")
-    return _REDUCTIONS[team.call.op](_exchange(team, name, inputs, outputs, f"{team.call.op} {detail}"), 0)
+def _reduced(team, name, op, inputs, outputs, detail=""):
+    kind = name_of_reduction(op)
+    if kind not in _REDUCTIONS:
+        raise ValueError(f"Cannot use ReduceOp.{kind} with the simulated NCCL")
+    return _REDUCTIONS[kind](_exchange(team, name, inputs, outputs, f"{kind} {detail}"), 0)
 
 
 def _fill(outputs, values):
@@ -53,21 +54,21 @@ def _require_one_type(inputs, outputs):
 
 
 @_operator
-def allreduce_(tensors, group, *rest):
-    _fill(tensors, _reduced(Communicator(group), "all_reduce", tensors, tensors))
+def allreduce_(tensors, group, op, *rest):
+    _fill(tensors, _reduced(Communicator(group), "all_reduce", op, tensors, tensors))
     return tensors, finished_work(tensors)
 
 
 @_operator
-def allreduce_coalesced_(tensors, group, *rest):
-    return allreduce_(tensors, group)[1]
+def allreduce_coalesced_(tensors, group, op, *rest):
+    return allreduce_(tensors, group, op)[1]
 
 
 @_operator
 def reduce_(tensors, group, op, root, *rest):
     team = Communicator(group)
     outputs = tensors if team.rank == root else []
-    total = _reduced(team, "reduce", tensors, outputs, f"to {root}")
+    total = _reduced(team, "reduce", op, tensors, outputs, f"to {root}")
     if outputs:
         _fill(outputs, total)
     return finished_work(tensors)
@@ -101,17 +102,24 @@ def allgather_into_tensor_coalesced_(outputs, inputs, group, *rest):
 
 
 @_operator
-def reduce_scatter_(outputs, inputs, group, *rest):
+def reduce_scatter_(outputs, inputs, group, op, *rest):
     _require_one_type(inputs[0], outputs)
     team = Communicator(group)
-    total = _reduced(team, "reduce_scatter", inputs[0], outputs)
+    total = _reduced(team, "reduce_scatter", op, inputs[0], outputs)
     _fill(outputs, total.view(team.size, outputs[0].numel())[team.rank])
     return outputs, finished_work(outputs)
 
 
 @_operator
-def _reduce_scatter_base_(output, input, group, *rest):
-    return output, reduce_scatter_([output], [[input]], group)[1]
+def _reduce_scatter_base_(output, input, group, op, *rest):
+    return output, reduce_scatter_([output], [[input]], group, op)[1]
+
+
+@_operator
+def reduce_scatter_tensor_coalesced_(outputs, inputs, group, op, *rest):
+    for output, input in zip(outputs, inputs):
+        _reduce_scatter_base_(output, input, group, op)
+    return finished_work(outputs)
 
 
 @_operator

@@ -20,15 +20,14 @@ _TEXT_BYTES = 256
 _SECONDS_OF_HANGING = 10  # NCCL hangs until its timeout, and anyshard needs about 4 to abort it
 ABORTED = threading.Event()
 _thread = threading.local()
-_own_streams = weakref.WeakKeyDictionary()
+OWN_STREAMS = weakref.WeakKeyDictionary()
 _connected = weakref.WeakSet()
 
 
 @dataclasses.dataclass
 class Call:
-    """What Python asked for. A call from C++, such as DDP's, counts as a sum on the current stream."""
+    """What Python asked for. A call from C++, such as DDP's, runs on the current stream."""
 
-    op: str = "SUM"
     is_async: bool = False
     stream: Any = None
     end: Any = None  # the event after a call that ran on NCCL's own stream
@@ -41,9 +40,9 @@ class Call:
 
 
 @contextlib.contextmanager
-def calling(op, is_async):
+def calling(is_async):
     outer = getattr(_thread, "call", None)  # a tensor subclass may make calls of its own within one
-    call = _thread.call = Call(op, is_async)
+    call = _thread.call = Call(is_async)
     try:
         yield call
     except BaseException:
@@ -88,10 +87,10 @@ class Communicator:
         spans = [_span(tensor, False) for tensor in inputs] + [_span(tensor, True) for tensor in outputs]
         call, current = self.call, streams.current_stream([*inputs, *outputs][0].device)
         call.stream = current
+        if self._group not in OWN_STREAMS:  # from torch's pool, as it makes the communicator
+            OWN_STREAMS[self._group] = streams.Stream(current.device)
         if call.is_async:
-            if self._group not in _own_streams:
-                _own_streams[self._group] = streams.Stream(current.device)
-            call.stream, call.tensors = _own_streams[self._group], [*inputs, *outputs]
+            call.stream, call.tensors = OWN_STREAMS[self._group], [*inputs, *outputs]
             current.record_event().wait(call.stream)
         with synchronizer() as books:
             books.launch(f"nccl:{name}", call.stream.stream_id, spans)

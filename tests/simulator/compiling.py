@@ -51,6 +51,7 @@ def _compile(torch, release, library):
         *(f"-DRELEASE={release}", f"-D_GLIBCXX_USE_CXX11_ABI={abi}"),
         *(f"-I{torch}/include", f"-I{sys.prefix}/include"),  # conda keeps some headers in the second
         *(_SOURCES / "shim.cpp", "-o", unfinished),
+        "-Wl,-soname,libcuda.so.1",  # so that code that opens the driver gets the shim
         *(f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-ltorch_cpu", "-lc10"),
     ]
     subprocess.run(command, check=True)

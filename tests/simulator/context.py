@@ -1,6 +1,7 @@
-"""The CUDA context: which device is current, and the rule that a context does not survive a fork."""
+"""The CUDA context: which device is current, which have a context, and that none survives a fork."""
 
 import os
+import threading
 
 import torch
 
@@ -9,6 +10,7 @@ from .native import shim
 
 COUNT = int(os.environ[GPUS])
 _owner = None  # the process that first used the device
+CONTEXTS = {}  # for each GPU that has one, the name of the thread that made it
 
 
 def initialize():
@@ -32,15 +34,34 @@ def index_of(device=None):
     return shim.get_device() if index is None else index
 
 
-def set_device(device):
-    index = index_of(device)
+def _switch(index):
     if index >= COUNT:
         raise RuntimeError("CUDA error: invalid device ordinal")
     if index >= 0:
         shim.set_device(index)
 
 
+def note_use(index):
+    CONTEXTS.setdefault(index, threading.current_thread().name)
+
+
+def set_device(device):
+    """From CUDA 12 on, this alone makes a context."""
+    index = index_of(device)
+    _switch(index)
+    if index >= 0:
+        note_use(index)
+
+
 def exchange_device(index):
     old = index_of()
-    set_device(index)
+    if index != old:
+        set_device(index)
+    return old
+
+
+def maybe_exchange_device(index):
+    """torch goes back to a device with this, which makes no context."""
+    old = index_of()
+    _switch(index)
     return old

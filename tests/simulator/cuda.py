@@ -36,8 +36,17 @@ def _properties(device=None):
 
 
 def _is_capturing():
-    context.initialize()  # as the real one does, which is how a step of Adam on the CPU spoils later forks
-    return False
+    """Like the real one it initializes CUDA, which is how a step of Adam on the CPU spoils later forks."""
+    return streams.current_stream().is_capturing()
+
+
+def _has_context(index):
+    return index in contexts()
+
+
+def contexts():
+    with synchronizer() as books:
+        return {**dict.fromkeys(books.devices, "an allocation"), **context.CONTEXTS}
 
 
 def _resize(storage, size):
@@ -80,13 +89,15 @@ def install():
         current_device=context.index_of,
         set_device=context.set_device,
         _exchange_device=context.exchange_device,
-        _maybe_exchange_device=lambda index: context.exchange_device(index),  # dynamo wants two functions
+        _maybe_exchange_device=context.maybe_exchange_device,
         Stream=streams.Stream,
+        ExternalStream=streams.ExternalStream,
         Event=streams.Event,
         current_stream=streams.current_stream,
         default_stream=streams.default_stream,
         set_stream=streams.set_stream,
-        stream=streams.on_stream,
+        CUDAGraph=type("CUDAGraph", (), {}),
+        graph=streams.capture,
         synchronize=streams.synchronize,
         is_current_stream_capturing=_is_capturing,
         is_bf16_supported=lambda including_emulation=True: True,
@@ -107,6 +118,7 @@ def install():
     )
     vars(torch.cuda.random).update(get_rng_state=torch.cuda.get_rng_state, set_rng_state=torch.cuda.set_rng_state)
     torch._C._cuda_clearCublasWorkspaces = lambda: None
+    torch._C._cuda_hasPrimaryContext = _has_context
     if hasattr(torch, "accelerator"):  # its streams would misread our events; dynamo wants functions of its own
         torch.accelerator.current_stream = lambda device=None: streams.current_stream(device)
         torch.accelerator.synchronize = lambda device=None: streams.synchronize(device)

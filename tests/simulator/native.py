@@ -11,7 +11,7 @@ from .clocks import Synchronizer
 from .reporting import report
 
 shim = ctypes.PyDLL(str(compiling.shim()), ctypes.RTLD_GLOBAL)
-shim.pop_freed.restype = shim.get_stream.restype = ctypes.c_int64
+shim.pop_freed.restype = shim.get_stream.restype = shim.deal_stream.restype = ctypes.c_int64
 shim.set_stream.argtypes = [ctypes.c_int, ctypes.c_int64]
 shim.is_pinned_address.restype, shim.is_pinned_address.argtypes = ctypes.c_bool, [ctypes.c_void_p]
 shim.resize_storage.argtypes = [ctypes.c_void_p, ctypes.c_size_t]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from anyshard.versions import groups
+from anyshard.versions.release import TORCH
 
 from . import collectives, communicator, streams
 
@@ -21,14 +22,21 @@ _TIMEOUT = datetime.timedelta(minutes=10)
 _operators = torch.library.Library("c10d", "IMPL")
 
 
+def _split(parent, device=None):
+    """With a bound device, a new group's communicator comes from the world's, and all ranks must take part."""
+    parent.barrier(dist.BarrierOptions()).wait()
+
+
 class ProcessGroupNCCL(dist.ProcessGroupGloo):
     """Gloo moves the bytes. torch registers this for CUDA alone, and so refuses host tensors by itself."""
 
     class Options:
         def __init__(self, is_high_priority_stream=False):
-            self._timeout = _TIMEOUT
+            self._timeout, self.split_from = _TIMEOUT, None
 
     def __init__(self, store, rank, size, options):
+        if options.split_from is not None:
+            _split(options.split_from)
         super().__init__(store, rank, size, timeout=options._timeout)
 
     def _shutdown(self):
@@ -72,17 +80,15 @@ def _has_dispatch(value):
 
 
 def _noting_options(method):
-    """The operators cannot open a boxed ReduceOp or return a Python object, so both pass around them."""
+    """The operators are not told in every release whether a call blocks, and cannot return a Python object."""
 
     @functools.wraps(method)
     def run(*args, **kwargs):
         arguments = (*args, *kwargs.values())
         if "cpu:nccl" in c10d._world.pg_backend_config.get(args[0], "") and _is_on_host(list(arguments)):
             raise RuntimeError("Tensors must be CUDA and dense")  # torch 2.0 leaves this check to NCCL
-        ops = (getattr(value, "reduceOp", value) for value in arguments if not isinstance(value, torch.Tensor))
-        op = next((op for op in ops if isinstance(op, (dist.ReduceOp, dist.ReduceOp.RedOpType))), dist.ReduceOp.SUM)
         is_async = getattr(arguments[-1], "asyncOp", True) and not _has_dispatch(arguments)
-        with communicator.calling(getattr(op, "op", op).name, is_async) as call:
+        with communicator.calling(is_async) as call:
             finished = method(*args, **kwargs)
         return finished if call.end is None else Work(call, finished)
 
@@ -95,10 +101,24 @@ def _abort(backend):
     groups.close_connections(backend)
 
 
+def _batch(backend):
+    """Calls here need no batching, since none waits for a kernel."""
+
+
+def give_members_of(release):
+    """Those that NCCL's class has in that release, and gloo's lacks. They go on gloo's, which torch hands back."""
+    if release >= (2, 6):
+        dist.ProcessGroupGloo.abort = _abort
+    for name in ("_group_start", "_group_end"):
+        if release < (2, 15):
+            setattr(dist.ProcessGroupGloo, name, _batch)
+        elif name in vars(dist.ProcessGroupGloo):
+            delattr(dist.ProcessGroupGloo, name)
+
+
 def install():
-    # On the base class, which is what torch hands back. Calls here need no batching, since none waits for a kernel.
-    dist.ProcessGroupGloo.abort = _abort
-    dist.ProcessGroupGloo._group_start = dist.ProcessGroupGloo._group_end = lambda backend: None
+    give_members_of(TORCH)
+    dist.ProcessGroupGloo.perform_nocolor_split = _split
     for module in (dist, c10d):
         vars(module).update(is_nccl_available=lambda: True, ProcessGroupNCCL=ProcessGroupNCCL)
     c10d.ProcessGroupCudaP2P = ProcessGroupNCCL  # torch 2.4 looks for this kind of NCCL group too

@@ -1,17 +1,18 @@
 """torch.cuda's streams and events. Waiting merges clocks, and never takes time."""
 
 import contextlib
-import itertools
 
 import torch
 
-from .context import index_of, initialize
+from .context import index_of, initialize, set_device
 from .native import shim, synchronizer
 from .places import place
 
 _EventBase = _StreamBase = object
 if "2.2" <= torch.__version__ < "2.6":  # dynamo insists on these
     from torch._streambase import _EventBase, _StreamBase
+
+_capturing = set()
 
 
 class Event(_EventBase):
@@ -37,12 +38,10 @@ class Event(_EventBase):
 
 
 class Stream(_StreamBase):
-    _ids = itertools.count(1)
-
     def __init__(self, device=None, priority=0, stream_id=None):
         self.device_index = index_of(device)
         self.device = torch.device("cuda", self.device_index)
-        self.stream_id = next(self._ids) if stream_id is None else stream_id
+        self.stream_id = shim.deal_stream(priority) if stream_id is None else stream_id
         if stream_id is None:
             with synchronizer() as books:
                 books.stream_names[self.stream_id] = f"stream {self.stream_id} of {place().split('<')[0]}"
@@ -66,10 +65,10 @@ class Stream(_StreamBase):
         return self.record_event().query()
 
     def is_capturing(self):
-        return False
+        return self in _capturing
 
     def __enter__(self):
-        self._entered = on_stream(self)
+        self._entered = torch.cuda.stream(self)
         self._entered.__enter__()
         return self
 
@@ -83,6 +82,11 @@ class Stream(_StreamBase):
         return self.stream_id
 
 
+class ExternalStream(Stream):
+    def __init__(self, stream_ptr, device=None):
+        super().__init__(device, stream_id=stream_ptr)
+
+
 def current_stream(device=None):
     return Stream(device, stream_id=shim.get_stream(index_of(device)))
 
@@ -92,17 +96,23 @@ def default_stream(device=None):
 
 
 def set_stream(stream):
+    """It switches the device too, so a thread that has set none goes back to GPU 0 after `with torch.cuda.stream`."""
+    if index_of() != stream.device_index:
+        set_device(stream.device_index)
     shim.set_stream(stream.device_index, stream.stream_id)
 
 
 @contextlib.contextmanager
-def on_stream(stream):
-    old = current_stream(stream and stream.device)
-    set_stream(stream or old)
+def capture(graph, pool=None, stream=None):
+    """Only that a capture is under way. Kernels run as ever, and the graph cannot be replayed."""
+    stream = stream or Stream()
+    synchronize()
+    _capturing.add(stream)
     try:
-        yield
+        with torch.cuda.stream(stream):
+            yield
     finally:
-        set_stream(old)
+        _capturing.remove(stream)
 
 
 def synchronize(device=None):

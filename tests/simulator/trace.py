@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 from typing import NamedTuple
 
+from .activation import is_active
+
 MATMULS = ("mm", "addmm", "bmm", "baddbmm")
 COPIES = ("copy_", "H2D", "D2H", "cat", "_chunk_cat", "split_with_sizes_copy")
 
@@ -55,9 +57,12 @@ class Recording:
 @contextlib.contextmanager
 def recording():
     """Records every thread of this process. It waits for nothing, so earlier work may still be in flight."""
+    record = Recording()
+    if not is_active():  # a test may also run on a real GPU
+        yield record
+        return
     from .native import synchronizer
 
-    record = Recording()
     with synchronizer() as books:
         record.peak_memory, record.worst_memory = books.allocated, books.worst_case()
         open_recordings.append(record)

@@ -4,6 +4,8 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <algorithm>
+
 #include "memory.h"
 
 namespace simulator {
@@ -11,6 +13,20 @@ namespace simulator {
 using c10::Device;
 using c10::DeviceIndex;
 using c10::Stream;
+
+// torch makes 32 streams for each of four priorities, and deals them in turn.
+constexpr int PRIORITIES = 4, STREAMS_PER_PRIORITY = 32;
+
+static int64_t stream_from_pool(int priority) {
+  static std::atomic<int> dealt[PRIORITIES];
+  int pool = std::clamp(-priority, 0, PRIORITIES - 1);
+  return 1 + pool * STREAMS_PER_PRIORITY + dealt[pool]++ % STREAMS_PER_PRIORITY;
+}
+
+static int64_t stream_outside_pools() {
+  static std::atomic<int64_t> last{PRIORITIES * STREAMS_PER_PRIORITY};
+  return ++last;
+}
 
 struct Guard : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return CUDA; }
@@ -39,9 +55,8 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     return Stream(Stream::UNSAFE, device, this_stream[device.index()]);
   }
 
-  Stream getStreamFromGlobalPool(Device device, bool) const override {
-    static std::atomic<int> last{1 << 20};  // clear of the streams that Python numbers
-    return Stream(Stream::UNSAFE, device, ++last);
+  Stream getStreamFromGlobalPool(Device device, bool is_high_priority) const override {
+    return Stream(Stream::UNSAFE, device, stream_from_pool(is_high_priority ? 1 - PRIORITIES : 0));
   }
 
   Stream exchangeStream(Stream stream) const noexcept override {

@@ -48,6 +48,15 @@ int get_device() { return this_device; }
 void set_device(int device) { this_device = device; }
 int64_t get_stream(int device) { return this_stream[device]; }
 void set_stream(int device, int64_t stream) { this_stream[device] = stream; }
+int64_t deal_stream(int priority) { return stream_from_pool(priority); }
+
+// The one call of the driver's that we have. A stream that waits for the default one is not simulated.
+int cuStreamCreate(int64_t* stream, unsigned flags) {
+  constexpr int SUCCESS = 0, INVALID_VALUE = 1, NON_BLOCKING = 1;
+  if (flags != NON_BLOCKING) return INVALID_VALUE;
+  *stream = stream_outside_pools();
+  return SUCCESS;
+}
 
 void resize_storage(c10::StorageImpl* storage, size_t bytes) {
   c10::DeviceGuard guard(storage->device());
