@@ -18,6 +18,7 @@ from anyshard.training.optimizers import members_of
 from anyshard.training.stand_ins import standing_in
 from anyshard.training.stepping import holds
 from anyshard.versions import optim
+from anyshard.versions.streams import refuse_capture
 from anyshard.versions.transforms import outside_compiler
 
 
@@ -60,6 +61,7 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 @outside_compiler
 def _start_step(optimizer: Any, has_closure: bool) -> None:
+    refuse_capture("the optimizer's step")
     checked, groups = _CHECKED.get(optimizer), optimizer.param_groups
     if checked is None or checked.groups is not groups or checked.count != len(groups):
         check(optimizer)

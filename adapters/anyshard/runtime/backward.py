@@ -32,6 +32,7 @@ from anyshard.versions.autograd import (
     outside_autograd,
 )
 from anyshard.versions.one_thread import AwaitedBackward, is_accumulating, is_creating_graph
+from anyshard.versions.streams import refuse_capture
 from anyshard.versions.subclasses import as_plain_tensors, outside_modes, write_grad
 
 _NO_GRAPH = (
@@ -125,6 +126,7 @@ class Backward:
     def start(self) -> None:
         if self._finisher is not None and self._finisher() is not None:
             return
+        refuse_capture("the backward")
         self.recover()
         self._is_full = backward_fills_every_leaf()
         if self._is_full:

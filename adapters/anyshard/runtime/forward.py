@@ -29,6 +29,7 @@ from anyshard.state.sharded import ShardedState
 from anyshard.state.summon import Summoned
 from anyshard.versions.autograd import is_backward_running, outside_autograd
 from anyshard.versions.one_thread import take_over_engine
+from anyshard.versions.streams import refuse_capture
 from anyshard.versions.subclasses import is_transforming, outside_modes, outside_transforms, read_grad
 
 _FURTHEST_AHEAD = 3
@@ -59,6 +60,7 @@ class Runtime(Scheduler):
         sharded.scheduler = self
 
     def run(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        refuse_capture("a call")
         if method.casts_inputs and self.config.param_dtype is not None:
             args, kwargs = nested.cast_floats((args, kwargs), self.config.param_dtype)
         if self.sharded.summoned is not None:

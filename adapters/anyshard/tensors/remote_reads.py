@@ -22,6 +22,7 @@ from anyshard.errors import ShardingError, name_ranks
 from anyshard.ranks.channel import FIRST_FREE_TAG, Channel
 from anyshard.tensors.expressions import Agreed
 from anyshard.tensors.storage import GlobalStorage, Split
+from anyshard.versions.streams import unshared_stream
 
 _TAGS = 1 << 30
 #: A function at the top of its module. It gets the rank's place among those asked, its parts, and any arguments.
@@ -66,7 +67,7 @@ class Server:
         self._fetches: dict[int, _Fetch] = {}
         self._tags = itertools.count()
         # The computation may be waiting, in a collective, for the very rank that asks.
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = unshared_stream(device) if device.type == "cuda" else None
         self._outcomes: dict[int, _Outcomes] = {}
         channel.handlers.update(fetch=self._on_request, part=self._on_answer, done=self._on_done)
 

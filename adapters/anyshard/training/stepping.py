@@ -27,6 +27,7 @@ from anyshard.training.on_owners import step_on_owners
 from anyshard.training.on_shards import shard_state, step_on_shards
 from anyshard.training.optimizers import members_of
 from anyshard.versions import optim
+from anyshard.versions.streams import refuse_capture
 from anyshard.versions.subclasses import means_missing_memory
 from anyshard.versions.transforms import outside_compiler
 
@@ -98,6 +99,7 @@ def _check_first_state(optimizer: Any) -> None:
 @outside_compiler
 def take_over_step(optimizer: Any) -> None:
     """Call it before each step."""
+    refuse_capture("the optimizer's step")
     if optimizer not in _ADOPTED:
         _ADOPTED[optimizer] = _adopt(optimizer)
     if (hook_id := _ADOPTED[optimizer]) is not None:
@@ -192,6 +194,7 @@ def _is_ours(member: torch.Tensor) -> bool:
 
 @outside_compiler
 def _step(optimizer: Any, step: Callable[[], object], way: Way) -> None:
+    refuse_capture("the optimizer's step")  # torch 1.13 has no hook that has asked already
     members = members_of(optimizer)
     params: dict[Any, ShardedParam] = {
         each: param for each in members if (param := find_param(each)) and each is param.parameter
