@@ -1,5 +1,6 @@
 """Runs a function on real ranks. They are forked, so torch is imported once for the whole suite."""
 
+import contextlib
 import datetime
 import functools
 import gc
@@ -9,6 +10,7 @@ import multiprocessing.connection
 import os
 import pickle
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -21,6 +23,7 @@ import simulator
 from anyshard.ranks import shared_gpu
 
 TIMEOUT = float(os.environ.get("ANYSHARD_TEST_TIMEOUT", 120))
+_OF_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC_", "CUDA_VISIBLE_")
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -76,11 +79,12 @@ def _join(index, count, ports):
     dist.init_process_group("nccl" if on_gpu() else "gloo", store=store, rank=index, world_size=count, timeout=timeout)
 
 
-def _run_rank(function, index, count, ports, pipe):
+def _run_rank(function, join, index, count, ports, pipe):
     try:
-        if hasattr(os, "SCHED_BATCH"):  # with few cores, gloo's thread would spin on a lock whose holder it preempted
+        # With few cores, gloo's thread would spin on a lock whose holder it preempted.
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has it, and some sandboxes refuse it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        _join(index, count, ports)
+        join(index, count, ports)
         result = _packed(function())
         faults = simulator.faults()
         report = (False, "\n".join(["the simulated GPU saw faults:", *faults[:5]])) if faults else (True, result)
@@ -95,7 +99,7 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def run_on_ranks(count, function, *args, timeout=TIMEOUT, may_die=(), **kwargs):
+def run_on_ranks(count, function, *args, timeout=TIMEOUT, may_die=(), join=_join, **kwargs):
     """Each rank's result, with its tensors on the host. If one rank fails, dies or hangs, so does the test.
 
     A rank in `may_die` can call `die()`, and its result is then None.
@@ -105,7 +109,7 @@ def run_on_ranks(count, function, *args, timeout=TIMEOUT, may_die=(), **kwargs):
     try:
         for index in range(count):
             ours, theirs = _FORK.Pipe(duplex=False)
-            arguments = (functools.partial(function, *args, **kwargs), index, count, ports, theirs)
+            arguments = (functools.partial(function, *args, **kwargs), join, index, count, ports, theirs)
             processes.append(_FORK.Process(target=_run_rank, args=arguments))
             processes[-1].start()
             theirs.close()
@@ -132,6 +136,21 @@ def run_on_ranks(count, function, *args, timeout=TIMEOUT, may_die=(), **kwargs):
             process.kill()
             process.join()
     return [results[index] for index in range(count)]
+
+
+def run_as_launched(variables, function):
+    """Starts a process with each dict of variables, and with an address to meet at. It makes no group."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def set_variables(index, count, ports):
+        for name in [name for name in os.environ if name.startswith(_OF_LAUNCHERS)]:
+            del os.environ[name]
+        given = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **variables[index]}
+        os.environ.update({name: str(value) for name, value in given.items() if value is not None})
+
+    return run_on_ranks(len(variables), function, join=set_variables)
 
 
 def _run_alone(function, pipe):

@@ -14,9 +14,10 @@ from anyshard import patching
 from anyshard.cli import run
 from anyshard.dropin import ddp, fairscale, fsdp1
 from anyshard.plan.meta import parameters_on_meta
+from anyshard.versions import groups
 from parity import SHARDING_BACKENDS, TORCH, pair, train_both
 from patch_tables import assert_table_is_true
-from ranks import on_gpu, run_on_ranks
+from ranks import on_gpu, rank, run_on_ranks
 
 SOURCE = Path(anyshard.__file__).parent
 MUTATORS = {"append", "extend", "insert", "remove", "pop", "clear", "update", "setdefault"}
@@ -35,6 +36,9 @@ def exercise(folder):
     for backend in SHARDING_BACKENDS:
         train_both(*pair(backend=backend, offload=True), steps=[0])
     model = anyshard.shard(torch.nn.Linear(2, 2))
+    if TORCH >= (2, 1):
+        alone, _ = torch.distributed.new_subgroups(1)
+        groups.split(alone, [[rank()]], torch.device("cpu"), f"rank{rank()}")
     with parameters_on_meta():
         assert torch.nn.Linear(1, 1).weight.is_meta
     importlib.import_module("anyshard.dropin.lightning_shared.empty").building_empty()

@@ -1,5 +1,6 @@
 """Hybrid sharding, given groups and meshes, and offload."""
 
+import datetime
 import os
 
 import pytest
@@ -63,6 +64,19 @@ def train_in_group(members, **options):
 def test_a_given_process_group(backend):
     groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
     train_in_group([rank() % 2, rank() % 2 + 2], backend=backend, process_group=groups[rank() % 2])
+
+
+@pytest.mark.core
+@pytest.mark.skipif(TORCH < (2, 1), reason="before torch 2.1, only all ranks together can make a group")
+@on_ranks(5)
+def test_hybrid_within_a_group_leaves_the_names_of_later_groups_alone():
+    timeout = datetime.timedelta(seconds=20)
+    dist.new_group([0, 1])  # so that the members have different numbers of groups
+    group = dist.new_group([0, 1, 2, 3], timeout=timeout)
+    if rank() < 4:
+        train_in_group([0, 1, 2, 3], process_group=group, strategy="hybrid", shard_size=2)
+    dist.all_reduce(count := torch.ones(1, device=device()), group=dist.new_group(timeout=timeout))
+    assert count.item() == 5
 
 
 @pytest.mark.skipif(TORCH < (2, 2), reason="device meshes are public from torch 2.2")

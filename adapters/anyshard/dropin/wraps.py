@@ -45,7 +45,7 @@ class Wrap(abc.ABC):
         self.options = options
         self.ignored = set(ignored)
         self.config = ShardConfig(**{**vars(config), **options})
-        self.team = topology.find_team(self.config)
+        self.team = topology.find_team(self.config, self.module)
         self.device = launch.find_device(self.config, self.team.group, self.module)
         self.syncs_buffers = True
         #: The holder's path from that of the outermost wrap, once that has sharded.

@@ -9,6 +9,7 @@ import functools
 import math
 import os
 import socket
+import uuid
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.ranks.ballot import connect_hosts
 from anyshard.ranks.channel import Channel
-from anyshard.ranks.launch import init
+from anyshard.ranks.launch import gpu_of_module, init
 from anyshard.ranks.rollcall import RollCall
 from anyshard.ranks.watchdog import Watchdog, watchdog_of
 from anyshard.tracing import LOG
@@ -102,9 +103,9 @@ class Topology:
     watchdog: Watchdog
 
 
-def find_team(config: ShardConfig) -> Team:
+def find_team(config: ShardConfig, module: object = None) -> Team:
     if not dist.is_initialized():
-        init(config.device)
+        init(config.device or (gpu_of_module(module) if isinstance(module, torch.nn.Module) else None))
     mesh = config.mesh
     if mesh is None:
         group = dist.group.WORLD if config.process_group is None else config.process_group
@@ -174,9 +175,10 @@ def arrange(team: Team, shard_size: int, device: torch.device, roll_call: RollCa
     splits = _SPLITS.setdefault(team.group, {})
     if shard_size not in splits:
         rows = [team.ranks[start : start + shard_size] for start in range(0, team.size, shard_size)]
+        name = roll_call.from_first("ShardedModel()", f"anyshard-{uuid.uuid4().hex}")
         splits[shard_size] = (
-            groups.split(team.group, rows, device),
-            groups.split(team.group, list(zip(*rows)), device),
+            groups.split(team.group, rows, device, f"{name}-shard"),
+            groups.split(team.group, list(zip(*rows)), device, f"{name}-replicas"),
         )
     shard, replicas = splits[shard_size]
     watchdog.cover(shard)

@@ -54,7 +54,7 @@ class Prepared:
 def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
     # These come first, so that a mistake in any other is raised on every rank.
     where = ShardConfig(**{name: options[name] for name in LOCAL_OPTIONS if name in options})
-    team = find_team(where)
+    team = find_team(where, root)
     roll_call = roll_call_of(team, where)
     with roll_call.sharing_errors(CALL):
         config = ShardConfig(**options)

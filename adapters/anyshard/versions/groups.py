@@ -15,12 +15,15 @@ import torch
 import torch.distributed as dist
 
 from anyshard.errors import ShardingError
+from anyshard.patching import Patches
+from anyshard.versions import nccl
 from anyshard.versions.release import TORCH, private
 
 # gloo's connections, then ncclRemoteError, and what torch says of a collective that its watchdog has ended.
 _LOST_PEER = re.compile(
     r"gloo.transport|pair closure|ncclRemoteError|remote process exited|communicator was aborted|before timing out"
 )
+_GPU = torch.device("cuda")
 
 
 def default_store() -> Any:
@@ -38,9 +41,20 @@ def group_of_mesh(mesh: Any) -> Any:
     return group[0] if isinstance(group, list) else group
 
 
+def backend_names(group: Any) -> dict[str, str]:
+    """By the type of device, for those that the group takes."""
+    name = str(dist.get_backend(group))
+    if name == "nccl":  # torch 2.0 lists it for the CPU too
+        return {"cuda": name}
+    if TORCH < (2, 0):
+        return {"cpu": name, "cuda": name}
+    pairs = (each.split(":") for each in dist.distributed_c10d._world.pg_backend_config[group].split(","))
+    return dict(pairs)
+
+
 def timeout_of(group: Any, device: torch.device | None = None) -> datetime.timedelta:
     """How long the group's collectives wait: on `device`, or else on the least patient one."""
-    backends = [group]
+    backends = [_unwrapped(group)]
     if TORCH >= (2, 0):
         kinds = getattr(group, "_device_types", None) or [torch.device("cpu"), torch.device("cuda")]
         backends = [_backend_of(group, kind) for kind in kinds if device is None or kind.type == device.type]
@@ -50,9 +64,14 @@ def timeout_of(group: Any, device: torch.device | None = None) -> datetime.timed
 
 def _backend_of(group: Any, device: torch.device) -> Any:
     try:
-        return group._get_backend(device)
+        return _unwrapped(group._get_backend(device))
     except RuntimeError:
         return None
+
+
+def _unwrapped(backend: Any) -> Any:
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around it, which passes on little but the collectives."""
+    return getattr(backend, "wrapped_pg", backend)
 
 
 def on_host(name: str, rank: int, size: int, timeout: datetime.timedelta) -> Any:
@@ -87,17 +106,17 @@ def interrupt(groups: Sequence[Any]) -> None:
     """End every wait on these groups, for good. NCCL's can be ended from torch 2.6 on."""
     on_gpu: list[Any] = []
     for group in groups:
-        is_listed = is_alive(group)
-        name = str(dist.get_backend(group)) if is_listed else "gloo" * isinstance(group, dist.ProcessGroupGloo)  # type: ignore[attr-defined]
-        if "gloo" in name:
+        if not is_alive(group):
+            if isinstance(group, dist.ProcessGroupGloo):  # type: ignore[attr-defined]
+                close_connections(group)
+            continue
+        names = backend_names(group)
+        if names.get("cpu") == "gloo":
             close_connections(group)
-        if is_listed and name != "gloo" and TORCH >= (2, 6):
-            on_gpu += filter(None, [_backend_of(group, torch.device("cuda"))])
-    if on_gpu:  # as one batch, or one communicator's end may wait for another's kernel
-        on_gpu[0]._group_start()
-        for backend in on_gpu:
-            backend.abort()
-        on_gpu[0]._group_end()
+        if "nccl" in names.get("cuda", "") and nccl.CAN_ABORT:
+            on_gpu.append(_backend_of(group, _GPU))
+    if on_gpu:
+        nccl.abort(on_gpu)
 
 
 def counts_collectives(group: Any) -> bool:
@@ -107,7 +126,9 @@ def counts_collectives(group: Any) -> bool:
 
 
 def collectives_started(group: Any) -> int:
-    return group._get_sequence_number_for_group()  # type: ignore[no-any-return]
+    # On torch 2.4, a group with a backend for each device does not pass the question on.
+    counter = group._get_backend(_GPU) if TORCH >= (2, 4) else group
+    return counter._get_sequence_number_for_group()  # type: ignore[no-any-return]
 
 
 def all_collectives_started() -> int | None:
@@ -127,19 +148,24 @@ def nccl_records_streams() -> bool:
     return TORCH < (2, 8) and not avoids
 
 
-def split(group: Any, parts: Sequence[Sequence[int]], device: torch.device) -> Any:
-    """Make a group of each part's ranks, and return the one that this rank is in."""
+def split(group: Any, parts: Sequence[Sequence[int]], device: torch.device, name: str) -> Any:
+    """Make a group of each part's ranks, and return the one that this rank is in. `name` is new, and alike on all."""
     options: dict[str, Any] = {"backend": dist.get_backend(group), "timeout": timeout_of(group, device)}
-    if group.size() < dist.get_world_size():
-        if "use_local_synchronization" not in inspect.signature(dist.new_group).parameters:
-            raise ShardingError(
-                f"strategy='hybrid' within a given process group needs torch 2.1, and this is {torch.__version__}, "
-                "where only all ranks together can make a group. Use strategy='full', or all ranks."
-            )
-        parts = [part for part in parts if dist.get_rank() in part]
-        options["use_local_synchronization"] = True
-    made = [(part, dist.new_group(list(part), **options)) for part in parts]
-    return next(new for part, new in made if dist.get_rank() in part)
+    mine = next(index for index, part in enumerate(parts) if dist.get_rank() in part)
+    if group.size() == dist.get_world_size():
+        made = [dist.new_group(list(part), **options) for part in parts]
+        return made[mine]
+    if "use_local_synchronization" not in inspect.signature(dist.new_group).parameters:
+        raise ShardingError(
+            f"strategy='hybrid' within a given process group needs torch 2.1, and this is {torch.__version__}, "
+            "where only all ranks together can make a group. Use strategy='full', or all ranks."
+        )
+    with Patches() as patches:
+        # torch's names come from a count of groups, which may differ between the members, and must not move on.
+        patches.set(dist.distributed_c10d, "_process_group_name", lambda *args, **kwargs: f"{name}-{mine}")
+        if TORCH >= (2, 3):  # with a bound device it would split the world's communicator, which needs all ranks
+            patches.set(dist.distributed_c10d, "_get_split_source", lambda *args, **kwargs: None)
+        return dist.new_group(list(parts[mine]), use_local_synchronization=True, **options)
 
 
 def needs_wider_reduction(dtype: torch.dtype, device: torch.device) -> bool:
