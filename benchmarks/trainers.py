@@ -9,6 +9,7 @@ own. It is the most that a rank holds in steps after the first, over what the im
 from __future__ import annotations
 
 import argparse
+import contextlib
 import ctypes
 import dataclasses
 import gc
@@ -246,7 +247,8 @@ def run_rank(rank: int, trainer: Trainer, run: Run) -> None:
     ranks = run.options.ranks
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GROUP_RANK="0", TORCHELASTIC_RUN_ID="benchmark")
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # as anyshard does for gloo's threads, but for all ways
+    with contextlib.suppress(OSError):  # as anyshard does for gloo's threads, but for all ways
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     sys.stdout = sys.stderr = Path(run.folder, f"{rank}.log").open("w")  # noqa: SIM115
     warnings.simplefilter("ignore")
     if run.on_gpu:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import cProfile
 import ctypes
 import datetime
@@ -80,7 +81,8 @@ def _resident(field: str) -> int:
 class _Rank:
     def __init__(self, contender: str, device_type: str, rank: int, ranks: int, folder: str) -> None:
         torch.set_num_threads(1)
-        if hasattr(os, "SCHED_BATCH"):  # anyshard does this for gloo's threads, and here every contender gets it
+        # anyshard does this for gloo's threads, and here every contender gets it.
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has it, and some sandboxes refuse it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         self._contender, self._on_gpu = CONTENDERS[contender], device_type == "cuda"
         self._device = torch.device("cuda", rank) if self._on_gpu else torch.device("cpu")

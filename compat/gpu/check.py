@@ -18,11 +18,23 @@ OUTPUT, LOG = ROOT / "build" / "gpu-check", "log.txt"
 SECONDS = 460
 #: A generous guess at four ranks, each with a CUDA context and NCCL's buffers.
 _BYTES_PER_WORKER = 6 * 2**30
+#: Each runs in one process, so started late it would meet the deadline while the other workers stand idle.
+LONGEST_FILES = (
+    "tests/conformance/test_training.py",
+    "tests/gpu/test_races.py",
+    "tests/conformance/test_features.py",
+    "tests/global_parameters/test_ddp_defaults.py",
+    "tests/conformance/test_resume.py",
+    "tests/checkpoints/test_legacy_samples.py",
+    "tests/conformance/test_autograd.py",
+    "tests/gpu/test_offload.py",
+    "tests/conformance/test_stumbles.py",
+)
 
 
 def run(output: Path, seconds: float, workers: int | None) -> Path:
     """Returns the result file."""
-    started, files = time.monotonic(), runner.core_files(ROOT)
+    started, files = time.monotonic(), files_in_order()
     session = Session(output / "result.jsonl", output / LOG, started + seconds, _variables())
     output.mkdir(parents=True, exist_ok=True)
     for path in (session.result, session.log):
@@ -42,6 +54,10 @@ def run(output: Path, seconds: float, workers: int | None) -> Path:
             list(pool.map(lambda file: session.run_tests(file, *options), files))
     journal.append(session.result, "end", seconds=round(time.monotonic() - started))
     return session.result
+
+
+def files_in_order() -> list[str]:
+    return [*LONGEST_FILES, *(file for file in runner.core_files(ROOT) if file not in LONGEST_FILES)]
 
 
 def _variables() -> dict[str, str]:

@@ -9,8 +9,8 @@ import time
 import pytest
 
 from compat import __main__ as command_line
-from compat import page, records
-from compat.gpu import journal, kit
+from compat import page, records, runner
+from compat.gpu import check, journal, kit
 from compat.gpu.session import Session
 from compat.gpu.summary import summarise
 
@@ -57,6 +57,12 @@ def take(tmp_path, monkeypatch):
         return page.PATH.read_text(encoding="utf-8")
 
     return run
+
+
+def test_each_core_file_runs_once_and_the_longest_start_first():
+    files = check.files_in_order()
+    assert sorted(files) == sorted(runner.core_files(records.ROOT))
+    assert "tests/gpu/test_races.py" in files[:2] and "tests/gpu/test_offload.py" in files
 
 
 def test_the_deadline_ends_a_step_and_starts_no_other(tmp_path):

@@ -9,7 +9,7 @@ from anyshard import ShardedModel
 from parity import TORCH, WIDTH, Block, assert_same_gradients, assert_same_weights, pair, sgd, vector_loss
 from ranks import device, on_ranks, rank, world
 
-pytestmark = pytest.mark.simulated
+pytestmark = pytest.mark.gpu
 
 
 class Stack(nn.Sequential):
@@ -40,6 +40,7 @@ WRITES = {
 }
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize("strategy", ["full", "none"])
 @on_ranks(2)
 def test_weights_may_be_written_after_a_forward(sharding_backend, strategy):
@@ -55,6 +56,7 @@ def test_weights_may_be_written_after_a_forward(sharding_backend, strategy):
         assert not simulator.faults(), name
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("options", [{}, {"param_dtype": "bf16"}, {"strategy": "none"}], ids=str)
 @on_ranks(2)
 def test_gradients_add_up_on_the_host_with_few_waits(sharding_backend, options):
@@ -72,6 +74,7 @@ def test_gradients_add_up_on_the_host_with_few_waits(sharding_backend, options):
     assert_same_weights(model, plain)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("offload", [False, True])
 @on_ranks(2)
 def test_a_hook_may_read_gradients_that_were_reduced_a_moment_ago(sharding_backend, offload):

@@ -1,4 +1,7 @@
-"""Training on streams. A host wait orders all that came before it and so hides races: these loops make none."""
+"""Training on streams. A host wait orders all that came before it and so hides races: these loops make none.
+
+On a real GPU a recording is empty, and only wrong weights can show a race.
+"""
 
 import contextlib
 import gc
@@ -14,7 +17,7 @@ import simulator
 from parity import BACKENDS, SHARDING_BACKENDS, VOCABULARY, WIDTH, Block, assert_same_weights, generator_for, pair, sgd
 from ranks import device, on_ranks, rank, run_on_ranks, world
 
-pytestmark = pytest.mark.simulated
+pytestmark = pytest.mark.gpu
 
 BF16 = {"param_dtype": torch.bfloat16}
 HYBRID = {"strategy": "hybrid", "shard_size": 2}
@@ -73,6 +76,7 @@ def unlimited_pair(backend, **options):
     return pair(backend=backend, units=[Block], **{"limit_all_gathers": False, **options})
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("backend, case", CASES)
 def test_steps_have_no_race(backend, case):
     def job():
@@ -81,7 +85,7 @@ def test_steps_have_no_race(backend, case):
         train(model, optimizer, FIRST_STEPS)
         with simulator.recording() as record:
             train(model, optimizer, LATER_STEPS)
-        assert record.collectives()
+        assert record.collectives() or not simulator.is_active()
         if case in NEVER_WAIT:
             assert not record.host_waits
         else:
@@ -92,6 +96,7 @@ def test_steps_have_no_race(backend, case):
     run_on_ranks(4 if "hybrid" in case else 2, job)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("backend", BACKENDS)
 @on_ranks(2)
 def test_steps_may_run_on_a_stream_of_the_users(backend):
@@ -117,6 +122,7 @@ def faults_of_training(backend, plant):
     return faults
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize("removed", ["by the computation", "for the computation"])
 @on_ranks(2)
 def test_a_removed_stream_wait_is_caught(sharding_backend, removed):
@@ -145,6 +151,7 @@ def before_each_reduction(change):
             setattr(dist.ProcessGroup, name, changing(getattr(dist.ProcessGroup, name)))
 
 
+@pytest.mark.simulated
 @on_ranks(2)
 def test_an_early_free_is_caught(sharding_backend):
     def copy_that_nobody_keeps(whole):
@@ -158,11 +165,13 @@ def test_an_early_free_is_caught(sharding_backend):
     assert faults and all(fault.startswith("reuse after free") for fault in faults)
 
 
+@pytest.mark.simulated
 def test_a_host_tensor_in_a_collective_is_caught(sharding_backend):
     with pytest.raises(pytest.fail.Exception, match=r"must be CUDA|device type cpu"):
         run_on_ranks(2, faults_of_training, sharding_backend, lambda: before_each_reduction(torch.Tensor.cpu))
 
 
+@pytest.mark.simulated
 def test_a_fault_fails_the_job_though_its_values_are_right():
     def job():
         values = torch.ones(1, device=device())
@@ -174,6 +183,7 @@ def test_a_fault_fails_the_job_though_its_values_are_right():
         run_on_ranks(1, job)
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize("call", ["one unit", "no backward"])
 @on_ranks(2)
 def test_a_dropped_model_leaves_no_gather_in_flight(backend, call):
