@@ -11,6 +11,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
@@ -61,7 +62,9 @@ def wrapper_for(program):
 
 
 def outcome_here(program):
-    expected = Run(program, DistributedDataParallel, is_oracle=True).train()
+    # Or `flatten_parameters()` would part the weights from their aliases, such as ZeRO's buckets. Ours does nothing.
+    with torch.backends.cudnn.flags(enabled=False):
+        expected = Run(program, DistributedDataParallel, is_oracle=True).train()
     dist.barrier()
     try:
         actual = Run(program, wrapper_for(program), is_oracle=False).train()
