@@ -242,6 +242,20 @@ def test_files_of_other_deepspeed_runs_are_refused(tmp_path, name, message):
     assert message in refusal(folder, tmp_path)
 
 
+@pytest.mark.parametrize("name", ["deepspeed_zero2_w2", "deepspeed_zero3_w2"])
+def test_deepspeeds_universal_layout_is_refused_as_that(tmp_path, name):
+    """Made by hand, after what ds_to_universal writes."""
+    tag = tmp_path / "global_step3_universal"
+    shutil.copytree(Sample(name).folder / "global_step3", tag, ignore=shutil.ignore_patterns("*optim_states.pt"))
+    (tag / "zero" / "embed.weight").mkdir(parents=True)
+    torch.save({"param": torch.ones(3)}, tag / "zero" / "embed.weight" / "fp32.pt")
+    torch.save({"param_groups": []}, tag / "zero" / "optimizer_state.pt")
+    (tmp_path / "latest_universal").write_text(tag.name)
+    for path in (tmp_path, *tmp_path.rglob("*")):
+        with pytest.raises(ShardingError, match="DeepSpeed's universal layout"):
+            open_checkpoint(path, Hints())
+
+
 def test_a_compressed_item_may_not_outgrow_its_shape(tmp_path):
     import zstandard
 

@@ -34,6 +34,7 @@ _PIPELINE_OR_EXPERT = re.compile(r"(layer_[0-9]+[-_]|expp_rank_|expert_).*_state
 _ELASTIC_STEP = "base_optimizer_state_step"
 _USUAL_TAG = re.compile(r"global_step([0-9]{1,18})", re.IGNORECASE)
 _LATEST = re.compile("latest", re.IGNORECASE)
+_LATEST_UNIVERSAL, _UNIVERSAL_STATE = re.compile("latest_universal", re.IGNORECASE), "zero"
 # How the weights lie, which is of no use once they are whole.
 _LAYOUT = (
     *("module", "buffer_names", "param_shapes", "shared_params", "frozen_param_shapes", "frozen_param_fragments"),
@@ -46,6 +47,7 @@ _Cut = Callable[[list[StoredTensor]], dict[str, StoredTensor]]
 
 def read(target: Target) -> Saved | None:
     if (found := _find(target)) is None:
+        _refuse_universal(target)
         return None
     tag, home, pointer = found
     matches = tag.matching(_FILE)
@@ -87,6 +89,28 @@ def _find(target: Target) -> tuple[Target, Target, list[Location]] | None:
     has_others = any(path.suffix.lower() in WEIGHTS_SUFFIXES and not is_state(path.name) for path in target.entries)
     is_lone = len(tags) == 1 and not target.named and not has_others
     return (tags[0], target, []) if is_lone and tags[0].matching(_FILE) else None
+
+
+def _refuse_universal(target: Target) -> None:
+    """If the target is a part of such a checkpoint, or a folder with no other save."""
+    for folder in (target.folder, target.folder.parent):
+        if _is_universal_state(folder):
+            raise _universal(folder)
+    has_weights = not target.named and any(path.suffix.lower() in WEIGHTS_SUFFIXES for path in target.entries)
+    if (pointer := target.pick(_LATEST_UNIVERSAL)) and not has_weights:
+        raise _universal(pointer)
+
+
+def _is_universal_state(folder: Location) -> bool:
+    """It has a folder for each parameter, in place of the ranks' files."""
+    return folder.name == _UNIVERSAL_STATE and (folder / "optimizer_state.pt").is_file()
+
+
+def _universal(path: Location) -> ShardingError:
+    return ShardingError(
+        f"{str(path)!r} belongs to a checkpoint in DeepSpeed's universal layout, which is not read. Pass the ZeRO "
+        "checkpoint that ds_to_universal made it from, or load it in DeepSpeed and save it again."
+    )
 
 
 def _latest(home: Target) -> tuple[Target | None, list[Location]]:
@@ -228,6 +252,8 @@ def _without_masters(first: dict[str, Any], path: Location, is_stage_3: bool) ->
     is_rounded = any(weights[name].dtype_name != "float32" for shapes in first["param_shapes"] for name in shapes)
     prefix = "bf16_" * any(getattr(each, "dtype_name", "") == "bfloat16" for each in weights.values())
     lost = missing(path.with_name(f"{prefix}zero_pp_rank_0_mp_rank_00_optim_states.pt"))
+    if _is_universal_state(state := path.with_name(_UNIVERSAL_STATE)):
+        lost = _universal(state)
     if is_stage_3 or is_rounded:
         copies = f" For the rounded copies in {path.name}, give that file another name." * (not is_stage_3)
         raise ShardingError(f"{lost} The trained weights are in the optimizer's files.{copies}")
