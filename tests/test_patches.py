@@ -158,3 +158,10 @@ def test_undoing_leaves_everything_as_it_was():
         patches.add_package("torch.added")
         assert "BIAS" in layer.extra_repr() and imported_by_name("linear") == 2
     assert state() == before and "torch.added" not in sys.modules and not hasattr(torch, "added")
+
+
+@pytest.mark.parametrize("owner", [torch.nn.Linear, torch.nn.init])
+def test_a_patch_of_a_name_that_is_gone_says_so(owner):
+    for patch in (patching.Patches().wrap, patching.Patches().prepend):
+        with pytest.raises(anyshard.ShardingError, match=rf"{owner.__name__}\._renamed, which torch \d.* lacks"):
+            patch(owner, "_renamed", print)

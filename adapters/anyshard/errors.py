@@ -15,6 +15,10 @@ class ShardingError(RuntimeError):
     """A request that cannot give the plain model's result. The message has the cause and the repair."""
 
 
+class MovedNameError(ShardingError):
+    """A name that we rely on is not where the known releases of its package keep it."""
+
+
 class _BriefRepr(reprlib.Repr):
     def __init__(self) -> None:
         super().__init__()

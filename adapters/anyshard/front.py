@@ -7,6 +7,10 @@ from typing import Any, Callable, TypeVar
 import torch
 from torch import nn
 
+from anyshard.patching import require_names
+
+require_names(nn.Module, "_apply", "_load_from_state_dict")
+
 _Self = TypeVar("_Self", bound="Front")
 
 # These are read from the module behind, so that code that walks a parent finds everything at its plain path. They

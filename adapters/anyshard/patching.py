@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, Callable
 
+from anyshard.errors import MovedNameError
+
 Function = Callable[..., Any]
 #: The dotted name of everything that this process has patched, whether or not the patch is still in place.
 MADE: set[str] = set()
@@ -19,9 +21,24 @@ _ABSENT = object()
 _SLOTS = ("__class__", "__code__", "__kwdefaults__")  # they are in no `__dict__`
 
 
+def _path_of(owner: Any) -> str:
+    return f"{owner.__module__}.{owner.__qualname__}" if isinstance(owner, type) else str(owner.__name__)
+
+
 def _note(owner: Any, name: str) -> None:
-    path = f"{owner.__module__}.{owner.__qualname__}" if isinstance(owner, type) else owner.__name__
-    MADE.add(f"{path}.{name}")
+    MADE.add(f"{_path_of(owner)}.{name}")
+
+
+def require_names(owner: Any, *names: str) -> None:
+    """For what we patch or override in that class or module. If it was renamed, ours would never be called."""
+    for name in names:
+        if not hasattr(owner, name):
+            package = _path_of(owner).partition(".")[0]
+            release = getattr(sys.modules.get(package), "__version__", "as installed")
+            raise MovedNameError(
+                f"anyshard relies on {_path_of(owner)}.{name}, which {package} {release} lacks. Upgrade anyshard, or "
+                f"install a release of {package} that it supports."
+            )
 
 
 def _restore(owner: Any, name: str, original: Any) -> None:
@@ -57,6 +74,7 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, replacement: Function) -> None:
         """`replacement` gets the stock function first, and then its arguments."""
+        require_names(owner, name)
         _note(owner, name)
         stock = getattr(owner, name)
         if isinstance(owner, types.ModuleType):
@@ -80,6 +98,7 @@ class Patches:
 
     def prepend(self, owner: Any, name: str, item: Any) -> None:
         """To a list, in place, since others hold that list too."""
+        require_names(owner, name)
         _note(owner, name)
         getattr(owner, name).insert(0, item)
         self._undo.append(functools.partial(getattr(owner, name).remove, item))

@@ -9,9 +9,8 @@ import torch
 from anyshard.backends.protocol import Backend, HolderSpec
 from anyshard.backends.registry import BUILT_IN, available
 from anyshard.config import ShardConfig
-from anyshard.errors import ShardingError
+from anyshard.errors import MovedNameError, ShardingError
 from anyshard.ranks.topology import Topology
-from anyshard.versions.release import MovedNameError
 from anyshard.versions.storages import storage_id, storage_of
 
 #: Added to 1, it vanishes in fp16 and bf16.

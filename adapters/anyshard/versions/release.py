@@ -7,14 +7,10 @@ from typing import Any
 
 import torch
 
-from anyshard.errors import ShardingError
+from anyshard.errors import MovedNameError
 
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 OLDEST_KNOWN, NEWEST_KNOWN = (1, 13), (2, 16)
-
-
-class MovedNameError(ShardingError):
-    """A private name that we rely on is not where the known releases keep it."""
 
 
 def private(owner: Any, *paths: str) -> Any:

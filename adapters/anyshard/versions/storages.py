@@ -9,7 +9,8 @@ from typing import Any, Callable
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from anyshard.versions.release import MovedNameError, private
+from anyshard.errors import MovedNameError
+from anyshard.versions.release import private
 
 
 def storage_of(tensor: torch.Tensor) -> Any:

@@ -16,7 +16,7 @@ import transformers
 import anyshard
 from anyshard import ShardingError, patching
 from anyshard.dropin import ddp
-from anyshard.dropin.transformers import from_pretrained
+from anyshard.dropin.transformers import ShardedCheckpoints, from_pretrained
 from clients.trainers import hugging_face_jobs as jobs
 from clients.trainers.hugging_face_jobs import SCRIPTS, Job
 from clients.trainers.lightning_jobs import as_under_torchrun
@@ -281,3 +281,11 @@ def test_a_module_around_a_sharded_model_is_not_dropped():
     outer = torch.nn.Sequential(anyshard.shard(torch.nn.Linear(2, 2)), torch.nn.Tanh())
     as_under_torchrun()
     assert accelerate.Accelerator(cpu=not on_gpu()).prepare(outer).module is outer
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["_save_checkpoint", "_load_from_checkpoint"])
+def test_a_renamed_method_that_sharded_checkpoints_override_is_refused(monkeypatch, name):
+    monkeypatch.delattr(transformers.Trainer, name)
+    with pytest.raises(ShardingError, match=rf"Trainer\.{name}, which transformers \d.* lacks"):
+        type("ShardedTrainer", (ShardedCheckpoints, transformers.Trainer), {})

@@ -16,6 +16,7 @@ from torch import nn
 import anyshard
 from anyshard import patching
 from anyshard.dropin.lightning import FabricStrategy, TrainerStrategy
+from anyshard.dropin.lightning_shared import registering
 from anyshard.dropin.transformers import from_pretrained
 from anyshard.state import sharded_states_in
 from clients.trainers.lightning_jobs import (
@@ -333,3 +334,12 @@ def test_weights_that_are_loaded_into_an_empty_model_are_kept(tmp_path):
     empty.load_state_dict(source.state_dict())
     for model in empty, pretrained:
         assert_same(plain(model.state_dict()), plain(source.state_dict()), 0, "weights")
+
+
+@pytest.mark.core
+def test_a_renamed_method_that_the_strategy_overrides_is_refused(monkeypatch):
+    for owner in DDPStrategy.__mro__:
+        if "_setup_model" in vars(owner):
+            monkeypatch.delattr(owner, "_setup_model")
+    with pytest.raises(anyshard.ShardingError, match=r"DDPStrategy\._setup_model, which lightning \d.* lacks"):
+        registering.trainer_strategy("lightning.pytorch", __name__)

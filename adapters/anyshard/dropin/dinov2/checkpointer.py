@@ -14,7 +14,10 @@ from fvcore.common.checkpoint import Checkpointer  # type: ignore[import-not-fou
 from anyshard.dropin.dinov2 import container
 from anyshard.errors import ShardingError
 from anyshard.formats.manifest import MANIFEST
+from anyshard.patching import require_names
 from anyshard.ranks.rollcall import RollCall
+
+require_names(Checkpointer, "_load_file")
 
 _TAG = "last_checkpoint"
 # DINOv2 tags after a barrier, so the save that any one rank names is complete.

@@ -8,9 +8,11 @@ from typing import Any
 from anyshard.dropin.lightning_shared.fabric import ForFabric
 from anyshard.dropin.lightning_shared.teardown import keep_shards_in_place
 from anyshard.dropin.lightning_shared.trainer import ForTrainer
+from anyshard.patching import require_names
 
 
 def trainer_strategy(package: str, home: str) -> Any:
+    require_names(importlib.import_module(f"{package}.strategies").DDPStrategy, "_setup_model")
     keep_shards_in_place()
     return _register(ForTrainer, "TrainerStrategy", package, "StrategyRegistry", home)
 

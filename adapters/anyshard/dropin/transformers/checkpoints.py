@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from anyshard.errors import ShardingError
+from anyshard.patching import require_names
 from anyshard.state import sharded_states_in
 
 _SHARDS, _SCHEDULER = "anyshard", "scheduler.pt"
@@ -24,6 +27,11 @@ class ShardedCheckpoints:
     """
 
     _is_checkpointing = False
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        overrides = [name for name, each in vars(ShardedCheckpoints).items() if inspect.isfunction(each)]
+        require_names(transformers.Trainer, *overrides)
 
     def _save_checkpoint(self: Any, *args: Any, **kwargs: Any) -> None:
         self._is_checkpointing = True
