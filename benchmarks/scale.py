@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import math
 import multiprocessing
 import os
 import statistics
@@ -26,11 +27,14 @@ from torch import nn
 
 import anyshard
 import anyshard.model
-from anyshard.formats import tensorfile, writer
+from anyshard.formats import reader, tensorfile, writer
+from anyshard.formats.checksums import BLOCK_BYTES
 from anyshard.formats.contents import HeldTensor
-from anyshard.formats.manifest import MANIFEST, read_manifest
+from anyshard.formats.detect import Hints, open_checkpoint
+from anyshard.formats.manifest import MANIFEST
 from anyshard.plan.build import make_plan
 from anyshard.ranks import ballot, channel, meetings, rollcall, topology
+from anyshard.state import build
 from anyshard.versions import cpu, fsdp2, groups
 from benchmarks.fake_tensors import FakeTensors
 
@@ -96,13 +100,14 @@ def simulated_rank(ranks: int, folder: str, results: Any) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=ranks)
-    rollcall.RollCall._meet = lambda *args: ""
+    rollcall.RollCall._call_roll = lambda *args: ""
     rollcall.RollCall.exchange = lambda self, call, value: [value] * ranks
     rollcall.RollCall.from_first = lambda self, call, value: value
     meetings.Meetings.meet = lambda self, point, report=None: [report]
     topology.connect_hosts, channel.Channel.send = lambda roll_call: [], lambda *args: None
     # The fake group would copy once for each rank, and the direct sends of CPU ranks would be as many.
     vars(cpu._DIST).update({name: lambda *args, **kwargs: None for name in vars(cpu._DIST) if name != "_module"})
+    build.rehearse = lambda *args: None  # it checks values, and the fake group moves none
     fsdp2.gather_in_place = lambda *args: False
     ballot.Ballot.maxima = lambda self, values: list(values)
     tensorfile.stream = lambda tensors: ()  # a file gets its header, and none of the tensors' bytes
@@ -121,26 +126,52 @@ def _llama() -> nn.Module:
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA_70B))
 
 
-def first_rank(ranks: int, folder: str, results: Any) -> None:
-    """It alone joins what all have written, here for the weights and Adam's two values. Every rank reads the result."""
+def save_and_load(ranks: int, folder: str, results: Any) -> None:
+    """The first rank joins what all have written, here the weights and Adam's two values. Another then loads its own.
+
+    The data files are sparse. The loading rank finds each of its ranges, and reads none of their bytes.
+    """
     plan = make_plan(_llama(), anyshard.ShardConfig(units=["LlamaDecoderLayer"]), "fsdp2", ranks, ranks, ())
     slots, save_id = [(layout, slot) for layout in plan.buckets() for slot in layout.slots], writer.new_save_id()
-    tensorfile.stream = lambda tensors: ()
+    names = [f"{slot.name}/{kind}" for _, slot in slots for kind in range(3)]
+    writer.write_tensors, reader._Range.copy_into = _write_sparse, lambda *args: None
+
+    def spans_of(rank: int) -> list[tuple[str, Any, int, int]]:
+        spans = [(slot, *layout.span(slot, rank)) for layout, slot in slots]
+        return [(f"{s.name}/{kind}", s.shape, low, high) for s, low, high in spans if high > low for kind in range(3)]
+
     for rank in range(ranks):
         share = writer.Share(save_id, rank)
-        for layout, slot in slots:
-            start, stop = layout.span(slot, rank)
-            for name in (f"{slot.name}/{kind}" for kind in range(3) if stop > start):
-                part = HeldTensor(torch.empty(stop - start, device="meta"))
-                share.index["tensors"][name] = share.add_range(name, slot.shape, start, part)
+        for name, shape, start, stop in spans_of(rank):
+            part = HeldTensor(torch.empty(stop - start, device="meta"))
+            share.index["tensors"][name] = share.add_range(name, shape, start, part)
+        if rank == 0:
+            share.index.update(names={name: name for name in names}, omitted=[], module_state={})
         share.write(Path(folder))
-    started = time.process_time()
+    wanted, started = spans_of(1), time.process_time()
     writer.commit(Path(folder), save_id, ranks)
-    joined = time.process_time()
-    read_manifest(Path(folder))
-    size = Path(folder, MANIFEST).stat().st_size / 2**20
-    results.put({"join": joined - started, "read": time.process_time() - joined, "MiB": size})
+    joined, before = time.process_time(), _bytes_read()
+    tensors = open_checkpoint(Path(folder), Hints(turn=(1, ranks))).tensors
+    for name, _, start, stop in wanted:
+        tensors[name].read(start, stop)
+    seconds = {"join": joined - started, "load": time.process_time() - joined}
+    sizes = {"MiB": Path(folder, MANIFEST).stat().st_size / 2**20, "MiB read": (_bytes_read() - before) / 2**20}
+    results.put(seconds | sizes)
     time.sleep(600)
+
+
+def _write_sparse(path: Path, tensors: dict[str, HeldTensor]) -> dict[str, tensorfile.Written]:
+    written, size = {}, 0
+    for key, tensor in tensors.items():
+        written[key] = tensorfile.Written(size, [2**31] * math.ceil(tensor.nbytes / BLOCK_BYTES))
+        size += tensor.nbytes
+    with path.open("xb") as file:
+        file.truncate(size)
+    return written
+
+
+def _bytes_read() -> int:
+    return int(Path("/proc/self/io").read_text().split()[1])
 
 
 def run(target: Callable[..., None], arguments: list[tuple[Any, ...]]) -> list[dict[str, float]]:
@@ -176,7 +207,7 @@ def main() -> None:
         runs = [run(simulated_rank, [(ranks,)])[0] for _ in range(args.repeats)]
         medians = {phase: round(statistics.median(each[phase] for each in runs), 2) for phase in runs[0]}
         print(f"{ranks} simulated ranks, CPU seconds of one:", medians, flush=True)
-        manifest = run(first_rank, [(ranks,)])[0]
+        manifest = run(save_and_load, [(ranks,)])[0]
         print("  its manifest:", {key: round(value, 2) for key, value in manifest.items()}, flush=True)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import runpy
 import shutil
+import zlib
 from pathlib import Path
 
 import torch
@@ -94,6 +95,12 @@ def assert_same_tensors(found, expected):
     assert sorted(found) == sorted(expected), found.keys() ^ expected.keys()
     for key, tensor in expected.items():
         assert found[key].dtype == tensor.dtype and torch.equal(found[key], tensor), key
+
+
+def without_index(contents):
+    """The manifest as earlier releases wrote it."""
+    checksum = zlib.crc32(json.dumps(contents, separators=(",", ":")).encode())
+    return json.dumps({"format": "anyshard", "version": 1, "crc32": checksum, "contents": contents})
 
 
 def snapshot(folder):

@@ -15,8 +15,8 @@ import torch
 from anyshard import ShardingError
 from anyshard.formats.contents import in_memory
 from anyshard.formats.detect import Hints, open_checkpoint
-from anyshard.formats.manifest import MANIFEST, read_manifest, seal
-from checkpoints.samples import DATA, Sample, assert_same_tensors, cli, flat_tensors
+from anyshard.formats.manifest import MANIFEST, read_manifest
+from checkpoints.samples import DATA, Sample, assert_same_tensors, cli, flat_tensors, without_index
 
 MUTATIONS = int(os.environ.get("ANYSHARD_TEST_MUTATIONS", 10))
 SHARDED = {
@@ -96,7 +96,7 @@ def test_no_manifest_or_index_leads_out_of_its_folder(tmp_path):
     name = next(iter(manifest["files"]))
     shutil.move(ours / name, tmp_path / name)
     for outside in (f"../{name}", str(tmp_path / name)):
-        (ours / MANIFEST).write_text(seal(json.loads(json.dumps(manifest).replace(name, outside))))
+        (ours / MANIFEST).write_text(without_index(json.loads(json.dumps(manifest).replace(name, outside))))
         (tmp_path / "hf").mkdir(exist_ok=True)
         (tmp_path / "hf" / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": outside}}))
         for folder in (ours, tmp_path / "hf"):
@@ -190,7 +190,7 @@ def test_a_mutated_file_is_read_or_refused_and_checksums_let_no_change_through(t
         path, escapes_checksums = dice.choice(files), dice.random() < 0.7
         original = path.read_bytes()
         if escapes_checksums and path.name == MANIFEST:
-            path.write_text(seal(mutated_tree(read_manifest(folder), dice)))
+            path.write_text(without_index(mutated_tree(read_manifest(folder), dice)))
         elif escapes_checksums and original.startswith(b"PK") and path.suffix != ".distcp":
             with_pickle(path, lambda data, dice=dice: mutated(data, dice))
         else:

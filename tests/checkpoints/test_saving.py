@@ -64,7 +64,9 @@ class Assassin:
         is_writer = frame.f_code.co_filename == writer.__file__ and not name.startswith(
             ("_join", "_check", "_stem", "<")
         )
-        if name not in ("_write", "write_tensors") and not (is_writer and name not in ("add_range", "encode")):
+        if name not in ("_write", "write_tensors", "publish", "_check_destination") and not (
+            is_writer and name not in ("add_range", "encode")
+        ):
             return None
         self.lines += event == "line"
         if self.lines == self.fatal_line:

@@ -46,9 +46,10 @@ def _refuse_unfilled(names: list[str], repair: str) -> None:
 
 
 def _open(prepared: Prepared, path: Location) -> Contents:
-    root = prepared.root
-    contents = with_names_of(root, open_checkpoint(path, Hints(root, weights_only=True)))
-    warn_of_notes(contents, prepared.topology.roll_call.rank)
+    root, everyone = prepared.root, prepared.topology.everyone
+    hints = Hints(root, weights_only=True, turn=(everyone.rank, everyone.size))
+    contents = with_names_of(root, open_checkpoint(path, hints))
+    warn_of_notes(contents, everyone.rank)
     shapes = {slot.names: slot.shape for bucket in prepared.plan.buckets() for slot in bucket.slots}
     persistent = root.state_dict(keep_vars=True)
     parameters = {plain_name(name) for names in shapes for name in names}

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from anyshard.checkpoint.optimizer_state import Groups, Names, by_name, groups_in
 from anyshard.config import class_path
-from anyshard.formats import values, writer
+from anyshard.formats import destination, values, writer
+from anyshard.formats.dtypes import name_of, width_of
+from anyshard.formats.manifest import writing
+from anyshard.formats.storage import Location
 from anyshard.state import has_shape, parameters_of
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.tensor import storage_behind
@@ -56,17 +60,34 @@ class LoneSave:
             for field in fields:
                 self._add(_ManifestKey(key, name, field, tuple(shapes[name])), entries[field])
 
-    def write(self, folder: Path, module_state: Any, extra: Any) -> None:
+    def write(self, folder: Location, module_state: Any, extra: Any) -> None:
         index, storages = self._share.index, list(self._sharded.values())
         index["module_state"] = values.encode(module_state, "state_dict", self._store)
         index["extras"] = [values.encode(extra, "checkpoint", self._store)]
-        writer.prepare(folder)
-        self._share.write(folder)
+        with writing(folder):
+            writer.prepare(folder)
+            self._check_destination(folder, storages)
+            self._share.write(folder)
+            if storages:
+                spans, synchronizer = [storage.split.spans for storage in storages], storages[0].synchronizer
+                holders = storages[0].split.topology.shard.ranks
+                arguments = (folder.absolute(), self._id, [*self._sharded], spans)
+                synchronizer.run_on(holders, _write_parts, *arguments, storages=storages)
+            writer.commit(folder, self._id, 1 + (storages[0].split.topology.shard.size if storages else 0))
+
+    def _check_destination(self, folder: Location, storages: list[GlobalStorage]) -> None:
+        sizes: collections.Counter[int] = collections.Counter()
+        for storage in storages:
+            for holder, start, stop in storage.split.spans:
+                sizes[holder] += (stop - start) * width_of(name_of(storage.dtype))
+        destination.require_room(folder, self._share.nbytes + sum(sizes.values()))
         if storages:
-            spans, synchronizer = [storage.split.spans for storage in storages], storages[0].synchronizer
-            holders, arguments = storages[0].split.topology.shard.ranks, (folder.absolute(), self._id, [*self._sharded])
-            synchronizer.run_on(holders, _write_parts, *arguments, spans, storages=storages)
-        writer.commit(folder, self._id, 1 + (storages[0].split.topology.shard.size if storages else 0))
+            holders, synchronizer = storages[0].split.topology.shard.ranks, storages[0].synchronizer
+            synchronizer.run_on(holders, _mark, folder.absolute(), self._id, max(sizes.values(), default=0))
+            try:
+                destination.require_marks(folder, self._id, holders)
+            finally:
+                synchronizer.run_on(holders, _unmark, folder.absolute(), self._id)
 
     def _add(self, place: _ManifestKey, tensor: torch.Tensor) -> None:
         storage, first = storage_behind(tensor), next(iter(self._sharded.values()), None)
@@ -87,13 +108,26 @@ def saved_names(model: nn.Module, groups: Groups) -> Names:
     return names
 
 
+def _mark(holder: int, parts: object, folder: Location, save_id: str, size: int) -> None:
+    with writing(folder):
+        destination.mark(folder, save_id, dist.get_rank(), size)
+
+
+def _unmark(holder: int, parts: object, folder: Location, save_id: str) -> None:
+    destination.unmark(folder, save_id, dist.get_rank())
+
+
 def _write_parts(
-    holder: int, parts: Sequence[torch.Tensor], folder: Path, save_id: str, places: Sequence[_ManifestKey], spans: Any
+    holder: int,
+    parts: Sequence[torch.Tensor],
+    folder: Location,
+    save_id: str,
+    places: Sequence[_ManifestKey],
+    spans: Any,
 ) -> None:
     share = writer.Share(save_id, 1 + holder)
     for part, place, its_spans in zip(parts, places, spans):
         _add_range(share, place, next((start for rank, start, _ in its_spans if rank == holder), 0), part)
-    folder.mkdir(parents=True, exist_ok=True)
     share.write(folder)
 
 

@@ -94,7 +94,7 @@ def _state_of(contents: Contents) -> dict[str, Any]:
         "weights": contents.tensors,
         "modules": contents.module_state,
         "optimizers": {key: (record.groups, record.state) for key, record in contents.optimizers.items()},
-        "extras": contents.extras if contents.digest else counters_in(first) if isinstance(first, dict) else {},
+        "extras": list(contents.extras) if contents.digest else counters_in(first) if isinstance(first, dict) else {},
     }
 
 

@@ -17,7 +17,7 @@ from anyshard.checkpoint.optimizer_state import by_name, groups_in, packed_state
 from anyshard.checkpoint.sameness import require_same_ignored
 from anyshard.config import class_path
 from anyshard.errors import ShardingError
-from anyshard.formats import values, writer
+from anyshard.formats import destination, values, writer
 from anyshard.formats.manifest import writing
 from anyshard.formats.memory import memory_of, plain
 from anyshard.formats.storage import Location, as_location
@@ -61,12 +61,25 @@ def _write(share: writer.Share, folder: Location, save_id: str, roll_call: RollC
     with roll_call.sharing_errors(_CALL), writing(folder):
         if roll_call.rank == 0:
             writer.prepare(folder)
+    _check_destination(share, folder, save_id, roll_call)
     with roll_call.sharing_errors(_CALL), writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
         share.write(folder)
     with roll_call.sharing_errors(_CALL), writing(folder):
         if roll_call.rank == 0:
             writer.commit(folder, save_id, len(roll_call.ranks))
+
+
+def _check_destination(share: writer.Share, folder: Location, save_id: str, roll_call: RollCall) -> None:
+    rank, size = roll_call.ranks[roll_call.rank], sum(roll_call.exchange(_CALL, share.nbytes))
+    try:
+        with roll_call.sharing_errors(_CALL), writing(folder):
+            destination.mark(folder, save_id, rank, share.nbytes)
+        with roll_call.sharing_errors(_CALL), writing(folder):
+            if roll_call.rank == 0:
+                destination.require_marks(folder, save_id, roll_call.ranks)
+                destination.require_room(folder, size)
+    finally:
+        destination.unmark(folder, save_id, rank)
 
 
 def _write_behind(share: writer.Share, folder: Location, save_id: str, roll_call: RollCall) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
 from anyshard.errors import ShardingError, some_of
@@ -131,7 +131,7 @@ class Contents:
     #: An optimizer that was saved alone has the key "".
     optimizers: dict[str, OptimizerRecord] = dataclasses.field(default_factory=dict)
     #: One value for all ranks, or one per rank. It may hold `StoredTensor`s.
-    extras: list[Any] = dataclasses.field(default_factory=lambda: [None])
+    extras: Sequence[Any] = dataclasses.field(default_factory=lambda: [None])
     #: What modules return from `get_extra_state`, by state-dict key.
     module_state: dict[str, Any] = dataclasses.field(default_factory=dict)
     #: Frozen parameters that the save left out on purpose.
@@ -139,7 +139,7 @@ class Contents:
     format: str = "anyshard"
     #: How many ranks wrote files.
     ranks: int = 1
-    files: list[Location] = dataclasses.field(default_factory=list)
+    files: Sequence[Location] = dataclasses.field(default_factory=list)
     #: Of our manifest, which has the checksums of all else.
     digest: str | None = None
     #: Where its config and tokenizer would be.

@@ -10,7 +10,7 @@ from anyshard.formats.contents import Contents
 from anyshard.formats.foreign.locate import read_saved, target_of
 from anyshard.formats.foreign.opening import read_foreign
 from anyshard.formats.foreign.pretrained import index_of, read_weights
-from anyshard.formats.foreign.target import Saved
+from anyshard.formats.foreign.target import Saved, Target
 from anyshard.formats.hints import Hints
 from anyshard.formats.manifest import MANIFEST, OUR_FILE, reading
 from anyshard.formats.reader import read_native
@@ -36,8 +36,7 @@ def _survey(path: Location, hints: Hints) -> Contents:
         if not path.is_dir() and not path.is_file():
             raise ShardingError(f"{str(path)!r} is a pipe or a device. Save it as a file first.")
         target = target_of(path, hints)
-        names = [path.name] if target.named or path.name == MANIFEST else [each.name for each in target.entries]
-        if MANIFEST not in names and not any(map(OUR_FILE.fullmatch, names)):
+        if not _is_ours(path, target):
             return read_foreign(read_saved(target), target)
         if not (target.folder / MANIFEST).exists():
             raise ShardingError(
@@ -46,6 +45,13 @@ def _survey(path: Location, hints: Hints) -> Contents:
                 "its file."
             )
     return _with_models_names(read_native(target.folder, hints.turn), hints)
+
+
+def _is_ours(path: Location, target: Target) -> bool:
+    if target.named or path.name == MANIFEST:
+        return path.name == MANIFEST or bool(OUR_FILE.fullmatch(path.name))
+    # A listing is as long as the ranks that wrote, so it is asked for last.
+    return (target.folder / MANIFEST).exists() or any(OUR_FILE.fullmatch(each.name) for each in target.entries)
 
 
 def _with_models_names(contents: Contents, hints: Hints) -> Contents:

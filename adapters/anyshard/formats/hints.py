@@ -28,7 +28,7 @@ class Hints:
     #: The only child that is wanted. `model` may then be that child alone.
     select: str = ""
     #: This rank and their number, if all open it together and hear of each other's errors.
-    turn: tuple[int, int] = (0, 1)
+    turn: tuple[int, int] | None = None
 
     @functools.cached_property
     def outline(self) -> Outline | None:

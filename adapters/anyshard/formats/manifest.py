@@ -18,8 +18,6 @@ from anyshard.formats.storage import Location, Readable
 MANIFEST = "anyshard.json"
 OUR_FILE = re.compile(r"anyshard-[0-9a-f]{16}-(rank\d+\.(safetensors|json)|manifest\.json)")
 VERSION = 2
-#: What version 2 added. A save without them is marked as version 1, so that earlier releases open it.
-_SINCE_VERSION_2 = ("versions", "metadata")
 MAX_BYTES = 1 << 30
 _MAX_JSON_BYTES = 100_000_000
 
@@ -30,31 +28,27 @@ _MALFORMED = (
 )
 
 
-def _checksum(contents: Any) -> int:
-    return zlib.crc32(json.dumps(contents, separators=(",", ":")).encode())
-
-
-def seal(contents: dict[str, Any]) -> str:
-    version = VERSION if any(key in contents for key in _SINCE_VERSION_2) else 1
-    return json.dumps({"format": "anyshard", "version": version, "crc32": _checksum(contents), "contents": contents})
-
-
 def read_manifest(folder: Location) -> dict[str, Any]:
+    """All of its contents."""
     path = folder / MANIFEST
-    if path.stat().st_size > MAX_BYTES:
-        raise ShardingError(f"{str(path)!r} is larger than a manifest may be ({MAX_BYTES:,} bytes).")
+    require_readable(path)
     try:
         sealed = json.loads(path.read_bytes())
-        if sealed["version"] > VERSION:
-            raise ShardingError(
-                f"{str(path)!r} has format version {sealed['version']}, and this anyshard reads up to {VERSION}. "
-                "Upgrade anyshard."
-            )
-        if sealed["crc32"] != _checksum(sealed["contents"]):
+        require_readable(path, sealed["version"])
+        if sealed["crc32"] != zlib.crc32(json.dumps(sealed["contents"], separators=(",", ":")).encode()):
             raise ValueError("its checksum differs")
         return dict(sealed["contents"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(path, error) from error
+
+
+def require_readable(path: Location, version: int = VERSION) -> None:
+    if path.stat().st_size > MAX_BYTES:
+        raise ShardingError(f"{str(path)!r} is larger than a manifest may be ({MAX_BYTES:,} bytes).")
+    if version > VERSION:
+        raise ShardingError(
+            f"{str(path)!r} has format version {version}, and this anyshard reads up to {VERSION}. Upgrade anyshard."
+        )
 
 
 def damaged(path: Readable, cause: object) -> ShardingError:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import hashlib
 import json
 import math
 import zlib
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable, TypeVar
 
 from anyshard.formats import values
 from anyshard.formats.checksums import BLOCK_BYTES
 from anyshard.formats.contents import Contents, OptimizerRecord, StoredTensor
+from anyshard.formats.index import Index, read_index
 from anyshard.formats.manifest import MANIFEST, beside, damaged, inside, read_manifest, reading
 from anyshard.formats.storage import Location
+
+_Item = TypeVar("_Item")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,52 +57,135 @@ class _Range:
                 raise damaged(self.path, f"the checksum differs near byte {position + at:,}")
 
 
+class _DataFiles:
+    def __init__(self, folder: Location, sizes: dict[str, int]) -> None:
+        self.folder, self.names, self._sizes = folder, list(sizes), sizes
+        self._paths: dict[str, Location] = {}
+
+    def range(self, name: str, start: int, stop: int, offset: int, checksums: list[int]) -> _Range:
+        size = stop - start
+        if not 0 < size <= self._sizes[name] - _count(offset) or len(checksums) != math.ceil(size / BLOCK_BYTES):
+            raise ValueError("a tensor's ranges do not fit together")
+        if name not in self._paths:
+            self._paths[name] = beside(self.folder, name)
+        return _Range(self._paths[name], start, stop, offset, list(checksums))
+
+    def check(self, turn: slice) -> None:
+        for name in self.names[turn]:
+            path, size = inside(self.folder, name), self._sizes[name]
+            if path.stat().st_size != size:
+                raise damaged(path, f"it has {path.stat().st_size:,} bytes in place of {size:,}")
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 1 << 62:
+        raise ValueError("a position is no whole number")
+    return value
+
+
 class _RangedTensor(StoredTensor):
-    def __init__(self, entry: dict[str, Any], paths: dict[str, Location], sizes: dict[str, int]) -> None:
+    def __init__(self, entry: dict[str, Any]) -> None:
         self.shape, self.dtype_name = tuple(entry["shape"]), f"{entry['dtype']:s}"
         if not all(type(length) is int and length >= 0 for length in self.shape):
             raise ValueError(f"{self.shape} is no shape")
-        width, end = self.width, 0
-        self._ranges = []
-        for part in sorted(entry["ranges"], key=lambda part: part["start"]):
-            start, stop, offset = (range(0, 1 << 62)[part[key]] for key in ("start", "stop", "offset"))
-            size = (stop - start) * width
-            fits = 0 < size <= sizes[part["file"]] - offset and len(part["crc32"]) == math.ceil(size / BLOCK_BYTES)
-            if start != end or not fits:
-                raise ValueError("a tensor's ranges do not fit together")
-            self._ranges.append(_Range(paths[part["file"]], start * width, stop * width, offset, list(part["crc32"])))
-            end = stop
-        if end != self.numel:
-            raise ValueError("a tensor's ranges do not cover it")
+
+    def _require_covered(self, spans: list[tuple[int, int]]) -> None:
+        if [0, *(stop for _, stop in spans)] != [*(start for start, _ in spans), self.nbytes]:
+            raise ValueError("a tensor's ranges do not cover it once")
+
+    @abc.abstractmethod
+    def _ranges_at(self, low: int, high: int) -> Iterator[_Range]:
+        """At least those that have any of these bytes."""
 
     def fill(self, target: memoryview, start: int) -> None:
-        for part in self._ranges:
+        for part in self._ranges_at(start, start + len(target)):
             part.copy_into(target, start)
 
 
-def read_native(folder: Location, turn: tuple[int, int] = (0, 1)) -> Contents:
-    """Ranks take turns at the files, or shared storage would be asked about each of them by each rank."""
+class _ListedTensor(_RangedTensor):
+    """Its entry has every range."""
+
+    def __init__(self, entry: dict[str, Any], files: _DataFiles) -> None:
+        super().__init__(entry)
+        self._ranges = []
+        for part in sorted(entry["ranges"], key=lambda part: part["start"]):
+            start, stop = _count(part["start"]) * self.width, _count(part["stop"]) * self.width
+            self._ranges.append(files.range(part["file"], start, stop, part["offset"], part["crc32"]))
+        self._require_covered([(part.start, part.stop) for part in self._ranges])
+
+    def _ranges_at(self, low: int, high: int) -> Iterator[_Range]:
+        return iter(self._ranges)
+
+
+class _IndexedTensor(_RangedTensor):
+    """Its entry has runs of equally long ranges in consecutive files. The index has the rest, for who asks."""
+
+    def __init__(self, entry: dict[str, Any], files: _DataFiles, index: Index) -> None:
+        super().__init__(entry)
+        self._key, self._files, self._index = entry["key"], files, index
+        self._runs = [
+            (_count(start) * self.width, _count(length) * self.width, _count(file), _count(count))
+            for start, length, file, count in entry["runs"]
+        ]
+        self._require_covered([(start, start + size * count) for start, size, _, count in self._runs])
+
+    def _ranges_at(self, low: int, high: int) -> Iterator[_Range]:
+        with reading(self._index.path):
+            for start, size, file, count in self._runs:
+                for step in range(max((low - start) // size, 0), min((high - 1 - start) // size + 1, count)):
+                    offset, *checksums = self._index.places(file + step)[self._key]
+                    at = start + step * size
+                    yield self._files.range(self._files.names[file + step], at, at + size, offset, checksums)
+
+
+class _OnDemand(Sequence[_Item]):
+    """For what a save has one of for each rank."""
+
+    def __init__(self, manifest: Location, count: int, make: Callable[[int], _Item]) -> None:
+        self._manifest, self._positions, self._make = manifest, range(count), make
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return [self[position] for position in self._positions[at]]
+        position = self._positions[at]
+        with reading(self._manifest):
+            return self._make(position)
+
+
+def read_native(folder: Location, turn: tuple[int, int] | None = None) -> Contents:
+    """`turn` is as in `Hints`. Such ranks share the checks, or each would ask the storage about every file."""
     with reading(folder / MANIFEST):
-        manifest = read_manifest(folder)
-        _check_files(folder, list(manifest["files"].items())[turn[0] :: turn[1]])
-        return _contents_of(manifest, folder)
+        contents = _contents_of(folder, slice(turn[0], None, turn[1]) if turn else slice(None))
+    return contents if turn else dataclasses.replace(contents, extras=list(contents.extras), files=list(contents.files))
 
 
-def _check_files(folder: Location, sizes: list[tuple[str, int]]) -> None:
-    for name, size in sizes:
-        path = inside(folder, name)
-        if path.stat().st_size != size:
-            raise damaged(path, f"it has {path.stat().st_size:,} bytes in place of {size:,}")
+def read_first_extra(folder: Location) -> Any:
+    """It checks only what it reads."""
+    with reading(folder / MANIFEST):
+        return _contents_of(folder, slice(0)).extras[0]
 
 
-def _contents_of(manifest: dict[str, Any], folder: Location) -> Contents:
-    paths = {name: beside(folder, name) for name in manifest["files"]}
+def _contents_of(folder: Location, turn: slice) -> Contents:
+    path, index = folder / MANIFEST, read_index(folder)
+    manifest = index.outline if index else read_manifest(folder)
+    files = _DataFiles(folder, manifest["files"])
+    files.check(turn)
+    if index:
+        index.check_blocks(turn)
 
     def stored(entries: dict[str, Any]) -> dict[str, StoredTensor]:
-        return {name: _RangedTensor(entry, paths, manifest["files"]) for name, entry in entries.items()}
+        if index:
+            return {name: _IndexedTensor(entry, files, index) for name, entry in entries.items()}
+        return {name: _ListedTensor(entry, files) for name, entry in entries.items()}
 
     def decoded(tree: Any) -> Any:
-        return values.decode(tree, lambda entry: _RangedTensor(entry, paths, manifest["files"]).whole())
+        return values.decode(tree, lambda entry: _ListedTensor(entry, files).whole())
+
+    def extra(rank: int) -> Any:
+        return decoded(index.extra(rank) if index else manifest["extras"][rank])
 
     tensors = stored(manifest["tensors"])
     optimizers = {
@@ -108,16 +196,17 @@ def _contents_of(manifest: dict[str, Any], folder: Location) -> Contents:
         )
         for key, saved in manifest["optimizers"].items()
     }
+    names = [MANIFEST, *files.names]
     return Contents(
         {name: tensors[owner] for name, owner in manifest["names"].items()},
         optimizers,
-        [decoded(extra) for extra in manifest["extras"]] or [None],
+        _OnDemand(path, len(manifest["extras"]), extra) or [None],
         dict(decoded(manifest["module_state"])),
         list(manifest["omitted"]),
-        ranks=max(len(manifest["files"]), len(manifest["extras"])),
-        files=[folder / MANIFEST, *paths.values()],
-        digest=hashlib.sha256(json.dumps(manifest).encode()).hexdigest(),
+        ranks=max(len(files.names), len(manifest["extras"])),
+        files=_OnDemand(path, len(names), lambda at: beside(folder, names[at])),
+        digest=index.digest if index else hashlib.sha256(json.dumps(manifest).encode()).hexdigest(),
         folder=folder,
-        versions={path: dict(each) for path, each in decoded(manifest.get("versions", {})).items()},
+        versions={module: dict(each) for module, each in decoded(manifest.get("versions", {})).items()},
         metadata={key: f"{text:s}" for key, text in manifest.get("metadata", {}).items()},
     )

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Callable
 
+from anyshard.formats.drafts import draft_of, drop, flush_names, rename
 from anyshard.formats.storage import Location
+from anyshard.formats.uploading import upload
 
 _WORTH_A_THREAD = 1 << 18
 _WRITEBACK_BYTES = 1 << 24
@@ -37,11 +39,12 @@ def _create(path: Path, stays_cached: bool) -> Iterator[Callable[[bytes | memory
 
 
 class Sink:
-    def __init__(self, path: Location, stays_cached: bool = False) -> None:
+    def __init__(self, path: Location, size: int, stays_cached: bool = False) -> None:
+        """`size` may leave out headers."""
         self.position = 0
         self._stack = contextlib.ExitStack()
         self._write = self._stack.enter_context(
-            _create(path, stays_cached) if isinstance(path, Path) else path.upload()
+            _create(path, stays_cached) if isinstance(path, Path) else upload(path, size)
         )
         self._stack.callback(self._wait)
         self._pool = self._stack.enter_context(concurrent.futures.ThreadPoolExecutor(1, "anyshard-write"))
@@ -70,5 +73,21 @@ class Sink:
 
 
 def write_file(path: Location, data: bytes) -> None:
-    with Sink(path) as sink:
+    with Sink(path, len(data)) as sink:
         sink.write(data)
+
+
+def publish(path: Location, data: bytes) -> None:
+    """The file appears, or replaces another, in one step, and after all that its folder had before."""
+    if not isinstance(path, Path):
+        write_file(path, data)
+        return
+    draft = draft_of(path)
+    try:
+        write_file(draft, data)
+        flush_names(path.parent)
+        rename(draft, path)
+    except BaseException:
+        drop(draft)
+        raise
+    flush_names(path.parent)

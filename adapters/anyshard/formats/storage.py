@@ -17,7 +17,7 @@ from anyshard.errors import ShardingError, did_you_mean
 
 # One letter would be a drive of Windows.
 _URL = re.compile(r"\s*((?:\w+::)*[a-z][a-z0-9+._-]+):(//?)(.*?)\s*", re.IGNORECASE | re.DOTALL)
-_REQUEST_BYTES = 1 << 25
+REQUEST_BYTES = 1 << 25
 # Headers are read a few bytes at a time, and a request for 64 KiB takes no longer than one for those.
 _BLOCK_BYTES, _BLOCKS_KEPT = 1 << 16, 256
 
@@ -65,7 +65,7 @@ def _connect(text: str, schemes: list[str]) -> Url:
 
 
 @contextlib.contextmanager
-def _as_os_error() -> Iterator[None]:
+def as_os_error() -> Iterator[None]:
     """Each client has its own errors for a lost connection or missing credentials."""
     try:
         yield
@@ -107,7 +107,7 @@ class RangeFile(io.RawIOBase):
 
     def readinto(self, target: Any) -> int:
         done = 0
-        while data := self.read(min(len(target) - done, _REQUEST_BYTES)):
+        while data := self.read(min(len(target) - done, REQUEST_BYTES)):
             target[done : done + len(data)] = data
             done += len(data)
         return done
@@ -134,11 +134,22 @@ class _Seen:
 
 
 def _download(system: Any, path: str, start: int, stop: int) -> bytes:
-    with _as_os_error():
-        data: bytes = system.cat_file(path, start=start, end=stop)
+    from fsspec.implementations.arrow import ArrowFSWrapper
+
+    # For a range from byte 0, that one would open a stream that cannot seek, and then seek in it.
+    options = {"seekable": True} if isinstance(system, ArrowFSWrapper) else {}
+    with as_os_error():
+        data: bytes = system.cat_file(path, start=start, end=stop, **options)
     if len(data) > stop - start:
         raise OSError(errno.EIO, "the server does not serve ranges of a file")
     return data
+
+
+@dataclasses.dataclass
+class _Store:
+    """What the first upload has learnt, for the URLs that come from the same one."""
+
+    shows_unfinished: bool | None = None
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -148,6 +159,7 @@ class Url:
     system: Any = dataclasses.field(compare=False)
     path: str
     seen: _Seen | None = dataclasses.field(default=None, compare=False)
+    store: _Store = dataclasses.field(default_factory=_Store, compare=False)
 
     def __str__(self) -> str:
         return str(self.system.unstrip_protocol(self.path))
@@ -180,7 +192,7 @@ class Url:
         if self.path not in known:
             if self.seen and self.parent.path in self.seen.listings:
                 raise FileNotFoundError(errno.ENOENT, "No such file")
-            with _as_os_error():
+            with as_os_error():
                 known[self.path] = _Status.of(self.system.info(self.path))
         return known[self.path]
 
@@ -199,7 +211,7 @@ class Url:
     def iterdir(self) -> Iterator[Url]:
         listings = self.seen.listings if self.seen else {}
         if self.path not in listings:
-            with _as_os_error():
+            with as_os_error():
                 entries = {
                     each["name"].rstrip("/"): _Status.of(each) for each in self.system.ls(self.path, detail=True)
                 }
@@ -222,41 +234,18 @@ class Url:
         return blocks[start - starts[0] : stop - starts[0]]
 
     def read_bytes(self) -> bytes:
-        with _as_os_error():
+        with as_os_error():
             return bytes(self.system.cat_file(self.path))
 
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
         """An object store has no folders, and fsspec would make a bucket for a misspelt name."""
         if not self.system.async_impl:
-            with _as_os_error():
+            with as_os_error():
                 self.system.makedirs(self.path, exist_ok=True)
 
     def unlink(self) -> None:
-        with _as_os_error():
+        with as_os_error():
             self.system.rm_file(self.path)
-
-    @contextlib.contextmanager
-    def upload(self) -> Iterator[Callable[[bytes | memoryview], None]]:
-        """Gives the function that writes. The object appears, or replaces another, only if the block ends well."""
-
-        def write(data: bytes | memoryview) -> None:
-            with _as_os_error():
-                for start in range(0, len(data), _REQUEST_BYTES):
-                    file.write(data[start : start + _REQUEST_BYTES])
-
-        with _as_os_error():
-            file = self.system.open(self.path, "wb", autocommit=False)
-        try:
-            yield write
-            with _as_os_error():
-                file.close()
-                file.commit()
-        except BaseException:
-            with contextlib.suppress(Exception):
-                file.discard()
-            with contextlib.suppress(AttributeError):
-                file.closed = True  # or the garbage collector would upload the rest
-            raise
 
 
 Location = Union[Path, Url]

@@ -51,7 +51,8 @@ def write_tensors(
     text += b" " * (-len(text) % 8)
     written = [Written(8 + len(text) + start, []) for start in starts]
     # A live model's save is often loaded again in the same job.
-    with Sink(path, stays_cached=all(isinstance(tensor, HeldTensor) for tensor in tensors.values())) as sink:
+    stays_cached = all(isinstance(tensor, HeldTensor) for tensor in tensors.values())
+    with Sink(path, starts[-1], stays_cached) as sink:
         sink.write(len(text).to_bytes(8, "little") + text)
         for index, part in stream(list(ordered.values())):
             sink.write(part)

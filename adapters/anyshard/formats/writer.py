@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import os
 import secrets
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anyshard.errors import ShardingError
 from anyshard.formats import values
 from anyshard.formats.contents import HeldTensor, StoredTensor
-from anyshard.formats.manifest import MANIFEST, MAX_BYTES, OUR_FILE, read_manifest, seal
-from anyshard.formats.sink import write_file
+from anyshard.formats.destination import require_publishing
+from anyshard.formats.drafts import DRAFT
+from anyshard.formats.index import listed_files, seal
+from anyshard.formats.manifest import MANIFEST, MAX_BYTES, OUR_FILE
+from anyshard.formats.sink import publish, write_file
 from anyshard.formats.storage import Location, names_in
 from anyshard.formats.tensorfile import write_tensors
 
@@ -58,6 +59,10 @@ class Share:
     def encode(self, value: Any, where: str) -> Any:
         return values.encode(value, where, lambda t: self.add_range(f"{where}/{len(self._pending)}", t.shape, 0, t))
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._pending.values())
+
     def write(self, folder: Location) -> None:
         files = {}
         if self._pending:
@@ -69,20 +74,25 @@ class Share:
 
 
 def prepare(folder: Location) -> None:
-    """Make the folder, and free the space that failed saves have taken."""
+    """Make the folder, free the space that failed saves have taken, and try out the commit."""
     if folder.exists() and not folder.is_dir():
         raise ShardingError(f"{str(folder)!r} is a file, and a checkpoint is a folder. Choose another path.")
     folder.mkdir(parents=True, exist_ok=True)
     clear_debris(folder)
+    require_publishing(folder / MANIFEST)
+
+
+def is_ours(name: str) -> bool:
+    return bool(OUR_FILE.fullmatch(name) or DRAFT.fullmatch(name))
 
 
 def clear_debris(folder: Location) -> None:
     """Delete files with our names that the manifest does not list. With an unreadable manifest, keep all."""
     with contextlib.suppress(ShardingError, OSError):
         names = names_in(folder)
-        listed = read_manifest(folder)["files"] if MANIFEST in names else {}
+        listed = listed_files(folder) if MANIFEST in names else {}
         for name in names:
-            if OUR_FILE.fullmatch(name) and name not in listed:
+            if is_ours(name) and name not in listed:
                 (folder / name).unlink()
 
 
@@ -95,38 +105,22 @@ def commit(folder: Location, save_id: str, ranks: int) -> None:
             _join(joined, json.loads(path.read_bytes()))
         except FileNotFoundError:
             raise ShardingError(
-                f"Rank 0 cannot see what rank {rank} wrote in {str(folder)!r}. Save to a folder that all ranks share."
+                f"{str(path)!r} was written, and is gone. Let only one job at a time save to that folder."
             ) from None
     _check_whole(joined)
-    if len(manifest := seal(joined).encode()) > MAX_BYTES:
+    if len(manifest := seal(joined)) > MAX_BYTES:
         raise ShardingError(
             f"The manifest of {ranks} ranks would take more than {MAX_BYTES:,} bytes, and could not be loaded. Shard "
             "over fewer ranks, with strategy='hybrid', and keep long lists out of extra."
         )
-    if isinstance(folder, Path):
-        draft = folder / f"anyshard-{save_id}-manifest.json"
-        write_file(draft, manifest)
-        flush_names(folder)
-        draft.replace(folder / MANIFEST)
-        flush_names(folder)
-    else:
-        write_file(folder / MANIFEST, manifest)
+    publish(folder / MANIFEST, manifest)
     clear_debris(folder)
 
 
 def is_committed(folder: Location, save_id: str) -> bool:
     with contextlib.suppress(ShardingError, OSError):
-        return any(save_id in name for name in read_manifest(folder)["files"])
+        return any(save_id in name for name in listed_files(folder))
     return False
-
-
-def flush_names(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # some file systems cannot flush a folder
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _join(joined: dict[str, Any], index: dict[str, Any]) -> None:
@@ -143,7 +137,12 @@ def _join(joined: dict[str, Any], index: dict[str, Any]) -> None:
 
 def _join_ranges(into: dict[str, Any], entries: dict[str, Any]) -> None:
     for name, entry in entries.items():
-        into.setdefault(name, {**entry, "ranges": []})["ranges"] += entry["ranges"]
+        for part in entry["ranges"]:
+            part["crc32"] = tuple(part["crc32"])  # Python would search a million lists for cycles, again and again
+        if name in into:
+            into[name]["ranges"] += entry["ranges"]
+        else:
+            into[name] = entry
 
 
 def _check_whole(joined: dict[str, Any]) -> None:

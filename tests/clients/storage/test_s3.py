@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from anyshard import ShardedModel, ShardingError
-from anyshard.formats import sink
+from anyshard.formats import sink, uploading
 from anyshard.formats.detect import Hints, open_checkpoint
 from anyshard.formats.storage import as_location
 from checkpoints.samples import DATA, Sample, assert_same_tensors, cli, flat_tensors, report
@@ -147,7 +147,7 @@ def test_a_save_replaces_another_with_no_rename_and_ranks_read_only_their_ranges
     [
         r"PUT .*rank1\.safetensors.*partNumber=2",
         r"POST .*rank0\.safetensors.*uploadId",
-        r"POST .*anyshard\.json.*uploadId",
+        r"POST .*/anyshard\.json\?.*uploadId",
     ],
     ids=["a part", "the end of a file", "the manifest"],
 )
@@ -160,9 +160,30 @@ def test_an_upload_that_fails_does_so_on_every_rank_and_keeps_the_old_save(bucke
     assert value_in(bucket.url) == 3 and len(bucket.keys()) == 3
 
 
+def test_parts_grow_until_a_file_fits_in_as_many_as_the_store_takes(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(uploading, "_MAX_PARTS", 1)
+    torch.save({"weight": torch.randn(6 << 20)}, tmp_path / "model.pt")
+    with bucket.failing("partNumber=3"):  # one more is for the headers
+        assert run_on_ranks(2, save, bucket.url, 1) == [None, None]
+        for kind in ("anyshard", "safetensors", "pt", "dcp"):
+            cli("convert", tmp_path / "model.pt", f"{bucket.url} {kind}", "--to", kind)
+    assert value_in(bucket.url) == 1
+
+
+@pytest.mark.core
+def test_a_file_too_large_for_the_store_is_refused_before_any_data(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(uploading, "_MAX_PARTS", 1)
+    monkeypatch.setattr("s3fs.core.S3File.part_max", SMALLEST_PART)
+    torch.save({"weight": torch.zeros(2 << 20)}, tmp_path / "model.pt")
+    assert all("this store takes about" in message for message in run_on_ranks(2, save, bucket.url, 1))
+    assert "this store takes about" in cli("convert", tmp_path / "model.pt", f"{bucket.url}.safetensors", status=2)
+    uploads = [request for request, _, _ in bucket.requests() if request.startswith(("PUT", "POST"))]
+    assert all(".partial?" in request for request in uploads) and not bucket.keys() and not bucket.unfinished()
+
+
 def test_a_manifest_that_cannot_be_read_costs_no_file(bucket):
     run_on_ranks(2, save, bucket.url, 1)
-    with bucket.failing(r"(GET|HEAD|POST) .*anyshard\.json"):
+    with bucket.failing(r"(GET|HEAD|POST) .*/anyshard\.json"):
         assert all(run_on_ranks(2, save, bucket.url, 2))
     assert value_in(bucket.url) == 1
 

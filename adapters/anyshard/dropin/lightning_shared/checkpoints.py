@@ -15,9 +15,8 @@ from torch import nn
 
 from anyshard import nested
 from anyshard.errors import ShardingError, some_of
-from anyshard.formats.contents import in_memory
 from anyshard.formats.manifest import MANIFEST
-from anyshard.formats.reader import read_native
+from anyshard.formats.reader import read_first_extra
 from anyshard.formats.storage import as_location, for_reading
 from anyshard.state import ShardedState, find_param, sharded_states_in
 from anyshard.tensors.tensor import storage_behind
@@ -55,7 +54,7 @@ def is_folder(path: Any) -> bool:
 
 
 def read_rest(folder: Any, weights_only: bool | None) -> Any:
-    file = in_memory(read_native(for_reading(as_location(folder))).extras[0])
+    file = read_first_extra(for_reading(as_location(folder)))
     if not isinstance(file, torch.Tensor):
         raise ShardingError(f"Lightning did not save {str(folder)!r}. To start from its weights, pass it as init.")
     return torch.load(io.BytesIO(file.numpy().tobytes()), map_location="cpu", weights_only=weights_only is not False)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from anyshard.formats.contents import PART_ELEMENTS, Contents, StoredTensor, in_memory, map_leaves
+from anyshard.formats.destination import require_room
 from anyshard.formats.export.tree import as_tree
 from anyshard.formats.foreign.dcp import METADATA
 from anyshard.formats.sink import Sink, write_file
@@ -29,7 +30,9 @@ def write_dcp(contents: Contents, folder: Location) -> None:
         del tree["extra"]
     flat, paths = dcp.flatten(_with_stand_ins(tree, meant))
     items, places = {}, {}
-    with Sink(folder / _DATA) as sink:
+    size = sum(each.nbytes for each in meant.values() if isinstance(each, StoredTensor))
+    require_room(folder, size)
+    with Sink(folder / _DATA, size) as sink:
         for key, value in flat.items():
             if not isinstance(value, torch.Tensor):
                 whole = in_memory(map_leaves(value, lambda leaf: meant.get(id(leaf), leaf)))

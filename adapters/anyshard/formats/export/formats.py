@@ -15,11 +15,13 @@ from typing import Any, Callable
 from anyshard.errors import ShardingError
 from anyshard.formats import writer
 from anyshard.formats.contents import Contents
+from anyshard.formats.destination import require_publishing
+from anyshard.formats.drafts import flush_names, rename
 from anyshard.formats.export.hub_folder import write_hub_folder
 from anyshard.formats.export.native import write_native
 from anyshard.formats.export.pretrained import write_safetensors
 from anyshard.formats.export.torch_file import write_torch_file
-from anyshard.formats.manifest import MANIFEST, OUR_FILE
+from anyshard.formats.manifest import MANIFEST
 from anyshard.formats.storage import Location, is_same, names_in
 
 
@@ -62,7 +64,8 @@ def export(contents: Contents, path: Location, name: str, **options: Any) -> Non
             write_native(contents, path)  # it replaces an earlier save as `save` does
             return
         staging: contextlib.AbstractContextManager[Location]
-        staging = _staged(path.resolve()) if isinstance(path, Path) else _uploaded(path, bool(FORMATS[name].suffixes))
+        is_file = bool(FORMATS[name].suffixes)
+        staging = _staged(path.resolve(), is_file) if isinstance(path, Path) else _uploaded(path, is_file)
         with staging as draft:
             FORMATS[name].write(contents, draft, **options)
     except OSError as error:
@@ -84,7 +87,7 @@ def _check_target(contents: Contents, path: Location, name: str) -> None:
         raise ShardingError(f"{str(path)!r} is a file, and this output is a folder. Choose another path.")
     elif name == "anyshard" and (path / MANIFEST).exists():
         return
-    elif any(name != "anyshard" or not OUR_FILE.fullmatch(each.name) for each in path.iterdir()):
+    elif any(name != "anyshard" or not writer.is_ours(each.name) for each in path.iterdir()):
         raise ShardingError(f"{str(path)!r} already has other files. Choose a new or an empty folder.")
 
 
@@ -93,6 +96,7 @@ def _uploaded(path: Location, is_file: bool) -> Iterator[Location]:
     """An object appears whole. A folder's writer ends with the file that its readers start from."""
     (path.parent if is_file else path).mkdir(parents=True, exist_ok=True)
     try:
+        require_publishing(path if is_file else path / "trial")
         yield path
     except BaseException:
         if not is_file:
@@ -110,20 +114,26 @@ def _empty(folder: Location) -> None:
 
 
 @contextlib.contextmanager
-def _staged(path: Path) -> Iterator[Path]:
+def _staged(path: Path, is_file: bool) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     stem = f".{path.name[:50]}.anyshard-{zlib.crc32(os.fsencode(path.name)):08x}-"
     for sibling in path.parent.iterdir():
         if re.fullmatch(re.escape(stem) + "[0-9a-f]{16}", sibling.name):  # left by a convert that was killed
             _remove(sibling)
-    draft = path.with_name(stem + writer.new_save_id())
+    draft, trial = (path.with_name(stem + writer.new_save_id()) for _ in range(2))
     try:
+        if is_file:
+            require_publishing(path)
+        else:  # some mounts rename files, and no folders
+            trial.mkdir()
+            rename(trial, draft)
         yield draft
-        if draft.is_dir():
-            writer.flush_names(draft)
-        draft.replace(path)
-        writer.flush_names(path.parent)
+        if not is_file:
+            flush_names(draft)
+        rename(draft, path)
+        flush_names(path.parent)
     finally:
+        _remove(trial)
         _remove(draft)
 
 

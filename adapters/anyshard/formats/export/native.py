@@ -7,6 +7,7 @@ from typing import Any
 
 from anyshard.formats import writer
 from anyshard.formats.contents import Contents, OptimizerRecord, StoredTensor
+from anyshard.formats.destination import require_room
 from anyshard.formats.storage import Location
 
 
@@ -25,6 +26,7 @@ def write_native(contents: Contents, folder: Location) -> None:
     if contents.versions or contents.metadata:
         share.index.update(versions=share.encode(contents.versions, "_metadata"), metadata=contents.metadata)
     writer.prepare(folder)
+    require_room(folder, share.nbytes)
     try:
         share.write(folder)
         if isinstance(folder, Path):

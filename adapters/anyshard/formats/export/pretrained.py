@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from anyshard.errors import ShardingError, some_of
 from anyshard.formats.contents import Contents, StoredTensor, as_stored
+from anyshard.formats.destination import require_room
 from anyshard.formats.foreign.pretrained import INDEX_SUFFIX
 from anyshard.formats.foreign.tensorfiles import TIES, VERSIONS
 from anyshard.formats.memory import is_tensor
@@ -36,7 +37,9 @@ def _write(path: Location, tensors: Mapping[str, StoredTensor], contents: Conten
 
 
 def write_safetensors(contents: Contents, path: Location) -> None:
-    _write(path, _tensors(contents), contents)
+    tensors = _tensors(contents)
+    require_room(path.parent, sum(tensor.nbytes for tensor in tensors.values()))
+    _write(path, tensors, contents)
 
 
 def write_adapter(contents: Contents, folder: Location) -> None:
@@ -54,6 +57,7 @@ def write_pretrained(contents: Contents, folder: Location, max_file_bytes: int =
             used = 0
         parts[-1][name] = tensor
         total, used = total + tensor.nbytes, used + tensor.nbytes
+    require_room(folder, total)
     if len(parts) == 1:
         _write(folder / "model.safetensors", parts[0], contents)
         return

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from anyshard.formats.contents import Contents, StateDict, StoredTensor, as_stored
+from anyshard.formats.destination import require_room
 from anyshard.formats.export.tree import as_tree
 from anyshard.formats.foreign.records import STORAGE_DTYPES
 from anyshard.formats.memory import is_tensor
@@ -91,7 +92,9 @@ class _Stream:
 def write_torch_file(contents: Contents, path: Location) -> None:
     pickler, tree = _Pickler(), as_tree(contents, keeps_versions=True)
     pickled = pickle.PROTO + b"\x02" + pickler(tree) + pickle.STOP
-    with Sink(path) as sink, zipfile.ZipFile(_Stream(sink), "w") as archive:  # type: ignore[call-overload]
+    size = len(pickled) + sum(tensor.nbytes for tensor in pickler.storages)
+    require_room(path.parent, size)
+    with Sink(path, size) as sink, zipfile.ZipFile(_Stream(sink), "w") as archive:  # type: ignore[call-overload]
         for name, data in (("data.pkl", pickled), ("byteorder", sys.byteorder), ("version", "3\n")):
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
         empty: list[tuple[int, Iterator[Any]]] = [(k, iter(())) for k, t in enumerate(pickler.storages) if not t.nbytes]
