@@ -192,6 +192,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real", type=int, nargs="*", default=[2, 8, 32, 64])
     parser.add_argument("--simulated", type=int, nargs="*", default=[8, 64, 512, 4096])
+    parser.add_argument("--manifests", type=int, nargs="*", default=[8, 64, 512, 4096])
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     torch.optim.AdamW([torch.zeros(1, requires_grad=True)]).step()  # for its imports, before any fork
@@ -207,8 +208,9 @@ def main() -> None:
         runs = [run(simulated_rank, [(ranks,)])[0] for _ in range(args.repeats)]
         medians = {phase: round(statistics.median(each[phase] for each in runs), 2) for phase in runs[0]}
         print(f"{ranks} simulated ranks, CPU seconds of one:", medians, flush=True)
+    for ranks in args.manifests:
         manifest = run(save_and_load, [(ranks,)])[0]
-        print("  its manifest:", {key: round(value, 2) for key, value in manifest.items()}, flush=True)
+        print(f"The manifest of {ranks} ranks:", {key: round(value, 2) for key, value in manifest.items()}, flush=True)
 
 
 if __name__ == "__main__":
