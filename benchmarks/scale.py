@@ -33,7 +33,7 @@ from anyshard.formats.contents import HeldTensor
 from anyshard.formats.detect import Hints, open_checkpoint
 from anyshard.formats.manifest import MANIFEST
 from anyshard.plan.build import make_plan
-from anyshard.ranks import ballot, channel, meetings, rollcall, topology
+from anyshard.ranks import bootstrap, rendezvous, rollcall
 from anyshard.state import build
 from anyshard.versions import cpu, fsdp2, groups
 from benchmarks.fake_tensors import FakeTensors
@@ -61,15 +61,15 @@ def phases(module: nn.Module, loss_of: Callable[[Any], torch.Tensor], folder: st
 
 
 class CountingStore:
-    """Asking again for a verdict is not counted, since that depends on how long the slowest rank takes."""
+    """Asking again is not counted, since that depends on how long the slowest rank takes."""
 
     def __init__(self, store: Any) -> None:
         self._store, self._asked, self.calls = store, set(), 0
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def counted(key: str, *args: Any) -> Any:
-            self.calls += not (key.endswith("verdict") and key in self._asked)
-            self._asked.add(key)
+            self.calls += (name, key) not in self._asked
+            self._asked.add((name, key))
             return getattr(self._store, name)(key, *args)
 
         return counted
@@ -86,8 +86,8 @@ def _sockets() -> int:
 def real_rank(rank: int, ranks: int, folder: str, results: Any) -> None:
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", ranks), rank=rank, world_size=ranks)
-    store, start = CountingStore(groups.default_store()), rollcall.RollCall.__init__
-    rollcall.RollCall.__init__ = lambda self, *args: (start(self, *args), setattr(self, "_store", store))[0]
+    store = CountingStore(groups.default_store())
+    groups.default_store = lambda: store
     counts, sockets, threads = {}, _sockets(), threading.active_count()
     module = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
     for phase in phases(module, lambda model: model(torch.ones(64)).sum(), f"{folder}/save"):
@@ -100,16 +100,13 @@ def simulated_rank(ranks: int, folder: str, results: Any) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=ranks)
-    rollcall.RollCall._call_roll = lambda *args: ""
-    rollcall.RollCall.exchange = lambda self, call, value: [value] * ranks
+    bootstrap.connect = lambda *args: {}
+    rendezvous.Rendezvous.meet = lambda self, point, report, timeout: [(report, (1 << ranks) - 1)]
     rollcall.RollCall.from_first = lambda self, call, value: value
-    meetings.Meetings.meet = lambda self, point, report=None: [report]
-    topology.connect_hosts, channel.Channel.send = lambda roll_call: [], lambda *args: None
     # The fake group would copy once for each rank, and the direct sends of CPU ranks would be as many.
     vars(cpu._DIST).update({name: lambda *args, **kwargs: None for name in vars(cpu._DIST) if name != "_module"})
     build.rehearse = lambda *args: None  # it checks values, and the fake group moves none
     fsdp2.gather_in_place = lambda *args: False
-    ballot.Ballot.maxima = lambda self, values: list(values)
     tensorfile.stream = lambda tensors: ()  # a file gets its header, and none of the tensors' bytes
     module, tokens, seconds = _llama().to_empty(device="cpu"), torch.zeros(1, 8).long(), {}
     with FakeTensors() as fake:

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 import simulator
-from anyshard.ranks import shared_gpu
+from anyshard.ranks import rendezvous, shared_gpu
 
 TIMEOUT = float(os.environ.get("ANYSHARD_TEST_TIMEOUT", 120))
 _OF_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC_", "CUDA_VISIBLE_")
@@ -84,6 +84,8 @@ def _run_rank(function, join, index, count, ports, pipe):
         # With few cores, gloo's thread would spin on a lock whose holder it preempted.
         with contextlib.suppress(AttributeError, OSError):  # only Linux has it, and some sandboxes refuse it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        # A rank that is done here does not end, so the others get no sign of that.
+        rendezvous.PATIENCE = min(rendezvous.PATIENCE, 2)
         join(index, count, ports)
         result = _packed(function())
         faults = simulator.faults()

@@ -23,6 +23,7 @@ RUN_HERE = (
     "reference",
     "checkpoints",
     "faults",
+    "cluster",
     "fairscale",
     "pytorch",
     "architecture",

@@ -25,6 +25,7 @@ MUTATORS = {"append", "extend", "insert", "remove", "pop", "clear", "update", "s
 NO_PATCHES = {
     "cli/run.py": {"sys.argv", "sys.path[0]"},
     "cli/factory.py": {"sys.path.insert", "sys.modules[name]"},
+    "ranks/connection.py": {"gc.callbacks.append"},
     "ranks/shared_gpu.py": {"os.environ.update"},
     "verification/parcel.py": {"sys.modules[name]"},
     "verification/ranks.py": {"sys.stdout", "torch.backends.cuda.matmul.allow_tf32", "torch.backends.cudnn.allow_tf32"},

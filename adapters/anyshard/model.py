@@ -23,6 +23,7 @@ from anyshard.errors import ShardingError
 from anyshard.front import Front
 from anyshard.local import view as local_view
 from anyshard.plan.layout import Plan
+from anyshard.ranks.signals import SIGNALS
 from anyshard.runtime.forward import Runtime
 from anyshard.runtime.install import Installed
 from anyshard.state import build, copies
@@ -306,7 +307,8 @@ class ShardedModel(Front):
     def load(self, path: str | os.PathLike[str], optimizer: Any = None) -> Any:
         """Load a checkpoint from any backend, rank count or torch version, and return its `extra`."""
         self._sharded.refuse_while_summoned("load()")
-        return loading.load(self._sharded, path, optimizer)
+        with SIGNALS:
+            return loading.load(self._sharded, path, optimizer)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> ShardedModel:
         """As on the plain model: `fn` sees whole weights."""

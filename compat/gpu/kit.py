@@ -18,6 +18,7 @@ _PACKAGES = {
     "pytest": ("pytest>=7",),
     "click": ("click>=8",),
     "rich": ("rich>=12",),
+    "psutil": ("psutil>=5.6",),
 }
 
 

@@ -53,7 +53,7 @@ def test_the_logger_says_what_is_sharded_and_each_collective(caplog):
         "gather",
         *["gather", "reduce"] * 2,
         *["reduce"] * 2,
-        "vote:",
+        "meeting",
         "meeting",
         "all-reduce",
     ]

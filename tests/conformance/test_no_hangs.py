@@ -20,11 +20,11 @@ def impatient(model):
 
 @contextlib.contextmanager
 def only_rank_0_comes(model, message):
-    roll_call, meetings = model._sharded.topology.roll_call, model._sharded.synchronizer.meetings
-    patience, roll_call.timeout, meetings.timeout = roll_call.timeout, 0.1, 0.1
+    roll_call, synchronizer = model._sharded.topology.roll_call, model._sharded.synchronizer
+    patience, roll_call.timeout, synchronizer.timeout = roll_call.timeout, 0.1, 0.1
     with pytest.raises(ShardingError, match=message) if rank() == 0 else contextlib.nullcontext():
         yield
-    roll_call.timeout = meetings.timeout = patience
+    roll_call.timeout = synchronizer.timeout = patience
     dist.barrier()
 
 
@@ -155,7 +155,7 @@ def test_the_ordinary_step_pays_nothing(sharding_backend):
     step()
     sys.setprofile(None)
     assert "take_turn" in checks
-    assert not {"_vote", "_meet"} & set(checks)
+    assert not {"_vote", "_call_roll", "regroup"} & set(checks)
 
 
 @pytest.mark.parametrize("finds", [True, False])

@@ -150,7 +150,7 @@ def test_a_slow_rank_is_waited_for_in_a_save(tmp_path):
 def test_a_wait_that_times_out_says_where_the_missing_rank_is(tmp_path):
     model, _ = trapped()
     if rank() == 0:
-        model._sharded.synchronizer.meetings.timeout = 0.3
+        model._sharded.topology.roll_call.timeout = 0.3
         with pytest.raises(ShardingError, match=r"Right now: rank 1 at .*test_stumbles\.py:\d+"):
             model.save(tmp_path / "last")
         (tmp_path / "done").touch()

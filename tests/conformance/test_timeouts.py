@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from anyshard import ShardedModel, ShardingError
 from anyshard.versions import groups
-from parity import Net, pair, tokens, train_both
+from parity import Net, pair, tokens
 from ranks import TIMEOUT, device, on_ranks
 
 
@@ -50,12 +50,3 @@ def test_only_a_lost_peer_is_blamed(message):
         model(tokens())
     assert isinstance(caught.value, ShardingError) == (message in LOST_PEERS)
     assert message in str(caught.value)
-
-
-@pytest.mark.gpu
-@on_ranks(2)
-def test_ranks_that_gloo_cannot_connect_vote_on_the_gpu(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
-    with pytest.warns(UserWarning, match="Set GLOO_SOCKET_IFNAME"):
-        model, plain = pair(find_unused_parameters=True)
-    train_both(model, plain)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from anyshard import ShardedModel, ShardingError, shard
 from anyshard.dropin import ddp
-from anyshard.ranks import meetings
+from anyshard.ranks import rendezvous
 from anyshard.state import sharded_states_in
 from parity import WIDTH, Block, Net, seeded, sgd, token_loss
 from ranks import device, on_gpu, on_ranks, rank
@@ -87,7 +87,7 @@ def usual_script(cls, saved=None):
 
 @on_ranks(3)
 def test_a_usual_script_gives_its_stock_result_and_each_resumes_the_other(backend):
-    meetings.PATIENCE = 0.05  # for company, before rank 0 saves alone
+    rendezvous.PATIENCE = 0.05  # for company, before rank 0 saves alone
     expected, stock_file, is_sharded = usual_script(DistributedDataParallel)
     resumed = usual_script(DistributedDataParallel, stock_file)[0]
     assert not is_sharded
@@ -108,7 +108,7 @@ class AroundSharded(DistributedDataParallel):
 
 @on_ranks(2)
 def test_torchs_own_class_serves_a_model_that_is_sharded_already():
-    meetings.PATIENCE = 0.05
+    rendezvous.PATIENCE = 0.05
     expected, _, _ = usual_script(DistributedDataParallel)
     with_unused = trained(with_unused_parameters)[0]
     for _ in "torch's", "with the drop-in installed":

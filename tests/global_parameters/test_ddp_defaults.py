@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from anyshard import ShardedModel, ShardingError
 from anyshard.dropin.fsdp1 import FullyShardedDataParallel
-from anyshard.ranks import meetings
+from anyshard.ranks import rendezvous
 from anyshard.state import find_param
 from parity import WIDTH, Block, seeded, sgd, vector_loss, vectors
 from ranks import device, on_ranks, rank
@@ -104,7 +104,7 @@ def many_forwards_after_a_delay(model, be_late):
 @pytest.mark.parametrize("late", [0, 1])
 @on_ranks(3)
 def test_a_late_rank_changes_no_buffer(late):
-    meetings.PATIENCE = 0.05
+    rendezvous.PATIENCE = 0.05
 
     def script(model):
         seen, delay = [], 0.5 * (isinstance(model, ShardedModel) and rank() == late)
@@ -118,7 +118,7 @@ def test_a_late_rank_changes_no_buffer(late):
 
 @on_ranks(2)
 def test_another_rank_may_evaluate_alone_while_the_first_is_in_a_barrier():
-    meetings.PATIENCE = 0.05
+    rendezvous.PATIENCE = 0.05
     model = ShardedModel(seeded(centred), timeout=20)
     train(model)
     if rank() == 1:

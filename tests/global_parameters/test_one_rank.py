@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import anyshard
 from anyshard import ShardingError
-from anyshard.ranks import meetings
+from anyshard.ranks import rendezvous
 from parity import Net, seeded, tokens
 from ranks import device, on_gpu, on_ranks, rank
 from under_ddp import Job, assert_as_under_ddp, plain, sharding
@@ -22,7 +22,7 @@ from under_ddp import Job, assert_as_under_ddp, plain, sharding
 @pytest.fixture(autouse=True)
 def _little_patience(monkeypatch):
     """Going on alone is right at any time, so this changes only how long the tests take."""
-    monkeypatch.setattr(meetings, "PATIENCE", 0.1)
+    monkeypatch.setattr(rendezvous, "PATIENCE", 0.1)
 
 
 def read(job):

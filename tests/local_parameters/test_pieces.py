@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from anyshard import ShardedModel, ShardingError
-from anyshard.ranks.meetings import PATIENCE
+from anyshard.ranks import rendezvous
 from parity import (
     TORCH,
     Block,
@@ -153,7 +153,8 @@ def test_a_state_dict_has_the_stored_dtypes_and_a_failed_load_changes_nothing():
 def test_a_late_rank_never_reads_pieces_that_another_has_yet_to_edit():
     model, plain = local_pair()
     train_both(model, plain)
-    time.sleep((PATIENCE + 0.5) * (rank() == 2))
+    rendezvous.PATIENCE = 0.05
+    time.sleep(0.6 * (rank() == 2))
     for each in model, plain:
         for parameter in each.parameters():
             parameter.data.mul_(0.5)

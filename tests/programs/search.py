@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import anyshard
 import simulator
 from anyshard.dropin import ddp
-from anyshard.ranks import meetings
+from anyshard.ranks import rendezvous
 from programs.drawing import simpler
 from programs.habits import PATIENCE, Run
 from ranks import on_gpu, rank, run_on_ranks
@@ -81,7 +81,7 @@ def outcome_here(program):
 def run_here(programs, folder):
     """It stops at the first that is not the same, since an error may spoil the process group."""
     warnings.simplefilter("ignore")
-    meetings.PATIENCE = PATIENCE
+    rendezvous.PATIENCE = PATIENCE
     poison_memory()
     with (folder / str(rank())).open("a", buffering=1) as log:
         for program in programs:

@@ -64,14 +64,14 @@ class Background:
 
     def finish(self, roll_call: RollCall, call: str) -> None:
         """Waits for the last save. If it failed and no rank has heard of that, all raise."""
-        self._join()
+        self.join()
         outcomes = roll_call.exchange(call, (self._failure, self._future.is_heard))
         self._failure = None
         failed = [(failure, is_heard) for failure, is_heard in outcomes if failure]
         if failed and not any(is_heard for _, is_heard in failed):
             roll_call.barrier(call, ShardingError(f"{failed[0][0]} This {call} has done nothing, and may be repeated."))
 
-    def _join(self) -> None:
+    def join(self) -> None:
         if self._thread not in (None, threading.current_thread()):
             self._thread.join()  # type: ignore[union-attr]
 
@@ -79,11 +79,11 @@ class Background:
         if self._watched_process != os.getpid():
             self._watched_process = os.getpid()
             # Writers and storage clients use thread pools, which this same hook closes, the latest first.
-            threading._register_atexit(self._join)  # type: ignore[attr-defined]
+            threading._register_atexit(self.join)  # type: ignore[attr-defined]
             ending.at_end(self._report)
 
     def _report(self) -> None:
-        self._join()
+        self.join()
         if self._failure and not self._future.is_heard:
             print(f"anyshard: {self._failure}", file=sys.stderr, flush=True)
             _exit_with_failure()

@@ -16,6 +16,7 @@ from anyshard.formats import destination, values, writer
 from anyshard.formats.dtypes import name_of, width_of
 from anyshard.formats.manifest import writing
 from anyshard.formats.storage import Location
+from anyshard.plan.names import plain_name
 from anyshard.state import has_shape, parameters_of
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.tensor import storage_behind
@@ -44,6 +45,9 @@ class LoneSave:
         tie = (storage.expression.id, tensor.shape) if storage is not None and storage.is_agreed else name
         if self._share.index["names"].setdefault(name, self._first_names.setdefault(tie, name)) == name:
             self._add(_ManifestKey(None, name, None, tuple(tensor.shape)), tensor)
+
+    def omit(self, name: str) -> None:
+        self._share.index["omitted"].append(name)
 
     def add_optimizer(self, key: str, model: Any, optimizer: Any, groups: Any, state: Mapping[int, Any]) -> None:
         """`groups` and `state` are those of its state dict. They are stored under the model's names."""
@@ -104,7 +108,7 @@ def saved_names(model: nn.Module, groups: Groups) -> Names:
     """A parameter that is not the model's has only its position in the optimizer."""
     members = [each for group in groups for each in group]
     names = {each: [f"parameter {position}"] for position, each in enumerate(members)}
-    names.update({parameter: [name] for name, parameter in parameters_of(model).items()})
+    names.update({parameter: [plain_name(name)] for name, parameter in parameters_of(model).items()})
     return names
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from anyshard.checkpoint import last_save
 from anyshard.checkpoint.background import BACKGROUND
 from anyshard.checkpoint.live import buffers_of, by_key, ignored_of, names_of, params_by_group, stateful_modules
 from anyshard.checkpoint.optimizer_state import by_name, groups_in, packed_state
@@ -23,12 +24,27 @@ from anyshard.formats.memory import memory_of, plain
 from anyshard.formats.storage import Location, as_location
 from anyshard.plan.names import plain_name
 from anyshard.ranks.rollcall import RollCall
+from anyshard.ranks.signals import SIGNALS
 from anyshard.state import ShardedState, split_entries
 
 _CALL = "save()"
 
 
 def save(
+    sharded: ShardedState, path: str | os.PathLike[str], optimizer: Any, extra: Any, blocking: bool, trained_only: bool
+) -> concurrent.futures.Future[None] | None:
+    with SIGNALS:  # a handler may save too
+        if not last_save.is_needed(sharded, _CALL):
+            return _save_together(sharded, path, optimizer, extra, blocking, trained_only)
+        last_save.save(sharded, _CALL, as_location(path), optimizer, extra, trained_only)
+    if blocking:
+        return None
+    done: concurrent.futures.Future[None] = concurrent.futures.Future()
+    done.set_result(None)
+    return done
+
+
+def _save_together(
     sharded: ShardedState, path: str | os.PathLike[str], optimizer: Any, extra: Any, blocking: bool, trained_only: bool
 ) -> concurrent.futures.Future[None] | None:
     roll_call = sharded.topology.roll_call
@@ -51,8 +67,8 @@ def save(
         if roll_call.rank == 0 or len(set(digests)) > 1:
             share.index["extras"] = [share.encode(extra, "extra")]
     if not blocking:
-        arguments = (share, folder.absolute(), save_ids[0], roll_call.on_channel("background"))
-        return BACKGROUND.start(functools.partial(_write_behind, *arguments), str(folder))
+        arguments = (share, folder.absolute(), save_ids[0], roll_call.for_background())
+        return BACKGROUND.start(functools.partial(_write, *arguments), str(folder))
     _write(share, folder, save_ids[0], roll_call)
     return None
 
@@ -80,15 +96,6 @@ def _check_destination(share: writer.Share, folder: Location, save_id: str, roll
                 destination.require_room(folder, size)
     finally:
         destination.unmark(folder, save_id, rank)
-
-
-def _write_behind(share: writer.Share, folder: Location, save_id: str, roll_call: RollCall) -> None:
-    try:
-        _write(share, folder, save_id, roll_call)
-    except ShardingError:
-        # At the end of a job the first rank may exit, with the store, before this one has heard that all went well.
-        if not writer.is_committed(folder, save_id):
-            raise
 
 
 def _digest(extra: Any) -> str:

@@ -117,12 +117,6 @@ def commit(folder: Location, save_id: str, ranks: int) -> None:
     clear_debris(folder)
 
 
-def is_committed(folder: Location, save_id: str) -> bool:
-    with contextlib.suppress(ShardingError, OSError):
-        return any(save_id in name for name in listed_files(folder))
-    return False
-
-
 def _join(joined: dict[str, Any], index: dict[str, Any]) -> None:
     joined["files"].update(index.pop("files"))
     joined["extras"] += index.pop("extras")

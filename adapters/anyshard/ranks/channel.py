@@ -1,234 +1,272 @@
-"""Messages between ranks that need no call on the other side: threads on each rank listen, and relay.
+"""Messages between ranks that need no call on the other side.
 
-A message has a *kind*, which picks its handler on the receiving rank. Meetings, the watchdog and remote reads each add
-their own. The channel itself knows three: "bytes" carries a tensor that is relayed, "stop" ends the listeners after a
-good run, and "leaving" ends them after a failure.
+One thread does all reading, relaying and writing, and never waits for a socket. A message has a *kind*, which picks the
+handler that this thread runs on the receiving rank. Other threads only queue work for it, which takes no lock, and so
+is safe in a signal handler. A second thread runs the jobs that take time.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import ctypes
-import datetime
-import functools
 import os
 import pickle
 import queue
+import selectors
+import socket
+import struct
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, Callable
-
-import torch
+import traceback
+import weakref
+from typing import Any, Callable, TypeVar
 
 from anyshard.errors import ShardingError
-from anyshard.ranks.tree import Link, next_hop
-from anyshard.versions import groups
+from anyshard.ranks.tree import Node
 
 THREAD_PREFIX = "anyshard-channel"
-_FOR_EVER = datetime.timedelta(days=365)
-# Most messages fit in one frame of this size, whose first eight bytes give their length.
-_FRAME = 256
-_FRAME_TAG, _REST_TAG, FIRST_FREE_TAG = 0, 1, 2
-_SECONDS_BETWEEN_CHECKS = 0.1
-_SENDS_PER_SWEEP = 64
+#: Seconds between the calls of `Channel.on_tick`, and between a waiting thread's looks for a problem.
+TICK = 0.1
+# The rank that a message is for, and the length of what follows.
+_HEADER = struct.Struct("<IQ")
+_BYTES_PER_READ = 1 << 20
+_SECONDS_TO_CLOSE = 2.0
+_ENDED = "The other ranks have ended. Register exit handlers that use the model after building it."
+_Item = TypeVar("_Item")
+
+
+class _Link:
+    def __init__(self, peer: int, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.peer, self.socket = peer, connection
+        self.received = bytearray()
+        self.unsent: collections.deque[memoryview] = collections.deque()
 
 
 class Channel:
-    def __init__(self, links: list[Link], ranks: tuple[int, ...], rank: int) -> None:
-        self._links, self.ranks, self.rank, self.size = links, ranks, rank, len(ranks)
-        #: By kind of message. They run on a listening thread, and must not wait.
-        self.handlers: dict[str, Callable[[int, Any], None]] = {"leaving": self._on_leaving, "bytes": self._on_bytes}
-        #: Why the ranks cannot go on, and whether this one has found that out by a broken connection.
+    def __init__(self, connections: dict[int, socket.socket], ranks: tuple[int, ...], node: Node) -> None:
+        self.ranks, self.node, self.rank, self.size = ranks, node, node.rank, len(ranks)
+        #: By kind of message. They get its sender and its body, and must not wait.
+        self.handlers: dict[str, Callable[[int, Any], None]] = {"problem": self._on_problem}
+        self.on_tick: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], object]] = []
+        #: Why the ranks cannot go on.
         self.problem: str | None = None
-        self.has_found_loss = False
-        self._is_closed = self._has_sent_stop = False
-        self._process = os.getpid()
-        self._sending = threading.Lock()
-        self._sends: list[Any] = []
+        self.is_closed = False
+        self._links = {peer: _Link(peer, connection) for peer, connection in connections.items()}
+        self._calls: collections.deque[tuple[Callable[..., None], tuple[Any, ...]]] = collections.deque()
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._kinds_spread: set[str] = set()
-        self._expected: dict[int, tuple[torch.Tensor, threading.Event]] = {}
-        self._listeners = [_thread("listen", self._listen, link) for link in links]
-        self._worker = _thread("work", self._work)
+        self._alarm, self._ear = socket.socketpair()
+        self._alarm.setblocking(False)
+        self._buffer = memoryview(bytearray(_BYTES_PER_READ))
+        self._selector = selectors.PollSelector()  # a forked process would share an epoll
+        self._selector.register(self._ear, selectors.EVENT_READ)
+        for link in self._links.values():
+            self._selector.register(link.socket, selectors.EVENT_READ, link)
+        self._process = os.getpid()
+        self._threads = [self.new_thread("relay", self._relay), self.new_thread("work", self._work)]
+        _OPEN.add(self)
 
     def start(self) -> None:
-        """Once all handlers are in place."""
-        for thread in (*self._listeners, self._worker):
+        """Once the first handlers are in place."""
+        for thread in self._threads:
             thread.start()
 
-    def send(self, peer: int, kind: str, body: Any = None) -> None:
+    def new_thread(self, name: str, target: Callable[[], None]) -> threading.Thread:
+        return threading.Thread(target=self._guarded, args=(target,), name=f"{THREAD_PREFIX}-{name}", daemon=True)
+
+    # From any thread
+
+    def call(self, function: Callable[..., None], *args: Any) -> None:
+        """Runs it on the channel's thread."""
         if os.getpid() != self._process:
             raise ShardingError(
                 "A forked process cannot read a sharded tensor. Give it a plain copy, torch.from_numpy(tensor.numpy())."
             )
-        if peer == self.rank:
-            self.handlers[kind](peer, body)
-        else:
-            self._post(*next_hop(self._links, self.rank, peer), pickle.dumps((kind, body, self.rank, peer)))
+        self._calls.append((function, args))
+        try:  # noqa: SIM105, since a step makes many of these
+            self._alarm.send(b"!")
+        except OSError:  # it is awake already, or has ended
+            pass
 
-    def _post(self, link: Link, neighbour: int, data: bytes | bytearray) -> None:
-        framed = torch.frombuffer(bytearray(len(data).to_bytes(8, "little") + data).ljust(_FRAME), dtype=torch.uint8)
-        place = link.members.index(neighbour)
-        with self._sending, self._noting_loss(neighbour):
-            self._sends.append(link.group.send([framed[:_FRAME]], place, _FRAME_TAG))
-            if len(framed) > _FRAME:
-                self._sends.append(link.group.send([framed[_FRAME:]], place, _REST_TAG))
-            if len(self._sends) > _SENDS_PER_SWEEP:
-                self._sweep()
-
-    def send_bytes(self, peer: int, tag: int, data: torch.Tensor) -> None:
-        link, neighbour = next_hop(self._links, self.rank, peer)
-        if neighbour != peer:
-            self.send(peer, "bytes", (tag, bytearray((ctypes.c_char * len(data)).from_address(data.data_ptr()))))
-            return
-        with self._noting_loss(peer):
-            link.group.send([data], link.members.index(peer), tag).wait(_FOR_EVER)
-
-    def start_receiving(self, peer: int, tag: int, data: torch.Tensor) -> Callable[[], object]:
-        """Returns the function that waits for the bytes."""
-        link, neighbour = next_hop(self._links, self.rank, peer)
-        if neighbour != peer:
-            arrived = threading.Event()
-            self._expected[tag] = data, arrived
-            return functools.partial(self.wait, arrived, _FOR_EVER.total_seconds())
-        work = link.group.recv([data], link.members.index(peer), tag)
-
-        def finish() -> None:
-            with self._noting_loss(peer):
-                work.wait(_FOR_EVER)
-            self.check()
-
-        return finish
-
-    def _on_bytes(self, peer: int, message: tuple[int, bytearray]) -> None:
-        data, arrived = self._expected.pop(message[0])
-        data.copy_(torch.frombuffer(message[1], dtype=torch.uint8))
-        arrived.set()
+    def send(self, peer: int, kind: str, body: Any = None) -> None:
+        self.call(self.post, peer, kind, body)
 
     def in_background(self, job: Callable[[], object]) -> None:
         self._jobs.put(job)
 
-    def wait(self, event: threading.Event, seconds: float, is_in_vain: Callable[[], object] | None = None) -> bool:
-        """Like `event.wait`, but a problem ends it with an error."""
+    def fail(self, problem: str) -> None:
+        """Tells all ranks, unless they know of another."""
+        if self.problem is None:
+            self.problem = problem
+            self.call(self._spread_problem, self.rank)
+
+    def take(self, box: queue.SimpleQueue[_Item], seconds: float, stops: Callable[[], object] = bool) -> _Item | None:
+        """Its next item, or None if that time passes or `stops` is true first. A problem ends it with an error."""
         deadline = time.monotonic() + seconds
-        while not event.wait(min(deadline - time.monotonic(), _SECONDS_BETWEEN_CHECKS)):
-            self.check()
-            if time.monotonic() >= deadline or (is_in_vain is not None and is_in_vain()):
-                return False
-        return True
+        while True:
+            try:
+                return box.get(timeout=min(max(deadline - time.monotonic(), 0), TICK))
+            except queue.Empty:
+                pass
+            if (self.problem is not None or self.is_closed) and box.empty():
+                self.check()
+            if time.monotonic() >= deadline or stops():
+                return None
 
     def check(self) -> None:
-        if self.problem is not None:
-            raise ShardingError(self.problem)
-        if self._is_closed:
-            raise ShardingError(
-                "The other ranks have ended. Register exit handlers that use the model after building it."
-            )
+        if self.problem is not None or self.is_closed:
+            raise ShardingError(self.problem or _ENDED)
 
-    def tell_others(self, kind: str, body: Any = None) -> None:
-        """Each rank passes on only the first message of a kind, so it costs little if all tell the same."""
-        self._kinds_spread.add(kind)
-        self._spread(self._links, pickle.dumps((kind, body, self.rank, None)))
+    def close(self) -> None:
+        """What is queued is still sent."""
+        self.call(setattr, self, "is_closed", True)
 
-    def _spread(self, links: list[Link], data: bytes | bytearray) -> None:
-        for link in links:
-            for neighbour in link.members:
-                if neighbour != self.rank:
-                    self._post(link, neighbour, data)
+    def join(self, seconds: float) -> None:
+        """A thread that is in torch's code while Python shuts down would abort the process."""
+        deadline = time.monotonic() + seconds
+        for thread in self._threads if threading.current_thread() not in self._threads else ():
+            thread.join(max(deadline - time.monotonic(), 0))
 
-    def close(self, farewell: Any) -> None:
-        """A thread that wakes while Python shuts down would abort the process. Only a message ends a listener, so
-        one goes round the ranks of each link.
-        """
-        self._pass_on_stop(farewell)
-        self._stop_working(seconds_to_listen=5, seconds_to_work=5)
+    # On the channel's thread
 
-    def abandon(self, problem: str) -> None:
-        """After a failure, of which the launcher must hear at once."""
-        self._has_sent_stop = True
-        self.tell_others("leaving", problem)
-        self._stop_working(seconds_to_listen=1, seconds_to_work=0)
+    def post(self, peer: int, kind: str, body: Any = None) -> None:
+        if peer == self.rank:
+            self.handlers[kind](peer, body)
+        else:
+            data = pickle.dumps((kind, self.rank, body), pickle.HIGHEST_PROTOCOL)
+            self._forward(peer, _HEADER.pack(peer, len(data)) + data)
 
-    def _stop_working(self, seconds_to_listen: float, seconds_to_work: float) -> None:
-        for listener in self._listeners:
-            listener.join(seconds_to_listen)
-        with self._sending:
-            self._sweep()
-        self._is_closed = True
-        self._jobs.put(None)
-        self._worker.join(0 if any(each.is_alive() for each in self._listeners) else seconds_to_work)
-        for link in self._links:
-            groups.close_connections(link.group)  # so that no send stays under way
-        self._worker.join(5)
+    def _forward(self, target: int, frame: bytes | bytearray) -> None:
+        link = self._links.get(target) or self._links.get(self.node.next_hop(target))
+        if link is not None:
+            link.unsent.append(memoryview(frame))
+            if len(link.unsent) == 1 and not self._write(link):
+                self._selector.modify(link.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, link)
 
-    def _pass_on_stop(self, farewell: Any) -> None:
-        with self._sending:
-            has_sent, self._has_sent_stop = self._has_sent_stop, True
-        if has_sent:
-            return
-        for link in self._links:
-            next_place = (link.members.index(self.rank) + 1) % len(link.members)
-            self.send(link.members[next_place], "stop", farewell)
-
-    def _on_leaving(self, peer: int, problem: str) -> None:
-        self.problem = self.problem or problem
-
-    def _sweep(self) -> None:
-        sends, self._sends = self._sends, []
-        self._jobs.put(functools.partial(_finish_sends, sends))
-
-    @contextlib.contextmanager
-    def _noting_loss(self, peer: int | None) -> Iterator[None]:
+    def _write(self, link: _Link) -> bool:
+        """Whether nothing is left to send."""
         try:
-            yield
-        except RuntimeError:
-            if self.problem is None and not self._has_sent_stop:
-                rank = "Another rank" if peer is None else f"Rank {self.ranks[peer]}"
-                self.has_found_loss, self.problem = True, f"{rank} has died. See that rank's output."
+            while link.unsent:
+                link.unsent[0] = link.unsent[0][link.socket.send(link.unsent[0]) :]
+                if not link.unsent[0]:
+                    link.unsent.popleft()
+        except BlockingIOError:
+            return False
+        except OSError:  # reading will show the loss, after whatever that rank has said first
+            link.unsent.clear()
+        return True
 
-    def _listen(self, link: Link) -> None:
-        memory = bytearray(_FRAME)
-        frame = torch.frombuffer(memory, dtype=torch.uint8)
-        with self._noting_loss(None):
-            while True:
-                work = link.group.recv_anysource([frame], _FRAME_TAG)
-                work.wait(_FOR_EVER)
-                place = work._source_rank()
-                length = int.from_bytes(memory[:8], "little")
-                rest = bytearray(max(8 + length - _FRAME, 0))
-                if rest:
-                    link.group.recv([torch.frombuffer(rest, dtype=torch.uint8)], place, _REST_TAG).wait(_FOR_EVER)
-                if self._handle(link, link.members[place], memory[8:] + rest) in ("stop", "leaving"):
-                    return
+    def _read(self, link: _Link) -> None:
+        try:
+            count = link.socket.recv_into(self._buffer)
+        except BlockingIOError:
+            return
+        except OSError:
+            count = 0
+        if not count:
+            self._lose(link)
+            return
+        link.received += self._buffer[:count]
+        while len(link.received) >= _HEADER.size:
+            target, length = _HEADER.unpack_from(link.received)
+            if len(link.received) < _HEADER.size + length:
+                return
+            frame = link.received[: _HEADER.size + length]
+            del link.received[: len(frame)]
+            if target != self.rank:
+                self._forward(target, frame)
+            elif not self.is_closed:
+                kind, sender, body = pickle.loads(memoryview(frame)[_HEADER.size :])
+                self.handlers[kind](sender, body)
 
-    def _handle(self, link: Link, neighbour: int, data: bytearray) -> str:
-        """Relays the message, or runs its handler. Returns its kind."""
-        kind, body, origin, target = pickle.loads(data)
-        if target not in (None, self.rank):
-            self._post(*next_hop(self._links, self.rank, target), data)
-        elif kind != "stop" or self.problem is None:
-            self.handlers[kind](origin, body)
-        if target is None and kind not in self._kinds_spread:
-            self._kinds_spread.add(kind)
-            self._spread([other for other in self._links if other is not link], data)
-        if kind == "stop":
-            self._pass_on_stop(body)
-        elif kind == "leaving":
-            self.send(neighbour, "stop")
-        return kind  # type: ignore[no-any-return]
+    def _lose(self, link: _Link) -> None:
+        self._selector.unregister(link.socket)
+        self._links.pop(link.peer).socket.close()
+        if not self.is_closed:
+            self._on_problem(link.peer, f"Rank {self.ranks[link.peer]} has died. See that rank's output.")
+
+    def _on_problem(self, sender: int, problem: str) -> None:
+        if self.problem is None:
+            self.problem = problem
+            self._spread_problem(sender)
+
+    def _spread_problem(self, sender: int) -> None:
+        for peer in self._links.keys() - {sender}:
+            self.post(peer, "problem", self.problem)
+
+    def _relay(self) -> None:
+        next_tick = time.monotonic() + TICK
+        while not self.is_closed:
+            try:
+                self._poll(next_tick - time.monotonic())
+                while self._calls:
+                    function, args = self._calls.popleft()
+                    function(*args)
+                if time.monotonic() >= next_tick:
+                    next_tick = time.monotonic() + TICK
+                    for ticker in self.on_tick:
+                        ticker()
+            except Exception:
+                self._report_own_error()
+        self._jobs.put(None)
+        while self.on_close:
+            self.on_close.pop()()
+        self._hang_up()
+
+    def _poll(self, seconds: float) -> None:
+        for key, events in self._selector.select(seconds):
+            link = key.data
+            if link is None:
+                self._ear.recv_into(self._buffer)
+                continue
+            if events & selectors.EVENT_WRITE and self._write(link):
+                self._selector.modify(link.socket, selectors.EVENT_READ, link)
+            if events & selectors.EVENT_READ:
+                self._read(link)
+
+    def _hang_up(self) -> None:
+        """To close a socket that has unread data would discard what it has not sent yet."""
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        while self._links and time.monotonic() < deadline:
+            for link in self._links.values():
+                with contextlib.suppress(OSError):
+                    if not link.unsent:
+                        link.socket.shutdown(socket.SHUT_WR)
+            self._poll(TICK)
+        self._close_sockets()
+        self.handlers.clear()  # they hold this rank's shards
+        self.on_tick.clear()
+        self._calls.clear()
+        self._buffer = memoryview(b"")
+
+    def _close_sockets(self) -> None:
+        for each in self._alarm, self._ear, *(link.socket for link in self._links.values()):
+            each.close()
 
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None:
-            job()
+            self._guarded(job)
             del job  # it may hold a tensor
 
+    def _guarded(self, function: Callable[[], object]) -> None:
+        try:
+            function()
+        except Exception:
+            self._report_own_error()
 
-def _thread(name: str, target: Callable[..., None], *args: Any) -> threading.Thread:
-    return threading.Thread(target=target, args=args, name=f"{THREAD_PREFIX}-{name}", daemon=True)
+    def _report_own_error(self) -> None:
+        self.fail(f"On rank {self.ranks[self.rank]}, a thread of anyshard has failed:\n{traceback.format_exc()}")
 
 
-def _finish_sends(sends: list[Any]) -> None:
-    for send in sends:
-        with contextlib.suppress(RuntimeError):  # whoever waits for that rank finds out
-            send.wait(_FOR_EVER)
+_OPEN: weakref.WeakSet[Channel] = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """Or a data loader's workers would keep the connections of a dead rank open."""
+    for channel in _OPEN:
+        channel._close_sockets()
+
+
+os.register_at_fork(after_in_child=_close_in_child)

@@ -11,7 +11,6 @@ import os
 import socket
 import uuid
 import warnings
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,8 +19,7 @@ import torch.distributed as dist
 
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
-from anyshard.ranks.ballot import connect_hosts
-from anyshard.ranks.channel import Channel
+from anyshard.ranks.connection import connection_of
 from anyshard.ranks.launch import gpu_of_module, init
 from anyshard.ranks.rollcall import RollCall
 from anyshard.ranks.watchdog import Watchdog, watchdog_of
@@ -29,7 +27,6 @@ from anyshard.tracing import LOG
 from anyshard.versions import groups
 
 _OF_THE_GROUPS_TIMEOUT = 0.9
-_SPLITS: weakref.WeakKeyDictionary[Any, dict[int, tuple[Any, Any]]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,26 +117,11 @@ def find_team(config: ShardConfig, module: object = None) -> Team:
     return Team.of(groups.group_of_mesh(mesh))
 
 
-def roll_call_of(team: Team, config: ShardConfig) -> RollCall:
+def roll_call_of(team: Team, config: ShardConfig, call: str = "ShardedModel()") -> RollCall:
     """By default it gives up before the group's collectives do, since NCCL then ends the job without saying why."""
     patience = _OF_THE_GROUPS_TIMEOUT * groups.timeout_of(team.group).total_seconds()
-    is_default = config.timeout == ShardConfig.timeout
-    roll_call = RollCall(team.ranks, team.rank, min(config.timeout, patience) if is_default else config.timeout)
-    roll_call.watchdog = watchdog_of(team.group)
-    return roll_call
-
-
-def _start_watchdog(team: Team, roll_call: RollCall) -> Watchdog:
-    """A job that runs on NCCL may have no network that gloo finds."""
-    try:
-        return Watchdog(team.group, Channel(connect_hosts(roll_call), team.ranks, team.rank) if team.size > 1 else None)
-    except ConnectionError as error:
-        warnings.warn(
-            "anyshard: a rank that dies or falls out of step will be noticed late, and evaluation and "
-            f"find_unused_parameters will wait for the GPU at each unit. {error}",
-            stacklevel=2,
-        )
-        return Watchdog(team.group, None)
+    timeout = min(config.timeout, patience) if config.timeout == ShardConfig.timeout else config.timeout
+    return RollCall(connection_of(team.group, team.ranks, team.rank, call, timeout), timeout)
 
 
 def find_shard_size(config: ShardConfig, team: Team, roll_call: RollCall) -> int:
@@ -167,12 +149,12 @@ def find_shard_size(config: ShardConfig, team: Team, roll_call: RollCall) -> int
 
 def arrange(team: Team, shard_size: int, device: torch.device, roll_call: RollCall) -> Topology:
     alone = Team.of(None)
-    watchdog = roll_call.watchdog = watchdog_of(team.group) or _start_watchdog(team, roll_call)
+    watchdog = roll_call.connection.watchdog
     if shard_size == team.size:
         return Topology(device, team, team, alone, roll_call, watchdog)
     if shard_size == 1:
         return Topology(device, team, alone, team, roll_call, watchdog)
-    splits = _SPLITS.setdefault(team.group, {})
+    splits: dict[int, tuple[Any, Any]] = roll_call.connection.shared("splits", dict)
     if shard_size not in splits:
         rows = [team.ranks[start : start + shard_size] for start in range(0, team.size, shard_size)]
         name = roll_call.from_first("ShardedModel()", f"anyshard-{uuid.uuid4().hex}")

@@ -35,9 +35,7 @@ class Progress(NamedTuple):
     mishap: tuple[int, str] = (-1, "")
     #: The error of a call that the others did not make, if it has done nothing since.
     refusal: str | None = None
-    #: Of `call`: whether it is a meeting and no roll call, and whether the rank will stay until the others come.
-    is_in_meeting: bool = False
-    needs_all: bool = False
+    has_ended: bool = False
 
 
 class Trails:
@@ -64,6 +62,8 @@ class Trails:
         action, started = _first_collective(self.mine)
         if started is not None and other.refusal is not None:
             return f"Rank {me.rank} waits to {action}, and rank {other.rank} has failed with: {other.refusal}"
+        if started is not None and other.has_ended:
+            return out_of_step(f"the script has ended on rank {other.rank}, which rank {me.rank} needs to {action}.")
         if started is not None and other.started > started and other.idle >= STALL:
             return self._out_of_step(me, f"went on to {action}", other, "called torch.distributed")
         return None
@@ -81,8 +81,6 @@ class Trails:
             return f" Rank {other.rank} went on to {action}.{self._mishaps(me, other)}"
         if other.started > me.started and other.idle >= STALL and other.call is None:
             return f" Rank {other.rank} is in a call of torch.distributed.{self._mishaps(me, other)}"
-        if not me.is_in_meeting and other.is_in_meeting and other.needs_all and other.idle >= STALL:
-            return f" Rank {other.rank} waits in {other.call}.{self._mishaps(me, other)}"
         return ""
 
     def _out_of_step(self, me: Progress, mine: str, other: Progress, theirs: str) -> str:

@@ -1,44 +1,52 @@
-"""Connects the hosts by small gloo groups. One group of all would need a connection for each pair of ranks."""
+"""The shape of the side channel: a tree in which no rank has more than a few neighbours.
+
+Each subtree is a range of ranks, led by its first. So most edges stay within a host, and a message finds its way by
+one comparison. A set of ranks is an int with a bit for each.
+"""
 
 from __future__ import annotations
 
-import datetime
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from anyshard.versions import groups
-
-#: A rank shares one group with this many children, and one with its parent and its siblings.
-CHILDREN = 31
-_TIME_TO_CONNECT = datetime.timedelta(seconds=60)
+CHILDREN = 4
 
 
-class Link(NamedTuple):
-    group: Any
-    #: Its ranks' places in the team, the parent first.
-    members: tuple[int, ...]
+class Node(NamedTuple):
+    rank: int
+    #: None for the first rank.
+    parent: int | None
+    subtree: range
+    children: tuple[range, ...]
+
+    def next_hop(self, target: int) -> int:
+        for child in self.children:
+            if target in child:
+                return child.start
+        assert self.parent is not None
+        return self.parent
 
 
-def parent_of(rank: int) -> int:
-    return (rank - 1) // CHILDREN
+def node_of(rank: int, size: int) -> Node:
+    parent, subtree = None, range(size)
+    while subtree.start != rank:
+        parent, subtree = subtree.start, next(child for child in _split(subtree) if rank in child)
+    return Node(rank, parent, subtree, _split(subtree))
 
 
-def connect(name: str, rank: int, size: int) -> list[Link]:
-    """This rank's links, the one to its parent first."""
-    links = []
-    parents = [0] if rank == 0 else [parent_of(rank), rank]
-    for parent in parents:
-        members = (parent, *range(parent * CHILDREN + 1, min((parent + 1) * CHILDREN + 1, size)))
-        if len(members) > 1:
-            group = groups.on_host(f"{name}/{parent}", members.index(rank), len(members), _TIME_TO_CONNECT)
-            links.append(Link(group, members))
-    return links
+def _split(subtree: range) -> tuple[range, ...]:
+    below = subtree[1:]
+    count = min(CHILDREN, len(below))
+    return tuple(below[index * len(below) // count : (index + 1) * len(below) // count] for index in range(count))
 
 
-def next_hop(links: list[Link], rank: int, target: int) -> tuple[Link, int]:
-    """The link on which a message for `target` goes on, and the rank there that gets it."""
-    while target:
-        for link in links:
-            if target != rank and target in link.members:
-                return link, target
-        target = parent_of(target)
-    return links[0], links[0].members[0]
+def bits_of(ranks: range) -> int:
+    return (1 << ranks.stop) - (1 << ranks.start)
+
+
+def ranks_in(bits: int) -> Iterator[int]:
+    return (rank for rank, digit in enumerate(reversed(bin(bits))) if digit == "1")
+
+
+def count_of(bits: int) -> int:
+    return bin(bits).count("1")

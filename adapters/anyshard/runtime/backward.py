@@ -61,6 +61,10 @@ class Backward:
         self._has_pending = False
         self._own: dict[ShardedParam, None] = {}
 
+    @property
+    def is_running(self) -> bool:
+        return self._finisher is not None and self._finisher() is not None
+
     def watch(self, param: ShardedParam) -> None:
         hooks = (self._on_unsharded_gradient, functools.partial(self._on_global_gradient, param))
         for tensor, hook in zip((param.unsharded, param.parameter), hooks):
@@ -124,7 +128,7 @@ class Backward:
 
     @outside_modes
     def start(self) -> None:
-        if self._finisher is not None and self._finisher() is not None:
+        if self.is_running:
             return
         refuse_capture("the backward")
         self.recover()

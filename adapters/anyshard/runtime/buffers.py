@@ -11,11 +11,11 @@ import torch
 
 from anyshard.errors import ShardingError
 from anyshard.plan.ignored import own_names
-from anyshard.ranks.meetings import Point, Urgency
+from anyshard.ranks.referee import Marks, Urgency
+from anyshard.ranks.rendezvous import Point
 from anyshard.state.sharded import ShardedState
 from anyshard.tensors.synchronizer import Synchronizer
 from anyshard.tensors.tensor import GlobalTensor
-from anyshard.versions import groups
 from anyshard.versions.autograd import outside_autograd
 from anyshard.versions.subclasses import outside_modes
 
@@ -80,20 +80,21 @@ class BufferSync:
     def _follow_first_rank(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> None:
         if self._stretch.start != synchronizer.last_required_round:
             self._stretch = _Stretch(synchronizer.last_required_round, skips_first=not buffers)
-        stretch, deadline = self._stretch, time.monotonic() + synchronizer.meetings.timeout
-        while buffers and not self._try_sharing(buffers, synchronizer):
+        stretch, deadline = self._stretch, time.monotonic() + synchronizer.timeout
+        # The least urgent, so that no forward gives up on a rank that is only fetching its buffers.
+        urgency = Urgency.REQUIRED if self._sharded.config.exposes_shards else Urgency.READ
+        while buffers and not self._try_sharing(buffers, synchronizer, urgency):
+            urgency = Urgency.TRAINING  # the first rank has not come this far, and may have a forward to make alone
             if time.monotonic() > deadline:
                 raise ShardingError(
-                    f"{_CALL} has waited {synchronizer.meetings.timeout:g} seconds for the first rank. To run the "
+                    f"{_CALL} has waited {synchronizer.timeout:g} seconds for the first rank. To run the "
                     "model without it, call model.module, or pass broadcast_buffers=False."
                 )
             time.sleep(_SECONDS_BETWEEN_ASKING)
         stretch.forwards += 1
         stretch.broadcasts += bool(buffers)
 
-    def _try_sharing(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> bool:
-        # The least urgent, so that no forward gives up on a rank that is only fetching its buffers.
-        urgency = Urgency.REQUIRED if self._sharded.config.exposes_shards else Urgency.READ
+    def _try_sharing(self, buffers: list[torch.Tensor], synchronizer: Synchronizer, urgency: Urgency) -> bool:
         layout = [(tuple(each.shape), str(each.dtype)) for each in _memory_of(buffers)]
         if synchronizer.meet(Point(urgency, _CALL, self._stretch.broadcasts), key=layout):
             if not synchronizer.keys_agree:
@@ -125,7 +126,7 @@ class BufferSync:
 
     def _try_fetching(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> bool:
         stretch, first_rank = self._stretch, self._sharded.topology.everyone.ranks[:1]
-        question = (stretch.broadcasts, stretch.forwards == 0, self._calls_for_all())
+        question = (stretch.broadcasts, stretch.forwards == 0, self._sharded.topology.watchdog.marks())
         ((has_come, firsts),) = synchronizer.ask(first_rank, self._name, *question)
         if not has_come:
             return False
@@ -141,21 +142,12 @@ class BufferSync:
             buffer.copy_(first)
         return True
 
-    def _calls_for_all(self) -> tuple[int, int]:
-        """How many roll calls and collectives this rank has begun."""
-        topology = self._sharded.topology
-        group = topology.everyone.group
-        return topology.roll_call.rounds, groups.collectives_started(group) if groups.counts_collectives(group) else 0
-
-    def answer(
-        self, broadcast: int, is_first_forward: bool, calls_for_all: tuple[int, int]
-    ) -> tuple[bool, list[torch.Tensor] | None]:
+    def answer(self, broadcast: int, is_first_forward: bool, marks: Marks) -> tuple[bool, list[torch.Tensor] | None]:
         """On the first rank: whether it has come to that broadcast or never will, and its buffers for it."""
         synchronizer = self._sharded.synchronizer
         assert synchronizer is not None
         # Read first: if it is stuck now, it has kept all that it is going to.
-        is_stuck = synchronizer.is_waiting_for_all
-        is_stuck |= any(ours > theirs for ours, theirs in zip(self._calls_for_all(), calls_for_all))
+        is_stuck = self._sharded.topology.roll_call.is_stuck_without(marks)
         stretch = self._stretch
         is_current = stretch.start == synchronizer.last_required_round
         if is_current and broadcast in stretch.kept:

@@ -9,7 +9,6 @@ import torch
 
 from anyshard import tracing
 from anyshard.errors import ShardingError
-from anyshard.ranks.ballot import ballot_of
 from anyshard.runtime.handle import Handle, Residence
 from anyshard.runtime.order import order_of
 from anyshard.runtime.participants import Participants
@@ -33,7 +32,6 @@ class Collectives:
         self.handle_of = {param: handle for handle in self.handles for param in handle.params}
         on_gpu = topology.device.type == "cuda"
         self.streams = CudaStreams(topology.device, config.limit_all_gathers) if on_gpu else CpuStreams()
-        self.ballot = ballot_of(topology.everyone.group, topology.device, topology.roll_call, topology.watchdog)
         self.order = order_of(topology)
         self.number = self.order.enrol(self, always_votes=config.find_unused_parameters)
         self._lingering: dict[Handle, None] = {}
@@ -125,8 +123,7 @@ class Collectives:
 
     def _drop_unused_gradients(self) -> None:
         usage, self.usage = self.usage, Usage()
-        with self.topology.everyone.explaining("find the unused parameters"), self.topology.watchdog.communicating:
-            unused = usage.find_unused(self.ballot)
+        unused = usage.find_unused(self.topology.roll_call)
         if unused:
             self.streams.wait_for_reductions()
         for param in unused:

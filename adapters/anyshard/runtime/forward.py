@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from anyshard import nested
 from anyshard.errors import ShardingError
 from anyshard.plan.cost import kept_units
+from anyshard.ranks.signals import SIGNALS
 from anyshard.runtime import participants
 from anyshard.runtime.backward import Backward
 from anyshard.runtime.buffers import BufferSync
@@ -37,13 +39,14 @@ _FURTHEST_AHEAD = 3
 
 class Runtime(Scheduler):
     def __init__(self, sharded: ShardedState) -> None:
-        take_over_engine(run_for_inputs)
+        take_over_engine(run_for_inputs, SIGNALS)
         self.sharded, self.root, self.config = sharded, sharded.root, sharded.config
         self.collectives = Collectives(sharded)
         self.handles = self.collectives.handles
         self.backward = Backward(sharded, self.collectives, self._note_inner_backward)
         self.kept_units = kept_units(sharded.plan, sharded.config)
         self._resident = [handle for handle in self.handles if handle.is_resident]
+        self.thread = threading.get_ident()
         self._calls: list[Call] = []
         self._savings: list[Saving] = []
         self._counter = itertools.count()
@@ -65,6 +68,8 @@ class Runtime(Scheduler):
             args, kwargs = nested.cast_floats((args, kwargs), self.config.param_dtype)
         if self.sharded.summoned is not None:
             return _run_summoned(self.sharded.summoned, method, args, kwargs)
+        if self._is_other_thread() and not self._take_over():
+            return method.function(*args, **kwargs)  # on global tensors
         parent = self._calls[-1] if self._calls else None
         if parent is not None and method.is_forward and parent.method.is_forward:
             is_open = parent.undo is not None and parent.method.unit is method.unit
@@ -80,9 +85,30 @@ class Runtime(Scheduler):
             self.backward.start()
             return self._run_call(call, args, kwargs)
         if parent is None:
-            return self._run_outermost(call, args, kwargs)
+            SIGNALS.watch()
+            with SIGNALS:
+                return self._run_outermost(call, args, kwargs)
         self._expect_shard_edits()
         return self._run_call(call, args, kwargs)
+
+    def _is_other_thread(self) -> bool:
+        return threading.get_ident() != self.thread and not is_backward_running()
+
+    def _take_over(self) -> bool:
+        """Whether the calling thread now runs the units. One that only evaluates would disturb the one that trains."""
+        synchronizer = self.sharded.synchronizer
+        if self._calls or self.backward.is_running:
+            if self.config.exposes_shards:
+                raise ShardingError("With parameters='local', only one thread at a time can run the model.")
+            return False
+        trains = torch.is_grad_enabled() and self.root.training
+        is_taken = any(thread.ident == self.thread for thread in threading.enumerate())
+        if synchronizer is not None and not self.config.exposes_shards:
+            if is_taken and not trains:
+                return False
+            synchronizer.turns.trainer = threading.get_ident()
+        self.thread = threading.get_ident()
+        return True
 
     def _run_outermost(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         method, order, records = call.method, self.collectives.order, torch.is_grad_enabled()
@@ -128,7 +154,8 @@ class Runtime(Scheduler):
     def share_buffers(self) -> None:
         """As DDP does before each call of its wrapper."""
         if self.sharded.summoned is None and not self.collectives.order.is_open:
-            self.buffers.before_forward(self.backward.syncs)
+            with SIGNALS:
+                self.buffers.before_forward(self.backward.syncs)
 
     def _run_call(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         method, unit = call.method, call.method.unit
@@ -229,10 +256,12 @@ class Runtime(Scheduler):
 
     @property
     def is_busy(self) -> bool:  # type: ignore[override]
-        return bool(self._calls)
+        return bool(self._calls) and not self._is_other_thread()
 
     def look_up(self, param: ShardedParam) -> torch.Tensor:
         """Within the forward of its own unit, a module does not ask."""
+        if self._is_other_thread():
+            return param.shown
         if is_transforming():
             with outside_transforms():
                 copy = self._transformed.copies.get(param)
@@ -252,6 +281,8 @@ class Runtime(Scheduler):
         return param.unsharded
 
     def lists_unsharded(self) -> bool:
+        if self._is_other_thread():
+            return False
         call = self._calls[-1] if self._calls else None
         if self._transformed.copies or (call is not None and not self._may_write_shards()):
             return True
@@ -330,7 +361,8 @@ class Runtime(Scheduler):
         return None if pending is None else pending.narrow(0, param.slot.offset, param.slot.numel).view(param.shape)
 
     def finish_gradients(self, averages: bool = False) -> None:
-        self.backward.complete_gradients(averages)
+        if averages or not self._is_other_thread():
+            self.backward.complete_gradients(averages)
 
     def has_new_gradients(self, call: str) -> bool:
         seen, self._passes_seen[call] = self._passes_seen.get(call, self.backward.passes), self.backward.passes

@@ -15,10 +15,7 @@ import warnings
 import weakref
 from typing import Any, Protocol
 
-from anyshard.errors import ShardingError
-from anyshard.ranks.ballot import Ballot
 from anyshard.ranks.topology import Topology
-from anyshard.ranks.trail import out_of_step
 from anyshard.ranks.watchdog import Watchdog
 from anyshard.runtime.participants import Participants
 
@@ -36,7 +33,6 @@ _ON_EVERY_RANK = (
 
 class Member(Protocol):
     topology: Topology
-    ballot: Ballot
     number: int
 
     def join_collective(self, wish: int, is_mine: bool) -> None: ...
@@ -124,7 +120,7 @@ class CollectiveOrder:
             return True
         watchdog = self._watchdog
         if watchdog.is_in_doubt:
-            self._meet_or_stop(topology, f"{self._call} after an error", "It is too late to join them.")
+            topology.roll_call.regroup(f"{self._call} after an error", "It is too late to join them.")
             watchdog.is_in_doubt = False
         if not self._has_joined:
             self._join(topology)
@@ -136,9 +132,8 @@ class CollectiveOrder:
                     watchdog.record(self._describe(wish))
                     watchdog.check()
                 return True
-            self._meet_or_stop(
-                topology,
-                f"A new path through {self._call}",
+            topology.roll_call.regroup(
+                f"a new path through {self._call}",
                 f"Rank {topology.everyone.ranks[topology.everyone.rank]} was about to {self._describe(wish)}, where "
                 f"earlier steps would {self._describe(next(iter(ways)))}.",
             )
@@ -161,24 +156,11 @@ class CollectiveOrder:
         self._has_joined = True
         self._ways = self._paths.setdefault(self._key, {}) if follows_paths else None
 
-    def _meet_or_stop(self, topology: Topology, call: str, advice: str) -> None:
-        """Ranks that do not come have started a collective which this one will never join."""
-        try:
-            topology.roll_call.barrier(call, advice=advice)
-        except ShardingError as error:
-            self._watchdog.declare(self._watchdog.problem() or out_of_step(str(error)))
-            raise ShardingError(self._watchdog.problem()) from None
-
     def _vote(self, wish: int, member: Member) -> tuple[int, bool]:
         watchdog = self._watchdog
         watchdog.record("run backward" if self._call == _BACKWARD else "run forward")
         watchdog.check()
-        with member.topology.everyone.explaining(self._describe(wish)), watchdog.communicating:
-            trail = watchdog.digest
-            votes = [wish, -wish, trail, -trail]
-            highest, negated_lowest, *trails = member.ballot.maxima(votes)
-        if trails != [trail, -trail]:
-            raise watchdog.refuse_other_trails(self._call)
+        highest, negated_lowest = member.topology.roll_call.maxima("a vote on the next collective", [wish, -wish])
         return -negated_lowest, -negated_lowest == highest
 
     def _remember(self, wish: int) -> None:
@@ -208,8 +190,5 @@ class CollectiveOrder:
             )
 
 
-_BY_GROUP: weakref.WeakKeyDictionary[Any, CollectiveOrder] = weakref.WeakKeyDictionary()
-
-
 def order_of(topology: Topology) -> CollectiveOrder:
-    return _BY_GROUP.setdefault(topology.everyone.group, CollectiveOrder(topology.watchdog))
+    return topology.roll_call.connection.shared(CollectiveOrder, lambda: CollectiveOrder(topology.watchdog))

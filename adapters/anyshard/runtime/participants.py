@@ -6,7 +6,9 @@ import enum
 
 import torch
 
-from anyshard.ranks.meetings import Point, Urgency
+from anyshard.ranks.referee import Urgency
+from anyshard.ranks.rendezvous import Point
+from anyshard.ranks.signals import SIGNALS
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.sharded import ShardedState
 
@@ -38,7 +40,8 @@ def for_forward(sharded: ShardedState, call: str, key: object, held: Held) -> tu
     if synchronizer.mirrored:  # the meeting itself takes in what was written through those
         held = ()
     urgency = _urgency_of_forward(sharded)
-    if synchronizer.meet(Point(urgency, call, key), key=held) and not synchronizer.has_diverged_weights:
+    point = Point(urgency, call, key, synchronizer.slow_path.model_bytes)
+    if synchronizer.meet(point, key=held) and not synchronizer.has_diverged_weights:
         return Participants.ALL, held if synchronizer.keys_agree else ()
     if urgency is Urgency.REQUIRED:
         synchronizer.refuse_diverged(call)
@@ -53,7 +56,8 @@ def for_backward(sharded: ShardedState, call: str, is_optional: bool) -> Partici
         return Participants.UNKNOWN
     participants = Participants.UNKNOWN
     if not synchronizer.is_reducing:  # or another model in the same pass has asked
-        if not synchronizer.meet(Point(Urgency.TRAINING if is_optional else Urgency.REQUIRED, call), publishes=False):
+        urgency = Urgency.TRAINING if is_optional else Urgency.REQUIRED
+        if not synchronizer.meet(Point(urgency, call, cost=synchronizer.slow_path.model_bytes), publishes=False):
             synchronizer.is_irregular = True
             return Participants.ALONE
         participants, synchronizer.is_irregular = (
@@ -61,6 +65,7 @@ def for_backward(sharded: ShardedState, call: str, is_optional: bool) -> Partici
             False,
         )
         synchronizer.slow_path.start_step()
+        SIGNALS.is_recent = False
         if synchronizer.has_diverged:
             synchronizer.publish()
             synchronizer.refuse_diverged(call)

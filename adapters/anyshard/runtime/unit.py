@@ -21,7 +21,7 @@ class Unit:
     ) -> None:
         self.name, self.modules, self.is_root = name, modules, is_root
         tables = {module: table for module in modules if isinstance(table := module._parameters, ParameterTable)}
-        self._tables = [(vars(module), table, table.plain) for module, table in tables.items()]
+        self._tables = [(vars(module), table) for module, table in tables.items()]
         used = (handle_of[param] for table in tables.values() for param in table.params.values() if param)
         #: Its own, and those of outer units that hold weights tied to these.
         self.handles: list[Handle] = sorted(set(used), key=lambda handle: handle.index)
@@ -41,7 +41,7 @@ class Unit:
     def join_group(self, group: Sequence[str]) -> None:
         self.has_earlier, self.has_later = self.name != group[0], self.name != group[-1]
         self.group = group[0]
-        own = {param for _, table, _ in self._tables for param in table.params.values()}
+        own = {param for _, table in self._tables for param in table.params.values()}
         for handle in (handle for handle in self.handles if handle.unit == group[0]):
             places = [place for place, param in enumerate(handle.params) if param in own]
             self.blocks[handle] = slice(places[0], places[-1] + 1)
@@ -49,6 +49,9 @@ class Unit:
 
     def expect_compiler(self) -> None:
         """It would trip over a subclass, and counts edits of `.data` itself."""
+        for _, table in self._tables:
+            if type(table.plain) is not dict:
+                table.plain = dict(dict.items(table.plain))
         for param in (param for handle in self.handles for param in handle.params):
             param.unsharded_class = nn.Parameter
             if param.is_in_use:
@@ -57,9 +60,9 @@ class Unit:
     def open(self) -> list[Any]:
         """Swap in plain dicts of whole weights, which are fast and which torch.compile can trace."""
         undo: list[Any] = []
-        for attributes, _, plain in self._tables:
+        for attributes, table in self._tables:
             undo.append((attributes, "_parameters", attributes["_parameters"]))
-            attributes["_parameters"] = plain
+            attributes["_parameters"] = table.plain
         for attributes, method, shadowed in self.inner_methods:
             if attributes.get("forward") is method:
                 undo.append((attributes, "forward", method))
@@ -77,10 +80,10 @@ class Unit:
             cache_weights(module, at_rest=True)
 
     def check_tables(self) -> None:
-        for _, table, plain in self._tables:
-            for name, parameter in plain.items():
+        for _, table in self._tables:
+            for name, parameter in dict.items(table.plain):
                 if parameter is not table.unsharded(name):
-                    param, plain[name] = table.params.get(name), table.unsharded(name)
+                    param, table.plain[name] = table.params.get(name), table.unsharded(name)
                     raise refuse_change(param.name if param else name)
 
 

@@ -6,10 +6,12 @@ its own backward has reached, so one small exchange at the end of the pass finds
 
 from __future__ import annotations
 
-from anyshard.ranks.ballot import Ballot
+from anyshard.ranks.rollcall import RollCall
 from anyshard.runtime.handle import Handle
 from anyshard.state.param import ShardedParam
 from anyshard.versions.subclasses import read_grad
+
+_CALL = "the end of backward()"
 
 
 class Usage:
@@ -41,11 +43,11 @@ class Usage:
         self._in_doubt += [param for param in missed if read_grad(param.local) is None]
         return receivers
 
-    def find_unused(self, ballot: Ballot) -> list[ShardedParam]:
+    def find_unused(self, roll_call: RollCall) -> list[ShardedParam]:
         """On all ranks. Those that are to have no gradient after all."""
-        (has_one_used_all,) = ballot.maxima([not self._has_missed_some])
+        (has_one_used_all,) = roll_call.maxima(_CALL, [not self._has_missed_some])
         if has_one_used_all:
             return []
         params = [param for handle in self._reduced for param in handle.params]
-        is_used = dict(zip(params, ballot.maxima([param in self._used for param in params])))
+        is_used = dict(zip(params, roll_call.maxima(_CALL, [param in self._used for param in params])))
         return [param for param in self._in_doubt if not is_used[param]]

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from anyshard.plan.ignored import managed_buffers
+from anyshard.ranks.signals import SIGNALS
 from anyshard.state.param import PARAM, ShardedParam, param_of
 from anyshard.state.sharded import ShardedState
 from anyshard.state.unsharded import UnshardedParameter
@@ -42,7 +43,8 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
 
     @grad.setter
     def grad(self, gradient: torch.Tensor | None) -> None:
-        self._anyshard_view.weight.set_gradient(gradient)  # type: ignore[union-attr]
+        with SIGNALS:
+            self._anyshard_view.weight.set_gradient(gradient)  # type: ignore[union-attr]
 
     @grad.deleter
     def grad(self) -> None:
@@ -64,7 +66,8 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
     def data(self, value: torch.Tensor) -> None:
         param = param_of(self)
         if param.is_split:
-            protocols.assign_in_place(self, value)
+            with SIGNALS:
+                protocols.assign_in_place(self, value)
         elif value is not self:
             self._weight.before_write()
             param.assign(whole.value_of(value, ".data"))

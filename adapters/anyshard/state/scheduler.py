@@ -12,6 +12,8 @@ class Scheduler:
 
     #: Whether a forward, or a method that runs as one, is running.
     is_busy = False
+    #: The one that runs the units. Other threads find the parameters as they are at rest.
+    thread = 0
 
     def look_up(self, param: ShardedParam) -> torch.Tensor:
         """What `module.weight` is right now."""

@@ -14,6 +14,7 @@ from anyshard.backends.protocol import Holder
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
 from anyshard.plan.layout import BucketPlan, Plan
+from anyshard.ranks.signals import SIGNALS
 from anyshard.ranks.topology import Topology
 from anyshard.state.param import ShardedParam, find_param
 from anyshard.state.scheduler import Scheduler
@@ -121,7 +122,7 @@ class ShardedState:
     def writing_shards(self, call: str, needs_gradients: bool = False) -> contextlib.AbstractContextManager[object]:
         """Around code that all ranks run and that writes to the shards, which other ranks may be reading."""
         if self.synchronizer is None:
-            return contextlib.nullcontext()
+            return SIGNALS
         self.scheduler.settle()
         if not needs_gradients:
             self.scheduler.expect_writes()

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterator, Mapping
+from threading import get_ident
 from typing import Any
 
 from anyshard.plan.ignored import is_ignored
 from anyshard.state.param import ShardedParam, find_param, refuse_change
 from anyshard.state.sharded import ShardedState, parameters_by_name
+from anyshard.versions.autograd import is_backward_running
+from anyshard.versions.transforms import is_compiling
 
 
 class ParameterTable(dict):  # type: ignore[type-arg]
@@ -19,7 +22,7 @@ class ParameterTable(dict):  # type: ignore[type-arg]
         self.sharded, self.params = sharded, {name: find_param(parameter) for name, parameter in parameters.items()}
         super().__init__((name, param.shown if param else parameters[name]) for name, param in self.params.items())
         #: What a unit puts in this table's place while it runs.
-        self.plain = {name: self.unsharded(name) for name in self}
+        self.plain: dict[str, Any] = _OpenTable(self)
 
     def unsharded(self, name: str) -> Any:
         param = self.params.get(name)
@@ -75,6 +78,32 @@ class ParameterTable(dict):  # type: ignore[type-arg]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (dict(super().items()),)
+
+
+class _OpenTable(dict):  # type: ignore[type-arg]
+    """The unsharded weights, for the thread that runs the unit. Another could be using one when it is freed."""
+
+    __slots__ = ("_table",)
+
+    def __init__(self, table: ParameterTable) -> None:
+        super().__init__((name, table.unsharded(name)) for name in table)
+        self._table = table
+
+    def __getitem__(self, name: str) -> Any:
+        if is_compiling() or get_ident() == self._table.sharded.scheduler.thread or is_backward_running():
+            return dict.__getitem__(self, name)
+        return self._table[name]
+
+    def items(self) -> Any:
+        if is_compiling() or get_ident() == self._table.sharded.scheduler.thread or is_backward_running():
+            return dict.items(self)
+        return self._table.items()
+
+    def values(self) -> Any:
+        return [parameter for _, parameter in self.items()]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(self.items()),)
 
 
 def give_tables(sharded: ShardedState) -> None:

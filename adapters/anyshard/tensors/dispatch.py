@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from anyshard.patching import Function
+from anyshard.ranks.signals import SIGNALS
 from anyshard.ranks.topology import Topology
 from anyshard.tensors import autograd, elementwise, foreach, operators, protocols, reductions, views, whole
 from anyshard.tensors.expressions import name_of
@@ -54,12 +55,12 @@ def run_function(function: Function, args: Args, kwargs: Kwargs) -> Any:
     name = name_of(function)
     if name in DESCRIBING or name == "__set__":
         return _describe(function, args, kwargs)
-    return _run_and_notify(_run_by_name, function, name, args, kwargs)
+    return _run_undisturbed(_run_by_name, function, name, args, kwargs)
 
 
 def run_operator(operator: Function, args: Args, kwargs: Kwargs) -> Any:
     """For `__torch_dispatch__`."""
-    return _run_and_notify(operators.run, operator, name_of(operator), args, kwargs)
+    return _run_undisturbed(operators.run, operator, name_of(operator), args, kwargs)
 
 
 def _describe(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -71,9 +72,19 @@ def _describe(function: Function, args: Args, kwargs: Kwargs) -> Any:
         return function(*args, **kwargs)
 
 
-def _run_and_notify(way: _Way, function: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
+def _run_undisturbed(way: _Way, function: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
+    tensors = global_tensors_in(args, kwargs)
+    storages = [tensor._anyshard_view.cell.storage for tensor in tensors]
+    synchronizer = storages[0].synchronizer if storages else None
+    with SIGNALS if synchronizer is None else synchronizer.undisturbed(storages):
+        return _run_and_notify(way, function, name, tensors, args, kwargs)
+
+
+def _run_and_notify(
+    way: _Way, function: Function, name: str, tensors: list[GlobalTensor], args: Args, kwargs: Kwargs
+) -> Any:
     """Keeps the arguments' mirrors up to date, and tells their owners of any write."""
-    storages = [tensor._anyshard_view.cell.storage for tensor in global_tensors_in(args, kwargs)]
+    storages = [tensor._anyshard_view.cell.storage for tensor in tensors]
     mirrors = [mirror for storage in storages for mirror in storage.mirrors]
     for mirror in mirrors:
         mirror.take_in()

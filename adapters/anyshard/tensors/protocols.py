@@ -12,7 +12,8 @@ from torch import nn
 
 from anyshard.errors import ShardingError
 from anyshard.patching import Function
-from anyshard.ranks.meetings import Point, Urgency
+from anyshard.ranks.referee import Urgency
+from anyshard.ranks.rendezvous import Point
 from anyshard.tensors import whole
 from anyshard.tensors.shared_memory import Follower, Mirror
 from anyshard.tensors.tensor import Cell, GlobalTensor, GlobalView, make, replaced, requires_grad, storage_behind
@@ -265,7 +266,8 @@ def detach_aliases(cell: Cell | None) -> None:
     if old.whole is not None:
         cell.storage = whole.unshared_storage(old.whole.clone(), old)
     else:
-        cell.storage = old.synchronizer.create(old.split, old.part.clone(), old.expression)
+        with old.synchronizer.turns.taking_turn():  # another thread may be reading the old one
+            cell.storage = old.synchronizer.create(old.split, old.part.clone(), old.expression)
 
 
 def adopt_aliases(view: GlobalView, value: torch.Tensor) -> None:

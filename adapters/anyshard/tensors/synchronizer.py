@@ -10,19 +10,18 @@ import collections
 import contextlib
 import functools
 import itertools
-import math
-import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from anyshard.errors import ShardingError, some_of
-from anyshard.ranks.ballot import NO_NETWORK
-from anyshard.ranks.ending import watch_exit_status
-from anyshard.ranks.meetings import Meetings, Point, Urgency
+from anyshard.ranks.referee import Urgency
+from anyshard.ranks.rendezvous import Interrupted, Point, Reports
+from anyshard.ranks.signals import SIGNALS
 from anyshard.ranks.topology import Topology
+from anyshard.ranks.tree import count_of
 from anyshard.tensors import expressions
 from anyshard.tensors.assumed_equal import AssumedEqual, Values, is_gpu_scalar
 from anyshard.tensors.expressions import ABSENT, Agreed, Expression, Literal
@@ -30,6 +29,7 @@ from anyshard.tensors.remote_reads import Job, Responder, Server
 from anyshard.tensors.shared_memory import Mirror
 from anyshard.tensors.slow_path import SlowPath
 from anyshard.tensors.storage import GlobalStorage, SharedMemory, Split
+from anyshard.tensors.turns import Turns
 from anyshard.versions import groups
 from anyshard.versions.autograd import is_backward_running, outside_autograd
 
@@ -51,28 +51,26 @@ class Synchronizer:
     """One for all models on a process group."""
 
     def __init__(self, topology: Topology) -> None:
-        team = topology.everyone
-        watchdog = topology.watchdog
-        if (channel := watchdog.channel) is None:
-            raise ShardingError(f"A sharded model needs a side channel between the ranks. {NO_NETWORK}")
-        self.meetings = Meetings(watchdog, channel, topology.roll_call.timeout)
-        self._server = Server(channel, topology.device)
-        self._group, self._size, self._thread = weakref.ref(team.group), team.size, threading.get_ident()
-        watch_exit_status()
-        watchdog.linger = functools.partial(self._linger, groups.timeout_of(team.group).total_seconds())
-        topology.roll_call.barrier("ShardedModel()")  # all handlers are in place
+        team, roll_call = topology.everyone, topology.roll_call
+        assert roll_call.rendezvous is not None and roll_call.connection.channel is not None
+        self._connection, self._rendezvous, self.timeout = roll_call.connection, roll_call.rendezvous, roll_call.timeout
+        self._server = Server(roll_call.connection.channel, topology.device)
+        self._group, self._size = weakref.ref(team.group), team.size
+        self.turns = Turns()
+        self._is_alone = False
+        roll_call.barrier("ShardedModel()")  # all handlers are in place
         self.slow_path = SlowPath()
         self.assumed_equal = AssumedEqual()
         #: For a value of which nothing is known.
         self.own_expression = Expression(("own", team.rank))
         #: This rank has done something since the last backward that the others may not have. After a meeting: any has.
         self.is_irregular = False
-        self.mirrored: weakref.WeakSet[GlobalStorage] = weakref.WeakSet()
+        self.mirrored: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
         #: Keeps the mirrors' memory until its last edits have been taken in, and while only a pointer leads to it.
         self.shared_copies: list[torch.Tensor] = []
         self.keeps_moves_sharded = False
-        #: Whether this rank is at a meeting that needs all ranks, and the round of the last such meeting.
-        self.is_waiting_for_all, self.last_required_round = False, 0
+        #: That of the last meeting that needed all ranks.
+        self.last_required_round = 0
         self._direct_writes = self._reductions = 0
         self.keys_agree = True
         self._names, self._serials = itertools.count(), itertools.count()
@@ -99,7 +97,6 @@ class Synchronizer:
         storage = GlobalStorage(self, split, part, ABSENT)
         storage.is_gradient = is_gradient
         self._give_name(storage)
-        self.expect_direct_writes([storage])
         return storage
 
     def cost_of_writing(self, storage: GlobalStorage) -> int:
@@ -149,17 +146,17 @@ class Synchronizer:
 
     def add_mirror(self, storage: GlobalStorage, mirror: SharedMemory) -> None:
         storage.mirrors.append(mirror)
-        self.mirrored.add(storage)
+        self.mirrored[id(storage)] = storage
 
     def remove_mirror(self, storage: GlobalStorage, mirror: SharedMemory) -> None:
         if mirror in storage.mirrors:
             storage.mirrors.remove(mirror)
         if not storage.mirrors:
-            self.mirrored.discard(storage)
+            self.mirrored.pop(id(storage), None)
 
     def reconcile_mirrors(self) -> None:
         """Brings the edits of each to the others of its storage."""
-        if any(len(storage.mirrors) > 1 for storage in self.mirrored):
+        if any(len(storage.mirrors) > 1 for storage in self._each_mirrored()):
             self._take_in_mirrors()
             self._update_mirrors()
 
@@ -169,10 +166,13 @@ class Synchronizer:
         self.shared_copies.clear()  # which ends the memory that nobody else has
         self.shared_copies += [flat for mirror in self._each_mirror() if (flat := mirror.memory()) is not None]
 
+    def _each_mirrored(self) -> list[GlobalStorage]:
+        """In an order that is the same on all ranks. Another thread may be adding one."""
+        storages = [storage for each in self.mirrored.valuerefs() if (storage := each()) is not None]
+        return sorted(storages, key=lambda each: each.name or 0)
+
     def _each_mirror(self) -> list[Any]:
-        """In an order that is the same on all ranks."""
-        storages = sorted(self.mirrored, key=lambda each: each.name or 0)
-        return [mirror for storage in storages for mirror in storage.mirrors]
+        return [mirror for storage in self._each_mirrored() for mirror in storage.mirrors]
 
     def _bound_expression(self, storage: GlobalStorage) -> None:
         if storage.expression.depth > _LONGEST_EXPRESSION:
@@ -210,11 +210,11 @@ class Synchronizer:
 
         None can pass the next meeting meanwhile, since that needs this rank. The storages must be `is_agreed`.
         """
-        return self._server.run_on(ranks, job, storages, args, self.meetings.timeout)
+        return self._server.run_on(ranks, job, storages, args, self.timeout)
 
     def ask(self, ranks: Sequence[int], name: Hashable, *args: Any) -> list[Any]:
         """In the same way, what each has under that name in `responders` answers."""
-        return self._server.run_on(ranks, name, (), args, self.meetings.timeout)
+        return self._server.run_on(ranks, name, (), args, self.timeout)
 
     @property
     def responders(self) -> MutableMapping[Hashable, Responder]:
@@ -230,19 +230,26 @@ class Synchronizer:
         """It changes whenever the value may have."""
         return storage.writes, self._direct_writes + self._reductions * storage.is_gradient
 
-    def read_alone(self, storage: GlobalStorage) -> torch.Tensor:
-        expression = storage.expression
+    @contextlib.contextmanager
+    def acting_alone(self) -> Iterator[None]:
+        """In this block no read waits for the other ranks."""
+        was_alone, self._is_alone = self._is_alone, True
         try:
+            yield
+        finally:
+            self._is_alone = was_alone
+
+    def undisturbed(self, storages: Sequence[GlobalStorage]) -> contextlib.AbstractContextManager[None]:
+        """By a signal, or by the training thread's meetings. Another thread reads gradients once backward is over."""
+        if self.turns.is_trainer:
+            return SIGNALS
+        return self.turns.taking_turn(lambda: self._reducers and any(storage.is_gradient for storage in storages))
+
+    def read_alone(self, storage: GlobalStorage) -> torch.Tensor:
+        with self.undisturbed([storage]):
             return self._replay(storage)
-        except ShardingError:
-            if threading.get_ident() == self._thread or storage.label is not None or isinstance(expression, Agreed):
-                raise
-        # The training thread has met the others meanwhile, so this copy has a name of its own by now, or soon.
-        self._server.wait_for_publication()
-        return self._replay(storage)
 
     def _replay(self, storage: GlobalStorage) -> torch.Tensor:
-        wanted_round = self._server.ready_round  # before the expression, which a meeting on another thread may replace
         if storage.whole is not None:
             return storage.whole
         self.refuse_while_reducing(storage, "read by only some ranks")
@@ -250,7 +257,7 @@ class Synchronizer:
         with outside_autograd():
             for source in expressions.sources_of(expression, set()):
                 if source.id not in fetched:
-                    fetched[source.id] = self._server.fetch(source, split, wanted_round, self.meetings.timeout)
+                    fetched[source.id] = self._server.fetch(source, split, self.timeout)
                 known[id(source)] = fetched[source.id]
             whole = expressions.replay(expression, split.numel, known)
             return whole.to(storage.device, storage.dtype, copy=not isinstance(expression, Agreed))  # type: ignore[no-any-return]
@@ -259,54 +266,63 @@ class Synchronizer:
 
     def try_meeting(self, call: str, operands: Sequence[GlobalStorage], details: Any = None) -> bool:
         """Whether all ranks are about to do this to the same tensors. If so, those are shared and agreed on."""
-        return self.meet(Point(Urgency.READ, call, _key(operands, details)), operands)
+        return self.meet(_point(Urgency.READ, call, operands, details), operands)
 
     def try_writing(
         self, call: str, operands: Sequence[GlobalStorage], details: Any, urgency: Urgency = Urgency.READ
     ) -> bool:
         """As `try_meeting`. If so, write the parts directly, and then call `publish`."""
-        is_together = self.meet(Point(urgency, call, _key(operands, details)), operands, publishes=False)
-        for storage in operands if is_together else ():
-            self._note_change(storage.name)
-        return is_together
+        return self.meet(_point(urgency, call, operands, details), operands, publishes=False)
 
     def meet(
         self, point: Point, operands: Sequence[GlobalStorage] = (), publishes: bool = True, key: Any = None
     ) -> bool:
         if point.urgency < Urgency.REQUIRED and not self._can_meet():
             return False
-        if (self.mirrored or self.shared_copies) and point.urgency > Urgency.READ:
-            self._take_in_mirrors()
+        with SIGNALS:
+            while True:
+                if (self.mirrored or self.shared_copies) and point.urgency > Urgency.READ:
+                    self._take_in_mirrors()
+                self.turns.begin_meeting()
+                try:
+                    is_together = self._meet(point, operands, key)
+                except BaseException as error:
+                    self.publish()
+                    if not isinstance(error, Interrupted):
+                        raise
+                else:
+                    if publishes or not is_together:
+                        self.publish()
+                    return is_together
+                SIGNALS.deliver()
+
+    def _meet(self, point: Point, operands: Sequence[GlobalStorage], key: Any) -> bool:
         # Operands first: of two tensors with one value, they must be the ones that are matched.
         new = list(dict.fromkeys([*(each for each in operands if each.name is None), *self._new.values()]))
         dead = sorted(self._dead[: len(self._dead)])
         written = {name: storage.expression.id for name, storage in self._written.items()}
         scalars = self.assumed_equal.arrived()
         changes = _Changes(written, [each.identity for each in new], dead, self.is_irregular, key, scalars)
-        self.is_waiting_for_all = point.urgency >= Urgency.REQUIRED
-        try:
-            reports = self.meetings.meet(point, changes)
-        finally:
-            self.is_waiting_for_all = False
-        if reports is None:
+        answers = self._rendezvous.meet(point, tuple(changes), self.timeout)
+        if answers is None:
             return False
+        reports = [_Changes(*report) for report, _ in answers]
         del self._dead[: len(dead)]
         self.is_irregular = any(report.is_irregular for report in reports)
         self.keys_agree = all(report.key == key for report in reports)
-        self._agree(reports, self._reconcile(reports, new) if len(reports) > 1 else new)
+        self._agree(self._reconcile(reports, new) if len(reports) > 1 else new)
+        self._forget_dead(answers)
         if point.urgency >= Urgency.REQUIRED:
             self.last_required_round = self.round
         if point.urgency > Urgency.READ and self._diverged:
             self._share_again()
-        error = self.assumed_equal.compare(scalars, [report.scalars for report in reports])
-        if publishes or error is not None:
-            self.publish()
-        if error is not None:
+        if error := self.assumed_equal.compare(scalars, [report.scalars for report in reports]):
             raise error
         return True
 
     def publish(self) -> None:
         self._server.publish(self._gradients if self._reducers else None)
+        self.turns.end_meeting()
 
     @contextlib.contextmanager
     def writing_shards(self, call: str, key: Any = None, needs_gradients: bool = True) -> Iterator[bool]:
@@ -318,15 +334,21 @@ class Synchronizer:
             raise ShardingError(
                 f"{call} cannot run during backward, while the gradients are being averaged. Call it after."
             )
-        self.meet(Point(Urgency.REQUIRED, call), publishes=False, key=key)
-        try:
-            if needs_gradients or self.has_diverged_weights:
-                self.refuse_diverged(call)
-            self._direct_writes += 1
-            yield self.keys_agree
-        finally:
-            self.publish()
-        self._update_mirrors()
+        with SIGNALS:
+            self.meet(Point(Urgency.REQUIRED, call), publishes=False, key=key)
+            try:
+                if needs_gradients or self.has_diverged_weights:
+                    self.refuse_diverged(call)
+                self._direct_writes += 1
+                yield self.keys_agree
+            finally:
+                self.publish()
+            self._update_mirrors()
+
+    def edits_since_meeting(self) -> bytes:
+        """A digest of this rank's writes to all but gradients."""
+        written = {name: storage.expression.id for name, storage in self._written.items() if not storage.is_gradient}
+        return expressions.digest(sorted(written.items()))
 
     def _update_mirrors(self) -> None:
         for mirror in self._each_mirror() if self.mirrored else ():
@@ -349,13 +371,9 @@ class Synchronizer:
                 "dist.broadcast. Gradients differ after no_sync(), until a backward outside it."
             )
 
-    def _linger(self, timeout: float) -> bool:
-        self.is_waiting_for_all = True
-        return self.meetings.linger(timeout)
-
     def _can_meet(self) -> bool:
         """A meeting leads to collectives, which need the process group and the thread that makes all others."""
-        return groups.is_alive(self._group()) and (threading.get_ident() == self._thread or is_backward_running())
+        return groups.is_alive(self._group()) and self.turns.is_trainer and not self._is_alone
 
     def _reconcile(self, reports: list[_Changes], new: list[GlobalStorage]) -> list[GlobalStorage]:
         """Makes whole what differs between the ranks. Returns the new storages that all have."""
@@ -377,7 +395,7 @@ class Synchronizer:
             if (storage_or_none := self._named.get(name)) is not None and storage_or_none.part is not None:
                 storage_or_none.whole = self.read_alone(storage_or_none)
         if differing:
-            self.meetings.meet(Point(Urgency.REQUIRED, "Comparing tensors"))  # all have read by then
+            self._compare(None)  # all have read by then
         for name in differing:
             self._part_ways(name)
         return shared
@@ -390,8 +408,12 @@ class Synchronizer:
             else expressions.checksum(None if each.part is None and each.whole is None else self.read_alone(each))
             for each in storages.values()
         ]
-        everyones = self.meetings.meet(Point(Urgency.REQUIRED, "Comparing tensors"), mine) or []
+        everyones = self._compare(mine)
         return [name for name, *values in zip(storages, *everyones) if len(set(values)) > 1 or "dead" in values]
+
+    def _compare(self, report: Any) -> list[Any]:
+        reports = self._rendezvous.meet(Point(Urgency.REQUIRED, "Comparing tensors"), report, self.timeout)
+        return [each for each, _ in reports or ()]
 
     def _part_ways(self, name: int) -> None:
         storage = self._named.get(name)
@@ -416,7 +438,7 @@ class Synchronizer:
             Mirror(storage, storage.whole)  # plain tensors may point into it
         storage.whole = None
 
-    def _agree(self, reports: list[_Changes], new: list[GlobalStorage]) -> None:
+    def _agree(self, new: list[GlobalStorage]) -> None:
         self._server.round += 1
         for name, storage in self._written.items():
             if storage.whole is not None and name not in self._diverged:
@@ -424,17 +446,19 @@ class Synchronizer:
             self.commit(storage)
         for storage in sorted(new, key=lambda each: repr(each.identity)):
             self._give_name(storage)
-        for name in (name for report in reports for name in report.dead):
-            self._deaths[name] += self._size // len(reports)
-            if self._deaths[name] == self._size:  # until then, another rank may read this one's part
-                del self._deaths[name]
-                self._server.parts.pop(name, None)
-                self._server.since.pop(name, None)
-                self._gradients.discard(name)
         self._new.clear()
         self._written.clear()
         self._preserved.clear()
         self._kept = 0
+
+    def _forget_dead(self, reports: Reports) -> None:
+        for report, ranks in reports:
+            for name in _Changes(*report).dead:
+                self._deaths[name] += count_of(ranks)
+                if self._deaths[name] == self._size:  # until then, another rank may read this one's part
+                    del self._deaths[name]
+                    self._server.parts.pop(name, None)
+                    self._gradients.discard(name)
 
     def _give_name(self, storage: GlobalStorage) -> None:
         name = storage.name = next(self._names)
@@ -444,18 +468,10 @@ class Synchronizer:
             self._gradients.add(name)
         self.commit(storage)
 
-    def _note_change(self, name: Any) -> None:
-        self._server.since[name] = max(self._server.since.get(name, 0), self._server.round)
-
-    def expect_direct_writes(self, storages: Iterable[GlobalStorage]) -> None:
-        self._server.since.update(dict.fromkeys([each.name for each in storages], math.inf))  # type: ignore[arg-type, misc]
-
     def commit(self, storage: GlobalStorage) -> None:
         """Its part is the agreed value from now on."""
         assert storage.name is not None
         self._server.parts[storage.name] = storage.part
-        if self._server.since.get(storage.name, -1) < self._server.round:
-            self._server.since[storage.name] = self._server.round
         storage.expression = ABSENT if storage.part is None else storage.agreed
 
     # While gradients are being reduced, their parts change with no meeting
@@ -483,21 +499,15 @@ class Synchronizer:
             )
 
 
-def _key(operands: Sequence[GlobalStorage], details: Any) -> bytes:
-    """It tells two equal tensors from one that is given twice."""
+def _point(urgency: Urgency, call: str, operands: Sequence[GlobalStorage], details: Any) -> Point:
+    """Its key tells two equal tensors from one that is given twice."""
     positions: dict[GlobalStorage, int] = {}
-    return expressions.digest(
-        ([(s.name, s.identity, positions.setdefault(s, len(positions))) for s in operands], details)
-    )
-
-
-_BY_GROUP: weakref.WeakKeyDictionary[Any, Synchronizer] = weakref.WeakKeyDictionary()
+    key = [(each.name, each.identity, positions.setdefault(each, len(positions))) for each in operands]
+    return Point(urgency, call, expressions.digest((key, details)), sum(each.nbytes for each in positions))
 
 
 def synchronizer_of(topology: Topology) -> Synchronizer:
     """Call it on all ranks."""
-    group = topology.everyone.group
-    if group not in _BY_GROUP:
-        _BY_GROUP[group] = Synchronizer(topology)
-    _BY_GROUP[group].meetings.timeout = topology.roll_call.timeout
-    return _BY_GROUP[group]
+    synchronizer = topology.roll_call.connection.shared(Synchronizer, lambda: Synchronizer(topology))
+    synchronizer.timeout = topology.roll_call.timeout
+    return synchronizer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -73,8 +74,10 @@ def value_of(tensor: torch.Tensor, call: str) -> torch.Tensor:
     view.cell.storage.take_in_mirrors()
     if view.plain is not None:
         return view.plain.detach()
-    storage = view.cell.storage
-    return view.of(read([storage], call)[storage])
+    synchronizer = view.cell.storage.synchronizer
+    with contextlib.nullcontext() if synchronizer is None else synchronizer.undisturbed([view.cell.storage]):
+        storage = view.cell.storage
+        return view.of(read([storage], call)[storage])
 
 
 def in_graph(tensor: GlobalTensor, whole: torch.Tensor) -> torch.Tensor:
@@ -258,7 +261,9 @@ def shared_copy(tensor: GlobalTensor, on_device: bool) -> torch.Tensor:
         flat = mirror.memory()
         if flat is not None and flat.device == device and flat.dim() == 1:
             return view.of(flat)
-    flat = read([storage], "Reading a tensor's memory")[storage].to(device)
-    if storage.whole is None:
-        Mirror(storage, flat)
+    with storage.synchronizer.undisturbed([storage]):
+        storage = view.cell.storage  # it may have been replaced meanwhile
+        flat = read([storage], "Reading a tensor's memory")[storage].to(device)
+        if storage.whole is None:
+            Mirror(storage, flat)
     return view.of(flat)

@@ -19,6 +19,7 @@ import torch
 
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
+from anyshard.ranks.signals import SIGNALS
 from anyshard.state import ShardedParam, find_param, sharded_states_among, state_of_param
 from anyshard.tensors.expressions import digest, spell
 from anyshard.tensors.tensor import GlobalTensor, replaced, storage_behind
@@ -174,7 +175,8 @@ def _run_step(step: Function, way: Way, optimizer: Any, /, *args: Any, **kwargs:
         else:
             result = step(optimizer, **kwargs, **({} if stand_in is None else {"closure": stand_in}))
 
-    _step(optimizer, run_own_step, way)
+    with SIGNALS:
+        _step(optimizer, run_own_step, way)
     return result
 
 
@@ -222,7 +224,6 @@ def _step(optimizer: Any, step: Callable[[], object], way: Way) -> None:
     ]
     with synchronizer.writing_shards("optimizer.step()", digest((key, settings))) as is_alike:
         if is_alike and all(map(storage_behind, tensors)):
-            synchronizer.expect_direct_writes(tensor._anyshard_view.cell.storage for tensor in tensors)
             way(optimizer, step, params)
             return
     step()  # the ranks have different optimizers, as under ZeRO
@@ -246,7 +247,10 @@ def _explaining(step: Function) -> Function:
     @functools.wraps(step)
     def run(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return step(optimizer, *args, **kwargs)
+            if not holds(optimizer, GlobalTensor):
+                return step(optimizer, *args, **kwargs)
+            with SIGNALS:  # or a handler could save some weights of this step and some of the last
+                return step(optimizer, *args, **kwargs)
         except RuntimeError as error:
             params = map(find_param, members_of(optimizer))
             if not means_missing_memory(error) or (param := next(filter(None, params), None)) is None:

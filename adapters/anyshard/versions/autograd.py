@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -22,14 +23,36 @@ def before_node(node: Any, hook: Callable[[Any], None]) -> None:
         node.metadata["anyshard"] = handle.hooks_dict_ref()
 
 
-def is_backward_running() -> bool:
-    if hasattr(torch._C, "_current_graph_task_id"):
-        return bool(torch._C._current_graph_task_id() != -1)
+class _Hidden(threading.local):
+    task = -1
+
+
+_HIDDEN = _Hidden()
+
+
+@contextlib.contextmanager
+def hiding_backward() -> Iterator[None]:
+    """For code that interrupts a pass before that has done anything, and is no part of it."""
+    outer, _HIDDEN.task = _HIDDEN.task, _running_task()
+    try:
+        yield
+    finally:
+        _HIDDEN.task = outer
+
+
+def _task_before_ids() -> int:
     try:
         after_backward(lambda: None)
     except RuntimeError:
-        return False
-    return True
+        return -1
+    return 0
+
+
+_running_task: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", _task_before_ids)
+
+
+def is_backward_running() -> bool:
+    return _running_task() not in (-1, _HIDDEN.task)
 
 
 def may_be_in_custom_function() -> bool:

@@ -74,11 +74,6 @@ def _unwrapped(backend: Any) -> Any:
     return getattr(backend, "wrapped_pg", backend)
 
 
-def on_host(name: str, rank: int, size: int, timeout: datetime.timedelta) -> Any:
-    """A gloo group that only its own ranks need to make. torch does not list it."""
-    return dist.ProcessGroupGloo(dist.PrefixStore(name, default_store()), rank, size, timeout)  # type: ignore[attr-defined]
-
-
 def _all_groups() -> Any:
     c10d: Any = dist.distributed_c10d
     return c10d._world.pg_map if hasattr(c10d, "_world") else c10d._pg_map
@@ -92,7 +87,7 @@ def is_alive(group: Any) -> bool:
 def hang_up() -> None:
     """Close gloo's connections as an exit would, so that ranks that wait in a collective get an error."""
     for group in list(_all_groups()):
-        if "gloo" in str(dist.get_backend(group)) and group.size() > 1:
+        if backend_names(group).get("cpu") == "gloo" and group.size() > 1:
             close_connections(group)
 
 
@@ -107,8 +102,6 @@ def interrupt(groups: Sequence[Any]) -> None:
     on_gpu: list[Any] = []
     for group in groups:
         if not is_alive(group):
-            if isinstance(group, dist.ProcessGroupGloo):  # type: ignore[attr-defined]
-                close_connections(group)
             continue
         names = backend_names(group)
         if names.get("cpu") == "gloo":

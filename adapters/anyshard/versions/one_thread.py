@@ -7,6 +7,7 @@ We hear of a pass only once it is under way, so any pass stays on one thread whi
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any, Callable, ClassVar
@@ -45,6 +46,7 @@ _AWAITED: weakref.WeakSet[AwaitedBackward] = weakref.WeakSet()
 
 class _OneThreadEngine(torch._C._ImperativeEngine):
     translate: ClassVar[Translation | None] = None
+    around_pass: ClassVar[contextlib.AbstractContextManager[None]]
     #: Of the innermost pass that is running.
     is_accumulating: ClassVar[bool] = True
     keeps_graph: ClassVar[bool] = True
@@ -58,17 +60,22 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
         cls.creates_graph = args[3] if len(args) > 3 else kwargs.get("create_graph", False)
         compiler = _switch_compiler(None)  # a compiled step would trace the runtime's hooks
         try:
-            if cls.translate is None or len(args) < 5 or not args[4]:
-                return self._run(*args, **kwargs)
-            allows_unused = args[5] if len(args) > 5 else kwargs.get("allow_unreachable", False)
-
-            def run(inputs: Sequence[Any], allows_unused: bool) -> Any:
-                return self._run(*args[:4], tuple(inputs), allow_unreachable=allows_unused, accumulate_grad=accumulates)
-
-            return cls.translate(run, args[4], allows_unused, accumulates)
+            with cls.around_pass:
+                return self._run_translated(args, kwargs, accumulates)
         finally:
             cls.is_accumulating, cls.keeps_graph, cls.creates_graph = outer
             _switch_compiler(compiler)
+
+    def _run_translated(self, args: Any, kwargs: Any, accumulates: bool) -> Any:
+        translate = type(self).translate
+        if translate is None or len(args) < 5 or not args[4]:
+            return self._run(*args, **kwargs)
+        allows_unused = args[5] if len(args) > 5 else kwargs.get("allow_unreachable", False)
+
+        def run(inputs: Sequence[Any], allows_unused: bool) -> Any:
+            return self._run(*args[:4], tuple(inputs), allow_unreachable=allows_unused, accumulate_grad=accumulates)
+
+        return translate(run, args[4], allows_unused, accumulates)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if not _AWAITED or not torch.cuda.is_initialized():
@@ -99,9 +106,9 @@ def is_creating_graph() -> bool:
     return _OneThreadEngine.creates_graph
 
 
-def take_over_engine(translate: Translation) -> None:
+def take_over_engine(translate: Translation, around_pass: contextlib.AbstractContextManager[None]) -> None:
     """From now on, in this process. `translate` runs each pass that names its `inputs`."""
-    _OneThreadEngine.translate = translate
+    _OneThreadEngine.translate, _OneThreadEngine.around_pass = translate, around_pass
     if not isinstance(Variable._execution_engine, _OneThreadEngine):
         skip_frame(_OneThreadEngine.run_backward)
         Patches().set(Variable, "_execution_engine", _OneThreadEngine())

@@ -18,7 +18,7 @@ from mmcv_jobs import Regressor, assert_same_checkpoints, build_runner, installe
 from anyshard import ShardedModel, ShardingError
 from anyshard.dropin.mmcv import MMShardedModel
 from anyshard.formats.contents import StoredTensor
-from anyshard.ranks import meetings
+from anyshard.ranks import rendezvous
 from anyshard.tensors.synchronizer import Synchronizer
 from parity import SHARDING_BACKENDS, TORCH, assert_close, seeded
 from ranks import on_ranks, rank, run_on_ranks
@@ -178,7 +178,7 @@ def test_a_full_disk_fails_on_every_rank_and_keeps_the_earlier_save(checkpoint_f
 @pytest.mark.parametrize(("backend", "late"), [("ddp", 0), (NEWEST, 1)])
 @on_ranks(2)
 def test_ranks_that_do_not_meet_at_a_save_leave_it_to_the_first(backend, late, tmp_path):
-    meetings.PATIENCE = 0.1
+    rendezvous.PATIENCE = 0.1
     model = MMShardedModel(Regressor(), backend=backend, checkpoint_format="sharded", timeout=30)
     time.sleep(0.5 * (rank() == late))
     mmcv.runner.save_checkpoint(model, str(tmp_path / "model.pth"), meta={"rank": rank()})
@@ -188,7 +188,7 @@ def test_ranks_that_do_not_meet_at_a_save_leave_it_to_the_first(backend, late, t
 @pytest.mark.parametrize("checkpoint_format", ["stock", "sharded"])
 @on_ranks(2)
 def test_rank_0_saves_alone_outside_any_hook(checkpoint_format, tmp_path):
-    meetings.PATIENCE = 0.1
+    rendezvous.PATIENCE = 0.1
     model = MMShardedModel(seeded(Regressor), checkpoint_format=checkpoint_format, timeout=30)
     if rank() == 0:
         mmcv.runner.save_checkpoint(model, str(tmp_path / "model.pth"))

@@ -20,7 +20,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 import anyshard
 from anyshard.dropin import ddp, fsdp1, fsdp2
 from anyshard.dropin.transformers import ShardedCheckpoints, from_pretrained
-from anyshard.ranks import meetings
+from anyshard.ranks import rendezvous
 from anyshard.state import sharded_states_in
 from parity import seeded
 from ranks import device, on_gpu, rank, run_on_ranks, world
@@ -131,7 +131,7 @@ class Job:
 
 
 def start_as_torchrun_does():
-    meetings.PATIENCE = 0.05  # for company, before rank 0 saves alone
+    rendezvous.PATIENCE = 0.05  # for company, before rank 0 saves alone
     os.environ.update(RANK=str(rank()), LOCAL_RANK=str(rank()), WORLD_SIZE=str(world()), LOCAL_WORLD_SIZE=str(world()))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GROUP_RANK="0", TORCHELASTIC_RUN_ID="test")
 

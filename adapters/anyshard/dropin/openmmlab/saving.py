@@ -11,7 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from anyshard.dropin.openmmlab.options import checkpoint_format_of, refuse_local_parameters
-from anyshard.ranks.meetings import Point, Urgency
+from anyshard.ranks.referee import Urgency
+from anyshard.ranks.rendezvous import Point
 from anyshard.state import sharded_states_in
 
 _CALL = "save_checkpoint()"

@@ -105,7 +105,7 @@ def _require_one_save(arguments: Mapping[str, Any]) -> None:
     with contextlib.suppress(Exception):  # torch will say what is wrong
         save_id = arguments["storage_reader"].read_metadata().storage_meta.save_id
     team = Team.of(arguments.get("process_group") or dist.group.WORLD)
-    ids = roll_call_of(team, ShardConfig()).exchange("dcp.load()", save_id)
+    ids = roll_call_of(team, ShardConfig(), "dcp.load()").exchange("dcp.load()", save_id)
     if len(set(filter(None, ids))) > 1:
         first, second = (team.ranks[ids.index(each)] for each in list(dict.fromkeys(filter(None, ids)))[:2])
         raise ShardingError(
@@ -124,7 +124,6 @@ def _load(stock: Function, *args: Any, **kwargs: Any) -> Any:
             if (boxes := _as_boxes(leaf, synchronizers)) is not None:
                 storage = leaf._anyshard_view.cell.storage
                 storage.announce_write()
-                storage.synchronizer.expect_direct_writes([storage])
                 stack.callback(container.__setitem__, key, leaf)
                 container[key] = boxes
         leaves = (leaf for *_, leaf in _places(arguments["state_dict"]))

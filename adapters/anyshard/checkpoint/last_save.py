@@ -1,0 +1,55 @@
+"""A save after a signal that has found the ranks at different moments, or one of them stuck in a collective.
+
+The first rank to come saves its own view of the model. That needs only the others' side channel.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+from anyshard.checkpoint.background import BACKGROUND
+from anyshard.checkpoint.live import buffers_of, by_key, ignored_of, params_by_group, stateful_modules
+from anyshard.checkpoint.lone_save import LoneSave
+from anyshard.checkpoint.optimizer_state import packed_state
+from anyshard.formats.storage import Location
+from anyshard.plan.names import plain_name
+from anyshard.state import ShardedState
+from anyshard.tracing import LOG
+
+
+def is_needed(sharded: ShardedState, call: str) -> bool:
+    if sharded.config.exposes_shards:  # no rank can read those alone
+        return False
+    edits = None if sharded.synchronizer is None else sharded.synchronizer.edits_since_meeting()
+    return not sharded.topology.roll_call.is_regular_save(call, edits)
+
+
+def save(sharded: ShardedState, call: str, folder: Location, optimizer: Any, extra: Any, trained_only: bool) -> None:
+    roll_call = sharded.topology.roll_call
+    assert roll_call.rendezvous is not None
+    BACKGROUND.join()
+    work = functools.partial(_write, sharded, folder, optimizer, extra, trained_only)
+    roll_call.one_does(call, (str(folder), roll_call.rendezvous.count), work)
+
+
+def _write(sharded: ShardedState, folder: Location, optimizer: Any, extra: Any, trained_only: bool) -> None:
+    LOG.warning("anyshard: a signal has found the ranks apart. This one saves for all, with its own `extra`.")
+    save, synchronizer = LoneSave(), sharded.synchronizer
+    with contextlib.nullcontext() if synchronizer is None else synchronizer.acting_alone():
+        sharded.settle()
+        for param in sharded.params:
+            for name in map(plain_name, param.slot.names):
+                if trained_only and not param.local.requires_grad:
+                    save.omit(name)
+                else:
+                    save.add_tensor(name, param.parameter)
+        for path, buffer in (buffers_of(sharded) | ignored_of(sharded)).items():
+            save.add_tensor(plain_name(path), buffer.detach().to(sharded.buffer_dtypes.get(path, buffer.dtype)))
+        for key, each in by_key(optimizer).items():
+            params_by_group(sharded, each)  # which refuses other parameters
+            packed = packed_state(each)
+            save.add_optimizer(key, sharded.root, each, packed["param_groups"], packed["state"])
+        module_state = {plain_name(key): module.get_extra_state() for key, module in stateful_modules(sharded).items()}
+        save.write(folder, module_state, extra)

@@ -1,0 +1,180 @@
+"""A save after Ctrl-C, or in a signal handler, holds one step's weights, whenever the signal reaches each rank.
+
+`ANYSHARD_TEST_SEEDS` sets how many moments each test draws.
+"""
+
+import contextlib
+import copy
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import anyshard
+from anyshard.ranks import rendezvous
+from parity import Net, pair, seeded, token_loss
+from ranks import device, from_all, on_gpu, on_ranks, rank, world
+
+MOMENTS = int(os.environ.get("ANYSHARD_TEST_SEEDS", 4))
+
+
+class Slow(torch.optim.SGD):
+    """It runs operation by operation."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                state = self.state[parameter]
+                state["momentum_buffer"] = 0.5 * state.get("momentum_buffer", 0) + parameter.grad
+                parameter.sub_(state["momentum_buffer"], alpha=0.1)
+
+
+class Training:
+    """With the plain model's weights and momenta after each step, as the yardstick."""
+
+    def __init__(self, backend, optimizer=torch.optim.SGD, **options):
+        self.model, self._plain = pair(backend=backend, **options)
+        self.optimizer = optimizer(self.model.parameters(), lr=0.1, momentum=0.5)
+        self._plain_optimizer = torch.optim.SGD(self._plain.parameters(), lr=0.1, momentum=0.5)
+        self.steps, self._history = 0, []
+        self.step()
+
+    def step(self, reduces_loss=False):
+        self.optimizer.zero_grad()
+        loss = token_loss(self.model, self.steps, rank())
+        if reduces_loss:
+            dist.all_reduce(total := loss.detach().clone())
+            total.item()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1)
+        self.optimizer.step()
+        self.steps += 1
+
+    def save(self, way, path):
+        if way == "model.save":
+            self.model.save(path, self.optimizer)
+        elif rank() == 0:
+            torch.save([self.model.state_dict(), self.optimizer.state_dict()], path)
+
+    def _after(self, steps):
+        while len(self._history) < steps:
+            self._plain_optimizer.zero_grad()
+            (sum(token_loss(self._plain, len(self._history), each) for each in range(world())) / world()).backward()
+            nn.utils.clip_grad_norm_(self._plain.parameters(), 1)
+            self._plain_optimizer.step()
+            self._history.append(_flat(self._plain.state_dict(), self._plain_optimizer.state_dict()))
+        return self._history[steps - 1]
+
+    def assert_saved_one_step(self, way, path, first):
+        if way == "model.save":
+            model = anyshard.ShardedModel(seeded(Net, 5), backend="ddp")
+            model.load(path, optimizer := torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5))
+            saved = _flat(model.state_dict(), optimizer.state_dict())
+        else:
+            dist.barrier()
+            saved = _flat(*torch.load(path, map_location="cpu"))
+        errors = [float((saved - self._after(steps)).abs().max()) for steps in range(first, self.steps + 2)]
+        assert min(errors) < 1e-3, errors
+
+
+def _flat(weights, state):
+    momenta = [each["momentum_buffer"] for _, each in sorted(state["state"].items())]
+    return torch.cat([each.detach().cpu().flatten().clone() for each in copy.deepcopy([*weights.values(), *momenta])])
+
+
+def send_soon(number, moment, training):
+    """Within two steps, and a little apart on each rank."""
+    start = time.monotonic()
+    training.step()
+    seconds = max(from_all(time.monotonic() - start))
+    delay = seconds * (2 * random.Random(moment).random() + random.Random(f"{moment} {rank()}").random() / 2)
+    return threading.Timer(1e-3 + delay, os.kill, (os.getpid(), number))
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, Slow])
+@pytest.mark.parametrize("way", ["model.save", "torch.save"])
+@on_ranks(3)
+def test_a_save_after_ctrl_c(sharding_backend, way, optimizer, tmp_path):
+    for moment in range(MOMENTS):
+        training = Training(sharding_backend, optimizer, process_group=dist.new_group())
+        timer = send_soon(signal.SIGINT, moment, training)
+        try:
+            timer.start()
+            while True:
+                training.step()
+        except KeyboardInterrupt:
+            training.save(way, tmp_path / f"{moment}")
+        training.assert_saved_one_step(way, tmp_path / f"{moment}", 2)
+
+
+@pytest.mark.parametrize(
+    ("way", "number"),
+    [pytest.param("model.save", signal.SIGTERM, marks=pytest.mark.core), ("torch.save", signal.SIGUSR1)],
+)
+@on_ranks(3)
+def test_a_handler_saves_and_training_goes_on(backend, way, number, tmp_path):
+    """The loop has a collective of its own, in which a rank may be stuck when its signal comes."""
+    rendezvous.GRACE, handled = 0.3, []
+    signal.signal(number, lambda *_: handled.append(training.save(way, tmp_path / f"{len(handled)}")))
+    training = Training(backend)
+    for moment in range(MOMENTS):
+        first = training.steps
+        send_soon(number, moment, training).start()
+        while min(from_all(len(handled))) == moment:
+            training.step(reduces_loss=True)
+        training.assert_saved_one_step(way, tmp_path / f"{moment}", first)
+
+
+@on_ranks(2)
+def test_a_second_signal_is_not_held():
+    model, _ = pair()
+
+    def insist(*_):
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(2.1)
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("it was held")
+
+    model.module.head.register_forward_hook(insist)
+    with pytest.raises(KeyboardInterrupt):
+        token_loss(model, 0, 0)
+
+
+PREEMPTED = """
+import os, signal, sys, time, torch, torch.distributed as dist, anyshard
+anyshard.init("cpu", timeout=60)
+model = anyshard.shard(torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Linear(5, 5)), backend="fsdp1")
+
+def save(*_):
+    time.sleep(0.5)
+    torch.save(model.state_dict(), "last.pt")
+    sys.exit(7)
+
+if dist.get_rank() == 0:
+    signal.signal(signal.SIGTERM, save)
+model(torch.ones(5)).sum().backward()
+dist.barrier()
+os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+@pytest.mark.skipif(on_gpu(), reason="its ranks are on the CPU")
+def test_ranks_without_a_handler_stay_until_the_first_has_saved(tmp_path):
+    port = dist.TCPStore("127.0.0.1", 0, 2, True, wait_for_workers=False).port
+    place = {**os.environ, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    with contextlib.ExitStack() as stack:
+        command = [sys.executable, "-c", PREEMPTED]
+        ranks = [subprocess.Popen(command, cwd=tmp_path, env={**place, "RANK": str(index)}) for index in range(2)]
+        for each in ranks:
+            stack.callback(each.kill)
+        assert [each.wait(100) for each in ranks] == [7, -signal.SIGTERM]
+    assert torch.load(tmp_path / "last.pt", map_location=device())["0.weight"].shape == (5, 5)
