@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-import os
 import statistics
 import sys
 import threading
@@ -16,20 +15,18 @@ import time
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import anyshard
 from anyshard.ranks import tree
 from anyshard.state import sharded_state_of
-from benchmarks.scale import run
+from benchmarks.scale import join, run
 
 _STEPS, _MEETINGS, _PROJECTED_RANKS = 10, 2000, 4096
 
 
 def _join(rank: int, ranks: int, folder: str) -> anyshard.ShardedModel:
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", ranks), rank=rank, world_size=ranks)
+    join(rank, ranks, folder)
     return anyshard.ShardedModel(nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))), backend="fsdp2")
 
 

@@ -83,9 +83,14 @@ def _sockets() -> int:
     return sum(link.startswith("socket:") for link in links)
 
 
-def real_rank(rank: int, ranks: int, folder: str, results: Any) -> None:
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+def join(rank: int, ranks: int, folder: str) -> None:
+    with contextlib.suppress(OSError):  # some sandboxes refuse it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", ranks), rank=rank, world_size=ranks)
+
+
+def real_rank(rank: int, ranks: int, folder: str, results: Any) -> None:
+    join(rank, ranks, folder)
     store = CountingStore(groups.default_store())
     groups.default_store = lambda: store
     counts, sockets, threads = {}, _sockets(), threading.active_count()
@@ -106,6 +111,8 @@ def simulated_rank(ranks: int, folder: str, results: Any) -> None:
     # The fake group would copy once for each rank, and the direct sends of CPU ranks would be as many.
     vars(cpu._DIST).update({name: lambda *args, **kwargs: None for name in vars(cpu._DIST) if name != "_module"})
     build.rehearse = lambda *args: None  # it checks values, and the fake group moves none
+    # The runtime lifts dispatch modes around its gathers, which would then copy for real.
+    torch.utils._python_dispatch._len_torch_dispatch_stack = lambda: 0
     fsdp2.gather_in_place = lambda *args: False
     tensorfile.stream = lambda tensors: ()  # a file gets its header, and none of the tensors' bytes
     module, tokens, seconds = _llama().to_empty(device="cpu"), torch.zeros(1, 8).long(), {}
