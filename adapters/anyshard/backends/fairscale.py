@@ -11,7 +11,7 @@ from typing import Any, Callable
 import torch
 
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
-from anyshard.backends.wrapping import FlatModule, WrapperHolder, give_gradient
+from anyshard.backends.wrapping import FlatModule, WrapperHolder, give_gradient, replacing
 from anyshard.versions import cpu, gloo, groups, packing
 from anyshard.versions.release import private
 from anyshard.versions.storages import storage_of
@@ -108,10 +108,12 @@ class _FairscaleHolder(WrapperHolder):
         self.wrapper._rebuild_full_params()
         return self._flat.data
 
-    def free(self) -> None:
-        with self.device_support:
-            self.wrapper._free_full_params()
+    def _reshard(self) -> None:
+        self.wrapper._free_full_params()
         self._flat.data = self.shard
+
+    def _sparing_memory(self) -> contextlib.AbstractContextManager[None]:
+        return replacing(*self._freer, lambda params=None: setattr(self.wrapper, "has_full_params", False))
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         give_gradient(self._flat, gradients.pop())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from anyshard.backends.wrapping import (
     SharedStreams,
     WrapperHolder,
     give_gradient,
+    replacing,
     run_backward,
     take_gradient,
 )
@@ -60,15 +62,24 @@ class _Fsdp1Holder(WrapperHolder):
         self.frees_lazily = self._post_backward is None or groups.nccl_records_streams()
 
     def _all_gather(self) -> torch.Tensor:
+        if not self.keeps_memory:
+            return self._unshard()
+        # FSDP1 takes a storage that has its size for one that has its values.
+        with replacing(self._handle, "needs_unshard", lambda: True), replacing(self._handle, "_check_storage_freed"):
+            return self._unshard()
+
+    def _unshard(self) -> torch.Tensor:
         self._handle.pre_unshard()
         self._handle.unshard()
         self._handle.post_unshard()
         return self._handle.flat_param.data  # type: ignore[no-any-return]
 
-    def free(self) -> None:
-        with self.device_support:
-            self._handle.reshard(True)
-            self._handle.post_reshard()
+    def _reshard(self) -> None:
+        self._handle.reshard(True)
+        self._handle.post_reshard()
+
+    def _sparing_memory(self) -> contextlib.AbstractContextManager[None]:
+        return replacing(*self._freer)
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         flat = self._handle.flat_param

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from anyshard.backends.wrapping import (
     WrapperHolder,
     average,
     give_gradient,
+    replacing,
     run_backward,
     take_gradient,
 )
@@ -56,9 +58,12 @@ class _Fsdp2Holder(WrapperHolder):
         self.wrapper.unshard()
         return self._whole
 
-    def free(self) -> None:
-        with self.device_support:
-            self.wrapper.reshard()
+    def _reshard(self) -> None:
+        self.wrapper.reshard()
+
+    def _sparing_memory(self) -> contextlib.AbstractContextManager[None]:
+        (parameter,) = private(fsdp2.parameter_group(self.wrapper), "fsdp_params")
+        return replacing(parameter, "free_unsharded_param")
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         with packing.for_fsdp2(fsdp2.PACKAGE):

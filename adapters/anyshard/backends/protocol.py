@@ -55,6 +55,9 @@ class Holder(abc.ABC):
     takes_wide_gradients = False
     #: Whether it has `reduce_and_keep`, without which `memory_budget` keeps weights only until backward.
     can_keep = False
+    #: Set for a call while other code has the gathered memory. `free` and `reduce` then leave that as it is, and
+    #: `gather` fills it where it lies. The ranks differ in this, so it must not change their collectives.
+    keeps_memory = False
 
     @abc.abstractmethod
     def gather(self) -> torch.Tensor:

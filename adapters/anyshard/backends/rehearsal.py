@@ -6,7 +6,7 @@ import dataclasses
 
 import torch
 
-from anyshard.backends.protocol import Backend, HolderSpec
+from anyshard.backends.protocol import Backend, Holder, HolderSpec
 from anyshard.backends.registry import BUILT_IN, available
 from anyshard.config import ShardConfig
 from anyshard.errors import MovedNameError, ShardingError
@@ -101,8 +101,26 @@ def _run_rounds(backend: Backend, spec: HolderSpec) -> dict[str, bool]:
     mean = weights * (team.size + 1) / 2
     expected = mean.chunk(team.size)[team.rank] if backend.shards else mean
     reduces = reduced.shape == expected.shape and torch.allclose(reduced, expected, rtol=1e-3)
+    spares, refills = _run_round_in_place(holder, weights)
     return {
-        "it gathered other values than the shards have": gathers,
+        "it gathered other values than the shards have": gathers and refills,
         "it gathered into new memory each time": keeps_storage,
         "it reduced to other values than the mean": reduces,
+        "it freed or moved the gathered memory in spite of keeps_memory": spares,
     }
+
+
+def _run_round_in_place(holder: Holder, weights: torch.Tensor) -> tuple[bool, bool]:
+    """With `keeps_memory`: whether the memory has stayed where it was, and whether a gather has filled it."""
+    storage = storage_of(holder.gather())
+    addresses = {storage.data_ptr()}
+    holder.keeps_memory = True
+    holder.free()
+    addresses.add(storage.data_ptr())
+    holder.shard.neg_()
+    whole = holder.gather()
+    addresses.add(storage.data_ptr())
+    refills = storage_of(whole).nbytes() > 0 and torch.equal(whole, weights)
+    holder.reduce([weights.clone()])
+    addresses.add(storage.data_ptr())
+    return len(addresses) == 1, refills

@@ -24,11 +24,12 @@ class WholeHolder(Holder):
     def gather(self) -> torch.Tensor:
         if self._copy is None:
             return self.shard
-        storage_of(self._copy).resize_(self._copy.numel() * self._copy.element_size())
+        if not self.keeps_memory:
+            storage_of(self._copy).resize_(self._copy.numel() * self._copy.element_size())
         return self._copy.copy_(self.shard.to(self._copy.device, non_blocking=True))
 
     def free(self) -> None:
-        if self._copy is not None:
+        if self._copy is not None and not self.keeps_memory:
             storage_of(self._copy).resize_(0)
 
     def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
@@ -73,6 +74,21 @@ class SharedStreams:
         vars(owner).update(self._first)
 
 
+def do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def replacing(owner: Any, name: str, stand_in: Callable[..., Any] = do_nothing) -> Iterator[None]:
+    """A method of one of the wrapper's own objects."""
+    private(owner, name)
+    vars(owner)[name] = stand_in
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+
+
 class WrapperHolder(Holder):
     """A flat module inside a sharding wrapper that is its own root."""
 
@@ -98,24 +114,30 @@ class WrapperHolder(Holder):
         with self.device_support:
             return self._all_gather()
 
+    def free(self) -> None:
+        with self.device_support, self._sparing_memory() if self.keeps_memory else contextlib.nullcontext():
+            self._reshard()
+
     def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        with self.device_support:
+        with self.device_support, self._sparing_memory() if self.keeps_memory else contextlib.nullcontext():
             gradient = self._reduce_scatter(gradients)
         return beside(self.shard, average(gradient, self._replicas, self.spec))
 
     def reduce_and_keep(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        owner, name = self._freer
-        private(owner, name)
-        vars(owner)[name] = lambda *args, **kwargs: None
-        try:
+        with replacing(*self._freer):
             reduced = self.reduce(gradients)
-        finally:
-            del vars(owner)[name]
         with self.device_support:
             self._all_gather()  # it has the values, and only points its parameter at them again
         return reduced
 
     def _all_gather(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _reshard(self) -> None:
+        raise NotImplementedError
+
+    def _sparing_memory(self) -> contextlib.AbstractContextManager[None]:
+        """Within it the wrapper reshards as usual, except that the gathered storage keeps its size."""
         raise NotImplementedError
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:

@@ -169,8 +169,6 @@ class Collectives:
                 self._suspend(handle)
                 handle.residence = Residence.SHARDED  # the backend frees it
             self.streams.reduce(handle, gradients, receivers)
-            if handle.buffer.is_held:  # its values were put back on the stream of the reductions
-                self.streams.wait_for_reductions()
 
     def _keep_edits(self, handle: Handle) -> None:
         self.wait_for(handle)

@@ -9,6 +9,7 @@ import torch
 
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
+from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.tensors.whole import value_of
 from anyshard.versions.autograd import outside_autograd
@@ -31,6 +32,21 @@ class Edits:
         """Other code has views, through whose `.data` it can write at any time with no trace."""
         for param in self._params:
             param.expect_unseen_edits()
+
+    def take_snapshot_from_shards(self, param: ShardedParam, can_read_alone: bool) -> None:
+        view, storage = self._views[self._params.index(param)], weight_of(param).storage
+        if not param.is_split:
+            param.before_edits = param.shard.to(view, copy=True)
+        elif can_read_alone:
+            param.before_edits = storage.synchronizer.read_alone(storage).to(view, copy=True)
+        else:
+            param.expect_unseen_edits()
+            is_counted = _versions_of([param]) != [self._versions[self._params.index(param)]]
+            if not is_counted and not _has_same_bits(param.cut(view), param.shard.to(view)):
+                raise ShardingError(
+                    f"A call edited {param.name!r} through NumPy, which local parameters cannot follow. Edit the "
+                    "tensor itself."
+                )
 
     def drop_snapshots(self) -> None:
         for param in self._params:

@@ -1,95 +1,104 @@
-"""The memory that a flat parameter is gathered into. It is never freed while other code has a view of it."""
+"""The memory that a flat parameter is gathered into. It is never freed or moved while other code has it."""
 
 from __future__ import annotations
 
 import sys
-from typing import Callable
+from typing import Callable, TypeVar
 
 import torch
 
+from anyshard.backends.protocol import Holder
 from anyshard.errors import ShardingError
-from anyshard.versions.storages import check_counting, count_users, is_resizable, storage_id, storage_of
+from anyshard.versions.storages import (
+    check_counting,
+    count_references,
+    count_users,
+    is_resizable,
+    storage_id,
+    storage_of,
+)
+
+_Result = TypeVar("_Result")
 
 
 class GatheredBuffer:
     """Counts the tensors that lie in it. Those beyond ours, the backend's and the marked ones are someone else's."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, holder: Holder) -> None:
         check_counting()
-        self._label = label
+        self._label, self._holder = label, holder
         self.flat = torch.empty(0)
         #: Its storage's id. None while it is not known, or if it is the shard itself and so never freed.
         self.key: int | None = None
         #: The views that autograd has saved through our hook. They ask for the weights when they are needed.
         self.saved_views = 0
-        #: What frees it, while that has to wait.
-        self._postponed_free: Callable[[], None] | None = None
+        #: It counts as free, and still has its memory.
+        self.is_held = False
         self._own_users, self._fewest_users = 0, sys.maxsize
         self._pin: torch.Tensor | None = None
 
-    def adopt(self, flat: torch.Tensor, shard: torch.Tensor) -> bool:
+    def adopt(self, flat: torch.Tensor) -> bool:
         """The result of a gather. Returns whether it is the first."""
         if len(self.flat):
             if flat.data_ptr() != self.flat.data_ptr():
                 raise ShardingError(f"The backend has gathered {self._label} into other memory than before.")
             return False
         self.flat, self._storage = flat, storage_of(flat)
-        self.key = None if flat.data_ptr() == shard.data_ptr() else storage_id(flat)
+        self.key = None if flat.data_ptr() == self._holder.shard.data_ptr() else storage_id(flat)
         return True
 
     def _users(self) -> int:
-        return 0 if self.key is None else count_users(self.key) - self.saved_views
+        return 0 if self.key is None else count_users(self.key) + count_references(self._storage) - self.saved_views
+
+    def _is_shared(self) -> bool:
+        """With other processes, of which we cannot tell when they let go."""
+        return self.key is not None and not self.flat.is_cuda and self._storage.is_shared()
+
+    def _other_users_here(self) -> int:
+        return max(self._users() - self._own_users, 0)
 
     def other_users(self) -> int:
-        return max(self._users() - self._own_users, 0)
+        return self._other_users_here() + self._is_shared()
+
+    @property
+    def is_fixed(self) -> bool:
+        """torch can never resize memory that NumPy or another process has had."""
+        return self.key is not None and (not is_resizable(self._storage) or self._is_shared())
 
     def note_gathered(self) -> None:
         """When a gather is complete. The fewest users yet are ours, since a collective's thread may let go late."""
         self._own_users = self._fewest_users = min(self._fewest_users, self._users())
 
-    @property
-    def is_held(self) -> bool:
-        """It counts as free, and still has its values."""
-        return self._postponed_free is not None
+    def gather(self) -> torch.Tensor:
+        whole = self._call_holder(self._holder.gather)
+        self.is_held = False
+        return whole
 
-    def free(self, action: Callable[[], None], is_needed: bool) -> None:
-        self._postponed_free = action
-        if not is_needed:
-            self.free_now()
-
-    def free_now(self) -> None:
-        """Only if nobody has a view, or just before it is filled again."""
-        free, self._postponed_free = self._postponed_free, None
-        if free is not None:
-            self._free(free)
-
-    def _free(self, free: Callable[[], None]) -> None:
-        if self.key is not None and not is_resizable(self._storage):
-            raise ShardingError(
-                f"A forward or its hook has called numpy() on a weight of {self._label}, and torch cannot free memory "
-                "that NumPy has had. Use weight.detach().clone().numpy()."
-            )
-        others = self.other_users()
-        free()
+    def run_freeing(self, action: Callable[[], _Result], is_needed: bool) -> _Result:
+        """For a call of the backend that frees it. If it `is_needed`, it is held."""
+        self.is_held, others = is_needed or self.is_fixed, self._other_users_here()
+        result = self._call_holder(action)
         self._own_users = self._users() - others
+        return result
 
-    def run_freeing(self, action: Callable[[], torch.Tensor], is_needed: bool) -> torch.Tensor:
-        """For a backend's call that frees it. If it `is_needed`, it gets its values back."""
-        results: list[torch.Tensor] = []
-        values = self.flat.clone() if is_needed else None
-        self._free(lambda: results.append(action()))
-        if values is not None:
-            self.allocate()
-            self.flat.data.copy_(values)
-            self._postponed_free = self.shrink
-        return results[0]
+    def _call_holder(self, action: Callable[[], _Result]) -> _Result:
+        self._holder.keeps_memory = self.is_held
+        try:
+            return action()
+        finally:
+            self._holder.keeps_memory = False
 
     def allocate(self) -> None:
         """Without the backend, which takes it for free."""
-        self._storage.resize_(self.flat.numel() * self.flat.element_size())
+        if not self.is_held:
+            self._storage.resize_(self.flat.numel() * self.flat.element_size())
+        self.is_held = False
 
-    def shrink(self) -> None:
-        self._storage.resize_(0)
+    def release(self) -> None:
+        """The memory that was held. Only if nobody has a view."""
+        if self.is_held and not self.is_fixed:
+            self.is_held = False
+            self._storage.resize_(0)
 
     def pin(self) -> None:
         """Autograd may have saved weights that our hook has not seen."""

@@ -39,7 +39,7 @@ class Residence(enum.Enum):
 class Handle:
     def __init__(self, sharded: ShardedState, index: int, group: FlatGroup) -> None:
         self.index, self.label, self.device = index, group.label, sharded.topology.device
-        self.unit = group.unit
+        self._sharded, self.unit = sharded, group.unit
         self.layout, self.holder, self.shard, self.params = group.layout, group.holder, group.shard, group.params
         self.reduce_dtype = reduce_dtype_of(group.layout, sharded.config)
         #: Casting while the gradients are flattened saves the backend a copy.
@@ -63,7 +63,7 @@ class Handle:
         #: Whole gradients that wait for a reduction, and the weights that they came from.
         self.pending: torch.Tensor | None = None
         self.used: set[ShardedParam] = set()
-        self.buffer = GatheredBuffer(self.label)
+        self.buffer = GatheredBuffer(self.label, self.holder)
         #: A gather has begun, and nobody has waited for it yet. Whether others had views as it began.
         self.is_arriving = self._was_held = False
         self._synchronizer = None if sharded.config.exposes_shards else sharded.synchronizer
@@ -104,6 +104,8 @@ class Handle:
             self._stop_following()
             self.residence = Residence.UNSHARDED
             after_gather(self.params)
+            if self.buffer.is_fixed:
+                self._edits.take_snapshots()
 
     def prepare_refill(self) -> bool:
         """Before `unshard` or `fetch`. Returns whether others have views, and so must not run until it is full."""
@@ -112,15 +114,13 @@ class Handle:
         return self._was_held
 
     def unshard(self) -> None:
-        self.buffer.free_now()
         for param in self.params:
             param.refresh_flat_shard()
-        self._show(self.holder.gather().view(self.layout.compute_dtype))
+        self._show(self.buffer.gather().view(self.layout.compute_dtype))
         self.residence = Residence.UNSHARDED
 
     def fetch(self) -> None:
         """Unshard it over the side channel, with no collective."""
-        self.buffer.free_now()
         self.buffer.allocate()
         self.residence, flat = Residence.FETCHED, self.buffer.flat
         for param in self.params:
@@ -129,7 +129,7 @@ class Handle:
         self._show(flat)
 
     def _show(self, flat: torch.Tensor) -> None:
-        if self.buffer.adopt(flat, self.shard):
+        if self.buffer.adopt(flat):
             views = [flat.narrow(0, slot.offset, slot.numel).view(slot.shape) for slot in self.layout.slots]
             for param, view in zip(self.params, views):
                 write_data(param.unsharded, view)
@@ -145,7 +145,7 @@ class Handle:
         self.is_arriving = False
         after_gather(self.params)
         self._edits.drop_snapshots()
-        if self._was_held:
+        if self._was_held or self.buffer.is_fixed:
             self._edits.take_snapshots()
         if not self.is_fetched:
             self.buffer.note_gathered()
@@ -173,8 +173,12 @@ class Handle:
             self.residence = Residence.IDLE
 
     def reshard(self) -> None:
-        if self.is_unsharded:
-            self.buffer.free(self.buffer.shrink if self.is_fetched else self.holder.free, self.is_followed)
+        if self.is_fetched:
+            self.buffer.is_held = True
+            if not self.is_followed:
+                self.buffer.release()
+        elif self.is_unsharded:
+            self.buffer.run_freeing(self.holder.free, self.is_followed)
         self.residence = Residence.SHARDED
 
     @property
@@ -214,9 +218,19 @@ class Handle:
         if self.is_unsharded or self.buffer.is_held:
             was_keeping, self._is_keeping_edits = self._is_keeping_edits, True
             try:
+                if self.buffer.is_fixed:
+                    self._make_up_for_snapshots()
                 self._edits.keep(block)
             finally:
                 self._is_keeping_edits = was_keeping
+
+    def _make_up_for_snapshots(self) -> None:
+        """NumPy has got the memory since the gather, and its writes leave no trace. The shards tell what was there."""
+        if self.is_stale or self.has_aliases or self.version != self._sharded.version:
+            return
+        for param in self.params:
+            if param.is_in_use and param.before_edits is None and not (param in self.outdated or param.is_edited()):
+                self._edits.take_snapshot_from_shards(param, can_read_alone=self._synchronizer is not None)
 
     def has_gradients(self) -> bool:
         with as_plain_tensors():

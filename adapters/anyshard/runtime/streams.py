@@ -33,7 +33,7 @@ class CpuStreams:
         handle.reshard()
 
     def free_held(self, handle: Handle) -> None:
-        handle.buffer.free_now()
+        handle.buffer.release()
 
     def gradient_buffer(self, handle: Handle) -> torch.Tensor | None:
         """Memory for a whole gradient that is about to be reduced. Fresh pages would cost more than filling them."""
@@ -106,7 +106,7 @@ class CudaStreams(CpuStreams):
 
     def free_held(self, handle: Handle) -> None:
         with self._after_computation(self._gathers):
-            handle.buffer.free_now()
+            handle.buffer.release()
 
     def _note_free(self, handle: Handle, stream: torch.cuda.Stream) -> None:
         if self._limits_gathers and handle.holder.frees_lazily:

@@ -76,7 +76,8 @@ class _GatherInPlace:
         self._whole, self._storage = whole.data, storage_of(whole)
 
     def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        self._storage.resize_(self._whole.nbytes)
+        if not self._storage.nbytes():  # or it would move
+            self._storage.resize_(self._whole.nbytes)
         return self._whole
 
     __call__ = staticmethod(gloo.all_gather)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from typing import Any, Callable
 
 import torch
@@ -40,9 +41,29 @@ def check_counting() -> None:
         raise MovedNameError(f"torch {torch.__version__} does not tell how many tensors share a storage")
 
 
+def count_references(storage: Any) -> int:
+    """New releases give all who ask the same Python object, which `count_users` counts once."""
+    return sys.getrefcount(storage)
+
+
+@functools.cache
+def _place_of_resizable() -> int:
+    """In a `StorageImpl` of the releases that do not tell, that flag is one of the two bytes after the size."""
+    size = 1234
+    tensors = torch.zeros(size, dtype=torch.uint8, device="cpu"), torch.frombuffer(bytearray(size), dtype=torch.uint8)
+    resizable, fixed = (ctypes.string_at(storage_id(tensor), 72) for tensor in tensors)
+    start = resizable.find(size.to_bytes(8, sys.byteorder)) + 8
+    for place in (start, start + 1):
+        if (resizable[place], fixed[place]) == (1, 0):
+            return place
+    raise MovedNameError(f"torch {torch.__version__} does not tell whether a storage can be resized")
+
+
 def is_resizable(storage: Any) -> bool:
-    """Not once NumPy has had it. On old releases that shows only when it is resized."""
-    return bool(storage.resizable()) if hasattr(storage, "resizable") else True
+    """Not once NumPy has had it."""
+    if hasattr(storage, "resizable"):
+        return bool(storage.resizable())
+    return ctypes.c_bool.from_address(storage._cdata + _place_of_resizable()).value
 
 
 def watch_storage(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
