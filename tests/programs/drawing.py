@@ -75,12 +75,6 @@ def has_one_meaning(program):
         (recomputes or "a reentrant checkpoint" in habits) and bool(kinds & {"buffer", "lstm with weight dropout"}),
         "a reentrant checkpoint" in habits and (has_outside_losses or "a gradient penalty" in habits),
         "cached replay" in habits and bool(habits & {"a gradient penalty"}),
-        # Two limits in the docs, of views that a forward has kept of a weight whose `.data` is assigned.
-        bool(habits & {"swapping data", "a new parametrization", "removing the pruning"})
-        and bool(leaks & {"a slice", "a slice, once", "data", "detach, once"} or "positions" in kinds),
-        program.optimizer == "ZeRO with buckets"
-        and "editing what was kept" in habits
-        and (program.backend == "ddp" or "exclude" in options),
         # torch refuses these.
         {"pruning", "a hook that reads weights"} <= habits,  # the hook gets the last step's product, and its graph
         "torch.func" in kinds and (recomputes or "saving on the CPU" in habits),

@@ -26,7 +26,7 @@ from under_ddp import assert_same
 
 SAME, REFUSED, FAILED = "same", "refused", "failed"
 #: The errors that the docs list under "Limits".
-DOCUMENTED = re.compile("would change the shape, dtype or device")
+DOCUMENTED = re.compile("would change the shape, dtype or device|cannot keep the old values")
 SECONDS = 15
 _M_PERTURB = -6
 SCRIPT = '''"""{reason}"""

@@ -9,6 +9,8 @@ import torch
 
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
+from anyshard.runtime.former_views import FormerViews
+from anyshard.runtime.gathered import GatheredBuffer
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.tensors.whole import value_of
@@ -19,8 +21,9 @@ from anyshard.versions.subclasses import as_plain_tensors, read_data, write_data
 class Edits:
     """One flat parameter's. `views` are its weights' places in the gathered buffer."""
 
-    def __init__(self, params: Sequence[ShardedParam], views: Sequence[torch.Tensor], is_transient: bool) -> None:
-        self._params, self._views, self._is_transient = params, views, is_transient
+    def __init__(self, buffer: GatheredBuffer, params: Sequence[ShardedParam], views: Sequence[torch.Tensor]) -> None:
+        self._params, self._views = params, views
+        self.former_views = FormerViews(buffer, params, views)
         self._versions: list[int] = []
         self._has_warned = False
 
@@ -57,18 +60,21 @@ class Edits:
         param = self._params[place]
         with as_plain_tensors():
             version, self._versions[place] = self._versions[place], param.unsharded._version
-            return _take_edit(param, self._views[place], version)
+            return self._take_edit(place, version)
 
     def keep(self, block: slice) -> None:
         """Write the edits of those weights to the global parameters."""
         edited = []
         with as_plain_tensors():
-            for param, view, version in zip(self._params[block], self._views[block], self._versions[block]):
-                if _take_edit(param, view, version):
-                    edited.append((param, view))
+            for place in range(len(self._params))[block]:
+                if self._take_edit(place, self._versions[place]):
+                    edited.append((self._params[place], self._views[place]))
         if edited:  # first, since a write may ask for the edits so far
             self._versions[block] = _versions_of(self._params[block])
         for param, view in edited:
+            if param.computes_on_shard:  # only an assignment needs passing on
+                param.parameter.data = _take_assigned(param, param.shard.view(param.shape)).to(param.shard)
+                continue
             data, now = param.parameter.data, view.to(param.shard.device)
             if view.dtype != data.dtype:  # what has not changed keeps its precision
                 changed = now != value_of(data, "An edit").to(now.dtype)
@@ -76,7 +82,7 @@ class Edits:
                 if not self._has_warned:
                     self._has_warned = True
                     _warn_of_rounding(param, view.dtype)
-            elif self._is_transient or view.data_ptr() != param.shard.data_ptr():
+            else:
                 data.copy_(now)
 
     def overwrite(self, param: ShardedParam) -> None:
@@ -84,8 +90,8 @@ class Edits:
         place = self._params.index(param)
         view = self._views[place]
         with outside_autograd():
-            is_copy = self._is_transient or view.data_ptr() != param.shard.data_ptr()
-            if self.take(place) and is_copy:
+            is_copy = not param.computes_on_shard
+            if is_copy and self.take(place):
                 raise ShardingError(
                     f"A call edited {param.name!r} both through its module and through a reference that was kept "
                     "from outside, and one edit would be lost. Edit it through the module only."
@@ -97,20 +103,27 @@ class Edits:
             param.pass_on_version()
         (self._versions[place],) = _versions_of([param])
 
+    def _take_edit(self, place: int, version: int) -> bool:
+        """Whether a call has edited the unsharded weight, in a way that has not reached the shard."""
+        param, view = self._params[place], self._views[place]
+        if param.computes_on_shard:
+            return param.unsharded.data_ptr() != param.shard.data_ptr()
+        is_edited = param.unsharded._version != version
+        if param.unsharded.data_ptr() != view.data_ptr():
+            assigned = _take_assigned(param, view).clone()  # it may be a view of the same weight
+            self.former_views.move(place)
+            view.copy_(assigned)
+            is_edited = True
+        if param.before_edits is not None:
+            is_edited = is_edited or not _has_same_bits(param.before_edits, view)
+            if is_edited:
+                param.before_edits = view.clone()
+        return is_edited
+
 
 def _versions_of(params: Sequence[ShardedParam]) -> list[int]:
     with as_plain_tensors():  # or one that is out of use would answer for the global parameter
         return [param.unsharded._version for param in params]
-
-
-def _take_edit(param: ShardedParam, view: torch.Tensor, version: int) -> bool:
-    """Whether a call has edited the unsharded weight."""
-    is_edited = _take_back(param, view) or param.unsharded._version != version
-    if param.before_edits is not None:
-        is_edited = is_edited or not _has_same_bits(param.before_edits, view)
-        if is_edited:
-            param.before_edits = view.clone()
-    return is_edited
 
 
 def _has_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -118,19 +131,13 @@ def _has_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(first.reshape(-1).view(torch.uint8), second.reshape(-1).view(torch.uint8))
 
 
-def _take_back(param: ShardedParam, view: torch.Tensor) -> bool:
-    """Undo `whole.data = other`, keeping the values."""
-    whole = param.unsharded
-    if whole.data_ptr() == view.data_ptr():
-        return False
-    other = read_data(whole)
-    write_data(whole, view)
+def _take_assigned(param: ShardedParam, view: torch.Tensor) -> torch.Tensor:
+    """Undo `unsharded.data = other`, and return that."""
+    other: torch.Tensor = read_data(param.unsharded)
+    write_data(param.unsharded, view)
     if other.shape != view.shape:
         raise ShardingError(f"{param.name!r} changed shape inside a call. Resize it before wrapping.")
-    other = other.clone()  # it may be a view of the same weight
-    param.move_unsharded_aliases()
-    view.copy_(other)
-    return True
+    return other
 
 
 def _warn_of_rounding(param: ShardedParam, dtype: torch.dtype) -> None:

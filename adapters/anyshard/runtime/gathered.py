@@ -30,8 +30,8 @@ class GatheredBuffer:
         self.flat = torch.empty(0)
         #: Its storage's id. None while it is not known, or if it is the shard itself and so never freed.
         self.key: int | None = None
-        #: The views that autograd has saved through our hook. They ask for the weights when they are needed.
-        self.saved_views = 0
+        #: The ids of the views that autograd has saved through our hook. They ask for the weights when needed.
+        self.saved_views: set[int] = set()
         #: It counts as free, and still has its memory.
         self.is_held = False
         self._own_users, self._fewest_users = 0, sys.maxsize
@@ -48,7 +48,9 @@ class GatheredBuffer:
         return True
 
     def _users(self) -> int:
-        return 0 if self.key is None else count_users(self.key) + count_references(self._storage) - self.saved_views
+        if self.key is None:
+            return 0
+        return count_users(self.key) + count_references(self._storage) - len(self.saved_views)
 
     def _is_shared(self) -> bool:
         """With other processes, of which we cannot tell when they let go."""
@@ -99,6 +101,10 @@ class GatheredBuffer:
         if self.is_held and not self.is_fixed:
             self.is_held = False
             self._storage.resize_(0)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._pin is not None
 
     def pin(self) -> None:
         """Autograd may have saved weights that our hook has not seen."""

@@ -69,7 +69,7 @@ class Handle:
         self._synchronizer = None if sharded.config.exposes_shards else sharded.synchronizer
         self._kept_views: list[KeptView] = []
         self._is_keeping_edits = False
-        self._edits = Edits((), (), is_transient=False)
+        self._edits = Edits(self.buffer, (), ())
         ends = [slot.offset for slot in self.layout.slots[1:]] + [self.layout.length]
         self._gaps = [end - slot.offset - slot.numel for slot, end in zip(self.layout.slots, ends)]
         self._lengths, self._places = _cut_into_pieces(self.params, self.layout.range_length)
@@ -132,8 +132,8 @@ class Handle:
         if self.buffer.adopt(flat):
             views = [flat.narrow(0, slot.offset, slot.numel).view(slot.shape) for slot in self.layout.slots]
             for param, view in zip(self.params, views):
-                write_data(param.unsharded, view)
-            self._edits = Edits(self.params, views, self.buffer.key is not None)
+                write_data(param.unsharded, param.shard.view(param.shape) if param.computes_on_shard else view)
+            self._edits = Edits(self.buffer, self.params, views)
         for param in self.params:
             param.pass_on_version()
         self._edits.restart()
@@ -210,6 +210,9 @@ class Handle:
         if not self._is_keeping_edits:
             self.outdated.discard(param)
             self._edits.overwrite(param)
+
+    def move_views(self, place: int) -> torch.Tensor | None:
+        return self._edits.former_views.move(place)
 
     def is_edited(self, place: int) -> bool:
         return self._edits.take(place)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
+
 from anyshard.errors import ShardingError
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
@@ -20,6 +22,8 @@ class BufferOwner(Protocol):
     def keep_edits(self, block: slice) -> None: ...
 
     def overwrite(self, param: ShardedParam) -> None: ...
+
+    def move_views(self, place: int) -> torch.Tensor | None: ...
 
     def is_edited(self, place: int) -> bool: ...
 
@@ -52,8 +56,10 @@ class KeptView:
             self._moment = now
             self._handle.overwrite(self._param)
 
-    def part_ways(self) -> None:
-        self._param.move_unsharded_aliases()
+    def part_ways(self) -> torch.Tensor | None:
+        self.follow()
+        moved = self._handle.move_views(self._place)
+        return moved if moved is not None and moved.dtype == self._storage.dtype else None
 
     def close(self) -> None:
         if self._synchronizer is not None:

@@ -42,10 +42,10 @@ class _SavedWeight:
     def __init__(self, view: torch.Tensor, call: Call, handle: Handle) -> None:
         self.view, self.version = view, view._version
         self.call, self.handle = call, handle
-        handle.buffer.saved_views += 1
+        handle.buffer.saved_views.add(id(view))
 
     def __del__(self) -> None:
-        self.handle.buffer.saved_views -= 1
+        self.handle.buffer.saved_views.discard(id(self.view))
 
 
 def _reader_of(tensor: torch.Tensor) -> tuple[Call, Handle] | None:

@@ -85,7 +85,10 @@ class ShardedParam:
         self._home = flat_shard[self.start_in_flat_shard : max(first + self.stop, 0)].data
         #: It is `_home`, unless an assignment to `.data` has pointed it elsewhere.
         self.shard = self._home
-        #: Hears of that.
+        #: Whether `unsharded` is that very memory, so that nothing is gathered or copied for a call.
+        self.computes_on_shard = not self.is_split and flat_shard.dtype == layout.compute_dtype
+        self.computes_on_shard &= flat_shard.device.type == self.topology.device.type
+        #: Hears of an assignment.
         self.on_move: Callable[[], None] | None = None
         self._aliases: list[weakref.ref[torch.Tensor]] = []
         self._moved: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
@@ -192,15 +195,14 @@ class ShardedParam:
 
     def expect_unseen_edits(self) -> None:
         """Writes through `.data` leave no trace, so the value of `unsharded` is kept to compare with."""
-        if self.before_edits is None:
+        if self.before_edits is None and not self.computes_on_shard:
             with as_plain_tensors(), outside_autograd():
                 self.before_edits = torch.clone(self.unsharded)
 
-    def move_unsharded_aliases(self) -> None:
-        """The weight is being assigned other data. What was taken by `.data` or `detach()` keeps the old values."""
-        while self.unsharded_aliases:
-            if (alias := self.unsharded_aliases.pop()()) is not None:
-                write_data(alias, alias.clone())
+    def note_unsharded_aliases(self, aliases: list[torch.Tensor]) -> None:
+        """Views of `unsharded`, which must keep their values if the weight is assigned others."""
+        earlier = (alias for each in self.unsharded_aliases if (alias := each()) is not None)
+        self.unsharded_aliases = list({id(alias): weakref.ref(alias) for alias in (*earlier, *aliases)}.values())
 
     @property
     def has_aliases(self) -> bool:
@@ -225,9 +227,12 @@ class ShardedParam:
         if data.data_ptr() == home.data_ptr():
             self.shard = self._home
         else:
-            self._move_aliases()
+            if not self.computes_on_shard:
+                self._move_aliases()
             self.shard = data.view(-1)
         write_data(self.local, data)
+        if self.computes_on_shard:
+            write_data(self.unsharded, data.view(self.shape))
         if self.on_move is not None:
             self.on_move()
 
@@ -252,5 +257,5 @@ class ShardedParam:
         return True
 
     def refresh_flat_shard(self) -> None:
-        if self.shard is not self._home:
+        if self.shard is not self._home and not self.computes_on_shard:
             self._home.copy_(self.shard)

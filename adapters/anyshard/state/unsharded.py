@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -53,11 +52,7 @@ class UnshardedParameter(nn.Parameter):
         return torch.detach(self) if is_traced() else self._tracked(torch.detach(self))
 
     def _tracked(self, alias: torch.Tensor) -> torch.Tensor:
-        param = param_of(self)
-        param.unsharded_aliases = [
-            *(each for each in param.unsharded_aliases if each() is not None),
-            weakref.ref(alias),
-        ]
+        param_of(self).note_unsharded_aliases([alias])
         return alias
 
     # So that it finds what is stored under the global parameter, as in an optimizer's state.

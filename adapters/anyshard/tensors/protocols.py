@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -243,10 +244,10 @@ def assign_in_place(tensor: GlobalTensor, value: torch.Tensor) -> None:
         if other.cell.storage is storage and other.window is None:  # it has that value already
             return
     storage.take_in_mirrors()
-    storage.part_with_mirrors()
+    former = storage.part_with_mirrors()
     old_cell = weakref.ref(view.cell)  # it outlives the next line only if there are aliases
     view.cell = Cell(storage)
-    detach_aliases(old_cell())
+    detach_aliases(old_cell(), former)
     with torch.no_grad():
         tensor.data.copy_(value)
     adopt_aliases(view, value)
@@ -258,8 +259,8 @@ def assign_in_place(tensor: GlobalTensor, value: torch.Tensor) -> None:
         Follower(make(GlobalView(Cell(source), view.shape)), source, tensor)
 
 
-def detach_aliases(cell: Cell | None) -> None:
-    """Gives the tensors that share `cell` a copy of its storage."""
+def detach_aliases(cell: Cell | None, mirrored: Iterable[torch.Tensor] = ()) -> None:
+    """Gives the tensors that share `cell` a copy of its storage. `mirrored` is plain memory that goes with them."""
     if cell is None:
         return
     old = cell.storage
@@ -268,6 +269,8 @@ def detach_aliases(cell: Cell | None) -> None:
     else:
         with old.synchronizer.turns.taking_turn():  # another thread may be reading the old one
             cell.storage = old.synchronizer.create(old.split, old.part.clone(), old.expression)
+        for flat in mirrored:
+            Mirror(cell.storage, flat)
 
 
 def adopt_aliases(view: GlobalView, value: torch.Tensor) -> None:
@@ -276,6 +279,8 @@ def adopt_aliases(view: GlobalView, value: torch.Tensor) -> None:
     if other is not None and other.label is None and other.split == view.cell.storage.split:
         cell = value._anyshard_view.cell  # type: ignore[attr-defined]
         cell.storage, view.cell = view.cell.storage, cell
+        for flat in other.part_with_mirrors():
+            Mirror(cell.storage, flat)
 
 
 def assign_gradient(tensor: GlobalTensor, gradient: torch.Tensor | None) -> None:

@@ -42,8 +42,10 @@ class Mirror:
             self.part_ways()
         return flat
 
-    def part_ways(self) -> None:
+    def part_ways(self) -> torch.Tensor | None:
         self._storage.synchronizer.remove_mirror(self._storage, self)
+        with outside_autograd():
+            return self.memory()
 
     def take_in(self) -> None:
         storage, flat = self._storage, self._flat()

@@ -54,8 +54,8 @@ class SharedMemory(Protocol):
     def follow(self) -> None:
         """Bring the storage's edits to it."""
 
-    def part_ways(self) -> None:
-        """The tensor is being assigned other data, which is not to reach it."""
+    def part_ways(self) -> torch.Tensor | None:
+        """The tensor is being assigned other data, which is not to reach it. Returns what keeps the old values."""
 
 
 class GlobalStorage:
@@ -116,9 +116,9 @@ class GlobalStorage:
         for mirror in list(self.mirrors):
             mirror.take_in()
 
-    def part_with_mirrors(self) -> None:
-        for mirror in list(self.mirrors):
-            mirror.part_ways()
+    def part_with_mirrors(self) -> list[torch.Tensor]:
+        """Returns the memory that has the old values."""
+        return [flat for mirror in list(self.mirrors) if (flat := mirror.part_ways()) is not None]
 
     def __del__(self) -> None:
         if self.on_death is not None and self.name is not None:

@@ -86,8 +86,6 @@ def _pass_on_edits(optimizer: Any) -> None:
     for sharded in sharded_states_among(members_of(optimizer)):
         if sharded.synchronizer is not None:
             sharded.synchronizer.reconcile_mirrors()
-        for param in sharded.params:
-            param.refresh_flat_shard()
 
 
 @outside_compiler

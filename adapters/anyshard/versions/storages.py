@@ -41,6 +41,11 @@ def check_counting() -> None:
         raise MovedNameError(f"torch {torch.__version__} does not tell how many tensors share a storage")
 
 
+def count_holders(tensor: torch.Tensor) -> int:
+    """Its Python object, and whatever in C++ has this very tensor."""
+    return int(tensor._use_count()) if hasattr(tensor, "_use_count") else _read_count(tensor._cdata)
+
+
 def count_references(storage: Any) -> int:
     """New releases give all who ask the same Python object, which `count_users` counts once."""
     return sys.getrefcount(storage)
