@@ -11,6 +11,7 @@ from torch import nn
 from anyshard.runtime.handle import EVERY, Handle
 from anyshard.state.param import ShardedParam, refuse_change
 from anyshard.state.tables import ParameterTable
+from anyshard.versions.transforms import may_compile_unseen_edits
 
 
 class Unit:
@@ -35,6 +36,7 @@ class Unit:
         self.inner_methods: list[tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = []
         #: Whether a caller's torch.compile goes on within its forward.
         self.resumes_compiler = False
+        self._is_compiled = self._hides_edits = False
         #: The unit that ran after this one last time, by whether the call was routine. In others, ranks may differ.
         self.followers: dict[bool, Unit] = {}
 
@@ -48,7 +50,8 @@ class Unit:
             handle.blocks.append(self.blocks[handle])
 
     def expect_compiler(self) -> None:
-        """It would trip over a subclass, and counts edits of `.data` itself."""
+        """It would trip over a subclass."""
+        self._is_compiled = True
         for _, table in self._tables:
             if type(table.plain) is not dict:
                 table.plain = dict(dict.items(table.plain))
@@ -57,8 +60,16 @@ class Unit:
             if param.is_in_use:
                 param.unsharded.__class__ = nn.Parameter
 
+    def _expect_compiled_edits(self) -> None:
+        self._hides_edits = self._hides_edits or may_compile_unseen_edits()
+        for handle, block in self.blocks.items() if self._hides_edits else ():
+            for param in handle.params[block]:
+                param.expect_unseen_edits()
+
     def open(self) -> list[Any]:
         """Swap in plain dicts of whole weights, which are fast and which torch.compile can trace."""
+        if self._is_compiled:
+            self._expect_compiled_edits()
         undo: list[Any] = []
         for attributes, table in self._tables:
             undo.append((attributes, "_parameters", attributes["_parameters"]))

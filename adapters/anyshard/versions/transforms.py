@@ -48,6 +48,18 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
 
 
+def may_compile_unseen_edits() -> bool:
+    """Whether a graph may edit a weight through `.data` and leave its count of edits as it was.
+
+    AOTAutograd counts those edits, and so does the `detach` that older releases trace. Other backends run them as is.
+    """
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is None or not hasattr(torch._C._autograd, "_get_data_attr"):
+        return False
+    backends = filter(callable, list(private(frames, "cached_backends").values()))
+    return any(getattr(backend, "compiler_name", None) not in ("inductor", "aot_eager") for backend in backends)
+
+
 def frame_switch() -> Any:
     """A function that sets what torch.compile does with this thread's new frames, and returns what it did so far."""
     if not can_compile():
