@@ -260,7 +260,10 @@ class ShardedModel(Front):
 
     @contextlib.contextmanager
     def gathered(self, writeback: bool = False) -> Iterator[None]:
-        """Every rank sees whole weights, and can run the model alone. `writeback` keeps rank 0's edits."""
+        """Every rank sees whole weights, and can run the model alone. `writeback` keeps rank 0's edits.
+
+        They are copies. After the block they neither follow the model nor change it.
+        """
         with self._sharded.summon("gathered()", writeback) as summoned:
             summoned.open_all()
             yield

@@ -96,6 +96,7 @@ def test_an_option_that_a_plug_in_overlooks_is_refused(change, options, ranks, n
         (("mine = self.shard.to(", "mine = self.shard.abs().to("), "gathered other values"),
         (("return self.whole", "return self.whole.clone()"), "gathered into new memory"),
         (("gradients.pop()", "gradients.pop().flip(0)"), "reduced to other values"),
+        (("if not self.keeps_memory:", "if True:"), "freed or moved the gathered memory"),
     ],
 )
 @on_ranks(2)

@@ -41,10 +41,14 @@ class Clamping(Block):
 
 
 @pytest.mark.skipif(not can_compile(), reason="this torch cannot compile on this Python")
-@pytest.mark.parametrize("block", [Block, Clamping])
+@pytest.mark.parametrize(
+    ("block", "compiler"),
+    # On torch 2.4, AOTAutograd fails on the plain `Clamping` too.
+    [(Block, "aot_eager"), (Clamping, "eager"), *[(Clamping, "aot_eager")] * (TORCH >= (2, 5))],
+)
 @on_ranks(2)
-def test_compiled_units(block):
-    options = {"compile": {"backend": "aot_eager"}}
+def test_compiled_units(block, compiler):
+    options = {"compile": {"backend": compiler}}
     assert_as_under_ddp(penalised_and_edited, "fsdp1", options=options, make=lambda: Net(block))
 
 

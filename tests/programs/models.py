@@ -92,11 +92,17 @@ class Layer(nn.Module):
         return x + hidden * self.scale
 
 
+def _shown_to_numpy(view):
+    view.cpu().numpy()
+    return view
+
+
 KEEPING = {
     "a slice": lambda layer: layer.linear.weight[1:3],
     "a slice, once": lambda layer: layer.linear.weight.detach()[1:3],
     "data": lambda layer: layer.scale.data,
     "detach, once": lambda layer: layer.scale.detach(),
+    "a slice for NumPy": lambda layer: _shown_to_numpy(layer.linear.weight.detach()[1:3]),
     "the weight": lambda layer: layer.scale,
 }
 

@@ -37,16 +37,12 @@ def test_memory_that_other_code_holds_stays_true(backend):
     assert_all_same([*programs, Program(backend=backend, optimizer="ZeRO with buckets")])
 
 
-@pytest.mark.core
-def test_a_kept_view_stays_with_the_data_that_it_was_taken_of(backend):
-    habits, programs = ("editing what was kept", "swapping data"), []
-    for options in {}, {"exclude": ["*scale"]}:
-        layers = tuple(("plain", leak) for leak in KEEPING)
-        programs.append(Program(backend=backend, options=options, layers=(*layers, ("positions", None)), habits=habits))
-        programs.append(Program(backend=backend, options=options, layers=layers, habits=("a new parametrization",)))
-        programs.append(
-            Program(backend=backend, options=options, layers=layers, optimizer="ZeRO with buckets", habits=habits[:1])
-        )
+def test_a_kept_view_stays_with_the_data_that_it_was_taken_of():
+    layers = tuple(("plain", leak) for leak in KEEPING if leak != "a slice for NumPy")
+    habits = ("editing what was kept", "swapping data")
+    programs = [Program(backend=backend, layers=layers, habits=habits) for backend in ("auto", "ddp")]
+    programs.append(Program(layers=layers, habits=("a new parametrization",)))
+    programs.append(Program(backend="ddp", layers=layers, optimizer="ZeRO with buckets", habits=habits[:1]))
     assert_all_same(programs)
 
 

@@ -187,6 +187,8 @@ class Runtime(Scheduler):
         params = handle.params[block]
         if handle.is_unsharded and any(param.is_edited() and param not in handle.outdated for param in params):
             handle.is_stale = True
+        if self.config.exposes_shards and any(param.is_edited_through_alias() for param in params):
+            handle.is_stale = True
         if handle.has_aliases:
             handle.is_stale = True  # copying it again needs no other rank
         self.collectives.unshard(handle, in_backward=call.is_recomputed)

@@ -91,6 +91,8 @@ class ShardedParam:
         #: Hears of an assignment.
         self.on_move: Callable[[], None] | None = None
         self._aliases: list[weakref.ref[torch.Tensor]] = []
+        #: Aliases that count their own edits, each with its count at the last gather.
+        self._alias_versions: list[tuple[weakref.ref[torch.Tensor], int]] = []
         self._moved: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
         self.trainable = original.requires_grad
         self.local = nn.Parameter(self.shard.view(-1 if self.is_split else self.shape).data, self.trainable)
@@ -186,8 +188,15 @@ class ShardedParam:
         """Since the last gather."""
         return bool(self.local._version != self._local_version)
 
+    def is_edited_through_alias(self) -> bool:
+        """Since the last gather, as through a piece's `.data`."""
+        return any((alias := each()) is not None and alias._version != then for each, then in self._alias_versions)
+
     def pass_on_version(self) -> None:
         """If the shard was edited, let autograd refuse a backward that saved the old values, as it does unsharded."""
+        if self._alias_versions:
+            noted = self._alias_versions
+            self._alias_versions = [(each, alias._version) for each, _ in noted if (alias := each()) is not None]
         if self.is_edited():
             self._local_version = self.local._version
             with as_plain_tensors():
@@ -211,6 +220,9 @@ class ShardedParam:
 
     def track_alias(self, alias: torch.Tensor) -> torch.Tensor:
         """One of `local`, which must keep its values if that is assigned others."""
+        if self.is_split and not alias.is_inference():
+            earlier = (each for each in self._alias_versions if each[0]() is not None)
+            self._alias_versions = [*earlier, (weakref.ref(alias), alias._version)]
         if self.shard is self._home:
             self._aliases = [*(each for each in self._aliases if each() is not None), weakref.ref(alias)]
         return alias

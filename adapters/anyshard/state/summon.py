@@ -14,6 +14,7 @@ from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Topology
 from anyshard.state.param import ShardedParam
 from anyshard.state.retired import retire
+from anyshard.tensors.expressions import checksum
 from anyshard.versions.autograd import outside_autograd
 from anyshard.versions.storages import watch_storage
 
@@ -47,12 +48,22 @@ class Summoned:
         self._open: dict[ShardedParam, nn.Parameter] = {}
         self._open_bytes, self._limit = 0, float(_MIN_OPEN_BYTES)
         self._has_met = False
+        #: Of the shards as they were copied. A reference from outside the block can still edit them.
+        self._checksums: dict[ShardedParam, str | None] = {}
+        self._stored: set[ShardedParam] = set()
+        self._edited_twice: list[str] = []
 
     def write_back(self) -> None:
         if self.writes_back and self._has_met:
             self._topology.roll_call.barrier(f"The end of {self._call}")
             for param in list(self._open):
                 self._write_back(param)
+            with self._topology.roll_call.sharing_errors(f"The end of {self._call}"):
+                if self._edited_twice:
+                    raise ShardingError(
+                        f"In {self._call}, {self._edited_twice[0]!r} was edited both through its module and through a "
+                        "reference from outside the block, and one edit would be lost. Edit it through the module only."
+                    )
 
     def close(self) -> None:
         for param, parameter in self._open.items():
@@ -79,6 +90,8 @@ class Summoned:
             if self._open_bytes + size > self._limit:
                 self._close_unreferenced()
             self._keep(param, param.gather())
+            if self.writes_back:
+                self._checksums[param] = checksum(param.shard)
             self._open_bytes += size
         parameter = self._open[param]
         return parameter.to(param.layout.compute_dtype) if self.casts else parameter
@@ -102,7 +115,15 @@ class Summoned:
             with outside_autograd():
                 data = parameter.data.to(param.shard.dtype)
                 topology.everyone.broadcast(data, 0, topology.device)
-                param.shard.copy_(param.cut(data))
+                self._store(param, param.cut(data))
+
+    def _store(self, param: ShardedParam, part: torch.Tensor) -> None:
+        before = self._checksums.get(param)
+        if before is None or before == checksum(param.shard):
+            param.shard.copy_(part)
+            self._stored.add(param)
+        elif before != checksum(part):
+            self._edited_twice.append(param.name)
 
     def _close_unreferenced(self) -> None:
         """Drop the weights that the code is done with, so that the whole model is never in memory."""
@@ -117,10 +138,13 @@ class Summoned:
         self._topology.everyone.broadcast(stays, 0, self._topology.device)
         for param in (param for param, flag in zip(params, stays.tolist()) if flag):
             survivor = survivors[param]
+            if param in self._stored:
+                self._checksums[param] = checksum(param.shard)
             if isinstance(survivor, nn.Parameter):
                 self._open[param] = survivor
             else:
                 blank = torch.empty(param.shape, dtype=param.shard.dtype, device=self._topology.device)
                 self._keep(param, blank if survivor is None else survivor)
+        self._stored.clear()
         self._open_bytes = sum(param.slot.numel * param.shard.element_size() for param in self._open)
         self._limit = max(2 * self._open_bytes, _MIN_OPEN_BYTES)

@@ -51,6 +51,10 @@ class UnshardedParameter(nn.Parameter):
     def detach(self) -> torch.Tensor:
         return torch.detach(self) if is_traced() else self._tracked(torch.detach(self))
 
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        """Of an alias, which counts as a user of the memory."""
+        return super().__dlpack__(*args, **kwargs) if self.requires_grad else self.data.__dlpack__(*args, **kwargs)
+
     def _tracked(self, alias: torch.Tensor) -> torch.Tensor:
         param_of(self).note_unsharded_aliases([alias])
         return alias
