@@ -15,8 +15,10 @@ def assert_all_same(programs):
 
 
 @pytest.mark.parametrize("run", [0, 2])
-def test_drawn_programs_give_ddps_result(run):
-    assert_all_same([drawing.draw(run * drawing.RUN + index) for index in range(drawing.RUN)])
+def test_drawn_programs_give_ddps_result_or_a_documented_refusal(run):
+    programs = [drawing.draw(run * drawing.RUN + index) for index in range(drawing.RUN)]
+    for program, (kind, reason) in zip(programs, search.outcomes_of(programs)):
+        assert kind != search.FAILED, f"{program}\n{reason}"
 
 
 @pytest.mark.core

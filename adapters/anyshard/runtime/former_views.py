@@ -35,8 +35,8 @@ class FormerViews:
             if misses_some or (views and self._buffer.is_fixed) or _is_any_held_outside_python(views):
                 raise ShardingError(
                     f"{param.name!r} is being assigned other .data, and memory that a forward has kept of its unit "
-                    "cannot keep the old values: NumPy, DLPack, another process, a storage object or a graph has it, "
-                    "or gc.freeze() hides it. Keep a clone, or assign with copy_()."
+                    "cannot keep the old values: NumPy or another process has had it, DLPack, a storage object or a "
+                    "graph has it, or gc.freeze() hides it. Keep a clone, or assign with copy_()."
                 )
             return _point_at_copy(views, place) if views else None
 
