@@ -112,7 +112,9 @@ def _run_rounds(backend: Backend, spec: HolderSpec) -> dict[str, bool]:
 
 def _run_round_in_place(holder: Holder, weights: torch.Tensor) -> tuple[bool, bool]:
     """With `keeps_memory`: whether the memory has stayed where it was, and whether a gather has filled it."""
-    storage = storage_of(holder.gather())
+    first = holder.gather()
+    # On a GPU the comparison also waits for the upload of the shard, which is edited below.
+    storage, refills = storage_of(first), torch.equal(first, -weights)
     addresses = {storage.data_ptr()}
     holder.keeps_memory = True
     holder.free()
@@ -120,7 +122,7 @@ def _run_round_in_place(holder: Holder, weights: torch.Tensor) -> tuple[bool, bo
     holder.shard.neg_()
     whole = holder.gather()
     addresses.add(storage.data_ptr())
-    refills = storage_of(whole).nbytes() > 0 and torch.equal(whole, weights)
+    refills &= storage_of(whole).nbytes() > 0 and torch.equal(whole, weights)
     holder.reduce([weights.clone()])
     addresses.add(storage.data_ptr())
     return len(addresses) == 1, refills
