@@ -102,10 +102,11 @@ def keeping(take, kept, **options):
 def test_kept_memory_is_never_freed_or_moved(sharding_backend):
     """Another thread, a library with its own pointer, or another process may read it at any time."""
     ways = [
-        (lambda weight: torch.from_dlpack(weight.detach()), lambda kept: kept),
+        (lambda weight: weight.detach()[:2], lambda kept: kept),
         (lambda weight: storage_of(weight), lambda kept: torch.empty(0, device=device()).set_(kept, 0, (WIDTH, WIDTH))),
     ]
     if not on_gpu():
+        ways.append((lambda weight: torch.from_dlpack(weight.detach()), lambda kept: kept))
         ways.append((lambda weight: weight.detach().numpy(), torch.from_numpy))
         ways.append((lambda weight: weight.detach()[:2].share_memory_(), lambda kept: kept))
     for take, read in ways:
@@ -145,7 +146,7 @@ def test_numpy_within_a_forward(sharding_backend):
 @on_ranks(2)
 def test_assigning_data_under_a_view_that_cannot_move_is_an_error():
     kept = {}
-    model, _ = keeping(lambda weight: torch.from_dlpack(weight.detach()), kept)
+    model, _ = keeping(storage_of if on_gpu() else lambda weight: torch.from_dlpack(weight.detach()), kept)
     model(vectors())
     with pytest.raises(ShardingError, match="cannot keep the old values"):
         model.module[1].weight.data = torch.zeros(WIDTH, WIDTH, device=device())
