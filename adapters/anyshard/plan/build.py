@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from anyshard.errors import ShardingError, did_you_mean
 from anyshard.plan.ignored import managed_parameters
 from anyshard.plan.layout import BucketPlan, Plan, Slot, UnitPlan, item_size
 from anyshard.plan.neighbours import group_neighbours
-from anyshard.plan.units import choose_units, has_forward, matching
+from anyshard.plan.units import bounds_units, choose_units, has_forward, matching, size_limit, users_of_ties
 
 # Fast GPU kernels want each weight to start at a multiple of this many bytes.
 _ALIGNMENT = 16
@@ -76,7 +76,10 @@ def make_plan(
     found = _find_parameters(root, units)
     excluded = _find_excluded(root, config)
     find_methods(root, config)
+    limit = size_limit(root) if bounds_units(root, config) else math.inf
+    tied = _spread_ties(root, found, limit)
     members: dict[nn.Module, dict[_Kind, list[nn.Parameter]]] = collections.defaultdict(dict)
+    members.update({module: {} for module in tied})
     for parameter, place in found.items():
         _check_parameter(parameter, place.names[0])
         kind = _kind_of(parameter, place, config, not excluded.isdisjoint(place.names))
@@ -85,7 +88,7 @@ def make_plan(
     groups: dict[nn.Module, list[nn.Module]] = {}
     # Exposed shards keep their ranges, since users store optimizer state for those.
     if not config.exposes_shards and config.units is None and config.min_params is None and world_size > 1:
-        sizes = {unit: _bytes_of(members[unit]) for unit in units - roots if unit in members}
+        sizes = {unit: _bytes_of(members[unit]) for unit in units - roots - tied if unit in members}
         for first, *others in group_neighbours(root, sizes, shard_size):
             groups.update({each: [first, *others] for each in (first, *others)})
             for other in others:
@@ -98,13 +101,45 @@ def make_plan(
             name,
             type(module).__name__,
             module in roots,
-            tuple(_lay_out(kind, parameters, found, shard_size) for kind, parameters in members[module].items()),
+            tuple(
+                _lay_out(kind, run, found, shard_size)
+                for kind, parameters in members[module].items()
+                for run in _runs_of(parameters, limit)
+            ),
             tuple(names[each] for each in groups.get(module, ())),
         )
         for module, name in names.items()
         if module in roots or module in members
     ]
     return Plan(backend, config.strategy, world_size, shard_size, tuple(planned), tuple(notes))
+
+
+def _spread_ties(root: nn.Module, found: dict[nn.Parameter, _Found], limit: float) -> set[nn.Module]:
+    """Moves tied weights out of units that are too large, each to its first user. Returns all their users."""
+    by_unit, tied = collections.defaultdict(list), set()
+    for parameter, place in found.items():
+        by_unit[place.units[-1]].append(parameter)
+    for parameters in by_unit.values():
+        for parameter, users in users_of_ties(root, parameters, limit).items():
+            found[parameter].units = users[:1]
+            tied.update(users)
+    return tied
+
+
+def _runs_of(parameters: list[nn.Parameter], limit: float) -> Iterator[list[nn.Parameter]]:
+    """A reduction copies its flat parameter's gradients, so a unit that could not be split gets several of those."""
+    sizes = [each.numel() * each.element_size() for each in parameters]
+    if sum(sizes) - max(sizes) <= limit:
+        yield parameters
+        return
+    run, filled = list[nn.Parameter](), 0
+    for parameter, size in zip(parameters, sizes):
+        if run and filled + size > limit / 2:
+            yield run
+            run, filled = [], 0
+        run.append(parameter)
+        filled += size
+    yield run
 
 
 def _bytes_of(members: dict[_Kind, list[nn.Parameter]]) -> int:

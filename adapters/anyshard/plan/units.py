@@ -6,7 +6,7 @@ import collections
 import fnmatch
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Callable
 
 from torch import nn
@@ -42,6 +42,12 @@ def matching(option: str, pattern: str, names: Iterable[str]) -> list[str]:
     return found
 
 
+def bounds_units(root: nn.Module, config: ShardConfig) -> bool:
+    """Whether their sizes are left to us. Exposed shards keep their ranges, for which users store optimizer state."""
+    is_default = config.units is None and config.min_params is None
+    return is_default and not config.exposes_shards and not hasattr(root, "get_fsdp_wrap_policy")
+
+
 def choose_units(root: nn.Module, config: ShardConfig) -> set[nn.Module]:
     modules = {name: module for name, module in root.named_modules(remove_duplicate=False) if name}
     if isinstance(config.units, tuple):
@@ -54,8 +60,7 @@ def choose_units(root: nn.Module, config: ShardConfig) -> set[nn.Module]:
         chosen = set(modules.values())
     else:
         chosen = _automatic(root, modules)
-        # Exposed shards keep their ranges, since users store optimizer state for those.
-        if not config.exposes_shards and not hasattr(root, "get_fsdp_wrap_policy"):
+        if bounds_units(root, config):
             _split_large_units(root, chosen)
     chosen = set(filter(has_forward, chosen)) - {root}
     floor = config.min_params
@@ -137,31 +142,63 @@ def _declared_classes(root: nn.Module) -> set[str]:
     return {name for module in root.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
 
+def size_limit(root: nn.Module) -> float:
+    """The most bytes that a default unit should have."""
+    return max(min(_LARGEST_SHARE * _bytes_of(root.parameters()), _MOST_BYTES), _SMALL_BYTES)
+
+
 def _split_large_units(root: nn.Module, units: set[nn.Module]) -> None:
-    """Adds the children of each unit that is too large. Weights that they share stay with that unit."""
-    limit = max(min(_LARGEST_SHARE * _bytes_of(root.parameters()), _MOST_BYTES), _SMALL_BYTES)
-    declared, unchecked = _declared_classes(root), [root, *units]
-    while unchecked:
-        unit = unchecked.pop()
-        if type(unit).__name__ in declared:
-            continue
-        children = {child: _own_parameters(child, units) for child in _callable_children(unit, units)}
-        counts = collections.Counter(parameter for own in children.values() for parameter in own)
-        if _bytes_of(_own_parameters(unit, units)) > limit:
-            new = [child for child, own in children.items() if any(counts[each] == 1 for each in own)]
-            units.update(new)
-            unchecked += new
+    """A unit that is too large hands each weight to the next module within it that contains all its uses."""
+    limit, declared, paths = size_limit(root), _declared_classes(root), _paths_to_parameters(root)
+    around = {
+        parameter: [module for module in first if all(module in other for other in others)]
+        for parameter, (first, *others) in paths.items()
+    }
+    while True:
+        own: dict[nn.Module, list[nn.Parameter]] = collections.defaultdict(list)
+        for parameter, modules in around.items():
+            own[next((module for module in reversed(modules) if module in units), root)].append(parameter)
+        new: set[nn.Module] = set()
+        for unit, parameters in own.items():
+            if type(unit).__name__ not in declared and _bytes_of(parameters) > limit:
+                for parameter in parameters:
+                    new.update(around[parameter][around[parameter].index(unit) + 1 :][:1])
+        if not new:
+            return
+        units |= new
 
 
-def _callable_children(module: nn.Module, units: set[nn.Module]) -> Iterator[nn.Module]:
-    for child in module.children():
-        if child not in units:
-            yield from [child] if has_forward(child) else _callable_children(child, units)
+def _paths_to_parameters(root: nn.Module) -> dict[nn.Parameter, list[list[nn.Module]]]:
+    """For each of a parameter's names, the root and then the modules with a forward that lead to it."""
+    paths: dict[nn.Parameter, list[list[nn.Module]]] = collections.defaultdict(list)
+
+    def visit(module: nn.Module, path: list[nn.Module]) -> None:
+        for parameter in module.parameters(recurse=False):
+            paths[parameter].append(path)
+        for child in module.children():
+            visit(child, [*path, child] if has_forward(child) else path)
+
+    visit(root, [root])
+    return paths
 
 
-def _own_parameters(module: nn.Module, units: set[nn.Module]) -> set[nn.Parameter]:
-    within = (_own_parameters(child, units) for child in module.children() if child not in units)
-    return set(module.parameters(recurse=False)).union(*within)
+def users_of_ties(
+    root: nn.Module, parameters: Collection[nn.Parameter], limit: float
+) -> dict[nn.Parameter, list[nn.Module]]:
+    """For the weights of a unit that is too large for its ties alone, as with twin towers: the innermost modules.
+
+    Each of those can be a unit that gathers the weight by itself. One large tie, as of an embedding, stays as it is.
+    """
+    if _bytes_of(parameters) - max(_bytes_of([each]) for each in parameters) <= limit:
+        return {}
+    declared, paths, users = _declared_classes(root), _paths_to_parameters(root), {}
+    for parameter in parameters:
+        modules = [
+            next((each for each in path if type(each).__name__ in declared), path[-1]) for path in paths[parameter]
+        ]
+        if len(set(modules)) > 1 and root not in modules:
+            users[parameter] = modules
+    return users
 
 
 def _bytes_of(parameters: Iterable[nn.Parameter]) -> int:
