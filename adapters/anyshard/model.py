@@ -150,8 +150,7 @@ class ShardedModel(Front):
         if shows_pieces:
             sharded.view = local_view.LocalView(sharded, lambda name, bound: installed.as_method(name, bound))
         copy_in_place_of_assigning(sharded.root)
-        make_global(sharded)
-        keep_earlier_aliases(sharded)
+        keep_earlier_aliases(sharded, make_global(sharded))
         runtime = Runtime(sharded)
         installed = Installed(runtime, functools.partial(recompute.transform, sharded.config))
         vars(self).update(_sharded=sharded, _runtime=runtime, _installed=installed)

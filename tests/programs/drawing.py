@@ -14,7 +14,7 @@ KINDS += ["torch.func"] * (TORCH >= (2, 0))
 LEAKS = ["loss", "only a loss", "returns a weight", *KEEPING]
 OPTIONS = {
     "units": [["Layer"], ["Linear"], ["Layer", "Linear"], []],
-    "strategy": ["grad_op"],
+    "strategy": ["grad_op", "hybrid"],
     "prefetch": ["post", None],
     "reshard_root": [True],
     "memory_budget": ["1GiB"],
@@ -43,7 +43,7 @@ def draw(seed):
     while True:
         layer_count = rng.randint(1, 4)
         program = Program(
-            ranks=2 + (seed // RUN % 3 == 2),
+            ranks=(2, 2, 3, 2, 4, 3)[seed // RUN % 6],
             backend=rng.choice([*BACKENDS, *(name for name in BACKENDS if name != "ddp")]),
             way_in=rng.choice(["ShardedModel", "ShardedModel", "inside DDP", "the DDP drop-in"]),
             options={name: rng.choice(OPTIONS[name]) for name in rng.sample(sorted(OPTIONS), rng.randint(0, 3))},
@@ -63,6 +63,8 @@ def has_one_meaning(program):
     recomputes = "activation_checkpointing" in options or bool(habits & {"checkpointed layers", "a checkpointed model"})
     has_side_losses = bool(leaks & {"loss", "only a loss"})
     has_outside_losses = has_side_losses or bool(habits & {"a penalty", "a penalty with this rank's scalar"})
+    has_outside_losses |= "an early view in the graph" in habits
+    resumes = bool(habits & {"resuming", "resuming on another backend"})
     ways_to_backward = {"cached replay", "a checkpointed model", "a reentrant checkpoint", "two forwards"}
     conflicts = [
         program.backend == "ddp" and "offload" in options,
@@ -79,7 +81,9 @@ def has_one_meaning(program):
         {"pruning", "a hook that reads weights"} <= habits,  # the hook gets the last step's product, and its graph
         "torch.func" in kinds and (recomputes or "saving on the CPU" in habits),
         "a gradient penalty" in habits and any(kind.startswith("lstm") for kind in kinds),
-        program.optimizer.startswith("ZeRO") and bool(habits & {"resuming", "an early optimizer", "swapping data"}),
+        program.optimizer.startswith("ZeRO") and (resumes or bool(habits & {"an early optimizer", "swapping data"})),
+        program.optimizer == "hand-written" and "resuming on another backend" in habits,  # a checkpoint names entries
+        "an early view in the graph" in habits and ("swapping data" in habits or "buckets" in program.optimizer),
         program.optimizer == "ZeRO with buckets" and bool(habits & {"an early state dict", "removing the pruning"}),
     ]
     return not any(conflicts)

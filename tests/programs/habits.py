@@ -5,6 +5,8 @@ import copy
 import functools
 import gc
 import io
+import shutil
+import tempfile
 import time
 
 import torch
@@ -14,6 +16,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
+from anyshard.state import sharded_states_in
 from programs.models import BATCH, WIDTH, Net
 from ranks import device, rank, world
 from under_ddp import plain
@@ -72,7 +75,7 @@ class Run:
     def act(self, moment):
         return [habit(self) for name, habit in MOMENTS[moment].items() if self.has(name)]
 
-    def build(self):
+    def build(self, **options):
         torch.manual_seed(rank() if self.has("seeds by rank") else 0)
         self.module, self.kept = Net(self.program).to(device()), {}
         self.tracker, self.parameters = self.module.tracker, list(self.module.parameters())
@@ -81,7 +84,7 @@ class Run:
         early = make_optimizer() if self.has("an early optimizer") else None
         self.act("built")
         self.skips = self.has("a skipped layer") or self.has("a layer that one rank skips")
-        self.model = self.wrap(self.module, find_unused_parameters=self.skips)
+        self.model = self.wrap(self.module, find_unused_parameters=self.skips, **options)
         self.optimizer = early or make_optimizer()
         self.act("wrapped")
 
@@ -93,10 +96,11 @@ class Run:
         for self.step in range(STEPS):
             torch.manual_seed(self.step)
             self.optimizer.zero_grad(set_to_none=not self.has("gradients of zero"))
-            count = 2 if self.has("accumulation") or self.has("no_sync") else 1
-            for index in range(count):
-                with self.model.no_sync() if self.has("no_sync") and index == 0 else contextlib.nullcontext():
+            unsynced = self.has("no_sync") + self.has("uneven micro-batches") * ((rank() + self.step) % 2)
+            for index in range(unsynced + 1 + self.has("accumulation")):
+                with self.model.no_sync() if index < unsynced else contextlib.nullcontext():
                     self.backward(self.batch(index))
+                self.note(f"kept gradients {index}", self.kept.get("gradients"))
             self.act("gradients")
             self.optimizer.step()
             self.act("stepped")
@@ -148,6 +152,25 @@ def _(run):
 @at("built", "early views")
 def _(run):
     run.kept.update(early_data=run.module.head.bias.data, early_row=run.module.first.weight.detach()[1])
+
+
+@at("built", "an early gradient bucket")
+@at("wrapped", "a gradient bucket")
+def _(run):
+    sizes = [parameter.numel() for parameter in run.trained]
+    run.kept["gradients"] = torch.zeros(sum(sizes), device=device())
+    for parameter, piece in zip(run.trained, run.kept["gradients"].split(sizes)):
+        parameter.grad = piece.view(parameter.shape)
+
+
+@at("built", "an early view in the graph")
+def _(run):
+    run.turned = run.module.first.weight.t()
+
+
+@at("loss", "an early view in the graph")
+def _(run):
+    return 0.1 * run.turned[0].square().sum()
 
 
 @at("wrapped", "an activation logger")
@@ -210,6 +233,11 @@ def gradients_of(run):
 @at("gradients", "reading gradients")
 def _(run):
     run.note("gradients", [parameter.grad for parameter in run.trained])
+
+
+@at("gradients", "keeping gradients")
+def _(run):
+    run.kept["gradients"] = gradients_of(run)
 
 
 @at("gradients", "clipping")
@@ -356,21 +384,39 @@ def _(run):
     change(run, 0, add_parametrization)
 
 
+def rebuild(run, **options):
+    run.build(**options)
+    for function in run.changes:
+        function(run)
+
+
 @at("stepped", "resuming")
-def _(run):
+def resume(run):
     if run.step == 1:
         weights, state = reloaded([run.module.state_dict(), run.optimizer.state_dict()])
-        run.build()
-        for function in run.changes:
-            function(run)
+        rebuild(run)
         run.module.load_state_dict(weights)
         run.optimizer.load_state_dict(state)
+
+
+@at("stepped", "resuming on another backend")
+def _(run):
+    if run.is_oracle:
+        resume(run)
+    elif run.step == 1:
+        dist.broadcast_object_list(folders := [tempfile.mkdtemp() if rank() == 0 else None])
+        sharded_states_in(run.module)[0].front.save(folders[0], optimizer=run.optimizer)
+        rebuild(run, backend="fairscale" if run.program.backend == "fsdp1" else "fsdp1")
+        sharded_states_in(run.module)[0].front.load(folders[0], optimizer=run.optimizer)
+        dist.barrier()
+        if rank() == 0:
+            shutil.rmtree(folders[0])
 
 
 HABITS = [
     *("tied weights", "a frozen layer", "a frozen weight", "a layer runs twice", "checkpointed layers"),
     *("seeds by rank", "an early optimizer", "a skipped layer", "a layer that one rank skips", "gradients of zero"),
     *("accumulation", "no_sync", "saving on the CPU", "a checkpointed model", "a reentrant checkpoint"),
-    *("cached replay", "two forwards"),
-    *(name for habits in MOMENTS.values() for name in habits),
+    *("cached replay", "two forwards", "uneven micro-batches"),
+    *dict.fromkeys(name for habits in MOMENTS.values() for name in habits),
 ]

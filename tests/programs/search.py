@@ -44,8 +44,10 @@ def poison_memory():
 
 
 def wrapper_for(program):
-    def wrap(module, find_unused_parameters):
-        options = {"backend": program.backend, "timeout": SECONDS, **program.options}
+    def wrap(module, find_unused_parameters, backend=program.backend):
+        options = {"backend": backend, "timeout": SECONDS, **program.options}
+        if options.get("strategy") == "hybrid":
+            options["shard_size"] = program.ranks // 2
         options["find_unused_parameters"] = find_unused_parameters or "find_unused_parameters" in options
         if on_gpu():  # it would move the parameters to the CPU, where the habits do not expect them
             options.pop("offload", None)

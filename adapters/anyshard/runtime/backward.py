@@ -19,7 +19,7 @@ from anyshard.runtime.collectives import Collectives
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.participants import Participants
 from anyshard.runtime.unused import Usage
-from anyshard.state.global_parameter import weight_of
+from anyshard.state.global_parameter import GlobalWeight, weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
 from anyshard.tensors.whole import value_of
@@ -40,6 +40,8 @@ _NO_GRAPH = (
     "torch.autograd.grad(loss, parameters, create_graph=True), and assign the results to .grad."
 )
 
+_EVERY_MODELS: weakref.WeakSet[Backward] = weakref.WeakSet()
+
 
 class Backward:
     def __init__(self, sharded: ShardedState, collectives: Collectives, on_start: Callable[[], None]) -> None:
@@ -59,7 +61,12 @@ class Backward:
         self.follows_joint_forward = False
         self._reached: set[Participants] = set()
         self._has_pending = False
-        self._own: dict[ShardedParam, None] = {}
+        #: Whether the running pass writes `.grad`, and whether it has begun under `no_sync` with no other rank.
+        self._accumulates, self._is_apart = True, False
+        #: Those whose kept `.grad` must first get what is pending.
+        self._expecting: list[GlobalWeight] = []
+        self._weights = {param: weight_of(param) for param in sharded.params}
+        _EVERY_MODELS.add(self)
 
     @property
     def is_running(self) -> bool:
@@ -133,19 +140,49 @@ class Backward:
         refuse_capture("the backward")
         self.recover()
         self._is_full = backward_fills_every_leaf()
-        if self._is_full:
-            if is_creating_graph():
-                raise ShardingError(_NO_GRAPH)
-            self._take_back_own()
-        found = participants.for_backward(self._sharded, "backward()", is_optional=not self._is_full)
+        if self._is_full and is_creating_graph():
+            raise ShardingError(_NO_GRAPH)
+        self._accumulates = self._is_full or is_accumulating()
+        # The ranks compare the gradients of all models now, and this pass may reach any of them.
+        others = [each for each in _EVERY_MODELS if each._waits_beside(self) and each._take_back_own()]
+        self._take_back_own()
+        found = self._find_participants()
+        self._is_apart = found is Participants.ALONE and not self.syncs
         finisher = functools.partial(Backward._finish, self)
         self._finisher = weakref.ref(finisher, self._note_failure)  # it dies with a pass that fails
         self._owes_gradients = self._is_full and found is not Participants.ALONE
         after_backward(finisher)
-        self._collectives.order.open_backward(finisher, (self.syncs, self._is_full, self._has_pending))
+        for other in others:
+            after_backward(other._show_pending)
+        # With no meeting, nothing has told whether all ranks have something pending.
+        has_pending = self._has_pending and found is not Participants.UNKNOWN
+        self._collectives.order.open_backward(finisher, (self.syncs, self._is_full, has_pending))
         self._collectives.order.note_participants(found)
         if self._is_full:
             self._on_start()
+
+    def _waits_beside(self, other: Backward) -> bool:
+        synchronizer = self._sharded.synchronizer
+        is_beside = self is not other and synchronizer is not None and synchronizer is other._sharded.synchronizer
+        return is_beside and self._finisher is None
+
+    @property
+    def _reduces(self) -> bool:
+        """A hook that replays the model may leave `no_sync` within the pass."""
+        return self.syncs and self._accumulates
+
+    def _find_participants(self) -> Participants:
+        """Under `no_sync` a pass needs no other rank's gradients, so the ranks may make different numbers of them."""
+        if self.syncs or self._sharded.config.exposes_shards:
+            return participants.for_backward(self._sharded, "backward()", is_optional=not self._is_full)
+        if self.needs_no_rank and not self._collectives.order.is_open:
+            return Participants.ALONE
+        return participants.for_backward(self._sharded, "backward() in no_sync()", is_optional=True)
+
+    @property
+    def needs_no_rank(self) -> bool:
+        """Nothing is gathered or reduced for now, and no meeting would tell whether the others are here."""
+        return not self.syncs and self._sharded.synchronizer is None and not self._sharded.config.exposes_shards
 
     def recover(self) -> None:
         """Forget a pass that an exception cut short, such as running out of memory."""
@@ -168,27 +205,60 @@ class Backward:
             self._owes_gradients = False
             self._sharded.topology.watchdog.record_failure("backward()")
 
-    def _hand_out_pending(self) -> None:
+    def _hand_out_pending(self, only_plain: bool = False) -> None:
         """What `no_sync` has left is this rank's own gradient, as under DDP."""
-        self._has_pending = False
+        self._stop_expecting()
+        weights = {
+            param: self._weights[param]
+            for handle in self._handles
+            for param in handle.params
+            if param in handle.used and (not only_plain or self._weights[param].has_plain_gradient)
+        }
+        values = GlobalWeight.read_gradients(weights.values())
         for handle in self._handles:
-            pending, used, handle.pending, handle.used = handle.pending, handle.used, None, set()
-            for param in (param for param in handle.params if pending is not None and param in used):
-                own = pending[param.slot.offset :][: param.slot.numel].view(param.shape)  # type: ignore[index]
-                own, earlier = own.to(param.shard.device, param.shard.dtype, copy=True), param.parameter.grad
-                param.parameter.grad = own if earlier is None else own.add_(value_of(earlier, "no_sync()"))
-                self._own[param] = None
+            for param in handle.params:
+                if param in weights and handle.pending is not None:
+                    own = handle.pending[param.slot.offset :][: param.slot.numel].view(param.shape)
+                    weights[param].add_own_gradient(own.to(param.shard.device, param.shard.dtype, copy=True), values)
+                    handle.used.remove(param)
+                    own.zero_()
+            if not handle.used:
+                handle.pending = None
+        self._has_pending = any(handle.pending is not None for handle in self._handles)
 
-    def _take_back_own(self) -> None:
-        """The next reduction averages them with the new ones."""
-        own, self._own = self._own, {}
-        for param in own:
-            if (gradient := weight_of(param).take_gradient()) is not None:
-                self._collectives.handle_of[param].add_pending(param, gradient)
-                self._has_pending = True
+    def _expect_own(self) -> None:
+        self._expecting = [self._weights[param] for handle in self._handles for param in handle.used]
+        for weight in self._expecting:
+            weight.expect_own_gradient()
+
+    def _stop_expecting(self) -> None:
+        while self._expecting:
+            self._expecting.pop().stop_expecting_own_gradient()
+
+    def _take_back_own(self) -> bool:
+        """The next reduction averages them with the new ones. Returns whether there were any."""
+        own = [param for param, weight in self._weights.items() if weight.has_own_gradient]
+        if own:
+            self._stop_expecting()
+            with outside_autograd():
+                for param in own:
+                    handle = self._collectives.handle_of[param]
+                    self._weights[param].take_own_gradient(functools.partial(handle.add_pending, param))
+                    self._has_pending |= handle.pending is not None
+            self._expect_own()
+        return bool(own)
+
+    def _show_pending(self) -> None:
+        """After a pass, to those who have kept a gradient."""
+        if self._has_pending and self._finisher is None and not self._sharded.config.exposes_shards:
+            with outside_autograd():
+                self._hand_out_pending(only_plain=True)  # nothing would tell when those are read
+            self._expect_own()
 
     def complete_gradients(self, averages: bool) -> None:
         """Deal with what `no_sync` has left, so that whoever reads a gradient gets all of it."""
+        if averages and not self._sharded.config.exposes_shards and not is_backward_running():  # pieces ask often
+            self._take_back_own()
         if not self._has_pending and self._finisher is None:
             return
         if is_backward_running():  # a hook reads what has been reduced so far
@@ -260,11 +330,15 @@ class Backward:
                 # An earlier call will bring the missing gradients, and one reduction can serve both.
                 expects_more = self.awaited.get(handle, call.order) < call.order and not call.is_recomputed
                 if handle.has_gradients() and (not expects_more or handle.has_every_gradient()):
-                    self._collect(handle, self.syncs)
+                    self._collect(handle, self._reduces)
                 self._collectives.reshard_if_idle(handle)
 
     def _collect(self, handle: Handle, syncs: bool) -> None:
         if syncs:
+            if self._is_apart and is_backward_running():  # it has left `no_sync`, and needs the others after all
+                self._is_apart, self._owes_gradients = False, self._is_full
+                participants.for_backward(self._sharded, "backward()", is_optional=False)
+                self._collectives.order.note_participants(Participants.IRREGULAR)
             self._collectives.reduce(handle)
         else:
             with outside_autograd():
@@ -280,19 +354,23 @@ class Backward:
             for handle in self._handles:
                 handle.buffer.unpin()
         try:
-            self._flush(finisher or self, self.syncs)
+            self._flush(finisher or self, self._reduces)
         except BaseException:
             self._note_failure()
             raise
         if self._owes_gradients:
-            if self.follows_joint_forward and self._reached == {Participants.ALONE}:
+            if self._reduces and self.follows_joint_forward and self._reached == {Participants.ALONE}:
                 self._sharded.topology.watchdog.record("skip the backward of a batch", is_collective=False)
-            self._owes_gradients = self.follows_joint_forward = False
+            self._owes_gradients = False
+        if self._is_full:
+            self.follows_joint_forward = False
         self._reached.clear()
         self.passes += is_accumulating()
         self.awaited.clear()
+        self._show_pending()
 
     def _flush(self, sequence: object, syncs: bool) -> None:
+        self._stop_expecting()
         try:
             for handle in reversed(self._handles):
                 if handle.has_gradients() or (syncs and handle.pending is not None):

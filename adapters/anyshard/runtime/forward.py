@@ -127,6 +127,8 @@ class Runtime(Scheduler):
         if not order.is_open:
             held = tuple(handle.index for handle in self._resident if handle.is_fresh)
             found, held = participants.for_forward(self.sharded, method.label, key, held)
+            if self.backward.needs_no_rank:
+                found = Participants.ALONE
         for handle in self._resident:
             handle.is_stale = handle.index not in held
             if not handle.is_stale:

@@ -26,9 +26,10 @@ from anyshard.ranks.launch import find_device
 from anyshard.ranks.topology import Topology, arrange, find_shard_size, find_team, roll_call_of
 from anyshard.state.normalised import guard_normalised_weights
 from anyshard.state.param import ShardedParam, find_param, refuse_hook
-from anyshard.state.sharded import STAND_IN, FlatGroup, ShardedState
+from anyshard.state.sharded import STAND_IN, FlatGroup, Former, ShardedState
 from anyshard.state.tables import give_tables
 from anyshard.state.uninitialised import mark_uninitialised
+from anyshard.tensors.shared_memory import Watch, mirrors_in, watch_memory
 from anyshard.tracing import LOG
 from anyshard.versions import gloo
 from anyshard.versions.autograd import outside_autograd
@@ -144,13 +145,21 @@ def shard(prepared: Prepared) -> ShardedState:
 def _take_over(
     sharded: ShardedState, layout: BucketPlan, slot: Slot, flat_shard: torch.Tensor, original: nn.Parameter
 ) -> ShardedParam:
-    # A move to another device ends all sharing of memory anyway.
-    keeps_aliases = not sharded.config.exposes_shards and FOLLOWS_FSDP not in vars(sharded.root)
-    memory = watch_storage(read_data(original)) if keeps_aliases and original.device == flat_shard.device else None
+    if sharded.config.exposes_shards or FOLLOWS_FSDP in vars(sharded.root) or original.is_meta:
+        return ShardedParam(sharded, layout, slot, flat_shard, original)
+    former = Former(_watch(read_data(original), flat_shard.device, sharded.topology.device), original.grad)
     param = ShardedParam(sharded, layout, slot, flat_shard, original)
-    if memory is not None:
-        sharded.former_memory[param] = memory
+    sharded.former[param] = former
     return param
+
+
+def _watch(data: torch.Tensor, stored_on: torch.device, computed_on: torch.device) -> Watch:
+    """A move to another device ends all sharing of memory anyway."""
+    if data.device != stored_on:
+        return lambda: None
+    if mirrors_in(data):  # another model's, which would let go of it
+        return lambda: data
+    return watch_memory(data) if data.device == computed_on else watch_storage(data)
 
 
 def _hold(prepared: Prepared, layout: BucketPlan, originals: Mapping[str, nn.Parameter]) -> Holder:

@@ -1,46 +1,90 @@
-"""Tensors from before the wrap that share a weight's memory, as those of a `state_dict()` do. They keep its value."""
+"""What other code has of a parameter from before the wrap: its memory, as a `state_dict()` does, its gradient, or a
+graph that leads to it. They all stay true.
+"""
 
 from __future__ import annotations
 
 import collections
+import functools
 import gc
+import weakref
 from collections.abc import Mapping
-from typing import Callable
 
 import torch
 
+from anyshard.errors import ShardingError
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
-from anyshard.state.sharded import ShardedState
-from anyshard.tensors.shared_memory import Mirror
-from anyshard.tensors.tensor import VIEW, GlobalTensor, GlobalView, Window, make
-from anyshard.versions.storages import is_resizable, storage_id, storage_of
-from anyshard.versions.subclasses import as_plain_tensors, try_swapping, write_data
-
-#: For each parameter, what gives its former memory while anything has that.
-FormerMemory = Mapping[ShardedParam, Callable[[], "torch.Tensor | None"]]
+from anyshard.state.sharded import Former, ShardedState, state_of_param
+from anyshard.tensors.protocols import try_becoming_global
+from anyshard.tensors.shared_memory import Mirror, bytes_reached, mirrors_in, overlap
+from anyshard.tensors.tensor import GlobalView, Window
+from anyshard.versions.autograd import after_backward
+from anyshard.versions.storages import is_borrowed, is_resizable, storage_id, storage_of
+from anyshard.versions.subclasses import is_held_by_torch, write_data, write_grad
 
 
 @torch.no_grad()
-def keep_earlier_aliases(sharded: ShardedState) -> None:
-    """Those that can, become global tensors. For any others a whole copy is kept in step."""
-    former, sharded.former_memory = sharded.former_memory, {}
+def keep_earlier_aliases(sharded: ShardedState, leaves: Mapping[ShardedParam, torch.Tensor]) -> None:
+    """Those that can, become global tensors. For any others a whole copy is kept in step.
+
+    `leaves` are what the parameters have been to autograd so far.
+    """
+    former, sharded.former = sharded.former, {}
+    shared = {}
     for param in _convert_aliases(former):
-        old, storage = former[param](), weight_of(param).storage
+        old, storage = former[param].memory(), weight_of(param).storage
         if old is None:
             continue
+        shared[param] = old
         if param.is_split:
             Mirror(storage, old.view(-1) if old.is_contiguous() else old, is_behind=True).follow()
         else:
             param.assign(old.copy_(param.local))
+    for param, (_, gradient) in former.items():
+        if param in leaves and leaves[param].requires_grad and is_held_by_torch(leaves[param]):
+            _follow_graphs(param, leaves[param], shared.get(param))
+        if gradient is not None:
+            dense = gradient.to_dense() if gradient.is_sparse else gradient
+            weight_of(param).start_with_gradient(dense.detach().to(param.shard.device, param.shard.dtype))
 
 
-def _convert_aliases(former: FormerMemory) -> list[ShardedParam]:
+def _follow_graphs(param: ShardedParam, leaf: torch.Tensor, memory: torch.Tensor | None) -> None:
+    """A view such as `weight.t()` gives its gradients to the old leaf, in every step that uses it."""
+    if memory is not None:
+        write_data(leaf, memory)
+    hook = functools.partial(_pass_on_gradient, weakref.ref(param), weakref.ref(leaf), memory is not None)
+    leaf.register_hook(hook)  # type: ignore[no-untyped-call]
+
+
+def _pass_on_gradient(
+    of_param: weakref.ref[ShardedParam], of_leaf: weakref.ref[torch.Tensor], has_value: bool, gradient: torch.Tensor
+) -> torch.Tensor | None:
+    param, leaf = of_param(), of_leaf()
+    if param is None or gradient is None:
+        return None
+    if not has_value:
+        raise ShardingError(
+            f"This backward goes through a result that was computed from {param.name!r} before the model was "
+            "wrapped. Compute it again."
+        )
+    if leaf is not None:
+        after_backward(functools.partial(write_grad, leaf, None))
+    hooked = weight_of(param).run_hooks(gradient)
+    return state_of_param(param).scheduler.divert_gradient(param, gradient if hooked is None else hooked)
+
+
+def _convert_aliases(former: Mapping[ShardedParam, Former]) -> list[ShardedParam]:
     """Returns the parameters that may have other aliases."""
-    olds = {param: old for param, revive in former.items() if (old := revive()) is not None and old.numel()}
+    olds = {param: old for param, (revive, _) in former.items() if (old := revive()) is not None and old.numel()}
     tensors, left = _tensors_sharing(list(olds.values())) if olds else {}, []
     for param, old in olds.items():
-        aliases = [each for each in tensors[storage_id(old)] if _overlaps(each, old)]
+        reach = bytes_reached(old)
+        aliases = [each for each in tensors[storage_id(old)] if overlap(bytes_reached(each), reach)]
+        # The whole copy stays anyway, and some of these may be the insides of another sharded model.
+        if is_borrowed(old) or mirrors_in(old) or any(isinstance(each, torch.nn.Parameter) for each in aliases):
+            left.append(param)
+            continue
         converted = [_try_converting(alias, old, param) for alias in aliases]
         # A larger storage, such as a mapped file, also lives on for what else lies in it.
         is_alone_in_storage = storage_of(old).nbytes() == old.numel() * old.element_size()
@@ -63,18 +107,8 @@ def _tensors_sharing(olds: list[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
     return found
 
 
-def _bytes_reached(tensor: torch.Tensor) -> range:
-    elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return range(tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size())
-
-
-def _overlaps(first: torch.Tensor, second: torch.Tensor) -> bool:
-    ours, theirs = _bytes_reached(first), _bytes_reached(second)
-    return bool(first.numel()) and ours.start < theirs.stop and theirs.start < ours.stop
-
-
 def _try_converting(alias: torch.Tensor, old: torch.Tensor, param: ShardedParam) -> bool:
-    reach, room = _bytes_reached(alias), _bytes_reached(old)
+    reach, room = bytes_reached(alias), bytes_reached(old)
     is_within = alias.dtype == old.dtype and room.start <= reach.start and reach.stop <= room.stop
     is_whole = (reach, alias.shape, alias.stride()) == (room, old.shape, old.stride())
     if type(alias) is not torch.Tensor or alias.requires_grad or not is_within or not (is_whole or old.is_contiguous()):
@@ -88,8 +122,4 @@ def _try_converting(alias: torch.Tensor, old: torch.Tensor, param: ShardedParam)
         write_data(alias, view.of(param.shard))
         param.track_alias(alias)
         return True
-    with as_plain_tensors():
-        if not try_swapping(alias, make(view)):
-            return False
-    vars(alias)[VIEW], alias.__class__ = view, GlobalTensor
-    return True
+    return try_becoming_global(alias, view)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Callable
 
 import torch
@@ -20,6 +20,7 @@ from anyshard.state.unsharded import UnshardedParameter
 from anyshard.tensors import protocols, whole
 from anyshard.tensors.bypasses import patch_bypasses, patch_for_missing_dispatch
 from anyshard.tensors.expressions import ABSENT, Step, filled
+from anyshard.tensors.shared_memory import Mirror, mirror_in, watch_memory
 from anyshard.tensors.storage import GlobalStorage, Split
 from anyshard.tensors.synchronizer import synchronizer_of
 from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, GlobalView, make
@@ -103,6 +104,27 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
         return True if other is param_of(self).unsharded else super().__eq__(other)
 
 
+class _WaitingGradient:
+    """What `no_sync` has set aside, as `SharedMemory` of the gradient. No meeting knows of it."""
+
+    def __init__(self, sharded: ShardedState, storage: GlobalStorage) -> None:
+        self._sharded, self._storage = sharded, storage
+
+    def memory(self) -> None:
+        return None
+
+    def take_in(self) -> None:
+        self._sharded.scheduler.finish_gradients()
+        if self._storage.part is None:
+            self._storage.synchronizer.refuse_while_reducing(self._storage, "read")
+
+    def follow(self) -> None:
+        pass
+
+    def part_ways(self) -> None:
+        pass
+
+
 class GlobalWeight:
     """Joins a global parameter to its shard, its gradient and its hooks."""
 
@@ -118,6 +140,8 @@ class GlobalWeight:
         self.later_hooks: dict[int, Any] = collections.OrderedDict()
         self._is_hooked = self._is_in_hook = False
         self._gradient: Any = None
+        #: The gradient is this rank's own, for the next backward to average. Whether it was None before that.
+        self.has_own_gradient = self._had_no_gradient = False
         if self._synchronizer is None:
             self.storage = self._gradient_storage = GlobalStorage(None, split, param.shard, ABSENT)
             self.storage.whole = torch.detach(param.local).view(-1)
@@ -126,6 +150,7 @@ class GlobalWeight:
             self._gradient_storage = self._synchronizer.create_agreed(split, param.shard, is_gradient=True)
             self._gradient_storage.label = f"the gradient of {param.name!r}"
             self.take_in_gradient()
+        self._waiting = _WaitingGradient(sharded, self._gradient_storage)
         self.storage.label = repr(param.name)
         self.storage.before_write, self.storage.after_write = self.before_write, self.after_write
         param.on_move = self._follow_shard
@@ -206,6 +231,7 @@ class GlobalWeight:
             return
         self._sharded.scheduler.finish_gradients()
         self._replace_gradient(value)
+        self.has_own_gradient &= value is not None
 
     def _replace_gradient(self, value: torch.Tensor | None) -> None:
         param, storage, synchronizer = self._param, self._gradient_storage, self._synchronizer
@@ -226,25 +252,93 @@ class GlobalWeight:
             cell, self._gradient = weakref.ref(self._gradient._anyshard_view.cell), None
             protocols.detach_aliases(cell())
         is_plain = value is not None and not isinstance(value, GlobalTensor) and value.layout == torch.strided
-        zeros = ABSENT if value is None else Step.of(filled, [0, storage.dtype, storage.device], {})
-        synchronizer.note_write(storage, synchronizer.own_expression if is_plain else zeros, replaces_part=True)
-        storage.part, storage.whole = None if value is None else torch.zeros_like(param.shard), None
-        storage.writes += 1
-        param.set_gradient_part(storage.part)
+        self._reset_gradient(None if value is None else torch.zeros_like(param.shard))
         storage.part_with_mirrors()
         if value is not None and is_plain:  # it may differ between the ranks, and be averaged under either name
+            synchronizer.note_write(storage, synchronizer.own_expression, replaces_part=True)
             storage.whole = (value.detach() if value.requires_grad else value).reshape(-1)
+            if not value.is_contiguous():
+                mirror_in(storage, value)
         elif value is not None:
             self.gradient().data.copy_(value.detach().to_dense() if value.is_sparse else value.detach())  # type: ignore[union-attr]
             protocols.adopt_aliases(self._gradient._anyshard_view, value)  # type: ignore[union-attr]
 
-    def take_gradient(self) -> torch.Tensor | None:
-        """Whole, leaving None."""
-        gradient, storage = read_grad(self._param.local), self._gradient_storage
-        if gradient is not None and self._synchronizer is not None:
-            gradient = self._synchronizer.read_alone(storage)
-        self._replace_gradient(None)
-        return gradient  # type: ignore[no-any-return]
+    def start_with_gradient(self, gradient: torch.Tensor) -> None:
+        """One from before the wrap."""
+        self.has_own_gradient = self._had_no_gradient = True
+        self._replace_gradient(gradient)
+
+    @property
+    def has_plain_gradient(self) -> bool:
+        """Whether other code may have the gradient as plain memory, and so read or write it unseen."""
+        if self._synchronizer is None:
+            return read_grad(self._param.local) is not None
+        return self._gradient_storage.whole is not None or id(self._gradient_storage) in self._synchronizer.mirrored
+
+    def expect_own_gradient(self) -> None:
+        """Some is waiting in the runtime. Whoever has kept `.grad` gets it when they use that."""
+        mirrors = self._gradient_storage.mirrors
+        if self._gradient is not None and not self.has_plain_gradient and self._waiting not in mirrors:
+            mirrors.append(self._waiting)
+
+    def stop_expecting_own_gradient(self) -> None:
+        if self._synchronizer is not None:
+            self._synchronizer.remove_mirror(self._gradient_storage, self._waiting)
+
+    @staticmethod
+    def read_gradients(weights: Iterable[GlobalWeight]) -> dict[GlobalStorage, torch.Tensor]:
+        """The flat values of those that are split, with one meeting for all."""
+        storages = [each._gradient_storage for each in weights if each._synchronizer is not None]
+        for storage in storages:
+            storage.take_in_mirrors()
+        return whole.read((storage for storage in storages if storage.part is not None), "no_sync()")
+
+    def add_own_gradient(self, own: torch.Tensor, values: Mapping[GlobalStorage, torch.Tensor]) -> None:
+        """In place, as autograd does. It may keep `own`. `values` are from `read_gradients`."""
+        param, storage, synchronizer = self._param, self._gradient_storage, self._synchronizer
+        earlier = read_grad(param.local)
+        if not self.has_own_gradient:
+            self.has_own_gradient, self._had_no_gradient = True, earlier is None
+        if synchronizer is None:
+            write_grad(param.local, own if earlier is None else earlier.add_(own))
+            return
+        if earlier is None:
+            self._reset_gradient(torch.zeros_like(param.shard))
+            storage.whole = own.view(-1)
+        else:
+            storage.whole = values[storage].add_(own.view(-1))
+        synchronizer.note_write(storage, synchronizer.own_expression, replaces_part=True)
+        storage.writes += 1
+        for mirror in list(storage.mirrors):
+            mirror.follow()
+
+    def take_own_gradient(self, receive: Callable[[torch.Tensor], None]) -> None:
+        """What aliases the gradient stays with it, and shows the average once there is one."""
+        param, storage, synchronizer = self._param, self._gradient_storage, self._synchronizer
+        self.has_own_gradient, gradient = False, read_grad(param.local)
+        if gradient is None:
+            return
+        if synchronizer is None:
+            receive(gradient)
+            gradient.zero_()
+            return
+        synchronizer.refuse_while_reducing(storage, "replaced")
+        storage.take_in_mirrors()
+        receive(synchronizer.read_alone(storage))
+        synchronizer.is_irregular = True  # other ranks may have none
+        memory = None if storage.whole is None else watch_memory(storage.whole)
+        # Ranks that have not looked at theirs still have what was there before.
+        self._reset_gradient(None if self._had_no_gradient else torch.zeros_like(param.shard))
+        if memory is not None and (flat := memory()) is not None:
+            Mirror(storage, flat, is_behind=True)
+
+    def _reset_gradient(self, zeros: torch.Tensor | None) -> None:
+        storage = self._gradient_storage
+        expression = ABSENT if zeros is None else Step.of(filled, [0, storage.dtype, storage.device], {})
+        storage.synchronizer.note_write(storage, expression, replaces_part=True)
+        storage.part, storage.whole = zeros, None
+        storage.writes += 1
+        self._param.set_gradient_part(zeros)
 
     def add_hook(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> RemovableHandle:
         if not self._param.local.requires_grad:
@@ -303,23 +397,26 @@ class GlobalWeight:
             read_grad(leaf).sub_(earlier)
 
 
-def make_global(sharded: ShardedState) -> None:
-    """Turns the parameters, which are plain ones over the shards so far, into global ones. Call it on all ranks."""
+def make_global(sharded: ShardedState) -> dict[ShardedParam, torch.Tensor]:
+    """Turns the parameters, which are plain ones over the shards so far, into global ones. Call it on all ranks.
+
+    Returns the leaves that they were, where torch lets an object part with that.
+    """
     patch_bypasses()
     allow_foreach(GlobalParameter, also_in_clipping=True)
     topology, split_params = sharded.topology, [param for param in sharded.params if param.is_split]
     shares_buffers = sharded.config.broadcast_buffers and topology.everyone.size > 1 and managed_buffers(sharded.root)
     synchronizer = sharded.synchronizer = synchronizer_of(topology) if split_params or shares_buffers else None
     with sharded.writing_shards("ShardedModel()"):
-        for param in sharded.params:
-            _convert(sharded, param)
+        leaves = {param: leaf for param in sharded.params if (leaf := _convert(sharded, param)) is not None}
     if synchronizer is not None:
         synchronizer.slow_path.add_model(
             sharded, sum(param.slot.numel * param.shard.element_size() for param in split_params)
         )
+    return leaves
 
 
-def _convert(sharded: ShardedState, param: ShardedParam) -> None:
+def _convert(sharded: ShardedState, param: ShardedParam) -> torch.Tensor | None:
     parameter: Any = param.parameter
     weight = GlobalWeight(sharded, param, param.split)
     view = GlobalView(Cell(weight.storage), param.shape, base=weight, weight=weight, is_fixed=True)
@@ -330,14 +427,18 @@ def _convert(sharded: ShardedState, param: ShardedParam) -> None:
             setattr(parameter, theirs, collections.OrderedDict())
             weight.hook_the_leaf()
     with as_plain_tensors():
-        if not try_swapping(parameter, hollow := make(view)):
-            write_data(parameter, hollow)
+        other: Any = make(view)
+        if is_swapped := try_swapping(parameter, other):
+            other.__class__, other.__dict__ = torch.Tensor, {}
+        else:
+            write_data(parameter, other)
             patch_for_missing_dispatch()
     vars(parameter).update({PARAM: param, VIEW: view})
     parameter.__class__ = GlobalParameter
     parameter.requires_grad = param.local.requires_grad
     param.unsharded.__dict__ = vars(parameter)
     param.unsharded.__class__ = param.unsharded_class = UnshardedParameter
+    return other if is_swapped else None
 
 
 def replace_gradient(param: ShardedParam, part: torch.Tensor | None) -> None:

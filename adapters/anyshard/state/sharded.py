@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ from anyshard.state.param import ShardedParam, find_param
 from anyshard.state.scheduler import Scheduler
 from anyshard.state.summon import Summoned
 from anyshard.state.view import Form, View
+from anyshard.tensors.shared_memory import Watch
 from anyshard.tensors.synchronizer import Synchronizer
 
 #: Where a module that stands in for one of torch's wrappers keeps its record. An outer wrap may shard such a module.
@@ -36,6 +37,13 @@ class FlatGroup:
     shard: torch.Tensor
     params: list[ShardedParam]
     unit: str = ""
+
+
+class Former(NamedTuple):
+    """A parameter as it was before the wrap."""
+
+    memory: Watch
+    gradient: torch.Tensor | None
 
 
 class ShardedState:
@@ -61,8 +69,8 @@ class ShardedState:
         self.form, self.has_chosen_form = Form.WHOLE, False
         #: Until the next call, the modules show these global parameters in the dtype that they compute in.
         self.shown_cast: set[ShardedParam] = set()
-        #: While it is being built: what gives each parameter's former memory, as long as anything has that.
-        self.former_memory: dict[ShardedParam, Callable[[], torch.Tensor | None]] = {}
+        #: While it is being built: what other code may have of each parameter.
+        self.former: dict[ShardedParam, Former] = {}
         #: Each is called once, before the model first runs.
         self.on_first_call: list[Callable[[], None]] = []
         #: A parameter has been given a name, or has lost one.

@@ -154,6 +154,8 @@ class _Term:
         storages = [storage for storage in map(storage_behind, self._tensors) if storage is not None]
         if len(storages) < len(self._tensors):
             return False
+        if not storages[0].synchronizer.is_reducing:  # under `no_sync` a rank may run its backward alone
+            return False
         if not storages[0].synchronizer.try_meeting("backward()", storages, (total.reduction, total.shared_name)):
             return False
         split = storages[0].split

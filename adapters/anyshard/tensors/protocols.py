@@ -16,8 +16,8 @@ from anyshard.patching import Function
 from anyshard.ranks.referee import Urgency
 from anyshard.ranks.rendezvous import Point
 from anyshard.tensors import whole
-from anyshard.tensors.shared_memory import Follower, Mirror
-from anyshard.tensors.tensor import Cell, GlobalTensor, GlobalView, make, replaced, requires_grad, storage_behind
+from anyshard.tensors.shared_memory import Follower, Mirror, mirror_in
+from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, GlobalView, make, replaced, requires_grad, storage_behind
 from anyshard.versions.subclasses import as_plain_tensors, try_swapping, write_data
 
 #: A handler returns this to leave the call to the general rules.
@@ -173,12 +173,25 @@ def set_memory(function: Function, tensor: Any, *args: Any, **kwargs: Any) -> An
 
 def become_plain(tensor: GlobalTensor) -> nn.Parameter:
     """A parameter that is no sharded model's own, as a plain whole one. The object stays where torch allows it."""
-    plain = nn.Parameter(whole.value_of(tensor, "Wrapping a copy").clone(), requires_grad(tensor))
+    if tensor._anyshard_view.cell.storage.label is None:
+        data = whole.value_of(tensor, "Wrapping a copy").clone()
+    else:  # it is an alias of one, as after `load_state_dict(assign=True)`
+        data = whole.shared_copy(tensor, on_device=True)
+    plain = nn.Parameter(data, requires_grad(tensor))
     vars(plain).update(_attributes(tensor))
     if not try_swapping(tensor, plain):
         return plain
     tensor.__dict__, tensor.__class__ = vars(plain), nn.Parameter  # type: ignore[assignment]
     return tensor  # type: ignore[return-value]
+
+
+def try_becoming_global(plain: torch.Tensor, view: GlobalView) -> bool:
+    """The object stays, and lets go of its memory."""
+    with as_plain_tensors():
+        if not try_swapping(plain, make(view)):
+            return False
+    vars(plain)[VIEW], plain.__class__ = view, GlobalTensor
+    return True
 
 
 def _copy_from_disk(function: Function, tensor: Any, source: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -251,8 +264,8 @@ def assign_in_place(tensor: GlobalTensor, value: torch.Tensor) -> None:
     with torch.no_grad():
         tensor.data.copy_(value)
     adopt_aliases(view, value)
-    if not isinstance(value, GlobalTensor) and value.is_contiguous() and storage.whole is None:
-        Mirror(storage, value.detach().view(-1))
+    if not isinstance(value, GlobalTensor) and storage.whole is None:
+        mirror_in(storage, value)
         return
     source = storage_behind(value)
     if source is not None and source is not storage and source.label is not None:

@@ -310,12 +310,13 @@ class Synchronizer:
         del self._dead[: len(dead)]
         self.is_irregular = any(report.is_irregular for report in reports)
         self.keys_agree = all(report.key == key for report in reports)
-        self._agree(self._reconcile(reports, new) if len(reports) > 1 else new)
+        shared = self._reconcile(reports, new) if len(reports) > 1 else new
+        if point.urgency > Urgency.READ and self._diverged:
+            self._share_again()  # it reads, which needs the last round's parts
+        self._agree(shared)
         self._forget_dead(answers)
         if point.urgency >= Urgency.REQUIRED:
             self.last_required_round = self.round
-        if point.urgency > Urgency.READ and self._diverged:
-            self._share_again()
         if error := self.assumed_equal.compare(scalars, [report.scalars for report in reports]):
             raise error
         return True
@@ -368,7 +369,8 @@ class Synchronizer:
             raise ShardingError(
                 f"{call} finds that the ranks have different values of {some_of(labels, show=str)}, and a sharded "
                 "model has only one. Make the same edits with the same seed on every rank, or follow them with "
-                "dist.broadcast. Gradients differ after no_sync(), until a backward outside it."
+                "dist.broadcast. Gradients differ after no_sync(), until a backward outside it. Weights differ after "
+                "a step of optimizers whose settings or state differ."
             )
 
     def _can_meet(self) -> bool:
@@ -429,8 +431,7 @@ class Synchronizer:
     def _share_again(self) -> None:
         diverged = dict(sorted(self._diverged.items()))
         for name in diverged.keys() - set(self._differing(dict(diverged))):
-            self._share(storage := self._diverged.pop(name))
-            self.commit(storage)
+            self._written[name] = self._diverged.pop(name)
 
     def _share(self, storage: GlobalStorage) -> None:
         if storage.whole is not None:

@@ -10,7 +10,10 @@ import torch
 
 from anyshard.errors import ShardingError
 from anyshard.state import ShardedParam, as_global
+from anyshard.tensors.protocols import try_becoming_global
+from anyshard.tensors.shared_memory import mirror_in, watch_memory
 from anyshard.tensors.storage import GlobalStorage
+from anyshard.tensors.synchronizer import Synchronizer
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
 from anyshard.training.stand_ins import standing_in
 from anyshard.versions.optim import empty_ones_first
@@ -68,8 +71,41 @@ def shard_state(optimizer: Any) -> list[Any]:
             if not _is_split_alike(storage_behind(value), own):
                 if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
                     continue
-                entries[name] = split_like(parameter, value)
+                entries[name] = _split_in_place(parameter, value)
             found.append(entries[name])
+    return found
+
+
+def _split_in_place(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Whoever else has the entry, as an earlier `state_dict()` may, goes on seeing its values."""
+    split: Any = split_like(parameter, value)
+    if type(value) is not torch.Tensor or value.requires_grad or value.layout != torch.strided:
+        return split  # type: ignore[no-any-return]
+    if value.device == split.device and isinstance(split, GlobalTensor):
+        memory, view = watch_memory(value.detach()), split._anyshard_view
+        if try_becoming_global(value, view):
+            split = value
+        if (old := memory()) is not None:
+            mirror_in(view.cell.storage, old)
+    return split  # type: ignore[no-any-return]
+
+
+def scalars_of(optimizer: Any, synchronizer: Synchronizer) -> list[Any]:
+    """The numbers in the state, such as Adam's `step`, of which each rank has its own. It does not wait for a GPU."""
+    found, on_gpu = [], []
+    for key, entries in optimizer.state.items():
+        if isinstance(key, torch.Tensor) and storage_behind(key) is None:  # a whole weight is its rank's own affair
+            continue
+        for value in entries.values() if isinstance(entries, dict) else [entries]:
+            if isinstance(value, (int, float)):
+                found.append(value)
+            elif type(value) is torch.Tensor and not value.dim():
+                if value.is_cuda:
+                    on_gpu.append(value)
+                else:
+                    found.append(value.item())
+    if on_gpu:
+        synchronizer.assumed_equal.note(torch.stack(on_gpu), synchronizer.round, "optimizer.step()")
     return found
 
 

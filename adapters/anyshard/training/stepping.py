@@ -25,7 +25,7 @@ from anyshard.tensors.expressions import digest, spell
 from anyshard.tensors.tensor import GlobalTensor, replaced, storage_behind
 from anyshard.training import quantised_state
 from anyshard.training.on_owners import step_on_owners
-from anyshard.training.on_shards import shard_state, step_on_shards
+from anyshard.training.on_shards import scalars_of, shard_state, step_on_shards
 from anyshard.training.optimizers import members_of
 from anyshard.versions import optim
 from anyshard.versions.streams import refuse_capture
@@ -220,7 +220,8 @@ def _step(optimizer: Any, step: Callable[[], object], way: Way) -> None:
         spell(replaced({name: value for name, value in group.items() if name != "params"}, comparable, torch.Tensor))
         for group in optimizer.param_groups
     ]
-    with synchronizer.writing_shards("optimizer.step()", digest((key, settings))) as is_alike:
+    scalars = scalars_of(optimizer, synchronizer)
+    with synchronizer.writing_shards("optimizer.step()", digest((key, settings, scalars))) as is_alike:
         if is_alike and all(map(storage_behind, tensors)):
             way(optimizer, step, params)
             return

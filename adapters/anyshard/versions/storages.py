@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
@@ -69,6 +70,28 @@ def is_resizable(storage: Any) -> bool:
     if hasattr(storage, "resizable"):
         return bool(storage.resizable())
     return ctypes.c_bool.from_address(storage._cdata + _place_of_resizable()).value
+
+
+def is_borrowed(tensor: torch.Tensor) -> bool:
+    """Whether its memory may outlive its storage, as that of `from_numpy`, `frombuffer` and `from_dlpack` does."""
+    storage = storage_of(tensor)
+    if not tensor.numel() or tensor.is_meta or (hasattr(storage, "resizable") and storage.resizable()):
+        return False
+    # Near the start of a `StorageImpl` are the address and what its deleter gets. For torch's own memory they are one.
+    if list((ctypes.c_size_t * 7).from_address(storage._cdata)).count(storage.data_ptr()) > 1:
+        return False
+    return tensor.device.type != "cpu" or not (tensor.is_shared() or _is_read_from_file(storage.data_ptr()))  # type: ignore[no-untyped-call]
+
+
+def _is_read_from_file(address: int) -> bool:
+    """Whether it lies in a mapped file that no write reaches, as the tensors of a checkpoint do."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            reach, rights, _, _, inode = line.split()[:5]
+            start, stop = (int(each, 16) for each in reach.split(b"-"))
+            if start <= address < stop:
+                return inode != b"0" and rights != b"rw-s"
+    return False
 
 
 def watch_storage(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:

@@ -53,6 +53,11 @@ def try_swapping(first: torch.Tensor, second: torch.Tensor) -> bool:
     return True
 
 
+def is_held_by_torch(tensor: torch.Tensor) -> bool:
+    """Whether a view or a graph has it, beside its own object."""
+    return not hasattr(tensor, "_use_count") or bool(tensor._use_count() > 1)
+
+
 def means_missing_memory(error: RuntimeError) -> bool:
     """What C++ says when it finds a hollow tensor."""
     return "Cannot access data pointer" in str(error) or "its data is not allocated yet" in str(error)

@@ -54,7 +54,8 @@ class SyncingReducer:
         """Each forward that autograd records starts with this. As in torch, forward decides whether backward syncs."""
         self._start_forward()
         if self._model is not None:
-            self._model._is_syncing = self._asked_at == self._model._backward_passes
+            will_ask = self._wrapper().require_backward_grad_sync  # type: ignore[union-attr]
+            self._model._is_syncing = will_ask or self._asked_at == self._model._backward_passes
         return False
 
     @outside_compiler
