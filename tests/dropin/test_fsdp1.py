@@ -326,3 +326,59 @@ def test_what_cannot_be_honoured_is_refused_by_name():
     module.blocks[0] = shard(module.blocks[0], mixed_precision=fsdp.MixedPrecision(torch.float16))
     with pytest.raises(ShardingError, match=r"the model and of 'blocks\.0' differ in param_dtype"):
         shard(module, mixed_precision=fsdp.MixedPrecision(torch.bfloat16))
+
+
+class Unsorted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.z, self.a = (shard(nn.Linear(4, 4, bias=False), fsdp1.FullyShardedDataParallel) for _ in range(2))
+
+    def forward(self, x):
+        return self.z(x) + 5 * self.a(x)
+
+
+def momenta(named):
+    return {name: each["momentum_buffer"].unique().tolist() for name, each in named["state"].items()}
+
+
+@needs_2_1
+@on_ranks(2)
+def test_optimizer_state_keeps_its_parameter_whatever_the_dicts_keys():
+    from torch.distributed.optim import _NamedOptimizer
+
+    to_named = fsdp1.FullyShardedDataParallel.optim_state_dict  # from before the first wrap
+    model, expected = Unsorted(), {"z.weight": [1.0], "a.weight": [5.0]}
+    by_names = _NamedOptimizer(dict(model.named_parameters()), torch.optim.SGD, module=model, lr=0.1, momentum=0.9)
+    usual = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    model(torch.ones(1, 4, device=device())).sum().backward()
+    by_names.step()
+    usual.step()
+    assert momenta(to_named(model, by_names)) == expected
+    assert momenta(to_named(model, usual, {"state": usual.state_dict()["state"]})) == expected
+    by_names.step()
+    by_names.load_state_dict(FSDP.optim_state_dict_to_load(model, by_names, to_named(model, usual), True))
+    assert momenta(to_named(model, by_names)) == expected
+
+
+@pytest.mark.parametrize("forgetful", [0, 1])
+@on_ranks(2)
+def test_state_that_one_rank_lacks_is_an_error_on_all(forgetful):
+    fsdp1.install()
+    gather, model = FSDP.full_optim_state_dict, Unsorted()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    model(torch.ones(1, 4, device=device())).sum().backward()
+    optimizer.step()
+    if rank() == forgetful:
+        optimizer.state.clear()
+    with pytest.raises(ShardingError, match=r"Only some of the ranks .* 'weight' .* 'momentum_buffer'"):
+        gather(model, optimizer)
+
+
+@on_ranks(2)
+def test_a_checkpoint_wrapper_at_the_top(sharding_backend):
+    def script():
+        model = shard(checkpointing.checkpoint_wrapper(seeded(Block), checkpointing.CheckpointImpl.NO_REENTRANT))
+        train(model, sgd(model), loss=vector_loss)
+        return vector_loss(model, 5, 0)
+
+    same_as_stock(script, sharding_backend)

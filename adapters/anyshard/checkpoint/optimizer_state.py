@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from anyshard.errors import ShardingError, some_of
-from anyshard.plan.names import WRAPPED
+from anyshard.plan.names import WRAPPED, plain_name
 from anyshard.state import STAMP
 
 #: The members of each of an optimizer's groups.
@@ -32,6 +32,32 @@ def by_name(groups: Groups, names: Names, packed: Mapping[str, Any]) -> dict[str
             if state := packed["state"].get(position):
                 states[name] = dict(state)
     return {**packed, "state": states, "param_groups": named_groups}
+
+
+def with_positions(groups: Groups, names: Names, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """In torch's form, from a state dict that may lack its groups, or have names in an order of its own as keys."""
+    positions = packed_positions(groups)
+    listed = saved.get("param_groups", [{"params": each} for each in positions])
+    if [len(group["params"]) for group in listed] != [len(members) for members in groups]:
+        raise ShardingError("The state dict's groups have other sizes than the optimizer's. Pass that optimizer's own.")
+    keys = [*saved["state"], *(key for group in listed for key in group["params"])]
+    if not any(isinstance(key, str) for key in keys):
+        return {**saved, "param_groups": listed}
+    pairs = (pair for members, own in zip(groups, positions) for pair in zip(members, own))
+    known = {name: position for member, position in pairs for name in _names_of(member, names)}
+    if unknown := [key for key in saved["state"] if plain_name(str(key)) not in known]:
+        raise ShardingError(f"The optimizer's state is for {some_of(unknown)}, which it or the model lacks.")
+    return {
+        **saved,
+        "state": {known[plain_name(key)]: state for key, state in saved["state"].items()},
+        "param_groups": [{**group, "params": own} for group, own in zip(listed, positions)],
+    }
+
+
+def packed_positions(groups: Groups) -> list[list[int]]:
+    """As torch numbers them."""
+    positions: dict[torch.Tensor, int] = {}
+    return [[positions.setdefault(each, len(positions)) for each in members] for members in groups]
 
 
 def by_position(groups: Groups, names: Names, named: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,12 +104,9 @@ def groups_in(optimizer: Any) -> Groups:
 
 def packed_state(optimizer: Any) -> dict[str, Any]:
     """In torch's form, as the optimizer holds it, with none of the changes that its own `state_dict` may make."""
-    positions: dict[torch.Tensor, int] = {}
-    groups = [
-        {**group, "params": [positions.setdefault(each, len(positions)) for each in group["params"]]}
-        for group in optimizer.param_groups
-    ]
-    return {"state": {at: optimizer.state.get(each, {}) for each, at in positions.items()}, "param_groups": groups}
+    numbered = list(zip(optimizer.param_groups, packed_positions(groups_in(optimizer))))
+    states = {at: optimizer.state.get(each, {}) for group, own in numbered for each, at in zip(group["params"], own)}
+    return {"state": states, "param_groups": [{**group, "params": own} for group, own in numbered]}
 
 
 def names_in(model: nn.Module) -> dict[torch.Tensor, list[Any]]:

@@ -10,8 +10,11 @@ import torch.distributed as dist
 
 from anyshard.checkpoint import boxes
 from anyshard.checkpoint.optimizer_values import moved_to_cpu
+from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
 from anyshard.state import Form, ShardedParam, ShardedState, State, has_shape, split_entries
+
+_CALL = "The optimizer's state dict"
 
 
 class _StateOutline(NamedTuple):
@@ -33,9 +36,18 @@ def join(
     sharded: ShardedState, states: Mapping[ShardedParam, State], form: Form, on_cpu: bool
 ) -> dict[ShardedParam, State]:
     """On all ranks, with the same keys."""
-    sharded.topology.roll_call.barrier("The optimizer's state dict")
-    team, joined = sharded.topology.everyone, {}
-    for param, (dtypes, rest) in _outlines(team, states).items():
+    roll_call, team, joined = sharded.topology.roll_call, sharded.topology.everyone, {}
+    roll_call.barrier(_CALL)
+    outlines = _outlines(team, states)
+    with roll_call.sharing_errors(_CALL):
+        for param, state in states.items():
+            expected = outlines[param].dtypes.keys() if param in outlines else set()
+            if param.stop > param.start and (odd := expected ^ split_entries(param, state).keys()):
+                raise ShardingError(
+                    f"Only some of the ranks that hold a part of {param.name!r} have the optimizer's {min(odd)!r} for "
+                    "it. Keep, clear or load that state on all ranks alike."
+                )
+    for param, (dtypes, rest) in outlines.items():
         parts = split_entries(param, states[param])
         for key, dtype in dtypes.items():
             part = parts[key] if key in parts else torch.zeros_like(param.shard, dtype=dtype)

@@ -47,7 +47,8 @@ def listed_parameters(root: nn.Module) -> set[nn.Parameter]:
 
 def managed_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
     listed = listed_parameters(root)
-    return {name: each for name, each in root.named_parameters() if not is_ignored(each) and each not in listed}
+    named = nn.Module.named_parameters(root)  # torch's checkpoint_wrapper gives other names than the paths
+    return {name: each for name, each in named if not is_ignored(each) and each not in listed}
 
 
 def managed_buffers(root: nn.Module) -> dict[str, torch.Tensor]:

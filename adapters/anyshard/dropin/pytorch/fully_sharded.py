@@ -21,7 +21,7 @@ from torch.distributed import fsdp
 from anyshard.config import ShardConfig
 from anyshard.dropin.installation import Installation
 from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
-from anyshard.dropin.interop.torch_api.fsdp1 import form_for, patch_optimizer_methods
+from anyshard.dropin.interop.torch_api.fsdp1 import OPTIMIZER_METHODS, form_for, patch_optimizer_methods
 from anyshard.dropin.interop.torch_api.optimizers import moved_to_cpu
 from anyshard.dropin.pytorch.wrapper_classes import LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
@@ -297,6 +297,16 @@ class FullyShardedDataParallel(_Torchs, metaclass=LikeItsBase):  # type: ignore[
     __init__.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
 
 
+def _looked_up_at_each_call(name: str) -> staticmethod[Any, Any]:
+    """Without `install`, torch's own are patched only at the first wrap."""
+    return staticmethod(functools.wraps(getattr(_Torchs, name))(lambda *a, **k: getattr(_Torchs, name)(*a, **k)))
+
+
+for _name in ("summon_full_params", *OPTIMIZER_METHODS):
+    if hasattr(_Torchs, _name):
+        setattr(FullyShardedDataParallel, _name, _looked_up_at_each_call(_name))
+
+
 def _construct_unless_a_backends(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
     (stock if is_a_backends(module) else _construct)(wrapper, module, *args, **kwargs)
 
@@ -313,6 +323,7 @@ def _prepare_model(stock: Function, accelerator: Any, model: nn.Module, *args: A
 
 def _patch(patches: Patches) -> None:
     guard_other_wrappers()  # first, so that it guards what is left of torch's
+    patch_methods()  # now, since a script may take hold of one before its first wrap
     patches.wrap(_Torchs, "__init__", _construct_unless_a_backends)
     patches.after_import(
         "accelerate.accelerator", lambda module: patches.wrap(module.Accelerator, "prepare_model", _prepare_model)

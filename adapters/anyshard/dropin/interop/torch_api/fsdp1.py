@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from anyshard.checkpoint.optimizer_state import by_name
 from anyshard.dropin.interop.torch_api import optimizers
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
@@ -43,12 +44,15 @@ def _get(given: Mapping[str, Any], form: Form, on_cpu: bool) -> dict[str, Any]:
 
 def _to_load(argument: str, is_on_first_only: bool, given: Mapping[str, Any]) -> dict[str, Any]:
     result = optimizers.state_to_load(given["model"], _groups(given), given[argument], is_on_first_only)
+    if given.get("is_named_optimizer"):
+        keys = {parameter: [key] for key, parameter in given["optim"].named_parameters.items()}
+        result = by_name(_groups(given), keys, result)
     if given.get("load_directly"):
         given["optim"].load_state_dict(result)
     return result
 
 
-_METHODS: dict[str, Function] = {
+OPTIMIZER_METHODS: dict[str, Function] = {
     "optim_state_dict": lambda given: _get(given, *_settings(given["model"])),
     "full_optim_state_dict": lambda given: _get(
         given, Form.FIRST_RANK if given.get("rank0_only", True) else Form.WHOLE, on_cpu=True
@@ -86,7 +90,7 @@ def _choose_type(stock: Function, module: nn.Module, state_dict_type: Any, *args
 def patch_optimizer_methods() -> None:
     """torch's own need a wrapper of FSDP1's, so only a script that is written for one pays for these patches."""
     patches, cls = Patches(), private("torch.distributed.fsdp", "FullyShardedDataParallel")
-    for name, ours in _METHODS.items():
+    for name, ours in OPTIMIZER_METHODS.items():
         if hasattr(cls, name):
             patches.wrap(cls, name, functools.partial(_route, ours))
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from anyshard.checkpoint.optimizer_state import Groups, by_name, by_position, groups_in, names_in
+from anyshard.checkpoint.optimizer_state import Groups, by_name, by_position, groups_in, names_in, with_positions
 from anyshard.checkpoint.optimizer_values import exported, finish_loading, moved_to_cpu, own_state
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
@@ -26,7 +26,12 @@ def named_state(
     model: nn.Module, groups: Groups, packed: Mapping[str, Any], form: Form, on_cpu: bool
 ) -> dict[str, Any]:
     """`packed` is this rank's `optimizer.state_dict()`. Call it on all ranks."""
-    named = by_name(groups, names_in(model), exported(groups, packed, form, on_cpu))
+    names = names_in(model)
+    with sharded_states_in(model)[0].topology.roll_call.sharing_errors("The optimizer's state dict"):
+        numbered = with_positions(groups, names, packed)
+    named = by_name(groups, names, exported(groups, numbered, form, on_cpu))
+    if "param_groups" not in packed:
+        del named["param_groups"]
     return named if form is not Form.FIRST_RANK or team_of(model).rank == 0 else {}
 
 
