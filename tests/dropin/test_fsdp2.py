@@ -369,3 +369,19 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         copy.deepcopy(by_block())
     with pytest.raises(ShardingError, match=r"meta device\. Call to_empty"):
         token_loss(by_block(on_meta()), 0, 0)
+
+
+@pytest.mark.skipif(TORCH < (2, 6), reason="the script uses what came with torch 2.6")
+@on_ranks(2)
+def test_partial_gradient_placements_ask_for_the_sum():
+    from torch.distributed.tensor import Partial
+
+    def script():
+        model = by_block()
+        weight = model.blocks[0].up.weight
+        (weight.full_tensor(grad_placements=[Partial()]) * (1 + rank())).square().sum().backward()
+        return weight.grad.full_tensor()
+
+    same_as_stock(script)
+    with pytest.raises(ShardingError, match="grad_placements"):
+        by_block(shard=fsdp2.fully_shard).head.weight.to_local(grad_placements=[Partial()])

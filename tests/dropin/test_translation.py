@@ -55,7 +55,8 @@ def test_fsdp2_defaults_and_precision():
     config = ShardConfig.from_fsdp2(
         mp_policy=MixedPrecisionPolicy(BF16), offload_policy=CPUOffloadPolicy(), reshard_after_forward=True
     )
-    assert config == own_buffers(param_dtype=BF16, reduce_dtype=BF16, offload=True, reshard_root=True, **same)
+    reduce_dtype = BF16 if TORCH < (2, 15) else None
+    assert config == own_buffers(param_dtype=BF16, reduce_dtype=reduce_dtype, offload=True, reshard_root=True, **same)
     with pytest.raises(ShardingError, match="output_dtype"):
         ShardConfig.from_fsdp2(mp_policy=MixedPrecisionPolicy(output_dtype=BF16))
 

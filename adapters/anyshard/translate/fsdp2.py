@@ -6,6 +6,7 @@ from typing import Any
 
 from anyshard.errors import ShardingError
 from anyshard.translate.meshes import options_for_mesh
+from anyshard.versions.release import FSDP2_REDUCES_IN_PARAM_DTYPE
 
 _REFUSED = {
     "shard_placement_fn": "A rank holds one range of each flattened parameter. Drop it.",
@@ -35,11 +36,12 @@ def options_for(
     if reshard_after_forward is False and "strategy" in placement:
         raise ShardingError("A mesh with two axes always frees weights after forward. Drop reshard_after_forward.")
     param_dtype = getattr(mp_policy, "param_dtype", None)
+    usual_reduce_dtype = param_dtype if FSDP2_REDUCES_IN_PARAM_DTYPE else None
     return {
         "strategy": "grad_op" if reshard_after_forward is False else "full",
         "reshard_root": reshard_after_forward is True,
         "param_dtype": param_dtype,
-        "reduce_dtype": getattr(mp_policy, "reduce_dtype", None) or param_dtype,
+        "reduce_dtype": getattr(mp_policy, "reduce_dtype", None) or usual_reduce_dtype,
         "cast_inputs": "all" if getattr(mp_policy, "cast_forward_inputs", True) else "none",
         "offload": hasattr(offload_policy, "pin_memory"),
         "broadcast_buffers": False,

@@ -67,6 +67,8 @@ class FullyShardedDataParallel(FairscaleFront):
         config, team = wrap.config, wrap.team
         vars(self).update(old, rank=team.rank, world_size=team.size, module=FlattenParamsWrapper._around(module))
         self.process_group = old["process_group"] or team.group
+        if not hasattr(old["process_group_reduce_scatter"], "size"):  # fairscale takes a name too
+            self.process_group_reduce_scatter = self.process_group
         self.cpu_offload = self.move_params_to_cpu = self.move_grads_to_cpu = config.offload
         self.compute_dtype = config.param_dtype or torch.float32
         self.buffer_dtype = config.buffer_dtype or self.compute_dtype

@@ -13,12 +13,13 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable
 
 import torch
 
 from anyshard.dropin.pytorch.local_rows import LocalRows, whole_copy
+from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.ranks.topology import Team, Topology
 from anyshard.tensors import dispatch, reductions
@@ -64,8 +65,29 @@ def _mesh_of(tensor: torch.Tensor) -> Any:
     return _MESHES.get(view.cell.storage.split.topology)
 
 
-def _to_local(tensor: torch.Tensor, *, grad_placements: object = None) -> torch.Tensor:
+def _full_tensor(tensor: torch.Tensor, *, grad_placements: Sequence[Any] | None = None) -> torch.Tensor:
+    """Its gradient is averaged over the ranks. `Partial` asks for their sum."""
+    mesh, whole, factor = _mesh_of(tensor), whole_copy(tensor), 1
+    for axis, placement in enumerate(grad_placements or ()):
+        if placement == _TORCHS.Partial():
+            factor *= mesh.size(axis)
+        elif placement not in (_TORCHS.Replicate(), _TORCHS.Partial("avg")):
+            raise _refuse_placements("full_tensor", grad_placements)
+    if factor > 1 and whole.requires_grad:
+        whole.register_hook(lambda gradient: factor * gradient)  # type: ignore[no-untyped-call]
+    return whole
+
+
+def _refuse_placements(call: str, placements: object) -> ShardingError:
+    return ShardingError(
+        f"{call}(grad_placements={placements}) has no equivalent here. Use full_tensor(), with Partial."
+    )
+
+
+def _to_local(tensor: torch.Tensor, *, grad_placements: Sequence[Any] | None = None) -> torch.Tensor:
     mesh = _mesh_of(tensor)
+    if grad_placements is not None and tuple(grad_placements) != _placements(mesh):
+        raise _refuse_placements("to_local", grad_placements)
     return LocalRows.of(tensor, Team.of(mesh.get_group(mesh.ndim - 1)))
 
 
@@ -78,7 +100,7 @@ def _real_dtensor(tensor: torch.Tensor) -> Any:
 _MEMBERS: dict[str, Callable[[Any], Any]] = {
     "device_mesh": _mesh_of,
     "placements": lambda tensor: _placements(_mesh_of(tensor)),
-    "full_tensor": lambda tensor: lambda grad_placements=None: whole_copy(tensor),
+    "full_tensor": lambda tensor: functools.partial(_full_tensor, tensor),
     "to_local": lambda tensor: functools.partial(_to_local, tensor),
     "_local_tensor": lambda tensor: _to_local(tensor.detach()),
     "redistribute": lambda tensor: _real_dtensor(tensor).redistribute,
