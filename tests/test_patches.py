@@ -3,6 +3,7 @@
 import ast
 import importlib
 import multiprocessing.spawn
+import signal
 import sys
 from pathlib import Path
 
@@ -40,6 +41,9 @@ def exercise(folder):
     if TORCH >= (2, 1):
         alone, _ = torch.distributed.new_subgroups(1)
         groups.split(alone, [[rank()]], torch.device("cpu"), f"rank{rank()}")
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    model(torch.ones(2))
+    signal.raise_signal(signal.SIGUSR1)
     with parameters_on_meta():
         assert torch.nn.Linear(1, 1).weight.is_meta
     importlib.import_module("anyshard.dropin.lightning_shared.empty").building_empty()

@@ -1,5 +1,6 @@
 """A late rank costs only its lateness, and one that acts alone on purpose does not wait for the others."""
 
+import threading
 import time
 
 import pytest
@@ -77,6 +78,23 @@ def test_uneven_sends_are_no_sign_that_a_slow_rank_is_elsewhere(kind):
     assert not fetched
 
 
+@on_ranks(2)
+def test_the_collectives_of_another_thread_are_no_such_sign():
+    job, fetched, group = Job(sharding("auto")), count_fetches(), dist.new_group(backend="gloo")
+
+    def beat():
+        for _ in range(3):
+            time.sleep(0.6)
+            dist.all_reduce(torch.ones(1), group=group)
+
+    job.train(1)
+    (heart := threading.Thread(target=beat)).start()
+    time.sleep(2 * rank())
+    job.train(1)
+    heart.join()
+    assert not fetched
+
+
 @on_ranks(3)
 def test_an_evaluation_rejoins_after_a_wait_has_run_out():
     model, fetched, alone = pair()[0].eval(), count_fetches(patience=1), []
@@ -91,18 +109,22 @@ def test_an_evaluation_rejoins_after_a_wait_has_run_out():
     assert alone.count(False) >= 4, alone
 
 
-@pytest.mark.parametrize("others", ["a barrier", "a barrier of another group", "their next step"])
+@pytest.mark.parametrize("others", ["a barrier", "a barrier of another group", "a barrier of two", "their next step"])
 @on_ranks(3)
 def test_a_lone_reader_needs_no_patience(others):
     rendezvous.PATIENCE, tree.CHILDREN = 1e6, 1
     job = Job(sharding("auto"))
     group = dist.new_group() if others.endswith("group") else None
-    for lone in range(world()):
+    pair_of_ranks = dist.new_group([0, 1])
+    for lone in range(2 if others.endswith("two") else world()):
         job.train(1)
         if rank() == lone:
             assert len(plain(job.module.state_dict())) > 10
-            assert token_loss(job.module, 0, 0).isfinite()
-        if others.startswith("a barrier"):
+            assert others.endswith("two") or token_loss(job.module, 0, 0).isfinite()
+        if others.endswith("two"):
+            if rank() < 2:
+                dist.barrier(pair_of_ranks)
+        elif others.startswith("a barrier"):
             dist.all_reduce(total := torch.ones((), device=device()), group=group)
             assert total.item() == world()
     dist.barrier()

@@ -58,7 +58,7 @@ class Network:
 
 
 def arrival(urgency, call, wish=Wish.STAY):
-    return pickle.dumps(tuple(Arrival(int(urgency), call, None, int(wish), False, {}, (), 0, None)))
+    return pickle.dumps(tuple(Arrival(int(urgency), call, None, int(wish), False, {}, (), False, 0, None)))
 
 
 def test_no_rank_handles_more_messages_in_a_larger_job():

@@ -5,10 +5,10 @@
 
 import contextlib
 import copy
+import multiprocessing
 import os
 import random
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -21,7 +21,7 @@ from torch import nn
 import anyshard
 from anyshard.ranks import rendezvous
 from parity import Net, pair, seeded, token_loss
-from ranks import device, from_all, on_gpu, on_ranks, rank, world
+from ranks import from_all, on_gpu, on_ranks, rank, world
 
 MOMENTS = int(os.environ.get("ANYSHARD_TEST_SEEDS", 4))
 
@@ -149,32 +149,93 @@ def test_a_second_signal_is_not_held():
         token_loss(model, 0, 0)
 
 
-PREEMPTED = """
-import os, signal, sys, time, torch, torch.distributed as dist, anyshard
-anyshard.init("cpu", timeout=60)
-model = anyshard.shard(torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Linear(5, 5)), backend="fsdp1")
+@on_ranks(2)
+def test_a_handlers_save_is_not_taken_for_the_loops(tmp_path):
+    rendezvous.GRACE, training = 0.3, Training("auto")
+    signal.signal(signal.SIGUSR1, lambda *_: training.model.save(tmp_path / "preempted"))
+    training.step()
+    if rank() == 0:
+        signal.raise_signal(signal.SIGUSR1)
+    training.model.save(tmp_path / "periodic", blocking=False).result()
+    for name in "preempted", "periodic":
+        training.model.load(tmp_path / name)
 
-def save(*_):
-    time.sleep(0.5)
-    torch.save(model.state_dict(), "last.pt")
+
+@on_ranks(2)
+def test_after_a_flag_a_late_rank_is_waited_for(tmp_path):
+    rendezvous.GRACE = rendezvous.PATIENCE = 0.1
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    training = Training("auto")
+    signal.raise_signal(signal.SIGUSR1) if rank() == 0 else time.sleep(1)
+    training.model.save(tmp_path, extra=rank())
+    assert training.model.load(tmp_path) == rank()
+
+
+def save_on_first_rank(model):
+    if dist.is_initialized() and rank() == 0:
+        time.sleep(0.3)
+        torch.save(model.state_dict(), "last.pt")
+
+
+def only_the_first_has_a_handler(model, step):
+    if rank() == 0:
+        signal.signal(signal.SIGTERM, lambda *_: (save_on_first_rank(model), sys.exit(7)))
+    step()
+    signal.raise_signal(signal.SIGTERM)
+
+
+def the_handler_sends_its_signal_again(model, step):
+    def handle(number, frame):
+        save_on_first_rank(model)
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
+    signal.signal(signal.SIGTERM, handle)
+    step()
+    signal.raise_signal(signal.SIGTERM)
+
+
+def the_first_sets_a_flag(model, step):
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    step()
+    if rank() == 0:
+        signal.raise_signal(signal.SIGUSR1)
+    step()
+    save_on_first_rank(model)
     sys.exit(7)
 
-if dist.get_rank() == 0:
-    signal.signal(signal.SIGTERM, save)
-model(torch.ones(5)).sum().backward()
-dist.barrier()
-os.kill(os.getpid(), signal.SIGTERM)
-"""
+
+def one_leaves_the_other_in_a_collective(model, step):
+    with contextlib.suppress(RuntimeError):
+        dist.barrier() if rank() == 0 else dist.destroy_process_group()
+    save_on_first_rank(model)
+
+
+def run_script(ending, index, folder):
+    os.chdir(folder)
+    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=index, world_size=2)
+    model = anyshard.ShardedModel(seeded(Net))
+    ending(model, lambda: token_loss(model, 0, index).backward())
 
 
 @pytest.mark.skipif(on_gpu(), reason="its ranks are on the CPU")
-def test_ranks_without_a_handler_stay_until_the_first_has_saved(tmp_path):
-    port = dist.TCPStore("127.0.0.1", 0, 2, True, wait_for_workers=False).port
-    place = {**os.environ, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+@pytest.mark.parametrize(
+    ("ending", "statuses"),
+    [
+        (only_the_first_has_a_handler, [7, -signal.SIGTERM]),
+        (the_handler_sends_its_signal_again, [-signal.SIGTERM] * 2),
+        (the_first_sets_a_flag, [7, 7]),
+        (one_leaves_the_other_in_a_collective, [0, 0]),
+    ],
+)
+def test_a_rank_that_ends_stays_until_the_first_has_saved(ending, statuses, tmp_path):
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=run_script, args=(ending, index, tmp_path)) for index in range(2)]
     with contextlib.ExitStack() as stack:
-        command = [sys.executable, "-c", PREEMPTED]
-        ranks = [subprocess.Popen(command, cwd=tmp_path, env={**place, "RANK": str(index)}) for index in range(2)]
         for each in ranks:
+            each.start()
             stack.callback(each.kill)
-        assert [each.wait(100) for each in ranks] == [7, -signal.SIGTERM]
-    assert torch.load(tmp_path / "last.pt", map_location=device())["0.weight"].shape == (5, 5)
+        for each in ranks:
+            each.join(60)
+        assert [each.exitcode for each in ranks] == statuses
+    torch.testing.assert_close(torch.load(tmp_path / "last.pt"), seeded(Net).state_dict())

@@ -4,7 +4,9 @@ import concurrent.futures
 import copy
 import gc
 import io
+import logging
 import os
+import sys
 import threading
 
 import psutil
@@ -15,6 +17,7 @@ import torch.distributed as dist
 import anyshard
 import simulator
 from anyshard import ShardingError
+from anyshard.tensors import turns
 from parity import Net, assert_close, pair, seeded, tokens, train_both
 from ranks import device, on_ranks, rank
 from under_ddp import Job, assert_as_under_ddp, plain, sharding
@@ -89,6 +92,50 @@ def test_another_thread_reads_and_evaluates_in_the_middle_of_a_forward(sharding_
 
 
 @on_ranks(2)
+def test_another_thread_sees_the_real_optimizer_during_its_step():
+    def script(job):
+        optimizer, weight, seen = job.optimizer, job.module.head.weight, []
+
+        def look():
+            shapes = [tuple(each.shape) for each in optimizer.param_groups[0]["params"]]
+            return shapes, [tuple(each.shape) for each in optimizer.state[weight].values()]
+
+        def meanwhile(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "sgd":  # torch's own, in the middle of the step
+                with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                    seen.append(pool.submit(look).result())
+
+        job.train(1)
+        sys.setprofile(meanwhile)
+        job.train(2)
+        sys.setprofile(None)
+        return seen[0], seen[-1]
+
+    assert_as_under_ddp(script, "auto")
+
+
+@on_ranks(2)
+def test_a_thread_that_logs_tensors_never_blocks_training():
+    """It formats them under the handler's lock, which the training thread needs for its own records."""
+    turns.LONGEST_STANDSTILL, logging.raiseExceptions = 0.1, False
+    logging.basicConfig(level=logging.DEBUG, stream=io.StringIO(), force=True)
+    job, is_done = Job(sharding("auto")), threading.Event()
+    bias = job.module.head.bias
+    job.module.blocks[0].up.weight.register_hook(lambda _: logging.info("in backward"))
+
+    def log():
+        while not is_done.wait(1e-3):
+            logging.info("%s %s", bias, bias.grad)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(log)
+        job.train(10)
+        is_done.set()
+    dist.barrier()
+    assert job.steps == 10
+
+
+@on_ranks(2)
 def test_a_model_trains_on_another_thread_than_the_one_that_built_it(kind):
     model, plain_model = pair(parameters=kind)
 
@@ -142,8 +189,9 @@ def test_nothing_stays_of_a_destroyed_group_and_its_models(sharding_backend):
         for thread in threading.enumerate():
             if thread.daemon and thread.name.startswith("anyshard"):
                 thread.join(30)
-        gc.collect()
-        tensors = sum(type(each) in (torch.Tensor, torch.nn.Parameter) for each in gc.get_objects())
+        for _ in range(3):  # finalizers untie further cycles
+            gc.collect()
+        tensors = sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
         return threading.active_count(), psutil.Process(os.getpid()).num_fds(), tensors
 
     first = census()

@@ -19,11 +19,12 @@ from anyshard.state import ShardedState
 from anyshard.tracing import LOG
 
 
-def is_needed(sharded: ShardedState, call: str) -> bool:
+def is_needed(sharded: ShardedState, call: str, request: str) -> bool:
+    """`request` tells a handler's save from one that another rank's loop is making."""
     if sharded.config.exposes_shards:  # no rank can read those alone
         return False
     edits = None if sharded.synchronizer is None else sharded.synchronizer.edits_since_meeting()
-    return not sharded.topology.roll_call.is_regular_save(call, edits)
+    return not sharded.topology.roll_call.is_regular_save(call, request, edits)
 
 
 def save(sharded: ShardedState, call: str, folder: Location, optimizer: Any, extra: Any, trained_only: bool) -> None:

@@ -34,7 +34,7 @@ def save(
     sharded: ShardedState, path: str | os.PathLike[str], optimizer: Any, extra: Any, blocking: bool, trained_only: bool
 ) -> concurrent.futures.Future[None] | None:
     with SIGNALS:  # a handler may save too
-        if not last_save.is_needed(sharded, _CALL):
+        if not last_save.is_needed(sharded, _CALL, f"{path} {bool(blocking)} {type(sharded.root).__name__}"):
             return _save_together(sharded, path, optimizer, extra, blocking, trained_only)
         last_save.save(sharded, _CALL, as_location(path), optimizer, extra, trained_only)
     if blocking:

@@ -95,5 +95,5 @@ def _load_state_dict(stock: Function, optimizer: Any, state_dict: Any) -> Any:
 
 def _zero_grad(reference: weakref.ref[Any], *args: Any, **kwargs: Any) -> None:
     optimizer: Any = reference()
-    with standing_in(optimizer, optimizer.state, optim.empty_ones_first):
-        type(optimizer).zero_grad(optimizer, *args, **kwargs)
+    with standing_in(optimizer, optimizer.state, optim.empty_ones_first) as stand_in:
+        type(optimizer).zero_grad(stand_in, *args, **kwargs)

@@ -8,15 +8,18 @@ Only a verdict takes a rank out of what its ancestors know. So none can have lef
 
 from __future__ import annotations
 
+import collections
 import queue
 import time
-from typing import Any, Callable
+from typing import Callable
 
 from anyshard.ranks.channel import Channel
 from anyshard.ranks.referee import Attendance, Marks, Referee, Waiting
 from anyshard.ranks.tree import bits_of
+from anyshard.versions import counting
 
 _SECONDS_TO_COMPLETE = 0.25
+_TICKS_AT_REST = 4
 _SECONDS_BETWEEN_PROBES = 1e-3
 #: Gets the outcome, and the arrivals that explain it.
 Answer = Callable[[tuple[int, Waiting]], None]
@@ -38,7 +41,7 @@ class Arrivals:
         #: A report counts only if its sender had all the verdicts that were sent to it.
         self._verdicts_sent, self._verdicts_heard = dict.fromkeys(self._children, 0), 0
         self._furthest: dict[str, int] = {}
-        self._last_marks: Marks = {}
+        self._last_marks: collections.deque[Marks] = collections.deque(maxlen=_TICKS_AT_REST)
         self._last_probe = 0.0
         self._report, self._verdict, self._mark, self._probe = (f"{name} {kind}" for kind in range(4))
         channel.handlers.update({self._report: self._on_report, self._verdict: self._on_verdict})
@@ -110,9 +113,10 @@ class Arrivals:
         if self._changed_at is not None and time.monotonic() - self._changed_at > _SECONDS_TO_COMPLETE:
             self._pass_up(is_pressing=False)
         if self._answer is None:
-            marks, self._last_marks = self._last_marks, self._marks()
-            if marks == self._last_marks:
-                self._on_marks(self._node.rank, marks)
+            # One that has only just moved may be moving on all ranks, by another thread.
+            self._last_marks.append(marks := self._marks())
+            oldest = self._last_marks[0] if len(self._last_marks) == _TICKS_AT_REST else {}
+            self._on_marks(self._node.rank, {name: count for name, count in marks.items() if oldest.get(name) == count})
 
     def _on_marks(self, sender: int, marks: Marks) -> None:
         further = {name: count for name, count in marks.items() if count > self._furthest.get(name, 0)}
@@ -122,13 +126,13 @@ class Arrivals:
         elif further and self._changed_at is None:
             self._pass_up(is_pressing=False)
 
-    def probe(self) -> None:
-        """Has all ranks give their marks now."""
-        self._channel.post(0, self._probe)
+    def probe(self, names: list[str]) -> None:
+        """Has all ranks give those marks now."""
+        self._channel.post(0, self._probe, names)
 
-    def _on_probe(self, sender: int, _: Any) -> None:
+    def _on_probe(self, sender: int, names: list[str]) -> None:
         if self._referee is None or time.monotonic() - self._last_probe > _SECONDS_BETWEEN_PROBES:
             self._last_probe = time.monotonic()
             for child in self._children:
-                self._channel.post(child, self._probe)
-            self._on_marks(self._node.rank, self._marks())
+                self._channel.post(child, self._probe, names)
+            self._on_marks(self._node.rank, {**self._marks(), **counting.read_named(names)})

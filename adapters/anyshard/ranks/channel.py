@@ -102,8 +102,8 @@ class Channel:
             self.problem = problem
             self.call(self._spread_problem, self.rank)
 
-    def take(self, box: queue.SimpleQueue[_Item], seconds: float, stops: Callable[[], object] = bool) -> _Item | None:
-        """Its next item, or None if that time passes or `stops` is true first. A problem ends it with an error."""
+    def take(self, box: queue.SimpleQueue[_Item], seconds: float) -> _Item | None:
+        """Its next item, or None if that time passes first. A problem ends it with an error."""
         deadline = time.monotonic() + seconds
         while True:
             try:
@@ -112,7 +112,7 @@ class Channel:
                 pass
             if (self.problem is not None or self.is_closed) and box.empty():
                 self.check()
-            if time.monotonic() >= deadline or stops():
+            if time.monotonic() >= deadline:
                 return None
 
     def check(self) -> None:

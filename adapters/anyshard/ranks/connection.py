@@ -77,8 +77,9 @@ class _Departure:
     def at_end_of_script(self) -> None:
         channel = self._channel
         # The launcher must hear of a failure at once. But after a signal, another rank may be saving.
-        if not channel.is_closed and channel.problem is None and (SIGNALS.is_recent or not ending.has_failed()):
-            groups.hang_up()
+        may_be_preempted = SIGNALS.is_recent or (SIGNALS.has_warned and not ending.has_raised())
+        if not channel.is_closed and channel.problem is None and (may_be_preempted or not ending.has_failed()):
+            groups.hang_up(self._watchdog.gloo_groups)
             self._rendezvous.leave()
             deadline, pause = time.monotonic() + self._timeout, 1e-3
             while not channel.is_closed and channel.problem is None and time.monotonic() < deadline:

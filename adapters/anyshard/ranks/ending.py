@@ -30,8 +30,12 @@ def watch_exit_status() -> None:
     Patches().set(sys, "exit", exit)
 
 
+def has_raised() -> bool:
+    return hasattr(sys, "last_value")
+
+
 def has_failed() -> bool:
-    return hasattr(sys, "last_value") or any(_statuses)
+    return has_raised() or any(_statuses)
 
 
 def at_end(leave: Callable[[], None]) -> Callable[[], object]:

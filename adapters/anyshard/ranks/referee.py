@@ -63,6 +63,7 @@ class Arrival(NamedTuple):
     marks: Marks
     #: The signals that its script handles.
     signals: tuple[int, ...]
+    is_warned: bool
     trail: int
     report: Any
 
@@ -116,8 +117,9 @@ class Referee:
             party.marks.append(arrival.marks)
         parties = list(by_point.values())
         if is_full and len(parties) == 1:
-            first, *others = parties[0].marks
-            self._uneven |= {name for marks in others for name in marks if marks[name] != first.get(name)}
+            first: dict[str, int] = {}
+            counts = [each for marks in parties[0].marks for each in marks.items()]
+            self._uneven |= {name for name, count in counts if first.setdefault(name, count) != count}
             return Verdict(present, Attendance.TOGETHER, waiting)
         for party in parties:
             if self._has_given_up(party):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import pickle
 import threading
 import time
@@ -10,24 +11,21 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from anyshard.errors import ShardingError, name_ranks
-from anyshard.ranks import ending
-from anyshard.ranks.arrivals import Arrivals, Mailbox
-from anyshard.ranks.channel import TICK, Channel
+from anyshard.ranks.arrivals import Arrivals
+from anyshard.ranks.channel import Channel
 from anyshard.ranks.referee import Arrival, Attendance, Urgency, Waiting, Wish, arrivals_in
 from anyshard.ranks.signals import SIGNALS
 from anyshard.ranks.trail import out_of_step
 from anyshard.ranks.tree import ranks_in
+from anyshard.ranks.waiter import Waiter
 from anyshard.ranks.watchdog import MOST_ASKED, Wait, Watchdog
 from anyshard.tracing import LOG
 
 #: With no sign of the others, a rank that could act alone waits this long, and then as long as that would take.
-PATIENCE = 15.0
+PATIENCE = 12.0
 _BYTES_PER_SECOND = 1e8
 #: How much later than on this rank a signal may take effect on another.
 GRACE = 5.0
-# Past the timeout, the seconds in which the first rank must answer.
-_FOR_THE_REFEREE = 10.0
-_FIRST_PROBE = 2e-3
 _ADVICE = "Move it out of any `if rank == 0`. If a rank skips a batch, all must skip it."
 #: Each report that was made, with the ranks that made it as bits.
 Reports = list[tuple[Any, int]]
@@ -39,7 +37,7 @@ class Point(NamedTuple):
     call: str
     key: Any = None
     #: The bytes that a rank would fetch if it acted alone.
-    cost: int = 0
+    cost: float = 0
     #: For the error if it needs all ranks, and they do not come.
     advice: str = _ADVICE
     #: It lies within a forward or backward. Ranks that miss each other there can never be in step again.
@@ -68,6 +66,7 @@ class Rendezvous:
         self.point: Point | None = None
         #: The calls in which this rank was alone last time, and so will probably be again.
         self._lone_calls: set[str] = set()
+        self._moving_marks: set[str] = set()
         self._has_warned = self._is_leaving = False
 
     def meet(self, point: Point, report: Any, timeout: float) -> Reports | None:
@@ -95,7 +94,8 @@ class Rendezvous:
             if outcome != Attendance.TOGETHER:
                 self._go_without(point, Attendance(outcome), waiting, wait, timeout)
                 return None
-            SIGNALS.note_joint()
+            if not point.is_last_save:  # which only finds out what is to follow
+                SIGNALS.note_joint()
             self.count += 1
             self._lone_calls.discard(point.call)
             if self._is_main:
@@ -112,72 +112,36 @@ class Rendezvous:
     def _arrival_at(self, point: Point, wish: Wish, report: Any) -> Arrival:
         marks, trail = (self._watchdog.marks(), self._watchdog.digest) if self._is_main else ({}, 0)
         where = int(point.urgency), point.call, point.key
-        return Arrival(*where, int(wish), point.is_midway, marks, SIGNALS.handled, trail, report)
+        return Arrival(*where, int(wish), point.is_midway, marks, SIGNALS.handled, SIGNALS.has_warned, trail, report)
 
     def _compare(self, point: Point, arrivals: list[tuple[Arrival, int]]) -> Reports:
         if not point.is_last_save and len({arrival.trail for arrival, _ in arrivals}) > 1:
             raise self._watchdog.refuse_other_trails(point.call)
         handled = {number for arrival, _ in arrivals for number in arrival.signals}
-        SIGNALS.delay_death(handled.difference(SIGNALS.handled), ending.end_now)
+        SIGNALS.delay_death(handled.difference(SIGNALS.handled))
+        SIGNALS.has_warned |= any(arrival.is_warned for arrival, _ in arrivals)
         reports: dict[bytes, tuple[Any, int]] = {}
         for arrival, ranks in arrivals:
             pickled = pickle.dumps(arrival.report)
             reports[pickled] = arrival.report, ranks | reports.get(pickled, (None, 0))[1]
         return list(reports.values())
 
-    # Waiting
-
     def _attend(self, point: Point, arrival: Arrival, wait: Wait, timeout: float) -> tuple[int, Waiting]:
-        channel, box = self._channel, Mailbox()
-        channel.check()
-        was_alone = point.call in self._lone_calls
-        channel.call(self._arrivals.arrive, pickle.dumps(tuple(arrival)), box.put, was_alone or bool(arrival.wish))
+        self._channel.check()
+        waiter = Waiter(self._channel, self._arrivals, arrival, self._moving_marks)
+        patience = math.inf if point.urgency >= Urgency.REQUIRED else PATIENCE + point.cost / _BYTES_PER_SECOND
         try:
-            verdict = self._probe(box) if was_alone else channel.take(box, min(TICK, timeout))
-            return verdict or self._wait_longer(point, arrival, wait, box, timeout)
+            verdict = waiter.wait(point.call in self._lone_calls, wait, GRACE, patience, timeout)
         except ShardingError:
             raise
         except BaseException:  # from a signal that could not be held
-            if self._withdraw(point, arrival, box, Wish.LEAVE)[0] == Attendance.TOGETHER:
+            if (verdict := waiter.withdraw(Wish.LEAVE)) and verdict[0] == Attendance.TOGETHER:
                 self._watchdog.record_failure(point.call)
             raise
-
-    def _probe(self, box: Mailbox) -> tuple[int, Waiting] | None:
-        """The others' marks would come by themselves, but only after a few ticks."""
-        seconds = _FIRST_PROBE
-        while (verdict := self._channel.take(box, seconds)) is None and seconds < TICK:
-            self._channel.call(self._arrivals.probe)
-            seconds *= 2
+        if verdict is None:
+            self._channel.fail(f"{point.call} has waited in vain.{self._watchdog.whereabouts([0])}")
+            raise ShardingError(self._channel.problem)
         return verdict
-
-    def _wait_longer(
-        self, point: Point, arrival: Arrival, wait: Wait, box: Mailbox, timeout: float
-    ) -> tuple[int, Waiting]:
-        needs_all, start = point.urgency >= Urgency.REQUIRED, time.monotonic()
-        #: What it wishes after so many seconds.
-        stages = [(GRACE, Wish.STAY)] if arrival.wish == Wish.GRACE else []
-        if not needs_all:
-            stages.append((PATIENCE + point.cost / _BYTES_PER_SECOND, Wish.TIRED))
-
-        def must_stop() -> bool:
-            return SIGNALS.are_due() or (needs_all and bool(wait.obstacle) and arrival.wish != Wish.GRACE)
-
-        for seconds, wish in [*stages, (timeout, Wish.GIVE_UP)]:
-            if verdict := self._channel.take(box, start + min(seconds, timeout) - time.monotonic(), must_stop):
-                return verdict
-            if must_stop() or wish == Wish.GIVE_UP:
-                break
-            arrival = arrival._replace(wish=int(wish))
-            self._channel.call(self._arrivals.amend, pickle.dumps(tuple(arrival)))
-        return self._withdraw(point, arrival, box, Wish.LEAVE if SIGNALS.are_due() else Wish.GIVE_UP)
-
-    def _withdraw(self, point: Point, arrival: Arrival, box: Mailbox, wish: Wish) -> tuple[int, Waiting]:
-        channel = self._channel
-        channel.call(self._arrivals.amend, pickle.dumps(tuple(arrival._replace(wish=int(wish)))))
-        if verdict := channel.take(box, _FOR_THE_REFEREE):
-            return verdict
-        channel.fail(f"{point.call} has waited in vain.{self._watchdog.whereabouts([0])}")
-        raise ShardingError(channel.problem)
 
     # Without the others
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import json
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Callable
 
@@ -110,17 +111,23 @@ class RollCall:
                 raise
             claims.finish(key, None)
 
-    def is_regular_save(self, call: str, progress: object) -> bool:
+    def is_regular_save(self, call: str, request: object, progress: object) -> bool:
         """False if a signal has found the ranks at different moments. With no signal, all of them must come."""
-        if self.rendezvous is None:
-            return True
-        urgency = Urgency.READ if SIGNALS.is_recent else Urgency.REQUIRED
-        report = SIGNALS.is_recent, (self.connection.watchdog.digest, progress)
-        reports = self._meet(Point(urgency, call, "after a signal?", is_last_save=True), report)
-        if reports is None:
-            return False
-        signalled, moments = zip(*(each for each, _ in reports))
-        return not any(signalled) or len(set(moments)) == 1
+        while self.rendezvous is not None:
+            urgency = Urgency.READ if SIGNALS.is_recent else Urgency.REQUIRED
+            # After a handler that has only set a flag, a rank that is late will still come.
+            cost = 0 if SIGNALS.is_interrupting else math.inf
+            point = Point(urgency, call, "after a signal?", cost, is_last_save=True)
+            reports = self._meet(point, (SIGNALS.is_recent, request, (self.connection.watchdog.digest, progress)))
+            if reports is None:
+                return False
+            signalled, requests, moments = zip(*(each for each, _ in reports))
+            if not any(signalled) or len(set(requests)) == len(set(moments)) == 1:
+                break
+            if SIGNALS.is_recent or len(set(requests)) == 1:
+                return False
+            # This rank has met another's handler, and its own save is still to come.
+        return True
 
     def _meet(self, point: Point, report: Any) -> Reports | None:
         assert self.rendezvous is not None

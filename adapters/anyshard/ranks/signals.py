@@ -15,6 +15,8 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any, Callable
 
+from anyshard.patching import Patches
+from anyshard.ranks import ending
 from anyshard.versions.autograd import hiding_backward
 
 #: Those by which a job is warned or ended.
@@ -31,6 +33,10 @@ class Signals:
     def __init__(self) -> None:
         #: One has been handled since the ranks last began a backward pass together.
         self.is_recent = False
+        #: A handler is running, or has raised, since then. Otherwise it has at most set a flag.
+        self.is_interrupting = False
+        #: Some rank has had one that warns or ends a job.
+        self.has_warned = False
         #: Of those that would end the process, the ones for which the script has a handler.
         self.handled: tuple[int, ...] = ()
         self._thread = threading.main_thread().ident
@@ -79,8 +85,21 @@ class Signals:
         self._run(handler, number, frame)
 
     def _run(self, handler: Handler, number: int, frame: FrameType | None) -> None:
-        self.is_recent = True
-        handler(number, frame)
+        was_interrupting, self.is_recent, self.is_interrupting = self.is_interrupting, True, True
+        self.has_warned |= number in _ENDING
+        try:
+            with Patches() as patches:
+                patches.wrap(signal, "signal", _set_handler_within_one)
+                handler(number, frame)
+        finally:
+            for each in _ENDING:
+                if _signal.getsignal(each) is _die:
+                    _signal.signal(each, _signal.SIG_DFL)
+        self.is_interrupting = was_interrupting
+
+    def forget(self) -> None:
+        """The ranks train on."""
+        self.is_recent = self.is_interrupting = False
 
     def watch(self) -> None:
         """Stands in front of the handlers that the script has now."""
@@ -88,27 +107,32 @@ class Signals:
             return
         for number in _WATCHED:
             handler = _signal.getsignal(number)
-            if callable(handler) and not isinstance(handler, _Held):
-                signal.signal(number, _Held(handler))
+            if callable(handler) and not isinstance(handler, _Held) and handler is not _die:
+                _signal.signal(number, _Held(handler))
         self._handlers = tuple(map(_signal.getsignal, _WATCHED))
         self.handled = tuple(number for number in _ENDING if callable(_signal.getsignal(number)))
 
-    def delay_death(self, numbers: Iterable[int], before: Callable[[], None]) -> None:
-        """Another rank handles those, perhaps to save. Where they would end this rank at once, `before` runs first."""
-
-        def die(number: int, frame: FrameType | None) -> None:
-            signal.signal(number, signal.SIG_DFL)
-            try:
-                before()
-            finally:
-                signal.raise_signal(number)
-
+    def delay_death(self, numbers: Iterable[int]) -> None:
+        """Another rank handles those, perhaps to save. They would end this one at once, with its shards."""
         for number in numbers if threading.get_ident() == self._thread else ():
             if signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, _Held(die))
+                _signal.signal(number, _Held(_die))
 
     def _start_afresh(self) -> None:
         self._thread, self._depth, self._is_joint, self._held = threading.get_ident(), 0, False, {}
+
+
+def _die(number: int, frame: FrameType | None) -> None:
+    _signal.signal(number, _signal.SIG_DFL)
+    try:
+        ending.end_now()
+    finally:
+        signal.raise_signal(number)
+
+
+def _set_handler_within_one(stock: Callable[..., Any], signalnum: int, handler: Any) -> Any:
+    """A handler often ends by putting the default back, and sending its signal again."""
+    return stock(signalnum, _die if handler == signal.SIG_DFL and signalnum in _ENDING else handler)
 
 
 class _Held:

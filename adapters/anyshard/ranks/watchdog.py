@@ -82,7 +82,9 @@ class Watchdog:
         self.wait: Wait | None = None
         self.refusal: _Refusal | None = None
         self.has_ended = False
-        self._group, self._groups = weakref.ref(group), weakref.WeakSet([group])
+        self._group, self._groups = weakref.ref(group), weakref.WeakSet[Any]()
+        #: Models keep these connected, even once they are destroyed.
+        self.gloo_groups: weakref.WeakSet[Any] = weakref.WeakSet()
         self._counts = counting.Counts(ranks)
         self._is_count_exact = counting.is_exact(group)
         self._count, self._last, self._mishap = 0, "", (-1, "")
@@ -91,7 +93,7 @@ class Watchdog:
         self._places: dict[int, str] = {}
         self._is_over = threading.Event()
         self._caller = threading.get_ident()
-        _BY_GROUP[group] = self
+        self.cover(group)
         if channel is not None:
             channel.handlers.update(trail=self._on_trail, where=self._on_where, here=self._places.__setitem__)
             self._thread = channel.new_thread("watchdog", lambda: self._watch(channel))
@@ -104,8 +106,10 @@ class Watchdog:
         self._thread.join(_ANSWER)
 
     def cover(self, group: Any) -> None:
-        """Another group on which these ranks wait for each other."""
+        """A group on which these ranks wait for each other."""
         self._groups.add(group)
+        if groups.is_gloo(group):
+            self.gloo_groups.add(group)
         _BY_GROUP[group] = self
 
     # The trail

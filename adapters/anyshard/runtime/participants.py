@@ -65,7 +65,7 @@ def for_backward(sharded: ShardedState, call: str, is_optional: bool) -> Partici
             False,
         )
         synchronizer.slow_path.start_step()
-        SIGNALS.is_recent = False
+        SIGNALS.forget()
         if synchronizer.has_diverged:
             synchronizer.publish()
             synchronizer.refuse_diverged(call)

@@ -56,7 +56,7 @@ class Synchronizer:
         self._connection, self._rendezvous, self.timeout = roll_call.connection, roll_call.rendezvous, roll_call.timeout
         self._server = Server(roll_call.connection.channel, topology.device)
         self._group, self._size = weakref.ref(team.group), team.size
-        self.turns = Turns()
+        self.turns = Turns(lambda: topology.watchdog.digest)
         self._is_alone = False
         roll_call.barrier("ShardedModel()")  # all handlers are in place
         self.slow_path = SlowPath()

@@ -37,7 +37,7 @@ class _Outcome(NamedTuple):
     has_gradient: bool
 
 
-def step_on_owners(optimizer: Any, step: Callable[[], object], params: Mapping[Any, ShardedParam]) -> None:
+def step_on_owners(optimizer: Any, step: Callable[[Any], object], params: Mapping[Any, ShardedParam]) -> None:
     """On all ranks, within `writing_shards`. The state must be split as the parameters are."""
     split = [param for param in params.values() if param.is_split and _may_change(param.local)]
     members = members_of(optimizer)
@@ -153,8 +153,12 @@ def _step_with(optimizer: Any, step: Any, shown: Mapping[Any, nn.Parameter], sta
     unsplit = {member: each for member, each in shown.items() if each not in states}
     state, after = optimizer.state, collections.defaultdict(dict, states)
     after.update({each: state[member] for member, each in unsplit.items() if member in state})
-    with standing_in(optimizer, after, lambda members: {at: shown[p] for at, p in enumerate(members) if p in shown}):
-        step()
+
+    def replace(members: list[Any]) -> dict[int, Any]:
+        return {place: shown[member] for place, member in enumerate(members) if member in shown}
+
+    with standing_in(optimizer, after, replace) as stand_in:
+        step(stand_in)
     state.update({member: after[each] for member, each in unsplit.items() if each in after})
     return after
 

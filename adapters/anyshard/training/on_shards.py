@@ -19,12 +19,12 @@ from anyshard.training.stand_ins import standing_in
 from anyshard.versions.optim import empty_ones_first
 
 
-def step_on_shards(optimizer: Any, step: Callable[[], object], params: Mapping[Any, ShardedParam]) -> None:
+def step_on_shards(optimizer: Any, step: Callable[[Any], object], params: Mapping[Any, ShardedParam]) -> None:
     """On all ranks, within `writing_shards`. The state must be split as the parameters are."""
     state, param_of = optimizer.state, {id(parameter): param for parameter, param in params.items()}
     shown: Any = collections.defaultdict(dict)
     given = {}
-    for key, entries in state.items():
+    for key, entries in list(state.items()):  # another thread's look at it may add an entry
         if (param := param_of.get(id(key))) is None:
             shown[key] = entries
         elif not isinstance(entries, dict):
@@ -40,8 +40,8 @@ def step_on_shards(optimizer: Any, step: Callable[[], object], params: Mapping[A
         return empty_ones_first([param_of[id(each)].local if id(each) in param_of else each for each in members])
 
     try:
-        with standing_in(optimizer, shown, replace):
-            step()
+        with standing_in(optimizer, shown, replace) as stand_in:
+            step(stand_in)
     finally:
         for parameter, param in params.items():
             before = given.get(param, {})
@@ -62,7 +62,7 @@ def _parts(entries: dict[str, Any]) -> dict[str, Any]:
 def shard_state(optimizer: Any) -> list[Any]:
     """Splits the entries that have a parameter's shape as that is split, and returns them."""
     found = []
-    for parameter, entries in optimizer.state.items():
+    for parameter, entries in list(optimizer.state.items()):
         if (own := storage_behind(parameter)) is None or not isinstance(entries, dict):
             continue
         for name, value in entries.items():
@@ -93,7 +93,7 @@ def _split_in_place(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tenso
 def scalars_of(optimizer: Any, synchronizer: Synchronizer) -> list[Any]:
     """The numbers in the state, such as Adam's `step`, of which each rank has its own. It does not wait for a GPU."""
     found, on_gpu = [], []
-    for key, entries in optimizer.state.items():
+    for key, entries in list(optimizer.state.items()):
         if isinstance(key, torch.Tensor) and storage_behind(key) is None:  # a whole weight is its rank's own affair
             continue
         for value in entries.values() if isinstance(entries, dict) else [entries]:

@@ -32,8 +32,8 @@ from anyshard.versions.streams import refuse_capture
 from anyshard.versions.subclasses import means_missing_memory
 from anyshard.versions.transforms import outside_compiler
 
-#: It gets the optimizer, its own step, and its global parameters.
-Way = Callable[[Any, Callable[[], object], Mapping[Any, ShardedParam]], None]
+#: It gets the optimizer, its step as a function of it or a stand-in, and its global parameters.
+Way = Callable[[Any, Callable[[Any], object], Mapping[Any, ShardedParam]], None]
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD")
 _PER_TENSOR = ("Muon", "Adafactor")
@@ -165,13 +165,13 @@ def _run_step(step: Function, way: Way, optimizer: Any, /, *args: Any, **kwargs:
         loss = None if closure is None else closure()
     result = loss
 
-    def run_own_step() -> None:
+    def run_own_step(stepper: Any) -> None:
         nonlocal result
-        stand_in = None if closure is None else functools.partial(_loss_so_far, optimizer, [loss])
+        known_loss = None if closure is None else functools.partial(_loss_so_far, optimizer, [loss])
         if args:
-            result = step(optimizer, stand_in, *args[1:], **kwargs)
+            result = step(stepper, known_loss, *args[1:], **kwargs)
         else:
-            result = step(optimizer, **kwargs, **({} if stand_in is None else {"closure": stand_in}))
+            result = step(stepper, **kwargs, **({} if known_loss is None else {"closure": known_loss}))
 
     with SIGNALS:
         _step(optimizer, run_own_step, way)
@@ -193,7 +193,7 @@ def _is_ours(member: torch.Tensor) -> bool:
 
 
 @outside_compiler
-def _step(optimizer: Any, step: Callable[[], object], way: Way) -> None:
+def _step(optimizer: Any, step: Callable[[Any], object], way: Way) -> None:
     refuse_capture("the optimizer's step")  # torch 1.13 has no hook that has asked already
     members = members_of(optimizer)
     params: dict[Any, ShardedParam] = {
@@ -208,7 +208,7 @@ def _step(optimizer: Any, step: Callable[[], object], way: Way) -> None:
     teams = {sharded.topology.shard.id for sharded in states} if way is step_on_owners else ()
     has_copies = len(params) < len(members) and any(isinstance(m, GlobalTensor) for m in members if m not in params)
     if len(synchronizers) > 1 or len(teams) > 1 or has_copies:
-        step()
+        step(optimizer)
         return
     if not synchronizers:
         way(optimizer, step, params)
@@ -225,7 +225,7 @@ def _step(optimizer: Any, step: Callable[[], object], way: Way) -> None:
         if is_alike and all(map(storage_behind, tensors)):
             way(optimizer, step, params)
             return
-    step()  # the ranks have different optimizers, as under ZeRO
+    step(optimizer)  # the ranks have different optimizers, as under ZeRO
 
 
 _SETS_TO_NONE: bool = inspect.signature(torch.optim.Optimizer.zero_grad).parameters["set_to_none"].default

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import torch.distributed as dist
@@ -43,3 +44,13 @@ class Counts:
 def _names() -> dict[Any, str]:
     c10d: Any = dist.distributed_c10d
     return dict(c10d._world.pg_names if hasattr(c10d, "_world") else c10d._pg_names)
+
+
+def read_named(wanted: Collection[str] | None = None) -> dict[str, int]:
+    """On any of this rank's groups."""
+    found = {}
+    for group, name in _names().items():
+        with contextlib.suppress(KeyError, RuntimeError, ValueError):
+            if (wanted is None or name in wanted) and groups.counts_collectives(group):
+                found[name] = groups.collectives_started(group)
+    return found

@@ -8,7 +8,7 @@ import importlib.util
 import inspect
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -84,11 +84,14 @@ def is_alive(group: Any) -> bool:
     return group in _all_groups()
 
 
-def hang_up() -> None:
+def is_gloo(group: Any) -> bool:
+    return is_alive(group) and backend_names(group).get("cpu") == "gloo" and group.size() > 1
+
+
+def hang_up(others: Iterable[Any]) -> None:
     """Close gloo's connections as an exit would, so that ranks that wait in a collective get an error."""
-    for group in list(_all_groups()):
-        if backend_names(group).get("cpu") == "gloo" and group.size() > 1:
-            close_connections(group)
+    for group in {*filter(is_gloo, list(_all_groups())), *others}:
+        close_connections(group)
 
 
 def close_connections(group: Any) -> None:

@@ -47,6 +47,8 @@ def _to_load(argument: str, is_on_first_only: bool, given: Mapping[str, Any]) ->
     if given.get("is_named_optimizer"):
         keys = {parameter: [key] for key, parameter in given["optim"].named_parameters.items()}
         result = by_name(_groups(given), keys, result)
+        own_groups = given["optim"].state_dict()["param_groups"]  # it insists on the same keys
+        result["param_groups"] = [{**own, **group} for own, group in zip(own_groups, result["param_groups"])]
     if given.get("load_directly"):
         given["optim"].load_state_dict(result)
     return result
