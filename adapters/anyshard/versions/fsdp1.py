@@ -55,15 +55,8 @@ def skip_order_check(wrapper: Any) -> None:
 
 
 def untie_at_end_of(owner: object, wrapper: Any) -> None:
-    weakref.finalize(owner, _untie, wrapper).atexit = False
-
-
-def _untie(wrapper: Any) -> None:
-    # Its hook is in a cycle through autograd's C++, which the garbage collector cannot see.
-    for hook in vars(handle_of(wrapper).flat_param).pop("_post_backward_hook_state", ())[-1:]:
-        hook.remove()
-    if TORCH < (2, 0):  # it prints a warning if the collector finds a flat parameter together with a view of it
-        vars(wrapper.module).pop("flat", None)
+    """The module has a view of the flat parameter, which leads back to it. The garbage collector cannot see that."""
+    weakref.finalize(owner, vars(wrapper.module).pop, "flat", None).atexit = False
 
 
 #: Before, `param_init_fn` and `reset_parameters` are called on the wrapped module alone.
