@@ -4,6 +4,7 @@ import dataclasses
 import json
 import runpy
 import shutil
+import tempfile
 import zlib
 from pathlib import Path
 
@@ -61,6 +62,17 @@ class Sample:
 
     def copy_to(self, folder):
         return shutil.copytree(self.folder, folder / "copy é")
+
+
+def convert_to(kind, sample, target, status=0):
+    """`--to hf` needs a config, and a model to check the names against."""
+    if kind != "hf":
+        return cli("convert", sample.folder, target, "--to", kind, status=status)
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in sample.folder.iterdir():
+            Path(scratch, path.name).symlink_to(path.resolve())
+        Path(scratch, "config.json").write_text("{}")
+        return cli("convert", scratch, target, "--to", kind, *sample.model_option, status=status)
 
 
 def recoverable(folder):

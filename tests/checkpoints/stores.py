@@ -12,7 +12,7 @@ from anyshard import ShardedModel, ShardingError
 from anyshard.checkpoint.lone_save import LoneSave
 from anyshard.formats.manifest import MANIFEST
 from anyshard.formats.storage import as_location
-from checkpoints.samples import Sample, cli, report, snapshot
+from checkpoints.samples import Sample, convert_to, report, snapshot
 from ranks import from_all, rank, run_in_fork
 
 
@@ -72,17 +72,17 @@ def check_saves(url, folder):
 
 
 def check_conversion(url, folder, kind):
-    source = Sample("fairscale_flat_w3").folder
+    sample = Sample("fairscale_flat_w3")
 
     def fail():
         before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         with files_of_at_most(1000):
-            assert "File too large" in cli("convert", source, f"{url}/out", "--to", kind, status=2)
+            assert "File too large" in convert_to(kind, sample, f"{url}/out", status=2)
         assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
 
     run_in_fork(fail)
-    cli("convert", source, f"{url}/out", "--to", kind)
+    convert_to(kind, sample, f"{url}/out")
     if kind not in ("hf", "dcp"):  # those need a new folder
         run_in_fork(fail)
-        cli("convert", source, f"{url}/out", "--to", kind)
-    assert report("diff", f"{url}/out", source)["same"] and not list(folder.rglob("*.partial"))
+        convert_to(kind, sample, f"{url}/out")
+    assert report("diff", f"{url}/out", sample.folder)["same"] and not list(folder.rglob("*.partial"))

@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from anyshard import ShardingError
 from anyshard.formats import sink
-from checkpoints.samples import Sample, cli, snapshot
+from checkpoints.samples import Sample, cli, convert_to, snapshot
 from checkpoints.stores import assert_holds, check_conversion, check_saves, filled, save_alone
 from ranks import from_all, on_ranks, rank
 
@@ -122,7 +122,7 @@ def test_a_conversion_is_refused_before_any_data(tmp_path, kind):
     for fault, message in {no_rename: "a rename fails", lambda patch: little_room(patch, 100): "100 are free"}.items():
         with writing_no_data() as patch:
             fault(patch)
-            assert message in cli("convert", Sample("fairscale_flat_w3").folder, tmp_path / "a", "--to", kind, status=2)
+            assert message in convert_to(kind, Sample("fairscale_flat_w3"), tmp_path / "new" / "a", status=2)
         assert not list(tmp_path.iterdir())
 
 

@@ -43,7 +43,7 @@ def test_any_range_is_found_among_uneven_and_empty_ones(tmp_path):
 
 
 @on_ranks(4)
-def test_a_rank_lists_no_folder_and_opens_and_parses_only_its_share(tmp_path):
+def test_one_rank_lists_the_folder_and_each_opens_and_parses_only_its_share(tmp_path):
     if rank() == 0:
         write(tmp_path, range(0, 4097, 128))
     from_all(None)
@@ -55,7 +55,9 @@ def test_a_rank_lists_no_folder_and_opens_and_parses_only_its_share(tmp_path):
     loaded = ShardedModel(nn.Linear(64, 64, bias=False))
     assert loaded.load(tmp_path)[0] == 0
     touched = {(event, path) for event, path in events if path.startswith(str(tmp_path))}
-    assert {event for event, _ in touched} == {"open"}
+    listings = [path for event, path in touched if event != "open"]
+    assert len(listings) == (rank() == 0)  # to look for another tool's save
+    touched = [each for each in touched if each[0] == "open"]
     files = {int(path.rpartition("rank")[2].partition(".")[0]) for _, path in touched if path.endswith("safetensors")}
     assert files == {0, *range(8 * rank(), 8 * rank() + 8)}  # the first has the extra
     assert sum(text.count(b'"offset"') for text in parsed if isinstance(text, bytes)) == 1

@@ -15,13 +15,26 @@ from safetensors.torch import load_file, save_file
 from anyshard import ShardingError
 from anyshard.cli import output
 from anyshard.formats.detect import Hints, open_checkpoint
+from anyshard.formats.export.folder import OutputFolder
 from anyshard.formats.export.pretrained import write_pretrained
-from checkpoints.samples import CODE, RECOVERABLE, Sample, assert_same_tensors, cli, flat_tensors, report, snapshot
+from checkpoints.samples import (
+    CODE,
+    RECOVERABLE,
+    Sample,
+    assert_same_tensors,
+    cli,
+    convert_to,
+    flat_tensors,
+    report,
+    snapshot,
+)
 from parity import TORCH
 from ranks import run_on_ranks
 
 SAMPLE = Sample("fairscale_flat_w3")
 OUTPUTS = {"anyshard": "out", "safetensors": "out.safetensors", "pt": "OUT.PT", "dcp": "out", "hf": "out"}
+# A folder for transformers takes only a model's tensors. Its files are written as any safetensors file is.
+OF_ANY_TENSORS = [kind for kind in OUTPUTS if kind != "hf"]
 
 
 def state_by_key(optimizer):
@@ -67,14 +80,17 @@ def test_torch_loads_a_distributed_checkpoint(tmp_path):
 @pytest.mark.parametrize("kind", OUTPUTS)
 def test_every_output_reads_back_the_same(tmp_path, kind):
     out = tmp_path / "new é" / OUTPUTS[kind]
-    cli("convert", SAMPLE.folder, out, *(("--to", kind) if kind in ("dcp", "hf") else ()))
+    if kind in ("dcp", "hf"):
+        convert_to(kind, SAMPLE, out)
+    else:
+        cli("convert", SAMPLE.folder, out)
     assert report("diff", SAMPLE.folder, out)["differences"] == []
     contents = open_checkpoint(out, Hints())
     assert bool(contents.optimizers) == contents.has_extra == (kind not in ("safetensors", "hf"))
     assert len(contents.ties()) == (kind != "dcp")
 
 
-@pytest.mark.parametrize("kind", OUTPUTS)
+@pytest.mark.parametrize("kind", OF_ANY_TENSORS)
 def test_odd_tensors_survive(tmp_path, kind):
     base = torch.arange(24.0).view(2, 3, 4)
     weights = {
@@ -125,17 +141,20 @@ def test_transformers_folders_go_both_ways(tmp_path):
     torch.save(model.state_dict(), tmp_path / "plain.pt")
     cli("convert", tmp_path / "saved" / "config.json", tmp_path / "copied", "--to", "hf")
     cli("convert", tmp_path / "plain.pt", tmp_path / "built", "--to", "hf", "--model", f"{tmp_path / 'gpt.py'}:build")
-    write_pretrained(open_checkpoint(tmp_path / "plain.pt", Hints()), tmp_path / "split", max_file_bytes=2000)
+    write_pretrained(
+        open_checkpoint(tmp_path / "plain.pt", Hints()), OutputFolder(tmp_path / "split"), "model", max_file_bytes=2000
+    )
     model.config.save_pretrained(tmp_path / "split")
     for name in ("copied", "built", "split"):
         loaded, problems = type(model).from_pretrained(tmp_path / name, output_loading_info=True)
         assert_same_tensors(loaded.state_dict(), model.state_dict())
         assert not any(problems.values()) and loaded.lm_head.weight is loaded.transformer.wte.weight
-    assert "has no config.json" in cli("convert", tmp_path / "plain.pt", tmp_path / "bare", "--to", "hf")
 
 
 def test_split_weights_are_found_from_any_part_and_a_missing_one_is_named(tmp_path):
-    write_pretrained(open_checkpoint(SAMPLE.folder, Hints()), tmp_path / "out", max_file_bytes=3000)
+    write_pretrained(
+        open_checkpoint(SAMPLE.folder, Hints()), OutputFolder(tmp_path / "out"), "model", max_file_bytes=3000
+    )
     parts = sorted((tmp_path / "out").glob("*.safetensors"))
     assert len(parts) > 2 and report("diff", parts[1], SAMPLE.folder)["same"]
     parts[0].unlink()
@@ -180,7 +199,7 @@ def test_the_source_and_other_files_are_never_harmed(tmp_path):
 
 def convert_with_room_for(size, *arguments):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
-    return cli("convert", *arguments, status=2)
+    return convert_to(*arguments, status=2)
 
 
 @pytest.mark.parametrize("kind", OUTPUTS)
@@ -190,7 +209,7 @@ def test_a_full_disk_leaves_no_half_output(tmp_path, kind):
     if replaces:
         cli("convert", other.folder, out)
     before = sorted(tmp_path.rglob("*"))
-    (message,) = run_on_ranks(1, convert_with_room_for, 5000, SAMPLE.folder, out, "--to", kind)
+    (message,) = run_on_ranks(1, convert_with_room_for, 5000, kind, SAMPLE, out)
     assert "cannot be written: File too large" in message
     assert sorted(tmp_path.rglob("*")) == before
     assert not replaces or report("diff", other.folder, out)["same"]
@@ -274,7 +293,7 @@ def test_safetensors_metadata_survives_or_is_named(tmp_path):
     cli("convert", tmp_path / "in.safetensors", tmp_path / "ours")
     cli("convert", tmp_path / "ours", tmp_path / "out.safetensors")
     with safe_open(tmp_path / "out.safetensors", "pt") as file:
-        assert file.metadata() == {"format": "pt", "licence": "é"}
+        assert file.metadata() == {"format": "pt", "licence": "é", "anyshard.writer": "anyshard"}
     assert "'licence' is left out" in cli("convert", tmp_path / "ours", tmp_path / "out.pt")
 
 
@@ -282,7 +301,7 @@ SMALL_FLOATS = [name for name in dir(torch) if name.startswith(("float8_", "floa
 
 
 @pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch lacks the newer small floats")
-@pytest.mark.parametrize("kind", OUTPUTS)
+@pytest.mark.parametrize("kind", OF_ANY_TENSORS)
 def test_small_floats_survive(tmp_path, kind):
     bits = torch.arange(24, dtype=torch.uint8).view(4, 6)
     save_file({name: bits.clone().view(getattr(torch, name)) for name in SMALL_FLOATS}, tmp_path / "in.safetensors")
@@ -313,7 +332,7 @@ def test_a_long_conversion_shows_progress_in_a_log(tmp_path, monkeypatch):
     assert "Converting: 100%" in cli("convert", SAMPLE.folder, tmp_path / "a.pt")
 
 
-@pytest.mark.parametrize("kind", OUTPUTS)
+@pytest.mark.parametrize("kind", OF_ANY_TENSORS)
 def test_large_tensors_stream_in_order_and_damage_outside_them_is_found(tmp_path, kind):
     flat = torch.arange(9_000_001, dtype=torch.int32)
     weights = {"a": flat[1000:7_500_003], "b": flat[7_600_000:], "c": flat[1000:2000]}

@@ -166,8 +166,8 @@ def test_file_names_may_have_any_letter_case_and_padded_ranks(tmp_path):
     assert report("diff", tmp_path, sample.folder)["same"]
 
 
-def test_a_bare_pickle_or_a_pointer_is_named_as_such(tmp_path):
-    for data in (pickle.dumps({"a": 1}), b"version https://git-lfs.example/spec/v1\n", b""):
+def test_a_bare_pickle_is_named_as_such(tmp_path):
+    for data in (pickle.dumps({"a": 1}), b""):
         (tmp_path / "model.pt").write_bytes(data)
         assert "is not a file that torch.save wrote" in cli("inspect", tmp_path, status=2)
 

@@ -11,7 +11,17 @@ import torch
 from anyshard import ShardedModel, ShardingError
 from anyshard.formats.detect import Hints, open_checkpoint
 from anyshard.formats.storage import as_location
-from checkpoints.samples import DATA, TRAINERS, Sample, assert_same_tensors, cli, flat_tensors, recoverable, report
+from checkpoints.samples import (
+    DATA,
+    TRAINERS,
+    Sample,
+    assert_same_tensors,
+    cli,
+    convert_to,
+    flat_tensors,
+    recoverable,
+    report,
+)
 from parity import Net, seeded
 from ranks import on_ranks
 
@@ -42,7 +52,7 @@ def test_transposed_tensors_and_the_old_format_are_read_from_a_url(url):
 
 @pytest.mark.parametrize("kind", ["anyshard", "safetensors", "pt", "hf", "dcp"])
 def test_every_output_is_written_to_a_url(url, kind):
-    cli("convert", SAMPLE.folder, f"{url}/out", "--to", kind)
+    convert_to(kind, SAMPLE, f"{url}/out")
     assert report("diff", f" {url.replace('memory', 'MEMORY')}/out/", SAMPLE.folder)["same"]
     assert "is the source" in cli("convert", f"{url}/out", f"{url}/out", "--to", kind, status=2)
 

@@ -53,18 +53,22 @@ def command(
         _note_the_rest(contents)
         contents = dataclasses.replace(contents, optimizers={}, extras=[None])
     if select:
-        contents = dataclasses.replace(editing.selected(contents, select), folder=None)
+        contents = editing.selected(contents, select)
     if new_dtype is not None:
         contents = editing.cast(contents, new_dtype)
-    if contents.omitted and to != "anyshard":
+    if contents.omitted and to not in ("anyshard", "hf"):
         contents.notes.append(f"The save left out the frozen {some_of(contents.omitted, 3)}. Load with strict=False.")
     doubt = order_groups(contents, hints)
     if doubt and (to == "pt" or not all(record.is_ordered for record in contents.optimizers.values())):
         contents.notes.append(
             f"{doubt} A plain optimizer's load_state_dict goes by the order. To set it, pass --groups."
         )
-    child = hints.outline.modules.get(select) if hints.outline else None
-    options = {"model": child, "dtype_name": new_dtype} if to == "hf" else {}
+    options = {}
+    if to == "hf":
+        from anyshard.cli.hub_check import require_loadable  # it needs torch
+
+        child = hints.outline.modules.get(select) if hints.outline else None
+        options = {"model": child, "dtype_name": new_dtype, "require_loadable": require_loadable}
     size = contents.weight_bytes(FORMATS[to].copies_ties) + contents.optimizer_bytes
     with progress_bar("Converting", size) as advance:
         export(editing.watched(contents, advance), dst, to, **options)

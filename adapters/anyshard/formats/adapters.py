@@ -8,7 +8,7 @@ from collections.abc import Collection
 from anyshard.formats.hints import Hints, Outline
 
 CONFIG = "adapter_config.json"
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 _MARK = re.compile(r"(?:^|\.)(?:(?:lora|ia3|hada|lokr|oft|boft|vera)_\w+|modules_to_save|trainable_tokens_delta)\b")
 _NAME = re.compile(_MARK.pattern + r"(\.(?!weight$|bias$)[^.]+)?")
 #: What prompt, prefix and p-tuning save, and the weight that a model without an encoder network has it in.
@@ -47,7 +47,7 @@ def names_in_model(names: Collection[str], hints: Hints) -> dict[str, str]:
     found: dict[str, list[str]] = {}
     for name in (*outline.parameters, *outline.buffers):
         # A model that got its adapter from transformers has no prefix, and saves one.
-        for short in {saved_name(name), _PREFIX + saved_name(name).removeprefix(_PREFIX)}:
+        for short in {saved_name(name), PREFIX + saved_name(name).removeprefix(PREFIX)}:
             found.setdefault(short, []).append(name)
     chosen = {short: [name for name in each if active in name.split(".")] or each for short, each in found.items()}
     is_short = [name for name in names if outline.shape_of(name) is None and len(chosen.get(name, ())) == 1]

@@ -7,7 +7,7 @@ import contextlib
 from anyshard.errors import ShardingError, did_you_mean
 from anyshard.formats import adapters
 from anyshard.formats.contents import Contents
-from anyshard.formats.foreign.locate import read_saved, target_of
+from anyshard.formats.foreign.locate import read_saved, starts_a_checkpoint, target_of
 from anyshard.formats.foreign.opening import read_foreign
 from anyshard.formats.foreign.pretrained import index_of, read_weights
 from anyshard.formats.foreign.target import Saved, Target
@@ -44,6 +44,8 @@ def _survey(path: Location, hints: Hints) -> Contents:
                 "file was not copied. Use another checkpoint. If the folder has an older one in another format, name "
                 "its file."
             )
+        if target.named is None and path.name != MANIFEST and (hints.turn is None or hints.turn[0] == 0):
+            _require_alone(target)  # one rank's listing is enough
     return _with_models_names(read_native(target.folder, hints.turn), hints)
 
 
@@ -52,6 +54,19 @@ def _is_ours(path: Location, target: Target) -> bool:
         return path.name == MANIFEST or bool(OUR_FILE.fullmatch(path.name))
     # A listing is as long as the ranks that wrote, so it is asked for last.
     return (target.folder / MANIFEST).exists() or any(OUR_FILE.fullmatch(each.name) for each in target.entries)
+
+
+def _require_alone(target: Target) -> None:
+    """Nothing in the files says which of two saves is the later, and a copy changes their times."""
+    try:
+        entries = target.entries
+    except (PermissionError, FileNotFoundError):  # a web server, for one, need not list its folders
+        return
+    if others := [path for path in entries if starts_a_checkpoint(path.name)]:
+        raise ShardingError(
+            f"{str(target.folder)!r} holds two checkpoints, and either may be the older. For anyshard's, pass "
+            f"{str(target.folder / MANIFEST)!r}. For the other, pass {str(others[0])!r}. Or move one away."
+        )
 
 
 def _with_models_names(contents: Contents, hints: Hints) -> Contents:

@@ -9,17 +9,18 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from anyshard.errors import ShardingError
-from anyshard.formats.storage import Location, Readable
+from anyshard.formats.storage import Location, Readable, Url
 
 MANIFEST = "anyshard.json"
 OUR_FILE = re.compile(r"anyshard-[0-9a-f]{16}-(rank\d+\.(safetensors|json)|manifest\.json)")
 VERSION = 2
 MAX_BYTES = 1 << 30
 _MAX_JSON_BYTES = 100_000_000
+_LFS_POINTER = re.compile(rb"version https://(git-lfs|hawser)\.")
 
 # What code that trusts a file's structure raises when the structure is another.
 _MALFORMED = (
@@ -52,8 +53,32 @@ def require_readable(path: Location, version: int = VERSION) -> None:
 
 
 def damaged(path: Readable, cause: object) -> ShardingError:
+    """Every reader ends here if a file is not what it expects."""
+    if _is_lfs_pointer(path):
+        return _not_downloaded(path)
     detail = f"it lacks {cause}" if isinstance(cause, KeyError) else cause
     return ShardingError(f"{str(path)!r} is damaged: {detail}. Restore it from a copy, or use an earlier checkpoint.")
+
+
+def refuse_lfs_pointer(path: Readable) -> None:
+    """For a file that would otherwise be copied or passed over."""
+    if _is_lfs_pointer(path):
+        raise _not_downloaded(path)
+
+
+def _is_lfs_pointer(path: Readable) -> bool:
+    with contextlib.suppress(OSError):
+        if isinstance(path, (Path, Url)) and path.is_file():
+            with path.open("rb") as file:
+                return bool(_LFS_POINTER.match(file.read(32)))
+    return False
+
+
+def _not_downloaded(path: Readable) -> ShardingError:
+    return ShardingError(
+        f"{str(path)!r} is a Git LFS pointer, not the file that it stands for. Run `git lfs pull` in that repository, "
+        "or download the file itself."
+    )
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import json
 import math
 import secrets
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anyshard.errors import ShardingError
@@ -15,13 +16,15 @@ from anyshard.formats.contents import HeldTensor, StoredTensor
 from anyshard.formats.destination import require_publishing
 from anyshard.formats.drafts import DRAFT
 from anyshard.formats.index import listed_files, seal
-from anyshard.formats.manifest import MANIFEST, MAX_BYTES, OUR_FILE
+from anyshard.formats.manifest import MANIFEST, MAX_BYTES, OUR_FILE, read_json
 from anyshard.formats.sink import publish, write_file
 from anyshard.formats.storage import Location, names_in
 from anyshard.formats.tensorfile import write_tensors
 
 if TYPE_CHECKING:
     import torch
+
+_MANIFEST_START = b'{"format":"anyshard",'
 
 
 def new_save_id() -> str:
@@ -78,8 +81,28 @@ def prepare(folder: Location) -> None:
     if folder.exists() and not folder.is_dir():
         raise ShardingError(f"{str(folder)!r} is a file, and a checkpoint is a folder. Choose another path.")
     folder.mkdir(parents=True, exist_ok=True)
+    if (folder / MANIFEST).exists() and not _has_our_manifest(folder):
+        raise ShardingError(
+            f"{str(folder / MANIFEST)!r} is not a checkpoint's manifest, and a save would replace it. Move it away, or "
+            "choose another folder."
+        )
     clear_debris(folder)
     require_publishing(folder / MANIFEST)
+
+
+def _has_our_manifest(folder: Location) -> bool:
+    """It may have been reformatted. One that is too damaged to tell is known by the data files beside it."""
+    path = folder / MANIFEST
+    if path.is_dir():
+        return False
+    with path.open("rb") as file:
+        if file.read(len(_MANIFEST_START)) == _MANIFEST_START:
+            return True
+    try:
+        found = read_json(path)
+    except ShardingError:
+        return any(map(OUR_FILE.fullmatch, names_in(folder)))
+    return isinstance(found, dict) and found.get("format") == "anyshard"
 
 
 def is_ours(name: str) -> bool:
@@ -94,6 +117,14 @@ def clear_debris(folder: Location) -> None:
         for name in names:
             if is_ours(name) and name not in listed:
                 (folder / name).unlink()
+
+
+def remove(folder: Path) -> None:
+    """Delete a checkpoint. Its folder stays if that has other files."""
+    (folder / MANIFEST).unlink()  # first, so that half a checkpoint never passes for one
+    clear_debris(folder)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def commit(folder: Location, save_id: str, ranks: int) -> None:

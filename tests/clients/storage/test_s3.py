@@ -226,10 +226,12 @@ def test_version_1_opens(bucket):
 def test_an_output_appears_whole_or_not_at_all(bucket, tmp_path, kind):
     torch.save({"weight": torch.randn(6 << 20)}, tmp_path / "model.pt")
     (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "net.py").write_text("import torch\ndef build(): return torch.nn.PReLU(6 << 20)")
+    options = ("--to", kind, *(("--model", f"{tmp_path / 'net.py'}:build") if kind == "hf" else ()))
     with bucket.failing("partNumber=2"):
-        assert "The quota is used up" in cli("convert", tmp_path, bucket.url, "--to", kind, status=2)
+        assert "The quota is used up" in cli("convert", tmp_path, bucket.url, *options, status=2)
     assert not bucket.keys() and not bucket.unfinished()
-    cli("convert", tmp_path, bucket.url, "--to", kind)
+    cli("convert", tmp_path, bucket.url, *options)
     assert report("diff", bucket.url, tmp_path)["same"]
 
 

@@ -5,6 +5,10 @@ import torch
 
 from anyshard import ShardingError
 from anyshard.dropin.transformers import from_pretrained
+from anyshard.formats.detect import Hints, open_checkpoint
+from anyshard.formats.export.folder import OutputFolder
+from anyshard.formats.export.pretrained import write_pretrained
+from checkpoints.samples import assert_same_tensors, cli, report
 from parity import assert_close, assert_same_weights, seeded, train_both, vectors
 from ranks import device, on_ranks, rank
 
@@ -52,3 +56,24 @@ def test_parts_dtypes_and_mistakes(tmp_path):
         from_pretrained(tmp_path)
     with pytest.raises(ShardingError, match="Did you mean 'dropout'"):
         from_pretrained(tmp_path / "unet", drop_out=0.1)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_diffusers_loads_a_converted_model(name, tmp_path, monkeypatch):
+    model = seeded(MODELS[name])
+    monkeypatch.setattr("anyshard.cli.factory.find_function", lambda spec: MODELS[name])
+    model.save_pretrained(tmp_path / "saved", max_shard_size="10KB")
+    torch.save(model.state_dict(), tmp_path / "plain.pt")
+    cli("convert", tmp_path / "saved", tmp_path / "copied", "--to", "hf")
+    cli("convert", tmp_path / "plain.pt", tmp_path / "built", "--to", "hf", "--model", "net.py:build")
+    contents = open_checkpoint(tmp_path / "plain.pt", Hints())
+    write_pretrained(contents, OutputFolder(tmp_path / "split"), "diffusion_pytorch_model", max_file_bytes=10_000)
+    model.save_config(tmp_path / "split")
+    for folder in ("copied", "built", "split"):
+        assert_same_tensors(type(model).from_pretrained(tmp_path / folder).state_dict(), model.state_dict())
+        assert report("diff", tmp_path / folder, tmp_path / "plain.pt")["same"]
+    model.save_config(tmp_path)
+    torch.save({f"net.{key}": value for key, value in model.state_dict().items()}, tmp_path / "plain.pt")
+    assert "Pass --select net" in cli("convert", tmp_path / "plain.pt", tmp_path / "out", "--to", "hf", status=2)
+    cli("convert", tmp_path / "plain.pt", tmp_path / "out", "--to", "hf", "--select", "net")
+    assert_same_tensors(type(model).from_pretrained(tmp_path / "out").state_dict(), model.state_dict())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from fvcore.common.checkpoint import Checkpointer  # type: ignore[import-not-fou
 
 from anyshard.dropin.dinov2 import container
 from anyshard.errors import ShardingError
+from anyshard.formats import writer
 from anyshard.formats.manifest import MANIFEST
 from anyshard.patching import require_names
 from anyshard.ranks.rollcall import RollCall
@@ -104,5 +104,4 @@ class FSDPCheckpointer(Checkpointer):  # type: ignore[misc]
         if Path(path).is_file():
             self._remove_file(path, **options)
         elif self._roll_call.rank == 0:
-            Path(path, MANIFEST).unlink()  # first, so that half a checkpoint never passes for one
-            shutil.rmtree(path)
+            writer.remove(Path(path))

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-import shutil
 import sys
 import time
 import types
+from pathlib import Path
 from typing import Any
 
 from anyshard.dropin.mmcv.allreduce import average_replicas
 from anyshard.dropin.openmmlab import optimizers, reading, writing
 from anyshard.dropin.openmmlab.saving import Save
 from anyshard.dropin.openmmlab.unused import as_in_graph
+from anyshard.formats import writer
 from anyshard.patching import Function, Patches
 
 PATCHES = Patches()
@@ -120,7 +121,7 @@ def _save_checkpoint(
 
 def _remove(stock: Function, backend: Any, filepath: Any) -> None:
     if writing.is_folder(filepath) and not os.path.islink(filepath):
-        shutil.rmtree(filepath)
+        writer.remove(Path(filepath))
     else:
         stock(backend, filepath)
 

@@ -19,9 +19,10 @@ import torch
 from anyshard.config import class_path
 from anyshard.dropin.openmmlab.folders import write_folder
 from anyshard.dropin.openmmlab.saving import current_save
-from anyshard.errors import ShardingError
+from anyshard.errors import ShardingError, some_of
 from anyshard.formats.foreign.records import CLASS, MAX_DEPTH
 from anyshard.formats.manifest import MANIFEST
+from anyshard.formats.writer import is_ours
 from anyshard.tensors.tensor import GlobalTensor
 from anyshard.tensors.whole import value_of
 
@@ -85,6 +86,9 @@ def _save(checkpoint: dict[str, Any], path: Path) -> None:
 def _replace(path: Path, draft: Path) -> None:
     # No rename swaps a file and a folder, so a save in the other format steps aside first.
     aside = draft.with_suffix(".old")
+    inside = os.listdir(path) if is_folder(path) and not path.is_symlink() else []
+    if others := [name for name in inside if name != MANIFEST and not is_ours(name)]:
+        raise ShardingError(f"A file cannot replace {str(path)!r}, which also has {some_of(others)}. Move those away.")
     if is_folder(path) or (draft.is_dir() and (path.is_file() or path.is_symlink())):
         path.rename(aside)
     draft.replace(path)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Callable
@@ -15,6 +14,7 @@ from anyshard.dropin.transformers.converted import Conversion, ConverterInput
 from anyshard.errors import ShardingError
 from anyshard.formats.contents import StoredTensor
 from anyshard.formats.detect import open_pretrained
+from anyshard.formats.manifest import read_json
 
 _FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -25,7 +25,7 @@ def open_weights(name: str, hub: Mapping[str, Any], files: Sequence[str] = _FILE
         found = cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
         if found is not None:
             if file.endswith(".json"):
-                for part in sorted(set(json.loads(Path(found).read_bytes())["weight_map"].values())):
+                for part in sorted(set(read_json(Path(found))["weight_map"].values())):
                     cached_file(name, part, **hub)
             return open_pretrained(Path(found)).tensors
     raise ShardingError(f"{name!r} has none of {', '.join(files)}. Pass a model that has PyTorch weights.")

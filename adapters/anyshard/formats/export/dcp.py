@@ -12,17 +12,16 @@ import torch
 
 from anyshard.formats.contents import PART_ELEMENTS, Contents, StoredTensor, in_memory, map_leaves
 from anyshard.formats.destination import require_room
+from anyshard.formats.export.folder import OutputFolder
 from anyshard.formats.export.tree import as_tree
 from anyshard.formats.foreign.dcp import METADATA
 from anyshard.formats.sink import Sink, write_file
-from anyshard.formats.storage import Location
 from anyshard.versions import dcp
 
 _DATA = "__0_0.distcp"
 
 
-def write_dcp(contents: Contents, folder: Location) -> None:
-    folder.mkdir(exist_ok=True)
+def write_dcp(contents: Contents, folder: OutputFolder) -> None:
     classes = dcp.metadata_classes()
     meant: dict[int, Any] = {}
     tree = as_tree(contents, keeps_versions=False)
@@ -31,8 +30,8 @@ def write_dcp(contents: Contents, folder: Location) -> None:
     flat, paths = dcp.flatten(_with_stand_ins(tree, meant))
     items, places = {}, {}
     size = sum(each.nbytes for each in meant.values() if isinstance(each, StoredTensor))
-    require_room(folder, size)
-    with Sink(folder / _DATA, size) as sink:
+    require_room(folder.path, size)
+    with Sink(folder.new_file(_DATA), size) as sink:
         for key, value in flat.items():
             if not isinstance(value, torch.Tensor):
                 whole = in_memory(map_leaves(value, lambda leaf: meant.get(id(leaf), leaf)))
@@ -44,7 +43,7 @@ def write_dcp(contents: Contents, folder: Location) -> None:
                 places[classes.MetadataIndex(key, offsets)] = classes.StorageInfo(_DATA, *_append(sink, chunk))
                 chunks.append(classes.ChunkStorageMetadata(torch.Size(offsets), chunk.shape))
             items[key] = classes.TensorStorageMetadata(classes.TensorProperties(value.dtype), value.shape, chunks)
-    write_file(folder / METADATA, pickle.dumps(classes.Metadata(items, paths, places), protocol=4))
+    write_file(folder.new_file(METADATA), pickle.dumps(classes.Metadata(items, paths, places), protocol=4))
 
 
 def _with_stand_ins(value: Any, meant: dict[int, Any]) -> Any:

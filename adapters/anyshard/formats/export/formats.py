@@ -17,12 +17,12 @@ from anyshard.formats import writer
 from anyshard.formats.contents import Contents
 from anyshard.formats.destination import require_publishing
 from anyshard.formats.drafts import flush_names, rename
+from anyshard.formats.export import pretrained, torch_file
+from anyshard.formats.export.folder import OutputFolder
 from anyshard.formats.export.hub_folder import write_hub_folder
 from anyshard.formats.export.native import write_native
-from anyshard.formats.export.pretrained import write_safetensors
-from anyshard.formats.export.torch_file import write_torch_file
 from anyshard.formats.manifest import MANIFEST
-from anyshard.formats.storage import Location, is_same, names_in
+from anyshard.formats.storage import Location, is_same
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Format:
     copies_ties: bool = False
 
 
-def _write_dcp(contents: Contents, folder: Location) -> None:
+def _write_dcp(contents: Contents, folder: OutputFolder) -> None:
     from anyshard.formats.export.dcp import write_dcp  # the only format that needs torch
 
     write_dcp(contents, folder)
@@ -41,8 +41,8 @@ def _write_dcp(contents: Contents, folder: Location) -> None:
 
 FORMATS = {
     "anyshard": Format(write_native),
-    "safetensors": Format(write_safetensors, (".safetensors",), weights_only=True, copies_ties=True),
-    "pt": Format(write_torch_file, (".pt", ".pth")),
+    "safetensors": Format(pretrained.write_safetensors, (".safetensors",), weights_only=True, copies_ties=True),
+    "pt": Format(torch_file.write_torch_file, (".pt", ".pth")),
     "hf": Format(write_hub_folder, weights_only=True, copies_ties=True),
     "dcp": Format(_write_dcp, copies_ties=True),
 }
@@ -63,11 +63,14 @@ def export(contents: Contents, path: Location, name: str, **options: Any) -> Non
         if name == "anyshard" and (path.is_dir() or not isinstance(path, Path)):
             write_native(contents, path)  # it replaces an earlier save as `save` does
             return
-        staging: contextlib.AbstractContextManager[Location]
         is_file = bool(FORMATS[name].suffixes)
-        staging = _staged(path.resolve(), is_file) if isinstance(path, Path) else _uploaded(path, is_file)
-        with staging as draft:
-            FORMATS[name].write(contents, draft, **options)
+        if not isinstance(path, Path):
+            with _uploaded(path, is_file) as target:
+                FORMATS[name].write(contents, target, **options)
+            return
+        with _new_parents(path.resolve()), _staged(path.resolve(), is_file) as draft:
+            FORMATS[name].write(contents, draft if is_file or name == "anyshard" else OutputFolder(draft), **options)
+            _check_target(contents, path, name)  # hours may have passed
     except OSError as error:
         raise ShardingError(
             f"{str(path)!r} cannot be written: {error.strerror or error}. No output was made."
@@ -83,6 +86,10 @@ def _check_target(contents: Contents, path: Location, name: str) -> None:
     if FORMATS[name].suffixes:
         if not path.is_file():
             raise ShardingError(f"{str(path)!r} is not a file, and a {name} output is one. Choose another path.")
+        if not _is_replaceable(path):
+            raise ShardingError(
+                f"{str(path)!r} exists, and anyshard did not write it. Choose another path, or delete that file first."
+            )
     elif not path.is_dir():
         raise ShardingError(f"{str(path)!r} is a file, and this output is a folder. Choose another path.")
     elif name == "anyshard" and (path / MANIFEST).exists():
@@ -91,31 +98,41 @@ def _check_target(contents: Contents, path: Location, name: str) -> None:
         raise ShardingError(f"{str(path)!r} already has other files. Choose a new or an empty folder.")
 
 
+def _is_replaceable(path: Location) -> bool:
+    """An earlier output, or an empty file, as `mktemp` makes one."""
+    with path.open("rb") as file:
+        head = file.read(128)
+    return not head or head[8:].startswith(pretrained.SIGNATURE) or head[30:].startswith(torch_file.SIGNATURE)
+
+
 @contextlib.contextmanager
-def _uploaded(path: Location, is_file: bool) -> Iterator[Location]:
+def _uploaded(path: Location, is_file: bool) -> Iterator[Location | OutputFolder]:
     """An object appears whole. A folder's writer ends with the file that its readers start from."""
-    (path.parent if is_file else path).mkdir(parents=True, exist_ok=True)
+    folder = OutputFolder(path.parent if is_file else path)
     try:
         require_publishing(path if is_file else path / "trial")
-        yield path
+        yield path if is_file else folder
     except BaseException:
-        if not is_file:
-            with contextlib.suppress(OSError):
-                _empty(path)
+        folder.discard()
         raise
 
 
-def _empty(folder: Location) -> None:
-    for path in (folder / name for name in names_in(folder)):
-        if path.is_dir():
-            _empty(path)
-        else:
-            path.unlink()
+@contextlib.contextmanager
+def _new_parents(path: Path) -> Iterator[None]:
+    """A failure leaves none of the folders that were made for the output."""
+    made = [folder for folder in path.parents if not folder.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for folder in made:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
 
 
 @contextlib.contextmanager
 def _staged(path: Path, is_file: bool) -> Iterator[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
     stem = f".{path.name[:50]}.anyshard-{zlib.crc32(os.fsencode(path.name)):08x}-"
     for sibling in path.parent.iterdir():
         if re.fullmatch(re.escape(stem) + "[0-9a-f]{16}", sibling.name):  # left by a convert that was killed

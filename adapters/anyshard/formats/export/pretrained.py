@@ -1,4 +1,4 @@
-"""A safetensors file, and the folder that transformers or peft loads."""
+"""A safetensors file, and the weights in a folder of transformers or diffusers."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ from collections.abc import Mapping
 from anyshard.errors import ShardingError, some_of
 from anyshard.formats.contents import Contents, StoredTensor, as_stored
 from anyshard.formats.destination import require_room
+from anyshard.formats.export.folder import OutputFolder
 from anyshard.formats.foreign.pretrained import INDEX_SUFFIX
-from anyshard.formats.foreign.tensorfiles import TIES, VERSIONS
+from anyshard.formats.foreign.tensorfiles import TIES, VERSIONS, WRITER
 from anyshard.formats.memory import is_tensor
 from anyshard.formats.sink import write_file
 from anyshard.formats.storage import Location
 from anyshard.formats.tensorfile import code_of, write_tensors
 
 MAX_FILE_BYTES = 5 * 10**9
+#: What a file of ours has after its header's length.
+SIGNATURE = f'{{"__metadata__":{{"{WRITER}":'.encode()
 
 
 def _tensors(contents: Contents) -> dict[str, StoredTensor]:
@@ -33,7 +36,7 @@ def _tensors(contents: Contents) -> dict[str, StoredTensor]:
 def _write(path: Location, tensors: Mapping[str, StoredTensor], contents: Contents) -> None:
     ties = {name: first for name, first in contents.ties().items() if name in tensors and first in tensors}
     ours = {key: json.dumps(value) for key, value in ((TIES, ties), (VERSIONS, contents.versions)) if value}
-    write_tensors(path, tensors, contents.metadata | ours, checksums=False)
+    write_tensors(path, tensors, {WRITER: "anyshard"} | contents.metadata | ours, checksums=False)
 
 
 def write_safetensors(contents: Contents, path: Location) -> None:
@@ -42,13 +45,7 @@ def write_safetensors(contents: Contents, path: Location) -> None:
     _write(path, tensors, contents)
 
 
-def write_adapter(contents: Contents, folder: Location) -> None:
-    folder.mkdir(exist_ok=True)
-    write_safetensors(contents, folder / "adapter_model.safetensors")
-
-
-def write_pretrained(contents: Contents, folder: Location, max_file_bytes: int = MAX_FILE_BYTES) -> None:
-    folder.mkdir(exist_ok=True)
+def write_pretrained(contents: Contents, folder: OutputFolder, stem: str, max_file_bytes: int = MAX_FILE_BYTES) -> None:
     parts: list[dict[str, StoredTensor]] = [{}]
     total = used = 0
     for name, tensor in _tensors(contents).items():
@@ -57,14 +54,14 @@ def write_pretrained(contents: Contents, folder: Location, max_file_bytes: int =
             used = 0
         parts[-1][name] = tensor
         total, used = total + tensor.nbytes, used + tensor.nbytes
-    require_room(folder, total)
+    require_room(folder.path, total)
     if len(parts) == 1:
-        _write(folder / "model.safetensors", parts[0], contents)
+        _write(folder.new_file(f"{stem}.safetensors"), parts[0], contents)
         return
     homes: dict[str, str] = {}
     for number, part in enumerate(parts, 1):
-        file = f"model-{number:05}-of-{len(parts):05}.safetensors"
-        _write(folder / file, part, contents)
+        file = f"{stem}-{number:05}-of-{len(parts):05}.safetensors"
+        _write(folder.new_file(file), part, contents)
         homes.update(dict.fromkeys(part, file))
     index = {"metadata": {"total_size": total}, "weight_map": homes}
-    write_file(folder / f"model.safetensors{INDEX_SUFFIX}", json.dumps(index, indent=2).encode())
+    write_file(folder.new_file(f"{stem}.safetensors{INDEX_SUFFIX}"), json.dumps(index, indent=2).encode())

@@ -20,6 +20,10 @@ from anyshard.formats.sink import Sink
 from anyshard.formats.storage import Location
 from anyshard.formats.streaming import stream
 
+# torch takes any name for the folder in the archive, and gives it the file's own.
+_ARCHIVE = "written-by-anyshard"
+#: What a file of ours has after its first entry's header.
+SIGNATURE = f"{_ARCHIVE}/".encode()
 _ALIGNMENT = 64  # torch.load(mmap=True) uses the bytes where they lie
 _STORAGE_CLASSES = {name: f"{kind}Storage" for kind, name in reversed(STORAGE_DTYPES.items())}
 
@@ -96,10 +100,10 @@ def write_torch_file(contents: Contents, path: Location) -> None:
     require_room(path.parent, size)
     with Sink(path, size) as sink, zipfile.ZipFile(_Stream(sink), "w") as archive:  # type: ignore[call-overload]
         for name, data in (("data.pkl", pickled), ("byteorder", sys.byteorder), ("version", "3\n")):
-            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
+            archive.writestr(zipfile.ZipInfo(f"{_ARCHIVE}/{name}"), data)
         empty: list[tuple[int, Iterator[Any]]] = [(k, iter(())) for k, t in enumerate(pickler.storages) if not t.nbytes]
         for key, parts in itertools.chain(empty, itertools.groupby(stream(pickler.storages), lambda part: part[0])):
-            entry = zipfile.ZipInfo(f"archive/data/{key}")
+            entry = zipfile.ZipInfo(f"{_ARCHIVE}/data/{key}")
             # 30 bytes of header, 20 for 64-bit sizes and 4 for the padding's own header.
             padding = -(sink.position + 30 + len(entry.filename) + 20 + 4) % _ALIGNMENT
             entry.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)

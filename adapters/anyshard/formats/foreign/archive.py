@@ -11,7 +11,7 @@ from anyshard.formats.dtypes import width_of
 from anyshard.formats.foreign.records import Settler, TypedStorage
 from anyshard.formats.foreign.unpickle import MAX_BYTES, unpickle
 from anyshard.formats.foreign.views import Storage, as_shape
-from anyshard.formats.manifest import reading
+from anyshard.formats.manifest import reading, refuse_lfs_pointer
 from anyshard.formats.storage import RangeFile, Readable
 
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -21,7 +21,10 @@ def is_archive(path: Readable) -> bool:
     """Whether it starts as one does. An empty file is one that was cut short."""
     with reading(path), path.open("rb") as file:
         head = file.read(48)
-    return not head or head.startswith(b"PK") or _OLD_MAGIC in head
+    if not head or head.startswith(b"PK") or _OLD_MAGIC in head:
+        return True
+    refuse_lfs_pointer(path)
+    return False
 
 
 def read_archive(path: Readable, start: int = 0, size: int | None = None, settler: type[Settler] = Settler) -> Any:
@@ -36,6 +39,7 @@ def read_archive(path: Readable, start: int = 0, size: int | None = None, settle
             return _read_old(path, file, start, length, settler)
         if size is not None:
             raise ValueError(f"no torch.save archive starts at byte {start:,}")
+    refuse_lfs_pointer(path)
     found = f"starts with {head!r}" if head else "is empty"
     raise ShardingError(f"{str(path)!r} is not a file that torch.save wrote: it {found}. Copy or download it again.")
 

@@ -5,21 +5,37 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+import re
 from typing import Callable
 
 from anyshard.errors import ShardingError, some_of
 from anyshard.formats.foreign import companions, readers
+from anyshard.formats.foreign.pretrained import WEIGHTS
 from anyshard.formats.foreign.spread import join_pieces
 from anyshard.formats.foreign.target import WEIGHTS_SUFFIXES, Saved, Target
 from anyshard.formats.hints import Hints
 from anyshard.formats.manifest import MANIFEST, reading
 from anyshard.formats.storage import Location
 
+# Those of torch's distributed checkpoint, its Hugging Face shards, accelerate's FSDP and verl.
+_OTHER_WEIGHTS = re.compile(
+    r"(__[0-9]+)?\.metadata|shard-[0-9]+-model-.*\.safetensors|pytorch_model_fsdp(_0|(_rank[0-9]+)?\.bin)"
+    r"|model_world_size_[0-9]+_rank_[0-9]+\.pt",
+    re.IGNORECASE,
+)
+
 
 @functools.cache
 def _readers() -> list[Callable[[Target], Saved | None]]:
     names = (each.name for each in pkgutil.iter_modules(readers.__path__, f"{readers.__name__}."))
     return [module.read for module in sorted(map(importlib.import_module, names), key=lambda module: module.ORDER)]
+
+
+def starts_a_checkpoint(name: str) -> bool:
+    """Whether a tool that is given only a folder saves its weights there under this name."""
+    if match := WEIGHTS.fullmatch(name):
+        return match[2] is None  # a number is a script's step, or a second model's
+    return bool(_OTHER_WEIGHTS.fullmatch(name))
 
 
 def target_of(path: Location, hints: Hints) -> Target:

@@ -21,9 +21,10 @@ PART = re.compile(
     r"([0-9]{1,9})([-_]of[-_])([0-9]{1,9})(\D.*|)",
     re.IGNORECASE,
 )
-#: What transformers, peft and accelerate call the weights. A second model's has a number.
+#: What transformers, diffusers, peft and accelerate call the weights. A second model's has a number.
 WEIGHTS = re.compile(
-    r"(adapter_model|model|pytorch_model)(?:_([0-9]{1,3}))?(?:-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?",
+    r"(adapter_model|model|(?:diffusion_)?pytorch_model)(?:_([0-9]{1,3}))?(?:-[0-9]+-of-[0-9]+)?"
+    r"\.(safetensors|bin)(\.index\.json)?",
     re.IGNORECASE,
 )
 

@@ -18,10 +18,12 @@ from anyshard.formats.storage import Location
 
 #: The keys in a header's metadata under which we note which names are tied, and a state dict's `_metadata`.
 TIES, VERSIONS = "anyshard.ties", "anyshard.versions"
+#: The key that marks a file as one that we wrote, and may replace.
+WRITER = "anyshard.writer"
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 _OFFSETS = "DCP_SHARDING_INFO"
 # These describe the file, and would be untrue of another.
-_LAYOUT_KEYS = (TIES, VERSIONS, _OFFSETS, "DCP_VERSION", "format")
+_LAYOUT_KEYS = (TIES, VERSIONS, WRITER, _OFFSETS, "DCP_VERSION", "format")
 _DTYPE_NAMES = {code: name for name, code in SAFETENSORS_CODES.items()}
 
 

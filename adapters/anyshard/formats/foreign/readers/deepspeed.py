@@ -23,7 +23,7 @@ from anyshard.formats.foreign.sections import flattened
 from anyshard.formats.foreign.target import WEIGHTS_SUFFIXES, Saved, Target
 from anyshard.formats.foreign.views import as_shape
 from anyshard.formats.hints import Shape
-from anyshard.formats.manifest import missing, reading
+from anyshard.formats.manifest import missing, reading, refuse_lfs_pointer
 from anyshard.formats.storage import Location
 
 ORDER = 10
@@ -118,6 +118,7 @@ def _latest(home: Target) -> tuple[Target | None, list[Location]]:
     pointer = [path for path in home.matching(_LATEST) if not path.is_dir()][:1]
     if not pointer:
         return None, []
+    refuse_lfs_pointer(pointer[0])
     with reading(pointer[0]), pointer[0].open("rb") as file:
         data = file.read(4096)
     name = data.decode(json.detect_encoding(data), "replace").strip().rstrip("/")  # a shell may have written UTF-16

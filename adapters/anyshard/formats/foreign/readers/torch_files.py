@@ -16,7 +16,7 @@ from anyshard.formats.foreign.spread import RankPart
 from anyshard.formats.foreign.target import WEIGHTS_SUFFIXES, Saved, Target
 from anyshard.formats.foreign.tensorfiles import is_safetensors, read_file
 from anyshard.formats.foreign.views import StridedTensor
-from anyshard.formats.manifest import inside, reading
+from anyshard.formats.manifest import inside, reading, refuse_lfs_pointer
 from anyshard.formats.storage import Location
 
 ORDER = 100
@@ -90,6 +90,7 @@ def _newest(target: Target, saves: list[Location]) -> Location:
 def _follow_pointers(target: Target) -> Location:
     saves = {}
     for pointer in target.matching(_POINTER):
+        refuse_lfs_pointer(pointer)
         with reading(pointer), pointer.open("rb") as file:
             # mmengine writes the whole path, on a machine that may be gone.
             data = file.read(4096)
