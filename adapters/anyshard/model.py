@@ -145,7 +145,7 @@ class ShardedModel(Front):
             local_view.refuse_hooks(prepared)
         fill = filling.plan_filling(prepared)
         sharded = build.shard(prepared)
-        fill(sharded)
+        fill.after_sharding(sharded)
         build.cast_buffers(sharded)
         if shows_pieces:
             sharded.view = local_view.LocalView(sharded, lambda name, bound: installed.as_method(name, bound))
@@ -158,6 +158,7 @@ class ShardedModel(Front):
         self._stand_in_front_of(module)
         if type(self).forward is ShardedModel.forward:  # trainers choose their batches' fields by its signature
             vars(self)["forward"] = installed.call_root
+        fill.after_wrapping(sharded)
 
     @property
     def module(self) -> nn.Module:

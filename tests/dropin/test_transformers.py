@@ -155,3 +155,36 @@ def test_from_pretrained_says_what_is_wrong(tmp_path):
     torch.distributed.barrier()
     with pytest.raises(ShardingError, match=r"none of model\.safetensors"):
         from_pretrained(tmp_path)
+
+
+class Hooked(transformers.GPT2Model):
+    def __init__(self, config):
+        super().__init__(config)
+        self.wpe._register_load_state_dict_pre_hook(self.double)
+        self.wte.register_load_state_dict_post_hook(lambda module, keys: setattr(module, "top", module.weight.max()))
+        self.wte.top = torch.zeros(())
+        self.norm = torch.nn.BatchNorm1d(3)
+        if hasattr(torch.nn.utils.parametrizations, "weight_norm"):
+            self.conv = torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv1d(2, 3, 1))
+
+    @staticmethod
+    def double(state, prefix, *rest):
+        state[prefix + "weight"] = 2 * state[prefix + "weight"]
+
+
+@on_ranks(2)
+def test_load_hooks_and_old_keys_are_treated_as_by_transformers(kind, tmp_path):
+    if rank() == 0:
+        plain = seeded(lambda: Hooked(tiny("gpt2").config))
+        plain.config.save_pretrained(tmp_path)
+        state = {
+            key.replace("parametrizations.weight.original0", "weight_g"): v for key, v in plain.state_dict().items()
+        }
+        state = {key.replace("parametrizations.weight.original1", "weight_v"): v for key, v in state.items()}
+        del state["norm.num_batches_tracked"]
+        safetensors.torch.save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
+    torch.distributed.barrier()
+    model, plain = from_pretrained(tmp_path, Hooked, parameters=kind), Hooked.from_pretrained(tmp_path)
+    ours, theirs = (dict(each.state_dict(), top=each.wte.top) for each in (model, plain))
+    for key in theirs.keys() - {"norm.num_batches_tracked"}:  # which transformers may leave without a value
+        assert_close(ours[key].cpu(), theirs[key], name=key)

@@ -3,33 +3,47 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import torch
+from torch import nn
 
-from anyshard.checkpoint.live import ignored_of
-from anyshard.checkpoint.loading import check_fit, load_module_state, stored_for, warn_of_notes, with_names_of
+from anyshard.checkpoint.fit import Reach, check_fit, own_buffers
+from anyshard.checkpoint.loading import warn_of_notes, with_names_of
 from anyshard.checkpoint.sameness import require_same_save, require_unchanged
+from anyshard.checkpoint.walk import Walk
+from anyshard.checkpoint.writes import Writes
 from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.formats.contents import Contents
 from anyshard.formats.detect import Hints, open_checkpoint
 from anyshard.formats.storage import Location, as_location, is_url
-from anyshard.plan.names import plain_name
 from anyshard.ranks.agreement import CALL
-from anyshard.state import Prepared, ShardedState, broadcast_buffers, is_uninitialised
+from anyshard.state import Prepared, ShardedState, broadcast_buffers, is_uninitialised, parameters_by_name
+
+_NOT_STORED = "The checkpoint lacks them, as it does every non-persistent buffer. Build those on the CPU."
 
 
-def plan_filling(prepared: Prepared) -> Callable[[ShardedState], None]:
-    """Checks what it can while the model is still untouched, and returns the work to do after sharding."""
+class Filling(NamedTuple):
+    after_sharding: Callable[[ShardedState], None] = lambda sharded: None
+    #: A checkpoint goes through the modules' own code, which needs the finished model.
+    after_wrapping: Callable[[ShardedState], None] = lambda sharded: None
+
+
+def is_checkpoint(init: Any, root: nn.Module) -> bool:
+    return not (init is None or callable(init) or callable(getattr(root, init, None)))
+
+
+def plan_filling(prepared: Prepared) -> Filling:
+    """Checks what it can while the model is still untouched, and returns the work to do later."""
     init, root = prepared.config.init, prepared.root
     with prepared.topology.roll_call.sharing_errors(CALL):
         if init is None:
             _refuse_unfilled(list(prepared.blank), "Pass init: a checkpoint's path, a function or a method's name.")
-            return lambda sharded: None
+            return Filling()
         if callable(init):
-            return functools.partial(_run_initialiser, prepared, functools.partial(root.apply, init))  # type: ignore[arg-type]
+            return Filling(functools.partial(_run_initialiser, prepared, functools.partial(root.apply, init)))  # type: ignore[arg-type]
         if callable(getattr(root, init, None)):
-            return functools.partial(_run_initialiser, prepared, getattr(root, init))
+            return Filling(functools.partial(_run_initialiser, prepared, getattr(root, init)))
         if not is_url(init) and not as_location(init).exists():
             raise ShardingError(
                 f"init={init!r} is neither a checkpoint's path nor a method of {type(root).__name__}."
@@ -37,7 +51,8 @@ def plan_filling(prepared: Prepared) -> Callable[[ShardedState], None]:
             )
         path = as_location(init)
         contents = _open(prepared, path)
-    return functools.partial(_read, contents, require_same_save(prepared.topology.roll_call, CALL, contents, path))
+    identity = require_same_save(prepared.topology.roll_call, CALL, contents, path)
+    return Filling(after_wrapping=functools.partial(_read, prepared, contents, path, identity))
 
 
 def _refuse_unfilled(names: list[str], repair: str) -> None:
@@ -51,31 +66,42 @@ def _open(prepared: Prepared, path: Location) -> Contents:
     contents = with_names_of(root, open_checkpoint(path, hints))
     warn_of_notes(contents, everyone.rank)
     shapes = {slot.names: slot.shape for bucket in prepared.plan.buckets() for slot in bucket.slots}
-    persistent = root.state_dict(keep_vars=True)
-    parameters = {plain_name(name) for names in shapes for name in names}
-    paths = {plain_name(path): path for path, _ in root.named_buffers()}
-    others = ((plain_name(name), value) for name, value in persistent.items() if isinstance(value, torch.Tensor))
-    buffers = {(paths.get(name, name),): value.shape for name, value in others if name not in parameters}
-    check_fit(contents, shapes | buffers, path)
-    stored = {names[0] for names in (*shapes, *buffers) if any(name in contents.tensors for name in names)}
-    _refuse_unfilled(
-        [name for name in prepared.blank if name not in stored],
-        "The checkpoint lacks them, as it does every non-persistent buffer. Build those on the CPU.",
-    )
+    managed = {name for names in shapes for name in names}
+    shapes |= {(name,): each.shape for name, each in parameters_by_name(root).items() if name not in managed}
+    for prefix, module in root.named_modules(remove_duplicate=False):
+        shapes |= {(f"{prefix}.{name}".lstrip("."),): each.shape for name, each in own_buffers(module).items()}
+    reach = Reach(root, contents)
+    check_fit(contents, shapes, reach, path)
+    if not reach.has_code:  # which may fill anything
+        stored = {names[0] for names in shapes if any(name in contents.tensors for name in names)}
+        _refuse_unfilled([name for name in prepared.blank if name not in stored], _NOT_STORED)
     return contents
 
 
-@torch.no_grad()
-def _read(contents: Contents, identity: str, sharded: ShardedState) -> None:
-    with sharded.topology.roll_call.sharing_errors(CALL):
-        for param in sharded.params:
-            if (stored := stored_for(contents, param)) is not None:
-                param.shard.copy_(stored.read(param.start, param.stop))
-        for name, buffer in (dict(sharded.root.named_buffers()) | ignored_of(sharded)).items():
-            if name in contents.tensors:
-                buffer.copy_(contents.tensors[name].whole())
-        load_module_state(sharded, contents)
+def _read(prepared: Prepared, contents: Contents, path: Location, identity: str, sharded: ShardedState) -> None:
+    reach, writes = Reach(sharded.root, contents), Writes(sharded, CALL, None, reads_first=False)
+    with writes.all_or_nothing():
+        sharded.settle()
+        for prefix, module in sharded.root.named_modules() if reach.edits_keys else ():
+            # Without a stored count a batch norm keeps its own, or starts at 0 if that is on the meta device.
+            is_norm = isinstance(module, nn.modules.batchnorm._NormBase)
+            if is_norm and f"{prefix}.num_batches_tracked".lstrip(".") in prepared.blank:
+                module.num_batches_tracked.zero_()
+        walk = Walk(sharded, contents, reach, writes)
+        walk.run(path)
+        writes.read()
         require_unchanged(contents, identity)
+    if reach.has_code:
+        loaded = {param.name for param, stored in walk.origins.items() if stored is not None}
+        loaded.update(name for name, _ in sharded.root.named_buffers() if name in contents.tensors)
+        _require_filled(sharded, [name for name in prepared.blank if name not in loaded], _NOT_STORED)
+
+
+def _require_filled(sharded: ShardedState, names: list[str], repair: str) -> None:
+    tensors = {param.name: param.shard for param in sharded.params} | dict(sharded.root.named_buffers())
+    mine = [name for name in names if name in tensors and is_uninitialised(tensors[name])]
+    unfilled = {name for each in sharded.topology.roll_call.exchange(CALL, mine) for name in each}
+    _refuse_unfilled([name for name in names if name in unfilled], repair)
 
 
 def _run_initialiser(prepared: Prepared, initialise: Callable[[], Any], sharded: ShardedState) -> None:
@@ -93,8 +119,5 @@ def _run_initialiser(prepared: Prepared, initialise: Callable[[], Any], sharded:
         for name, buffer in module._buffers.items():
             if buffer is not None and not buffer.is_meta:
                 module._buffers[name] = kept.get(f"{prefix}.{name}".lstrip("."), buffer).to(topology.device)
-    tensors = {param.name: param.shard for param in sharded.params} | dict(root.named_buffers())
-    mine = [name for name in blank if name in tensors and is_uninitialised(tensors[name])]
-    unfilled = {name for names in topology.roll_call.exchange(CALL, mine) for name in names}
-    _refuse_unfilled([name for name in blank if name in unfilled], "Make init set every element of them.")
+    _require_filled(sharded, list(blank), "Make init set every element of them.")
     broadcast_buffers(root, topology)

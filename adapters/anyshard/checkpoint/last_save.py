@@ -10,7 +10,7 @@ import functools
 from typing import Any
 
 from anyshard.checkpoint.background import BACKGROUND
-from anyshard.checkpoint.live import buffers_of, by_key, ignored_of, params_by_group, stateful_modules
+from anyshard.checkpoint.live import buffers_of, by_key, ignored_of, modules_entry, params_by_group, stateful_modules
 from anyshard.checkpoint.lone_save import LoneSave
 from anyshard.checkpoint.optimizer_state import packed_state
 from anyshard.formats.storage import Location
@@ -53,4 +53,5 @@ def _write(sharded: ShardedState, folder: Location, optimizer: Any, extra: Any, 
             packed = packed_state(each)
             save.add_optimizer(key, sharded.root, each, packed["param_groups"], packed["state"])
         module_state = {plain_name(key): module.get_extra_state() for key, module in stateful_modules(sharded).items()}
+        save.describe_modules(modules_entry(sharded))
         save.write(folder, module_state, extra)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard.checkpoint.module_code import behind_fronts, plain_modules
 from anyshard.checkpoint.optimizer_state import by_name, groups_in
 from anyshard.checkpoint.optimizer_values import exported
 from anyshard.errors import ShardingError
+from anyshard.formats.foreign.records import as_versions
 from anyshard.plan.ignored import is_ignored
 from anyshard.state import Form, ShardedParam, ShardedState, parameters_by_name
 
@@ -40,6 +42,12 @@ def stateful_modules(sharded: ShardedState) -> dict[str, nn.Module]:
         for prefix, module in _prefixed(sharded)
         if type(module).get_extra_state is not nn.Module.get_extra_state
     }
+
+
+def modules_entry(sharded: ShardedState) -> dict[str, Any]:
+    """For the manifest. Of a wrapper and the module in it, which have one path, the module comes last."""
+    versions = {prefix[:-1]: {"version": behind_fronts(each)._version} for prefix, each in plain_modules(sharded.root)}
+    return {"versions": as_versions(versions), "raw": True}
 
 
 def by_key(optimizer: Any) -> dict[str, Any]:

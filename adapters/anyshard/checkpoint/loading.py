@@ -1,26 +1,29 @@
-"""Loads a checkpoint into a live model. Nothing changes until every rank has read and checked its part."""
+"""Loads a checkpoint into a live model. If it fails on any rank, it fails on all, and the model is as it was."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from anyshard.checkpoint.background import BACKGROUND
-from anyshard.checkpoint.live import buffers_of, by_key, group_names, ignored_of, names_of, stateful_modules
+from anyshard.checkpoint.backup import Backup
+from anyshard.checkpoint.fit import Reach, check_fit
+from anyshard.checkpoint.live import buffers_of, by_key, group_names, ignored_of, names_of
 from anyshard.checkpoint.optimizer_state import by_position, groups_in
 from anyshard.checkpoint.optimizer_values import finish_loading, own_states
 from anyshard.checkpoint.sameness import require_same_save, require_unchanged
+from anyshard.checkpoint.walk import Walk
+from anyshard.checkpoint.writes import Writes
 from anyshard.config import class_path
-from anyshard.errors import ShardingError, did_you_mean, some_of
+from anyshard.errors import ShardingError, some_of
 from anyshard.formats.contents import Contents, OptimizerRecord, StoredTensor, in_memory
 from anyshard.formats.detect import Hints, open_checkpoint
-from anyshard.formats.equality import same_value
 from anyshard.formats.foreign.target import STATE_SUFFIXES
 from anyshard.formats.storage import Location, as_location
 from anyshard.plan.names import plain_name
@@ -53,23 +56,20 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, 
             name: each for name, each in ignored_of(sharded).items() if name in contents.tensors
         }
         shapes = {param.slot.names: param.shape for param in sharded.params}
-        check_fit(contents, shapes | {(name,): buffer.shape for name, buffer in buffers.items()}, path)
-        if not with_model:
-            contents = dataclasses.replace(contents, tensors={}, module_state={})
-        ranges = {w: stored.read(w.start, w.stop) for w in sharded.params if (stored := stored_for(contents, w))}
-        whole = {name: contents.tensors[name].whole() for name in buffers if name in contents.tensors}
-        for param, data in ranges.items():
-            _check_still_tied(contents, param, data)
+        reach = Reach(sharded.root, contents)
+        check_fit(contents, shapes | {(name,): buffer.shape for name, buffer in buffers.items()}, reach, path)
+        records = {key: _record(contents, key, path) for key in optimizers}
+    writes = Writes(sharded, _CALL, Backup() if reach.has_code else None, reads_first=not reach.has_code)
+    with writes.all_or_nothing():
+        walk = Walk(sharded, contents, reach, writes)
+        if with_model:
+            walk.run(path)
+        writes.read()
+        renamed = _new_names(contents, walk.origins) if optimizers and reach.edits_keys else {}
         states = {
-            key: _stage_optimizer(sharded, each, _record(contents, key, path)) for key, each in optimizers.items()
+            key: _stage_optimizer(sharded, each, _follow(records[key], renamed)) for key, each in optimizers.items()
         }
         require_unchanged(contents, identity)
-    with roll_call.sharing_errors(_CALL), sharded.writing_shards(_CALL), torch.no_grad():
-        for param, data in ranges.items():
-            param.local.view(-1).copy_(data)
-        for name, data in whole.items():
-            buffers[name].copy_(data)
-        load_module_state(sharded, contents)
     for state in states.values():
         finish_loading(state)
     with roll_call.sharing_errors(_CALL):
@@ -103,47 +103,32 @@ def warn_of_notes(contents: Contents, rank: int) -> None:
         warnings.warn(f"anyshard: {note}", stacklevel=4)
 
 
-def load_module_state(sharded: ShardedState, contents: Contents) -> None:
-    for key, module in stateful_modules(sharded).items():
-        if key in contents.module_state:
-            module.set_extra_state(contents.module_state[key])
+def _new_names(contents: Contents, origins: Mapping[ShardedParam, StoredTensor | None]) -> dict[str, str]:
+    """For each stored tensor that the modules' code has loaded into a parameter of another name, that name."""
+    takers: dict[int, list[ShardedParam]] = {}
+    for param, stored in origins.items():
+        takers.setdefault(id(stored), []).append(param)
+    renamed = {}
+    for name, stored in contents.tensors.items():
+        params = takers.get(id(stored), [])
+        if len(params) == 1 and name not in params[0].slot.names:
+            renamed[name] = params[0].name
+    return renamed
 
 
-def stored_for(contents: Contents, param: ShardedParam) -> StoredTensor | None:
-    """A tied weight may be stored under any one of its names."""
-    return next((contents.tensors[name] for name in param.slot.names if name in contents.tensors), None)
-
-
-def check_fit(contents: Contents, shapes: Mapping[tuple[str, ...], Collection[int]], path: Location) -> None:
-    """`shapes` has each of the model's tensors under all its names."""
-    known = {name: tuple(shape) for names, shape in shapes.items() for name in names}
-    present = {*contents.tensors, *contents.omitted}
-    missing = [names[0] for names in shapes if present.isdisjoint(names)]
-    unexpected = [name for name in contents.tensors if name not in known]
-    reshaped = [name for name, stored in contents.tensors.items() if known.get(name, stored.shape) != stored.shape]
-    problems = []
-    if missing:
-        problems.append(f"It lacks {some_of(missing)}.{did_you_mean(missing[0], unexpected)}")
-    if unexpected:
-        problems.append(f"It has {some_of(unexpected)}, which the model lacks.")
-    for name in reshaped[:3]:
-        problems.append(f"Its {name!r} has shape {contents.tensors[name].shape}, and the model's has {known[name]}.")
-    if problems:
+def _follow(record: OptimizerRecord, renamed: Mapping[str, str]) -> OptimizerRecord:
+    """An optimizer's state goes where its weight went."""
+    if not renamed:
+        return record
+    groups = [{**group, "params": [renamed.get(name, name) for name in group["params"]]} for group in record.groups]
+    counts = collections.Counter(name for group in groups for name in group["params"])
+    if doubled := [name for name, count in counts.items() if count > 1]:
         raise ShardingError(
-            f"{str(path)!r} is a checkpoint of another model. {' '.join(problems)} Build the model as it was when "
-            "saved, or load a part with load_state_dict(strict=False)."
+            f"The model's load hooks have renamed weights, so that the saved optimizer has two states for "
+            f"{some_of(doubled)}. Pass no optimizer."
         )
-
-
-def _check_still_tied(contents: Contents, param: ShardedParam, data: torch.Tensor) -> None:
-    first = stored_for(contents, param)
-    for name in param.slot.names:
-        stored = contents.tensors.get(name, first)
-        if stored is not None and stored is not first and not same_value(stored.read(param.start, param.stop), data):
-            raise ShardingError(
-                f"The model ties {some_of(param.slot.names)}, but the checkpoint has different values for them. "
-                "Build the model without that tie."
-            )
+    state = {renamed.get(name, name): each for name, each in record.state.items()}
+    return dataclasses.replace(record, groups=groups, state=state)
 
 
 def _record(contents: Contents, key: str, path: Location) -> OptimizerRecord:

@@ -46,6 +46,9 @@ class LoneSave:
         if self._share.index["names"].setdefault(name, self._first_names.setdefault(tie, name)) == name:
             self._add(_ManifestKey(None, name, None, tuple(tensor.shape)), tensor)
 
+    def describe_modules(self, entry: dict[str, Any]) -> None:
+        self._share.index["modules"] = entry
+
     def omit(self, name: str) -> None:
         self._share.index["omitted"].append(name)
 

@@ -13,7 +13,15 @@ import torch
 
 from anyshard.checkpoint import last_save
 from anyshard.checkpoint.background import BACKGROUND
-from anyshard.checkpoint.live import buffers_of, by_key, ignored_of, names_of, params_by_group, stateful_modules
+from anyshard.checkpoint.live import (
+    buffers_of,
+    by_key,
+    ignored_of,
+    modules_entry,
+    names_of,
+    params_by_group,
+    stateful_modules,
+)
 from anyshard.checkpoint.optimizer_state import by_name, groups_in, packed_state
 from anyshard.checkpoint.sameness import require_same_ignored
 from anyshard.config import class_path
@@ -127,6 +135,7 @@ def _add_model(share: writer.Share, sharded: ShardedState, trained_only: bool) -
                 share.index["tensors"][name] = share.add_range(name, buffer.shape, 0, data)
         state = {plain_name(key): module.get_extra_state() for key, module in stateful_modules(sharded).items()}
         share.index.update(names=names, omitted=omitted, module_state=share.encode(state, "module_state"))
+        share.index["modules"] = modules_entry(sharded)
 
 
 def _optimizer_entry(share: writer.Share, sharded: ShardedState, optimizer: Any, key: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
+from anyshard.checkpoint.filling import is_checkpoint
 from anyshard.config import ShardConfig
 from anyshard.dropin.hollow import hollow
 from anyshard.errors import ShardingError
@@ -34,6 +35,8 @@ class Sharding:
         """`parked` gets its values back, also if the model is refused."""
         before = {module: dict(vars(module)) for module in root.modules()}
         known_hooks = {key for module in before for hooks in _hooks_of(module) for key in hooks}
+        is_loaded = is_checkpoint(config.init, root)
+        syncs_buffers |= is_loaded  # the checkpoint's take the place of each rank's own
         own = {name: buffer.clone() for name, buffer in root.named_buffers() if not (syncs_buffers or buffer.is_meta)}
         try:
             self.model = ShardedModel(root, config)
@@ -47,6 +50,8 @@ class Sharding:
         for name, buffer in root.named_buffers():
             if name in own:
                 buffer.data.copy_(own[name])
+        if is_loaded and parked:  # which have just been given their former values
+            self.model.load(str(config.init))
         self._replaced = [
             (module, name, attributes.get(name, _ABSENT), value)
             for module, attributes in before.items()

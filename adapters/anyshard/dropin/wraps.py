@@ -15,6 +15,7 @@ from typing import Any, Callable, ClassVar
 import torch
 from torch import nn
 
+from anyshard.checkpoint.filling import is_checkpoint
 from anyshard.config import WHOLE_MODEL_OPTIONS, ShardConfig
 from anyshard.dropin.sharding import Convert, Parked, Sharding, convert_parked, refill
 from anyshard.errors import ShardingError
@@ -54,6 +55,7 @@ class Wrap(abc.ABC):
         self._inner: list[Wrap] = []
         #: Only the outermost wrap has one.
         self._sharding: Sharding | None = None
+        self._is_building = False
         self._adopt_inner()
         vars(holder)[self.KEY] = self
 
@@ -113,7 +115,16 @@ class Wrap(abc.ABC):
     def sharding(self) -> Sharding:
         """That of the whole tree, which shards now if it has waited."""
         root = self.root
+        if root._is_building:
+            raise ShardingError(
+                "A module's code needs its wrapper while `init` fills it. Drop init, and load afterwards."
+            )
         return root._sharding or root.shard()
+
+    def shard_if_waiting(self) -> None:
+        """Before a module saves or loads, which `init` may have it do while the tree is being sharded."""
+        if not self.root._is_building:
+            self.sharding()
 
     def shard_if_possible(self) -> None:
         """At the end of the wrapper's call."""
@@ -147,8 +158,16 @@ class Wrap(abc.ABC):
         managed = {each for wrap in wraps for each in parameters_of(wrap.holder).values() if each not in wrap.ignored}
         ignore(set(parameters_of(self.holder).values()) - managed)
         ignore(managed, is_on=False)
-        sharding = self._sharding = self.build(config, parked, convert)
+        self._is_building = True
+        try:
+            sharding = self._sharding = self.build(config, parked, convert)
+        finally:
+            self._is_building = False
         vars(sharding.sharded)[_MADE_BY] = self
+        if is_checkpoint(config.init, self.module):  # sharding afresh must keep what has been trained since
+            for wrap in wraps:
+                if "init" in wrap.options:
+                    wrap.options = {**wrap.options, "init": None}
         if parked:
             del parked
             gc.collect()  # the inner wraps' shards are in reference cycles

@@ -151,6 +151,10 @@ class Contents:
     #: As in `StateDict`.
     versions: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: The versions that a live model has written into our format.
+    own_versions: dict[str, dict[str, Any]] | None = None
+    #: Whether the tensors are as the modules held them, and have not been through the modules' code for saving.
+    is_raw: bool = False
     #: Whether it has optimizer state that was not asked for.
     skips_optimizer: bool = False
     #: What the user should know about how the files were read.
@@ -159,6 +163,11 @@ class Contents:
     weights_problem: ShardingError | None = None
     #: Why the saved optimizers are missing from `optimizers`, likewise.
     optimizer_problem: ShardingError | None = None
+
+    @property
+    def has_current_versions(self) -> bool:
+        """Whether, without any versions, it counts as written by the classes that load it. Its own tool takes it so."""
+        return self.format in ("anyshard", "distributed checkpoint", "Lightning")
 
     @property
     def has_extra(self) -> bool:

@@ -196,7 +196,7 @@ def _contents_of(folder: Location, turn: slice) -> Contents:
         )
         for key, saved in manifest["optimizers"].items()
     }
-    names = [MANIFEST, *files.names]
+    names, modules = [MANIFEST, *files.names], manifest.get("modules")
     return Contents(
         {name: tensors[owner] for name, owner in manifest["names"].items()},
         optimizers,
@@ -209,4 +209,6 @@ def _contents_of(folder: Location, turn: slice) -> Contents:
         folder=folder,
         versions={module: dict(each) for module, each in decoded(manifest.get("versions", {})).items()},
         metadata={key: f"{text:s}" for key, text in manifest.get("metadata", {}).items()},
+        own_versions=modules and {module: dict(each) for module, each in modules["versions"].items()},
+        is_raw=bool(modules["raw"]) if modules else "versions" not in manifest,
     )

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from anyshard.checkpoint import boxes
+from anyshard.checkpoint.module_code import REPLACES
 from anyshard.local.handed_out import HandedOut
 from anyshard.state import Form, ParameterTable, ShardedParam, ShardedState, find_param, part_of
 
@@ -48,7 +49,9 @@ class WholeStateDicts:
                 vars(module._parameters)["state_dicts"] = self
             has_own_code = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
             if params or has_own_code or module._load_state_dict_pre_hooks:
-                vars(module)["_load_from_state_dict"] = _hook(self._load_module, module._load_from_state_dict)
+                load = _hook(self._load_module, module._load_from_state_dict)
+                vars(load)[REPLACES] = vars(module).get("_load_from_state_dict")
+                vars(module)["_load_from_state_dict"] = load
             if params or (module._buffers and sharded.config.buffer_dtype):
                 # The user's hooks must see whole tensors: ours go first when saving, and last when loading.
                 handle = module._register_state_dict_hook(_hook(self._make_whole, name, params))
@@ -99,12 +102,17 @@ class WholeStateDicts:
 
     # Loading
 
-    def _load_module(self, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    @contextlib.contextmanager
+    def showing_plain_shapes(self) -> Iterator[None]:
         was_loading, self.is_loading = self.is_loading, True
         try:
-            load(*args, **kwargs)
+            yield
         finally:
             self.is_loading = was_loading
+
+    def _load_module(self, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self.showing_plain_shapes():
+            load(*args, **kwargs)
 
     def _cut(self, params: Mapping[str, ShardedParam], state: dict[str, Any], prefix: str, *rest: Any) -> None:
         self._sharded.version += 1

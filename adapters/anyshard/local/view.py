@@ -57,6 +57,9 @@ class LocalView(View):
     def loading(self) -> contextlib.AbstractContextManager[object]:
         return self._state_dicts.loading()
 
+    def showing_plain_shapes(self) -> contextlib.AbstractContextManager[object]:
+        return self._state_dicts.showing_plain_shapes()
+
     def finish_state_dict(self, state: dict[str, Any]) -> None:
         if self._sharded.form is not Form.SHARDED:
             state.update({key: value.cpu() for key, value in state.items() if torch.is_tensor(value) and value.is_cuda})

@@ -41,6 +41,10 @@ class View:
         """Watch over this block, in which all ranks load a state dict."""
         return contextlib.nullcontext()
 
+    def showing_plain_shapes(self) -> contextlib.AbstractContextManager[object]:
+        """Give the modules' attributes as global tensors in this block, which runs their code for loading."""
+        return contextlib.nullcontext()
+
     def finish_state_dict(self, state: dict[str, Any]) -> None:
         """Change the state dict that the model is about to return."""
 

@@ -10,6 +10,7 @@ import torch
 
 from anyshard.checkpoint.lone_save import LoneSave
 from anyshard.dropin.openmmlab.saving import Save
+from anyshard.formats.foreign.records import as_versions
 from anyshard.formats.reader import read_native
 
 # mmengine's second state dict. Its tensors are stored beside the model's, under this prefix.
@@ -22,6 +23,7 @@ def write_folder(save: Save, checkpoint: dict[str, Any], folder: Path) -> None:
     rest, draft = dict(checkpoint), LoneSave()
     state, module_state = rest.pop("state_dict"), {}
     rest[_VERSIONS] = getattr(state, "_metadata", {})
+    draft.describe_modules({"versions": as_versions(rest[_VERSIONS]), "raw": False})
     averaged = {f"{_AVERAGED}.{name}": value for name, value in rest.pop(_AVERAGED, {}).items()}
     for name, value in {**state, **averaged}.items():
         if isinstance(value, torch.Tensor):

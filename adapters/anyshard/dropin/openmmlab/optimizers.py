@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from anyshard.checkpoint.lone_save import saved_names
 from anyshard.checkpoint.optimizer_state import Names, by_position, groups_in
 from anyshard.checkpoint.optimizer_values import finish_loading, own_states
+from anyshard.checkpoint.unread import Unread
 from anyshard.dropin.openmmlab.options import refuse_local_parameters
-from anyshard.dropin.openmmlab.unread import Unread
 from anyshard.errors import ShardingError
 from anyshard.state import sharded_states_among
 from anyshard.training.optimizers import members_of

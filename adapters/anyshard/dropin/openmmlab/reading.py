@@ -15,8 +15,8 @@ from typing import Any, Callable
 
 import torch
 
+from anyshard.checkpoint.unread import Unread
 from anyshard.dropin.openmmlab.folders import read_folder
-from anyshard.dropin.openmmlab.unread import Unread
 from anyshard.dropin.openmmlab.writing import is_folder
 from anyshard.errors import ShardingError
 from anyshard.formats.contents import StoredTensor

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as TorchDataParallel
 
+from anyshard.checkpoint.filling import is_checkpoint
 from anyshard.config import ShardConfig
 from anyshard.dropin.installation import Installation
 from anyshard.dropin.interop.data_parallel import (
@@ -56,6 +57,8 @@ class Reducer(SyncingReducer):
         self._sharding, self._asked_at = Sharding(self._module, config, parked, syncs_buffers=False), None
         self._model, vars(self._sharding)[_WRAPPER] = self._sharding.model, self._wrapper
         wrapper._assign_modules_buffers()
+        if is_checkpoint(config.init, self._module):  # sharding afresh must keep what has been trained since
+            del self._options["init"]
         if parked:
             del parked, earlier
             gc.collect()  # the old shards are in reference cycles

@@ -185,11 +185,11 @@ class _ModuleMethods:
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        _wrap_of(self).sharding()
+        _wrap_of(self).shard_if_waiting()
         return _plain(self).state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        _wrap_of(self).sharding()
+        _wrap_of(self).shard_if_waiting()
         _plain(self)._load_from_state_dict(*args, **kwargs)
 
     def __deepcopy__(self, memo: object) -> NoReturn:

@@ -18,6 +18,7 @@ from torch import nn
 from anyshard.config import ShardConfig
 from anyshard.dropin.hollow import hollow
 from anyshard.dropin.transformers import diffusion
+from anyshard.dropin.transformers.hooks import run_post_hooks, with_post_hooks
 from anyshard.dropin.transformers.preparing import ReadingOnUse
 from anyshard.dropin.transformers.stored import by_model_name, open_weights
 from anyshard.errors import ShardingError, did_you_mean, some_of
@@ -26,7 +27,7 @@ from anyshard.formats.equality import same_bits
 from anyshard.model import ShardedModel
 from anyshard.plan.meta import parameters_on_meta
 from anyshard.ranks import topology
-from anyshard.state import param_of
+from anyshard.state import param_of, sharded_state_of
 
 _CALL = "from_pretrained()"
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "subfolder", "force_download")
@@ -62,10 +63,11 @@ def from_pretrained(
         stored_as: Any = ShardConfig(param_dtype=dtype).param_dtype
         if (saved := diffusion.saved_config(name, hub)) is None:
             module = _build(name, model_class, stored_as, hub, options)
-            sources = _match(name, module, by_model_name(module, open_weights(name, hub)))
+            stored = by_model_name(module, open_weights(name, hub))
+            sources, hooked = _match(name, module, stored), with_post_hooks(module, stored)
         else:
             module = diffusion.build(name, saved, model_class, stored_as, options)
-            sources = _match(name, module, diffusion.open_by_model_name(name, module, hub))
+            sources, hooked = _match(name, module, diffusion.open_by_model_name(name, module, hub)), []
         if prepare is not None:
             module, sources = _prepared(prepare, module, sources)
     model = ShardedModel(module, config)
@@ -73,6 +75,7 @@ def from_pretrained(
         for parameter, source in sources.items():
             param = param_of(parameter)
             param.shard.copy_(source.read(param.start, param.stop))
+    run_post_hooks(sharded_state_of(model), hooked, _CALL)
     return model.train(False)
 
 
@@ -107,6 +110,10 @@ def _match(name: str, model: Any, stored: Mapping[str, StoredTensor]) -> _Source
     state = model.state_dict(keep_vars=True)
     found: dict[torch.Tensor, StoredTensor] = {}
     for key in (key for key in state if key in stored):
+        owner, _, last = key.rpartition(".")
+        if last == "_extra_state":
+            model.get_submodule(owner).set_extra_state(stored[key].whole())
+            continue
         if stored[key].shape != tuple(state[key].shape):
             raise ShardingError(
                 f"{key!r} has shape {stored[key].shape} in {name!r}, and {tuple(state[key].shape)} in the model. Drop "

@@ -11,27 +11,40 @@ from typing import Any, Callable
 from transformers.utils.hub import cached_file
 
 from anyshard.dropin.transformers.converted import Conversion, ConverterInput
+from anyshard.dropin.transformers.hooks import through_modules
 from anyshard.errors import ShardingError
-from anyshard.formats.contents import StoredTensor
+from anyshard.formats.contents import StateDict, StoredTensor, as_stored
 from anyshard.formats.detect import open_pretrained
 from anyshard.formats.manifest import read_json
+from anyshard.formats.memory import is_tensor
 
 _FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_OTHER_ENDINGS = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    "weight_g": "parametrizations.weight.original0",
+    "weight_v": "parametrizations.weight.original1",
+    "parametrizations.weight.original0": "weight_g",
+    "parametrizations.weight.original1": "weight_v",
+}
 
 
-def open_weights(name: str, hub: Mapping[str, Any], files: Sequence[str] = _FILES) -> dict[str, StoredTensor]:
+def open_weights(name: str, hub: Mapping[str, Any], files: Sequence[str] = _FILES) -> StateDict:
     for file in files:
         found = cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
         if found is not None:
             if file.endswith(".json"):
                 for part in sorted(set(read_json(Path(found))["weight_map"].values())):
                     cached_file(name, part, **hub)
-            return open_pretrained(Path(found)).tensors
+            contents = open_pretrained(Path(found))
+            extra = {key: as_stored(each) for key, each in contents.module_state.items() if is_tensor(each)}
+            stored = StateDict(contents.tensors | extra)
+            stored.versions = contents.versions
+            return stored
     raise ShardingError(f"{name!r} has none of {', '.join(files)}. Pass a model that has PyTorch weights.")
 
 
-def by_model_name(model: Any, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+def by_model_name(model: Any, stored: StateDict) -> dict[str, StoredTensor]:
     """A name that the model has no place for stays as it is."""
     known, prefix = model.state_dict(keep_vars=True), f"{model.base_model_prefix}."
 
@@ -41,12 +54,13 @@ def by_model_name(model: Any, stored: Mapping[str, StoredTensor]) -> dict[str, S
         return next((guess for guess in guesses if guess in known), None)
 
     if importlib.util.find_spec("transformers.conversion_mapping") is None:  # before transformers 5
-        return {place(_with_new_ending(key), key) or key: tensor for key, tensor in stored.items()}
+        placed = {place(_with_new_ending(key), key) or key: tensor for key, tensor in stored.items()}
+        return through_modules(model, placed, stored.versions)
     return _converted(model, stored, place)
 
 
 def _with_new_ending(key: str) -> str:
-    return next((key.replace(old, new) for old, new in _OLD_ENDINGS.items() if key.endswith(old)), key)
+    return next((key.replace(old, new) for old, new in _OTHER_ENDINGS.items() if key.endswith(old)), key)
 
 
 def _converted(model: Any, stored: Mapping[str, StoredTensor], place: Callable[..., Any]) -> dict[str, StoredTensor]:

@@ -49,10 +49,15 @@ def is_unreadable_tensor(value: Any) -> bool:
 def as_versions(metadata: Any) -> dict[str, dict[str, Any]]:
     """What any format can hold of a state dict's `_metadata`, which in torch's own modules is all of it."""
     entries = metadata.items() if isinstance(metadata, dict) else ()
+    return {path: _plain_data(each) for path, each in entries if type(path) is str and isinstance(each, dict)}
+
+
+def _plain_data(entries: dict[Any, Any]) -> dict[str, Any]:
+    """`spectral_norm` has its versions in a dict of its own."""
     return {
-        path: {key: value for key, value in each.items() if type(key) is str and type(value) in (bool, int, str)}
-        for path, each in entries
-        if type(path) is str and isinstance(each, dict)
+        key: _plain_data(value) if isinstance(value, dict) else value
+        for key, value in entries.items()
+        if type(key) is str and (type(value) in (bool, int, float, str) or isinstance(value, dict))
     }
 
 

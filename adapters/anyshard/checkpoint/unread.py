@@ -15,14 +15,14 @@ _DESCRIBED = frozenset(("shape", "ndim", "dtype", "layout", "requires_grad", "is
 class Unread(torch.Tensor):
     """Flattening and slicing it reads that slice. Any other use reads all of it, once."""
 
-    _stored: StoredTensor
+    stored: StoredTensor
     _read: torch.Tensor | None = None
 
     @classmethod
     def of(cls, stored: StoredTensor, shape: tuple[int, ...] | None = None) -> Unread:
         # On the meta device, so that code that gets past us fails instead of finding stray values.
         unread = torch.empty(shape or stored.shape, dtype=stored.dtype, device="meta").as_subclass(cls)
-        unread._stored = stored
+        unread.stored = stored
         return unread
 
     @classmethod
@@ -37,24 +37,24 @@ class Unread(torch.Tensor):
             if name == "detach":
                 return first
             if name == "reshape" and args[1:] == (-1,):
-                return cls.of(first._stored, (first._stored.numel,))
+                return cls.of(first.stored, (first.stored.numel,))
             if name == "__getitem__" and first.ndim == 1 and isinstance(args[1], slice) and args[1].step is None:
-                start, stop, _ = args[1].indices(first._stored.numel)
+                start, stop, _ = args[1].indices(first.stored.numel)
                 return first.read_range(start, max(start, stop))
-        args, kwargs = map_leaves((tuple(args), kwargs), lambda leaf: leaf._whole() if isinstance(leaf, cls) else leaf)
+        args, kwargs = map_leaves((tuple(args), kwargs), lambda leaf: leaf.whole() if isinstance(leaf, cls) else leaf)
         return func(*args, **kwargs)
 
     def source(self) -> StoredTensor | torch.Tensor:
         """The tensor on disk, unless it has been read or reshaped."""
-        return self._stored if self._read is None and self.shape == self._stored.shape else self._whole()
+        return self.stored if self._read is None and self.shape == self.stored.shape else self.whole()
 
     def read_range(self, start: int, stop: int) -> torch.Tensor:
-        return self._stored.read(start, stop) if self._read is None else self._read.view(-1)[start:stop]
+        return self.stored.read(start, stop) if self._read is None else self._read.view(-1)[start:stop]
 
-    def _whole(self) -> torch.Tensor:
+    def whole(self) -> torch.Tensor:
         if self._read is None:
-            self._read = self._stored.whole().view(self.shape)
+            self._read = self.stored.whole().view(self.shape)
         return self._read
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return Unread.of(self._stored, tuple(self.shape)) if self._read is None else self._read.clone()
+        return Unread.of(self.stored, tuple(self.shape)) if self._read is None else self._read.clone()
