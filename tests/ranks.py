@@ -84,6 +84,7 @@ def _run_rank(function, join, index, count, ports, pipe):
         # With few cores, gloo's thread would spin on a lock whose holder it preempted.
         with contextlib.suppress(AttributeError, OSError):  # only Linux has it, and some sandboxes refuse it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
         # A rank that is done here does not end, so the others get no sign of that.
         rendezvous.PATIENCE = min(rendezvous.PATIENCE, 2)
         join(index, count, ports)

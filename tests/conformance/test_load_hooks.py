@@ -16,6 +16,7 @@ from anyshard.formats import index
 from anyshard.formats.contents import StoredTensor
 from anyshard.formats.manifest import read_manifest
 from anyshard.plan.meta import parameters_on_meta
+from checkpoints.samples import cli
 from parity import BACKENDS, seeded
 from ranks import device, on_ranks, rank
 
@@ -325,6 +326,25 @@ def test_a_failed_load_changes_nothing(sharding_backend, kind, tmp_path):
     dist.barrier()
     with unchanged_after(model := build(), "is damaged"):
         model.load(tmp_path / "damaged")
+
+
+@on_ranks(2)
+def test_converting_changes_nothing_of_how_a_checkpoint_loads(tmp_path):
+    def loaded(block, path):
+        return weights(ShardedModel(seeded(of(block), 1), init=path))
+
+    ShardedModel(seeded(of(Swapped))).save(tmp_path / "current")
+    write(dict(seeded(of(Swapped)).state_dict()), tmp_path / "old.pt")
+    write(dict(seeded(of(Transposed)).state_dict()), tmp_path / "hooked.pt")
+    for block, source, target in (
+        (Swapped, "current", "a.pt"),
+        (Swapped, "old.pt", "b"),
+        (Transposed, "hooked.pt", "c"),
+    ):
+        if rank() == 0:
+            cli("convert", tmp_path / source, tmp_path / target, "--to", "pt" if "." in target else "anyshard")
+        dist.barrier()
+        torch.testing.assert_close(loaded(block, tmp_path / target), loaded(block, tmp_path / source))
 
 
 @on_ranks(2)

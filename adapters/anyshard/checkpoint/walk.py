@@ -37,7 +37,7 @@ class Walk:
         self._sharded, self._contents, self._reach, self._writes = sharded, contents, reach, writes
         self._params = {id(param.shown): param for param in sharded.params}
         self._views = [owner.view for owner in dict.fromkeys(map(state_of_param, sharded.params))]
-        self._versions = contents.versions if contents.own_versions is None else contents.own_versions
+        self._versions = contents.own_versions or contents.versions
         #: What hooks add to the versions when a state dict is made, by prefix.
         self._notes: dict[str, dict[str, Any]] = {}
         self._missing: list[str] = []

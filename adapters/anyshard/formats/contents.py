@@ -152,7 +152,7 @@ class Contents:
     versions: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
     #: The versions that a live model has written into our format.
-    own_versions: dict[str, dict[str, Any]] | None = None
+    own_versions: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     #: Whether the tensors are as the modules held them, and have not been through the modules' code for saving.
     is_raw: bool = False
     #: Whether it has optimizer state that was not asked for.

@@ -33,6 +33,9 @@ def selected(contents: Contents, child: str) -> Contents:
     def within(table: dict[str, Any]) -> dict[str, Any]:
         return {name.removeprefix(prefix): value for name, value in table.items() if name.startswith(prefix)}
 
+    def versions_within(versions: dict[str, Any]) -> dict[str, Any]:
+        return {path[len(prefix) :]: each for path, each in versions.items() if is_within(path, child)}
+
     if not within(contents.tensors):
         paths = [name.split(".") for name in contents.tensors]
         children = dict.fromkeys(".".join(path[:depth]) for path in paths for depth in range(1, len(path)))
@@ -44,7 +47,8 @@ def selected(contents: Contents, child: str) -> Contents:
         optimizers={},
         module_state=within(contents.module_state),
         omitted=list(within(dict.fromkeys(contents.omitted))),
-        versions={path[len(prefix) :]: each for path, each in contents.versions.items() if is_within(path, child)},
+        versions=versions_within(contents.versions),
+        own_versions=versions_within(contents.own_versions),
     )
 
 

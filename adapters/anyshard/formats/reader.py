@@ -209,6 +209,6 @@ def _contents_of(folder: Location, turn: slice) -> Contents:
         folder=folder,
         versions={module: dict(each) for module, each in decoded(manifest.get("versions", {})).items()},
         metadata={key: f"{text:s}" for key, text in manifest.get("metadata", {}).items()},
-        own_versions=modules and {module: dict(each) for module, each in modules["versions"].items()},
+        own_versions={module: dict(each) for module, each in modules["versions"].items()} if modules else {},
         is_raw=bool(modules["raw"]) if modules else "versions" not in manifest,
     )

@@ -63,7 +63,7 @@ def refuse_hook(name: str) -> ShardingError:
 
 def refuse_change(name: str) -> ShardingError:
     return ShardingError(
-        f"The parameter {name!r} was added, replaced or removed after wrapping, so it would not be sharded or "
+        f"The parameter {name!r} was added or replaced after wrapping, so it would not be sharded or "
         "averaged. Change the model and add adapters before wrapping, or in from_pretrained's `prepare`. Set values "
         "with load_state_dict(). For torch.func, weight_norm and the like, use a plain model that has loaded this "
         "one's state_dict()."

@@ -71,7 +71,6 @@ class ParameterTable(dict):  # type: ignore[type-arg]
         self.sharded.has_new_names |= param is not None
 
     def __delitem__(self, name: str) -> None:
-        """A parameter that has no name left by the next call is an error then."""
         self.sharded.has_new_names |= self.params.pop(name) is not None
         super().__delitem__(name)
         del self.plain[name]
@@ -124,7 +123,7 @@ def give_tables(sharded: ShardedState) -> None:
         if param is None and not is_ignored(parameter):
             raise refuse_change(name)
         names[param].append(name)
+    # One that has no name left, as an adapter that was merged, keeps only its place in the flat parameter.
+    sharded.params = [param for param in names if param is not None and param.owner is sharded]
     for param in sharded.params:
-        if param not in names:
-            raise refuse_change(param.name)
         param.rename(tuple(names[param]))

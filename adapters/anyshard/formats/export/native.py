@@ -25,6 +25,9 @@ def write_native(contents: Contents, folder: Location) -> None:
     )
     if contents.versions or contents.metadata:
         share.index.update(versions=share.encode(contents.versions, "_metadata"), metadata=contents.metadata)
+    # With no versions at all, a save of ours counts as current.
+    unknown: dict[str, Any] = {} if contents.versions or contents.has_current_versions else {"": {}}
+    share.index["modules"] = {"versions": contents.own_versions or unknown, "raw": contents.is_raw}
     writer.prepare(folder)
     require_room(folder, share.nbytes)
     try:

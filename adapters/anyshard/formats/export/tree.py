@@ -29,7 +29,7 @@ def as_tree(contents: Contents, keeps_versions: bool) -> dict[str, Any]:
         )
     if keeps_versions:
         tree["model"] = StateDict(tree["model"])
-        tree["model"].versions = contents.versions
+        tree["model"].versions = contents.versions or contents.own_versions
     elif any(each.get("version", 1) != 1 for each in contents.versions.values()):
         contents.notes.append("The modules' versions (`_metadata`) are left out: this format has no place for them.")
     return dict(tree)
