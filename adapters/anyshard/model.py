@@ -29,6 +29,7 @@ from anyshard.runtime.install import Installed
 from anyshard.state import build, copies
 from anyshard.state.earlier_aliases import keep_earlier_aliases
 from anyshard.state.global_parameter import make_global
+from anyshard.state.packed import attach_payloads
 from anyshard.state.sharded import ShardedState, parameters_of
 from anyshard.tensors.bypasses import make_copies_plain
 from anyshard.training import clipping, ema, optimizers, recompute, stepping
@@ -150,7 +151,10 @@ class ShardedModel(Front):
         if shows_pieces:
             sharded.view = local_view.LocalView(sharded, lambda name, bound: installed.as_method(name, bound))
         copy_in_place_of_assigning(sharded.root)
-        keep_earlier_aliases(sharded, make_global(sharded))
+        leaves = make_global(sharded)
+        attach_payloads(sharded)
+        keep_earlier_aliases(sharded, leaves)
+        del leaves
         runtime = Runtime(sharded)
         installed = Installed(runtime, functools.partial(recompute.transform, sharded.config))
         vars(self).update(_sharded=sharded, _runtime=runtime, _installed=installed)

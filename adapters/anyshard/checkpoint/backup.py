@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from anyshard.checkpoint.module_code import behind_fronts, sets_extra_state
+from anyshard.plan.packed import is_packed
 from anyshard.state import ShardedParam, find_param
 
 
@@ -35,7 +36,7 @@ class Backup:
         for module in map(behind_fronts, root.modules()):
             self._modules.setdefault(module, (dict(vars(module)), dict(module._buffers)))
             for tensor in (*dict.values(module._parameters), *module._buffers.values()):
-                if tensor is not None:
+                if tensor is not None and not is_packed(tensor):
                     self.keep(find_param(tensor) or tensor)
 
     def keep_extra_state(self, module: nn.Module) -> None:

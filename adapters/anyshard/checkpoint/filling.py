@@ -17,6 +17,7 @@ from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.formats.contents import Contents
 from anyshard.formats.detect import Hints, open_checkpoint
 from anyshard.formats.storage import Location, as_location, is_url
+from anyshard.plan.packed import packed_in
 from anyshard.ranks.agreement import CALL
 from anyshard.state import Prepared, ShardedState, broadcast_buffers, is_uninitialised, parameters_by_name
 
@@ -65,6 +66,8 @@ def _open(prepared: Prepared, path: Location) -> Contents:
     hints = Hints(root, weights_only=True, turn=(everyone.rank, everyone.size))
     contents = with_names_of(root, open_checkpoint(path, hints))
     warn_of_notes(contents, everyone.rank)
+    if any(map(packed_in, root.modules())):
+        raise ShardingError("init cannot fill a model with quantised weights. Wrap it, and call model.load().")
     shapes = {slot.names: slot.shape for bucket in prepared.plan.buckets() for slot in bucket.slots}
     managed = {name for names in shapes for name in names}
     shapes |= {(name,): each.shape for name, each in parameters_by_name(root).items() if name not in managed}

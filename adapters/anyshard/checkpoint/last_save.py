@@ -13,6 +13,7 @@ from anyshard.checkpoint.background import BACKGROUND
 from anyshard.checkpoint.live import buffers_of, by_key, ignored_of, modules_entry, params_by_group, stateful_modules
 from anyshard.checkpoint.lone_save import LoneSave
 from anyshard.checkpoint.optimizer_state import packed_state
+from anyshard.checkpoint.packed import packed_names, packed_settings, packed_tensors
 from anyshard.formats.storage import Location
 from anyshard.plan.names import plain_name
 from anyshard.state import ShardedState
@@ -46,6 +47,10 @@ def _write(sharded: ShardedState, folder: Location, optimizer: Any, extra: Any, 
                     save.omit(name)
                 else:
                     save.add_tensor(name, param.parameter)
+        for name in packed_names(sharded.root) if trained_only else ():
+            save.omit(name)
+        for name, tensor in () if trained_only else packed_tensors(sharded.root):
+            save.add_tensor(name, tensor)
         for path, buffer in (buffers_of(sharded) | ignored_of(sharded)).items():
             save.add_tensor(plain_name(path), buffer.detach().to(sharded.buffer_dtypes.get(path, buffer.dtype)))
         for key, each in by_key(optimizer).items():
@@ -53,5 +58,6 @@ def _write(sharded: ShardedState, folder: Location, optimizer: Any, extra: Any, 
             packed = packed_state(each)
             save.add_optimizer(key, sharded.root, each, packed["param_groups"], packed["state"])
         module_state = {plain_name(key): module.get_extra_state() for key, module in stateful_modules(sharded).items()}
+        module_state.update({} if trained_only else packed_settings(sharded.root))
         save.describe_modules(modules_entry(sharded))
         save.write(folder, module_state, extra)

@@ -14,6 +14,7 @@ from anyshard.checkpoint.optimizer_values import exported
 from anyshard.errors import ShardingError
 from anyshard.formats.foreign.records import as_versions
 from anyshard.plan.ignored import is_ignored
+from anyshard.plan.packed import is_packed
 from anyshard.state import Form, ShardedParam, ShardedState, parameters_by_name
 
 
@@ -61,16 +62,20 @@ def by_key(optimizer: Any) -> dict[str, Any]:
 
 
 def names_of(sharded: ShardedState) -> dict[torch.Tensor, tuple[str, ...]]:
-    return {param.shown: param.slot.names for param in sharded.params}
+    names: dict[torch.Tensor, tuple[str, ...]] = {param.shown: param.slot.names for param in sharded.params}
+    for name, weight in parameters_by_name(sharded.root).items() if sharded.packed_weights else ():
+        if is_packed(weight):  # optimizers are often given the frozen weights too
+            names[weight] = (*names.get(weight, ()), name)
+    return names
 
 
 def params_by_group(sharded: ShardedState, optimizer: Any) -> list[list[ShardedParam]]:
     params: dict[torch.Tensor, ShardedParam] = {param.shown: param for param in sharded.params}
     for index, members in enumerate(groups_in(optimizer)):
         for parameter in members:
-            if parameter not in params:
+            if parameter not in params and not is_packed(parameter):
                 raise _refuse_member(index, parameter)
-    return [[params[parameter] for parameter in members] for members in groups_in(optimizer)]
+    return [[params[each] for each in members if each in params] for members in groups_in(optimizer)]
 
 
 def _refuse_member(index: int, parameter: torch.Tensor) -> ShardingError:
@@ -87,7 +92,9 @@ def _refuse_member(index: int, parameter: torch.Tensor) -> ShardingError:
 
 
 def group_names(sharded: ShardedState, optimizer: Any) -> list[list[str]]:
-    return [[param.name for param in members] for members in params_by_group(sharded, optimizer)]
+    params_by_group(sharded, optimizer)  # which refuses other parameters
+    names = names_of(sharded)
+    return [[names[each][0] for each in members] for members in groups_in(optimizer)]
 
 
 def whole_named_state(sharded: ShardedState, optimizer: Any, call: str) -> dict[str, Any] | None:

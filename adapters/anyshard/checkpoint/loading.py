@@ -17,6 +17,7 @@ from anyshard.checkpoint.fit import Reach, check_fit
 from anyshard.checkpoint.live import buffers_of, by_key, group_names, ignored_of, names_of
 from anyshard.checkpoint.optimizer_state import by_position, groups_in
 from anyshard.checkpoint.optimizer_values import finish_loading, own_states
+from anyshard.checkpoint.packed import take_packed
 from anyshard.checkpoint.sameness import require_same_save, require_unchanged
 from anyshard.checkpoint.walk import Walk
 from anyshard.checkpoint.writes import Writes
@@ -52,6 +53,7 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, 
     with roll_call.sharing_errors(_CALL):
         warn_of_notes(contents, roll_call.rank)
         extra = in_memory(contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0])
+        whole, (contents, packed) = contents, take_packed(sharded.root, contents, path)
         buffers = buffers_of(sharded) | {
             name: each for name, each in ignored_of(sharded).items() if name in contents.tensors
         }
@@ -64,12 +66,14 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, 
         walk = Walk(sharded, contents, reach, writes)
         if with_model:
             walk.run(path)
+            for target, stored in packed:
+                writes.add(target, stored)
         writes.read()
         renamed = _new_names(contents, walk.origins) if optimizers and reach.edits_keys else {}
         states = {
             key: _stage_optimizer(sharded, each, _follow(records[key], renamed)) for key, each in optimizers.items()
         }
-        require_unchanged(contents, identity)
+        require_unchanged(whole, identity)
     for state in states.values():
         finish_loading(state)
     with roll_call.sharing_errors(_CALL):

@@ -23,6 +23,7 @@ from anyshard.checkpoint.live import (
     stateful_modules,
 )
 from anyshard.checkpoint.optimizer_state import by_name, groups_in, packed_state
+from anyshard.checkpoint.packed import packed_names, packed_settings, packed_tensors
 from anyshard.checkpoint.sameness import require_same_ignored
 from anyshard.config import class_path
 from anyshard.errors import ShardingError
@@ -33,7 +34,7 @@ from anyshard.formats.storage import Location, as_location
 from anyshard.plan.names import plain_name
 from anyshard.ranks.rollcall import RollCall
 from anyshard.ranks.signals import SIGNALS
-from anyshard.state import ShardedState, split_entries
+from anyshard.state import ShardedParam, ShardedState, param_behind, split_entries
 
 _CALL = "save()"
 
@@ -122,20 +123,33 @@ def _add_model(share: writer.Share, sharded: ShardedState, trained_only: bool) -
             omitted += aliases
             continue
         names.update(dict.fromkeys(aliases, name))
-        # The first rank lists all. With many ranks, each other one has few of them.
-        if param.is_first_copy and (param.shard.numel() or sharded.topology.everyone.rank == 0):
-            share.index["tensors"][name] = share.add_range(name, param.shape, param.start, param.shard)
+        _add_shard(share, name, param)
+    whole = buffers_of(sharded) | ignored_of(sharded)
+    omitted += packed_names(sharded.root) if trained_only else ()
+    first_payloads: dict[ShardedParam, str] = {}
+    for name, tensor in () if trained_only else packed_tensors(sharded.root):
+        if (payload := param_behind(tensor)) is None:
+            whole[name] = tensor
+        elif names.setdefault(name, first_payloads.setdefault(payload, name)) == name:
+            _add_shard(share, name, payload)
     if sharded.topology.everyone.rank == 0:
         first_names: dict[int, str] = {}
-        for path, buffer in (buffers_of(sharded) | ignored_of(sharded)).items():
+        for path, buffer in whole.items():
             name = plain_name(path)
             names[name] = first_names.setdefault(id(buffer), name)
             if names[name] == name:
                 data = buffer.detach().to(sharded.buffer_dtypes.get(path, buffer.dtype))
                 share.index["tensors"][name] = share.add_range(name, buffer.shape, 0, data)
         state = {plain_name(key): module.get_extra_state() for key, module in stateful_modules(sharded).items()}
+        state.update({} if trained_only else packed_settings(sharded.root))
         share.index.update(names=names, omitted=omitted, module_state=share.encode(state, "module_state"))
         share.index["modules"] = modules_entry(sharded)
+
+
+def _add_shard(share: writer.Share, name: str, param: ShardedParam) -> None:
+    # The first rank lists all. With many ranks, each other one has few of them.
+    if param.is_first_copy and (param.shard.numel() or param.topology.everyone.rank == 0):
+        share.index["tensors"][name] = share.add_range(name, param.shape, param.start, param.shard)
 
 
 def _optimizer_entry(share: writer.Share, sharded: ShardedState, optimizer: Any, key: str) -> dict[str, Any]:
@@ -144,8 +158,8 @@ def _optimizer_entry(share: writer.Share, sharded: ShardedState, optimizer: Any,
     names = {parameter: [plain_name(names[0])] for parameter, names in names_of(sharded).items()}
     named, states = by_name(groups_in(optimizer), names, packed_state(optimizer)), {}
     for name, state in named["state"].items():
-        param = params[name]
-        if param.shard.numel() and param.is_first_copy:
+        param = params.get(name)  # a packed weight has no state that a step has used
+        if param is not None and param.shard.numel() and param.is_first_copy:
             parts = split_entries(param, state)
             states[name] = {
                 "values": share.encode({field: value for field, value in state.items() if field not in parts}, where),

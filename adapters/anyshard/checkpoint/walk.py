@@ -26,6 +26,7 @@ from anyshard.formats.contents import Contents, StoredTensor
 from anyshard.formats.storage import Location
 from anyshard.plan.ignored import is_ignored
 from anyshard.plan.names import WRAPPED, plain_name
+from anyshard.plan.packed import is_packed
 from anyshard.state import ShardedParam, ShardedState, state_of_param
 
 _State = dict[str, Any]
@@ -215,7 +216,8 @@ class Walk:
 
 
 def _is_ignored(target: Target) -> bool:
-    return isinstance(target, torch.Tensor) and is_ignored(target)
+    """Or packed, and so loaded apart."""
+    return isinstance(target, torch.Tensor) and (is_ignored(target) or is_packed(target))
 
 
 def _may_undo_its_saving(module: nn.Module, state: _State, prefix: str) -> bool:

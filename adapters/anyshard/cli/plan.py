@@ -104,7 +104,7 @@ def _state_size(spec: str, make_optimizer: Callable[..., Any], dtype: torch.dtyp
 
 
 def _count(bucket: BucketPlan) -> int:
-    return sum(slot.numel for slot in bucket.slots)
+    return sum(slot.count for slot in bucket.slots)
 
 
 def _report(module: nn.Module, plan: Plan, config: ShardConfig, held: cost.Memory) -> dict[str, Any]:

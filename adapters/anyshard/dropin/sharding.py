@@ -14,6 +14,7 @@ from anyshard.dropin.hollow import hollow
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
 from anyshard.plan.ignored import is_ignored
+from anyshard.plan.packed import is_packed
 from anyshard.state import ShardedParam, ShardedState, find_param, param_of, release, sharded_state_of
 
 _ABSENT = object()
@@ -63,7 +64,7 @@ class Sharding:
     @property
     def latest(self) -> Sharding:
         """This one, or the one that has taken its parameters over."""
-        param = find_param(self.sharded.params[0].shown)
+        param = next((find_param(each.shown) for each in self.sharded.params), None)
         return (param and sharding_of(param.owner)) or self  # type: ignore[arg-type]
 
     def needs_new_shards(self, convert: Convert, may_change: bool) -> bool:
@@ -136,7 +137,7 @@ def refill(parked: Parked) -> None:
 
 def convert_parked(root: nn.Module, convert: Convert) -> None:
     """`to`, `half` and the like, for a model that has just been undone."""
-    for parameter in root.parameters():
+    for parameter in (each for each in root.parameters() if not is_packed(each)):
         probe = convert(parameter.data if is_ignored(parameter) else parameter.new_empty(0))
         parameter.data = probe if is_ignored(parameter) else hollow(parameter.shape, probe.dtype, probe.device)
     for module in root.modules():

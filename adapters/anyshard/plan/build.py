@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from anyshard.config import ShardConfig
-from anyshard.errors import ShardingError, did_you_mean
+from anyshard.errors import ShardingError, did_you_mean, some_of
+from anyshard.plan import packed
 from anyshard.plan.ignored import managed_parameters
 from anyshard.plan.layout import BucketPlan, Plan, Slot, UnitPlan, item_size
 from anyshard.plan.neighbours import group_neighbours
@@ -39,6 +40,9 @@ class _Kind(NamedTuple):
     compute_dtype: torch.dtype
     trainable: bool
     whole_because: str | None
+    is_packed: bool
+    #: The name of a weight with gather hooks, which shares its flat parameter with no other.
+    hooked: str | None
 
 
 def keeps_precision(module: nn.Module) -> bool:
@@ -82,6 +86,8 @@ def make_plan(
     members.update({module: {} for module in tied})
     for parameter, place in found.items():
         _check_parameter(parameter, place.names[0])
+    opaque = {each: found.pop(each) for each in list(found) if _is_opaque(each)}
+    for parameter, place in found.items():
         kind = _kind_of(parameter, place, config, not excluded.isdisjoint(place.names))
         members[place.units[-1]].setdefault(kind, []).append(parameter)
     _check_overlaps(found)
@@ -111,7 +117,27 @@ def make_plan(
         for module, name in names.items()
         if module in roots or module in members
     ]
-    return Plan(backend, config.strategy, world_size, shard_size, tuple(planned), tuple(notes))
+    notes = (*notes, *_notes_on(opaque))
+    return Plan(backend, config.strategy, world_size, shard_size, tuple(planned), notes, scale_bytes=_scale_bytes(root))
+
+
+def _is_opaque(parameter: nn.Parameter) -> bool:
+    return packed.will_be_packed(parameter) and packed.find_payload(parameter) is None
+
+
+def _notes_on(opaque: dict[nn.Parameter, _Found]) -> Iterator[str]:
+    for kind in dict.fromkeys(map(type, opaque)):
+        names = some_of([place.names[0] for each, place in opaque.items() if type(each) is kind])
+        yield f"Each rank keeps {names} whole, since a {kind.__name__} does not show one dense tensor to shard."
+
+
+def _scale_bytes(root: nn.Module) -> int:
+    owners = (module for module in root.modules() if packed.packed_in(module))
+    return sum(map(packed.size_of, {scale for module in owners for scale in packed.scales_of(module).values()}))
+
+
+def _size_of(parameter: nn.Parameter) -> int:
+    return packed.size_of(packed.stored_tensor(parameter))
 
 
 def _spread_ties(root: nn.Module, found: dict[nn.Parameter, _Found], limit: float) -> set[nn.Module]:
@@ -128,7 +154,7 @@ def _spread_ties(root: nn.Module, found: dict[nn.Parameter, _Found], limit: floa
 
 def _runs_of(parameters: list[nn.Parameter], limit: float) -> Iterator[list[nn.Parameter]]:
     """A reduction copies its flat parameter's gradients, so a unit that could not be split gets several of those."""
-    sizes = [each.numel() * each.element_size() for each in parameters]
+    sizes = [*map(_size_of, parameters)]
     if sum(sizes) - max(sizes) <= limit:
         yield parameters
         return
@@ -143,7 +169,7 @@ def _runs_of(parameters: list[nn.Parameter], limit: float) -> Iterator[list[nn.P
 
 
 def _bytes_of(members: dict[_Kind, list[nn.Parameter]]) -> int:
-    return sum(each.numel() * each.element_size() for parameters in members.values() for each in parameters)
+    return sum(_size_of(each) for parameters in members.values() for each in parameters)
 
 
 def buffer_bytes(root: nn.Module, config: ShardConfig) -> int:
@@ -215,15 +241,17 @@ def _find_excluded(root: nn.Module, config: ShardConfig) -> set[str]:
 def _check_parameter(parameter: nn.Parameter, name: str) -> None:
     if isinstance(parameter, nn.parameter.UninitializedParameter):
         raise ShardingError(f"{name!r} is lazy and has no shape yet. Run one forward before wrapping the model.")
-    if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+    if parameter.layout != torch.strided or type(parameter) is torch.Tensor:
         raise ShardingError(
-            f"{name!r} is a {type(parameter).__name__} with layout {parameter.layout}, and only dense nn.Parameters "
-            "can be sharded. Wrap the model before anything else distributes or quantises it."
+            f"{name!r} is a {type(parameter).__name__} with layout {parameter.layout}, and only dense parameters can "
+            "be sharded. Make it one, or a buffer."
         )
+    if type(parameter) is not nn.Parameter:
+        packed.check_subclass(parameter, name)
 
 
 def _check_overlaps(found: dict[nn.Parameter, _Found]) -> None:
-    placed = sorted((p for p in found if not p.is_meta and p.numel()), key=torch.Tensor.data_ptr)
+    placed = sorted((p for p in found if type(p) is nn.Parameter and not p.is_meta and p.numel()), key=torch.Tensor.data_ptr)
     for first, second in zip(placed, placed[1:]):
         reach = first.numel() * first.element_size() if first.is_contiguous() else 1
         if second.data_ptr() < first.data_ptr() + reach and (first.requires_grad or second.requires_grad):
@@ -234,28 +262,34 @@ def _check_overlaps(found: dict[nn.Parameter, _Found]) -> None:
 
 
 def _kind_of(parameter: nn.Parameter, place: _Found, config: ShardConfig, excluded: bool) -> _Kind:
+    stored, is_packed = packed.stored_tensor(parameter), packed.will_be_packed(parameter)
     reasons = {
         "excluded": excluded,
         "by request": config.frozen == "replicate" and not parameter.requires_grad,
-        "scalar": parameter.ndim == 0,  # an empty piece could not keep its number of dimensions
-        "complex": parameter.is_complex(),
+        "scalar": stored.ndim == 0,  # an empty piece could not keep its number of dimensions
+        "complex": stored.is_complex(),
     }
-    is_cast = is_castable(parameter.dtype) and not place.in_batch_norm
-    compute_dtype = config.param_dtype if is_cast and config.param_dtype else parameter.dtype
+    is_cast = is_castable(stored.dtype) and not place.in_batch_norm and not is_packed
+    compute_dtype = config.param_dtype if is_cast and config.param_dtype else stored.dtype
     why = next((reason for reason, holds in reasons.items() if holds), None)
-    return _Kind(parameter.dtype, compute_dtype, parameter.requires_grad, why)
+    hooked = place.names[0] if packed.has_gather_hooks(parameter) and why is None else None
+    return _Kind(stored.dtype, compute_dtype, parameter.requires_grad, why, is_packed, hooked)
 
 
 def _lay_out(kind: _Kind, parameters: list[nn.Parameter], found: dict[nn.Parameter, _Found], ranks: int) -> BucketPlan:
     step = max(_ALIGNMENT // item_size(kind.compute_dtype), 1)
     slots, end = [], 0
     for parameter in parameters:
-        slots.append(Slot(tuple(found[parameter].names), parameter.shape, math.ceil(end / step) * step))
-        end = slots[-1].offset + parameter.numel()
+        shape, count = packed.stored_tensor(parameter).shape, packed.count_of(parameter) if kind.is_packed else None
+        slots.append(Slot(tuple(found[parameter].names), shape, math.ceil(end / step) * step, count))
+        end = slots[-1].offset + shape.numel()
     shard_size = 1 if kind.whole_because else ranks
     # Backends hold only floats, so other dtypes travel as the bytes of fp32 values.
     multiple = shard_size * (1 if is_castable(kind.dtype) else max(4 // item_size(kind.dtype), 1))
+    has_hooks = kind.hooked is not None and shard_size > 1
+    if has_hooks:
+        multiple *= parameters[0].shape[1:].numel()
     length = math.ceil(max(end, 1) / multiple) * multiple
     return BucketPlan(
-        tuple(slots), length, kind.dtype, kind.compute_dtype, kind.trainable, shard_size, kind.whole_because
+        tuple(slots), length, kind.dtype, kind.compute_dtype, kind.trainable, shard_size, kind.whole_because, has_hooks
     )

@@ -62,7 +62,7 @@ def memory_of(plan: Plan, config: ShardConfig, buffers: int, state_size: Callabl
     # While one unit runs, the next is fetched.
     neighbours = [first | second for first, second in zip(nests, nests[1:])] or nests
     return Memory(
-        weights=sum(bucket.range_length * item_size(bucket.dtype) for bucket in plan.buckets()),
+        weights=plan.scale_bytes + sum(bucket.range_length * item_size(bucket.dtype) for bucket in plan.buckets()),
         gradients=sum(bucket.range_length * item_size(bucket.dtype) for bucket in trained),
         optimizer=sum(bucket.range_length * state_size(bucket.dtype) for bucket in trained),
         buffers=buffers,

@@ -28,6 +28,12 @@ class Slot:
     names: tuple[str, ...]
     shape: torch.Size
     offset: int
+    #: For the payload of a packed weight, how many weights it stands for.
+    packs: int | None = None
+
+    @property
+    def count(self) -> int:
+        return self.numel if self.packs is None else self.packs
 
     @property
     def name(self) -> str:
@@ -69,6 +75,8 @@ class BucketPlan:
     shard_size: int
     #: Why these stay whole while other parameters are sharded.
     whole_because: str | None
+    #: It is one weight with FSDP2's gather hooks, and each range is whole rows.
+    has_hooks: bool = False
 
     @property
     def range_length(self) -> int:
@@ -111,6 +119,8 @@ class Plan:
     notes: tuple[str, ...]
     #: The units that `memory_budget` keeps gathered.
     budgeted: frozenset[str] = frozenset()
+    #: What each rank keeps whole of packed weights: their scales, and those that cannot be taken apart.
+    scale_bytes: int = 0
 
     def buckets(self) -> Iterator[BucketPlan]:
         return (bucket for unit in self.units for bucket in unit.buckets)
@@ -125,11 +135,12 @@ class Plan:
         for unit in self.units:
             for bucket in unit.buckets:
                 held = "sharded" if bucket.shard_size > 1 else f"whole ({bucket.whole_because or 'not sharded'})"
+                held = "packed, " * (bucket.slots[0].packs is not None) + held + ", by its hooks" * bucket.has_hooks
                 held += ", kept gathered" * (unit.name in self.budgeted and bucket.shard_size > 1)
                 cells = (
                     unit.label or "(root)",
                     unit.class_name,
-                    f"{sum(slot.numel for slot in bucket.slots):,}",
+                    f"{sum(slot.count for slot in bucket.slots):,}",
                     dtype_name(bucket.dtype),
                     dtype_name(bucket.compute_dtype),
                     held if bucket.trainable else f"frozen, {held}",
@@ -142,6 +153,7 @@ class Plan:
             f"{self.backend}, strategy {self.strategy}: {self.world_size} rank(s) in shard groups of {self.shard_size}",
             *(line.rstrip() for line in page.getvalue().splitlines() if line.strip()),
             *(f"Tied: {' = '.join(names)}" for names in self.ties),
+            *[f"Scales of packed weights, whole on each rank: {self.scale_bytes:,} bytes"] * bool(self.scale_bytes),
             *(f"Note: {note}" for note in self.notes),
         ]
         return "\n".join(lines)

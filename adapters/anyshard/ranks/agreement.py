@@ -11,6 +11,7 @@ from torch import nn
 
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
+from anyshard.plan import packed
 from anyshard.plan.ignored import managed_buffers, managed_parameters
 from anyshard.plan.layout import Plan
 from anyshard.ranks.rollcall import RollCall
@@ -32,6 +33,12 @@ def describe_model(root: nn.Module, plan: Plan) -> Iterator[str]:
     for name, parameter in managed_parameters(root).items():
         state = "trainable" if parameter.requires_grad else "frozen"
         yield f"{state} parameter {name!r} of shape {tuple(parameter.shape)} in {parameter.dtype}"
+        if packed.will_be_packed(parameter):
+            yield f"{name!r} as a {parameter.__class__.__name__}"
+            yield from (f"{name}.{key}={value}" for key, value in sorted(packed.settings_of(parameter).items()))
+    for prefix, module in root.named_modules():
+        for name, scale in packed.scales_of(module).items() if packed.packed_in(module) else ():
+            yield f"{prefix}.{name} of shape {tuple(scale.shape)} in {scale.dtype}"
     for name, buffer in managed_buffers(root).items():
         yield f"buffer {name!r} of shape {tuple(buffer.shape)} in {buffer.dtype}"
     for unit in plan.units:

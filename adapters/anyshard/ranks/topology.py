@@ -24,7 +24,7 @@ from anyshard.ranks.launch import gpu_of_module, init
 from anyshard.ranks.rollcall import RollCall
 from anyshard.ranks.watchdog import Watchdog, watchdog_of
 from anyshard.tracing import LOG
-from anyshard.versions import groups
+from anyshard.versions import gloo, groups
 
 _OF_THE_GROUPS_TIMEOUT = 0.9
 
@@ -68,6 +68,22 @@ class Team:
             with self.explaining("reduce a tensor"):
                 groups.all_reduce(tensor, op, self.group)
         return tensor
+
+    def all_gather(self, part: torch.Tensor) -> torch.Tensor:
+        """The ranks' parts, joined along the first dimension. They travel as bytes."""
+        whole = part.new_empty((self.size * len(part), *part.shape[1:]) if part.dim() else (self.size,))
+        LOG.debug("all-gather over %d ranks: %d bytes", self.size, whole.numel() * whole.element_size())
+        with self.explaining("gather a tensor"):
+            gather = dist.all_gather_into_tensor if part.is_cuda else gloo.all_gather
+            gather(whole.view(-1).view(torch.uint8), part.reshape(-1).view(torch.uint8), group=self.group)
+        return whole
+
+    def reduce_scatter(self, flat: torch.Tensor) -> torch.Tensor:
+        """This rank's range of the sum."""
+        part = flat.new_empty(len(flat) // self.size)
+        with self.explaining("reduce a tensor"):
+            (dist.reduce_scatter_tensor if flat.is_cuda else gloo.reduce_scatter)(part, flat, group=self.group)
+        return part
 
     @contextlib.contextmanager
     def explaining(self, action: str) -> Iterator[None]:

@@ -10,6 +10,7 @@ import torch
 from anyshard import tracing
 from anyshard.errors import ShardingError
 from anyshard.runtime.handle import Handle, Residence
+from anyshard.runtime.hooked import HookedHandle
 from anyshard.runtime.order import order_of
 from anyshard.runtime.participants import Participants
 from anyshard.runtime.streams import CpuStreams, CudaStreams
@@ -28,7 +29,10 @@ class Collectives:
     def __init__(self, sharded: ShardedState) -> None:
         topology, config = sharded.topology, sharded.config
         self._sharded, self.topology = sharded, topology
-        self.handles = [Handle(sharded, index, group) for index, group in enumerate(sharded.groups)]
+        self.handles = [
+            (HookedHandle if group.layout.has_hooks else Handle)(sharded, index, group)
+            for index, group in enumerate(sharded.groups)
+        ]
         self.handle_of = {param: handle for handle in self.handles for param in handle.params}
         on_gpu = topology.device.type == "cuda"
         self.streams = CudaStreams(topology.device, config.limit_all_gathers) if on_gpu else CpuStreams()

@@ -282,7 +282,7 @@ class Runtime(Scheduler):
         handle.catch_up([param])
         self._may_have_edits = True
         param.sync_requires_grad()
-        return param.unsharded
+        return handle.look_up(param)
 
     def lists_unsharded(self) -> bool:
         if self._is_other_thread():

@@ -95,6 +95,15 @@ class Handle:
     def is_fresh(self) -> bool:
         return self.is_unsharded and not (self.is_stale or self.is_fetched or self.outdated)
 
+    @property
+    def keys(self) -> list[int]:
+        """The ids of the storages that are freed with it."""
+        return [] if self.buffer.key is None else [self.buffer.key]
+
+    def look_up(self, param: ShardedParam) -> torch.Tensor:
+        """What its module computes with."""
+        return param.unsharded if param.hooks is None else param.hooks.around(param.unsharded)  # type: ignore[no-any-return]
+
     def suits_forward(self, version: int) -> bool:
         """A call that is using it goes on with the values that it has."""
         return self.version == version and (not self.is_stale or bool(self.users))

@@ -16,8 +16,10 @@ from typing import Any
 import torch
 
 from anyshard.patching import Function, Swaps
+from anyshard.plan.packed import inner_tensors, is_wrapper
 from anyshard.runtime.calls import Call
 from anyshard.runtime.handle import Handle
+from anyshard.runtime.hooked import HookedHandle
 from anyshard.tensors.bypasses import DATA_LISTENERS
 from anyshard.versions import saved_tensors
 from anyshard.versions.saved_tensors import Hooks
@@ -48,7 +50,28 @@ class _SavedWeight:
         self.handle.buffer.saved_views.discard(id(self.view))
 
 
+class _SavedHooked:
+    """What a weight's gather hooks have made, or a view of that."""
+
+    def __init__(self, tensor: torch.Tensor, call: Call, handle: HookedHandle) -> None:
+        self.rebuild, self.call, self.handle = handle.without_memory(tensor), call, handle
+        self.view = torch.detach(handle.params[0].unsharded)  # which counts the weight's edits
+        self.version = self.view._version
+        handle.buffer.saved_views.add(id(self.view))
+
+    __del__ = _SavedWeight.__del__
+
+
+def _save(tensor: torch.Tensor, call: Call, handle: Handle) -> _SavedWeight | _SavedHooked:
+    if isinstance(handle, HookedHandle):
+        return _SavedHooked(tensor, call, handle)
+    return _SavedWeight(torch.detach(tensor), call, handle)
+
+
 def _reader_of(tensor: torch.Tensor) -> tuple[Call, Handle] | None:
+    if type(tensor) is not torch.Tensor and is_wrapper(tensor):
+        readers = (_reader_of(each.value) for each in inner_tensors(tensor))
+        return next((each for each in readers if each is not None and isinstance(each[1], HookedHandle)), None)
     try:
         return _RUNNING.readers.get(storage_id(tensor))
     except RuntimeError:  # it is sparse, say
@@ -58,7 +81,7 @@ def _reader_of(tensor: torch.Tensor) -> tuple[Call, Handle] | None:
 def _pack(tensor: torch.Tensor) -> Any:
     reader = _reader_of(tensor)
     if reader is not None:
-        return _SavedWeight(torch.detach(tensor), *reader)
+        return _save(tensor, *reader)
     # A node that held its own result would never be freed.
     return tensor.detach() if tensor.requires_grad else tensor, tensor._version
 
@@ -66,6 +89,9 @@ def _pack(tensor: torch.Tensor) -> Any:
 def _unpack(saved: Any) -> torch.Tensor:
     if type(saved) is _SavedWeight:
         tensor, watched, version = saved.call.provide(saved.call, saved.handle, saved.view), saved.view, saved.version
+    elif type(saved) is _SavedHooked:
+        saved.call.provide(saved.call, saved.handle, saved.view)
+        tensor, watched, version = saved.rebuild(), saved.view, saved.version
     else:
         tensor = watched = saved[0]
         version = saved[1]
@@ -82,12 +108,12 @@ def _pack_within(outer: Hooks, scope: Call, tensor: torch.Tensor) -> Any:
     """Only weights of `scope` and the calls within it: a recomputation of it must leave `outer` the same tensors."""
     reader = _reader_of(tensor)
     if reader is not None and reader[0].order >= scope.order and reader[0].provide == scope.provide:
-        return _SavedWeight(torch.detach(tensor), *reader)
+        return _save(tensor, *reader)
     return outer[0](tensor)
 
 
 def _unpack_within(outer: Hooks, saved: Any) -> torch.Tensor:
-    return _unpack(saved) if type(saved) is _SavedWeight else outer[1](saved)
+    return _unpack(saved) if type(saved) in (_SavedWeight, _SavedHooked) else outer[1](saved)
 
 
 def _on_data(tensor: torch.Tensor) -> None:
@@ -98,7 +124,7 @@ def _on_data(tensor: torch.Tensor) -> None:
 
 @functools.cache
 def _prepare() -> Swaps:
-    for function in (_SavedWeight.__init__, _SavedWeight.__del__, _reader_of, _pack, _pack_within, _on_data):
+    for function in (_SavedWeight.__init__, _SavedWeight.__del__, _save, _reader_of, _pack, _pack_within, _on_data):
         skip_frame(function)  # a compiled unit calls them
     DATA_LISTENERS.append(_on_data)
     graph = torch.autograd.graph
@@ -153,12 +179,10 @@ class Saving:
 
     def watch(self, handle: Handle) -> None:
         """The call is about to compute with it."""
-        key = handle.buffer.key
-        if key is None:
-            return
-        self._outer_readers.setdefault(key, _RUNNING.readers.get(key))
-        _RUNNING.readers[key] = self._call, handle
-        if not self._can_hook and torch.is_grad_enabled():
+        for key in handle.keys:
+            self._outer_readers.setdefault(key, _RUNNING.readers.get(key))
+            _RUNNING.readers[key] = self._call, handle
+        if not self._can_hook and torch.is_grad_enabled() and handle.buffer.key is not None:
             handle.buffer.pin()
 
     def close(self) -> None:

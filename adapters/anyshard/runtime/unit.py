@@ -22,10 +22,11 @@ class Unit:
     ) -> None:
         self.name, self.modules, self.is_root = name, modules, is_root
         tables = {module: table for module in modules if isinstance(table := module._parameters, ParameterTable)}
-        self._tables = [(vars(module), table) for module, table in tables.items()]
-        used = (handle_of[param] for table in tables.values() for param in table.params.values() if param)
+        self._params = {param for table in tables.values() for param in table.sharded_params()}
+        # A table with gather hooks stays in place, since it gives a new tensor each time.
+        self._tables = [(vars(module), table) for module, table in tables.items() if not table.has_hooks]
         #: Its own, and those of outer units that hold weights tied to these.
-        self.handles: list[Handle] = sorted(set(used), key=lambda handle: handle.index)
+        self.handles: list[Handle] = sorted({handle_of[param] for param in self._params}, key=lambda handle: handle.index)
         #: Its part of each handle's parameters, and whether other units of its group come before and after it.
         self.blocks = dict.fromkeys(self.handles, EVERY)
         self.has_earlier = self.has_later = False
@@ -43,9 +44,8 @@ class Unit:
     def join_group(self, group: Sequence[str]) -> None:
         self.has_earlier, self.has_later = self.name != group[0], self.name != group[-1]
         self.group = group[0]
-        own = {param for _, table in self._tables for param in table.params.values()}
         for handle in (handle for handle in self.handles if handle.unit == group[0]):
-            places = [place for place, param in enumerate(handle.params) if param in own]
+            places = [place for place, param in enumerate(handle.params) if param in self._params]
             self.blocks[handle] = slice(places[0], places[-1] + 1)
             handle.blocks.append(self.blocks[handle])
 

@@ -7,6 +7,7 @@ from anyshard.state.build import LISTENERS, Prepared, broadcast_buffers
 from anyshard.state.global_parameter import replace_gradient, weight_of
 from anyshard.state.normalised import normalising_hooks
 from anyshard.state.optimizer import STAMP, WHOLE_STATE, as_global, has_shape, part_of, split_entries
+from anyshard.state.packed import packed_modules, param_behind, whole_copy
 from anyshard.state.param import ShardedParam, find_param, param_of
 from anyshard.state.releasing import release
 from anyshard.state.sharded import (
@@ -33,4 +34,5 @@ __all__ = [
     "is_uninitialised", "mark_uninitialised", "normalising_hooks", "param_of", "parameters_by_name", "parameters_of",
     "part_of", "read_grad", "release", "replace_gradient", "shard_what_waits", "sharded_state_of",
     "sharded_states_among", "sharded_states_in", "skeleton_of", "split_entries", "state_of_param", "weight_of",
+    "packed_modules", "param_behind", "whole_copy",
 ]  # fmt: skip

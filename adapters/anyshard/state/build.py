@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from anyshard.backends import features, registry
+from anyshard.backends.hooked import HookedHolder
 from anyshard.backends.protocol import Backend, Holder, HolderSpec
 from anyshard.backends.rehearsal import rehearse
 from anyshard.backends.whole import WholeHolder
@@ -21,9 +22,11 @@ from anyshard.plan.build import buffer_bytes, cast_buffer_dtype, is_castable, ma
 from anyshard.plan.cost import reduce_dtype_of
 from anyshard.plan.ignored import FOLLOWS_FSDP, ignore, listed_parameters, managed_buffers, managed_parameters
 from anyshard.plan.layout import BucketPlan, Plan, Slot
+from anyshard.plan.packed import GATHER_HOOKS, has_gather_hooks
 from anyshard.ranks.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
 from anyshard.ranks.launch import find_device
 from anyshard.ranks.topology import Topology, arrange, find_shard_size, find_team, roll_call_of
+from anyshard.state import gather_hooks, packed
 from anyshard.state.normalised import guard_normalised_weights
 from anyshard.state.param import ShardedParam, find_param, refuse_hook
 from anyshard.state.sharded import STAND_IN, FlatGroup, Former, ShardedState
@@ -66,6 +69,7 @@ def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
         notes = features.check(type(backend), config)
         backend.check_options(config.backend_options)
         device = find_device(config, team.group, root)
+        packed.move_to(root, device)
     shard_size = find_shard_size(config, team, roll_call) if backend.shards else 1
     with roll_call.sharing_errors(CALL):
         plan = make_plan(root, config, backend.name, team.size, shard_size, notes)
@@ -107,10 +111,11 @@ def shard(prepared: Prepared) -> ShardedState:
     root, plan = prepared.root, prepared.plan
     sharded = ShardedState(root, prepared.config, plan, prepared.topology)
     sharded.on_new_tree = give_tables
-    originals, postponed = managed_parameters(root), []
+    weights, owners, postponed = managed_parameters(root), packed.weights_to_pack(root), []
     with outside_autograd():
         for unit in plan.units:
             for layout in unit.buckets:
+                originals = {slot.name: _plain(root, slot.name, weights[slot.name], owners) for slot in layout.slots}
                 holder = _hold(prepared, layout, originals)
                 flat_shard = holder.shard.view(layout.dtype)
                 params = [_take_over(sharded, layout, slot, flat_shard, originals[slot.name]) for slot in layout.slots]
@@ -126,7 +131,10 @@ def shard(prepared: Prepared) -> ShardedState:
         _place_buffers(prepared)
         _place_ignored(prepared)
     by_name = {param.name: param for group in sharded.groups for param in group.params}
-    sharded.params.extend(by_name[name] for name in originals)
+    for name, weight in weights.items():
+        if name in by_name:
+            (sharded.payloads if weight in owners else sharded.params).append(by_name[name])
+    packed.mark(sharded, owners)
     sharded.take_stock()
     guard_normalised_weights(root)
     for listener in LISTENERS:
@@ -140,6 +148,15 @@ def shard(prepared: Prepared) -> ShardedState:
         plan,
     )
     return sharded
+
+
+def _plain(root: nn.Module, name: str, weight: nn.Parameter, owners: packed.Owners) -> nn.Parameter:
+    """What is sharded of it."""
+    if weight in owners:
+        return packed.take_payload(weight, owners[weight])
+    if has_gather_hooks(weight):
+        gather_hooks.unwrap(weight, name, root.get_submodule(name.rpartition(".")[0]))
+    return weight
 
 
 def _take_over(
@@ -176,6 +193,8 @@ def _hold(prepared: Prepared, layout: BucketPlan, originals: Mapping[str, nn.Par
     spec = HolderSpec(
         topology, layout.compute_dtype, reduce_dtype_of(layout, config), config.offload, config.backend_options
     )
+    if layout.has_hooks:
+        return HookedHolder(flat, spec, vars(originals[layout.slots[0].name])[GATHER_HOOKS])
     if layout.shard_size > 1 and not is_castable(layout.dtype):
         as_floats = dataclasses.replace(spec, compute_dtype=torch.float32, reduce_dtype=torch.float32)
         return backend.hold(flat.view(torch.float32), as_floats)

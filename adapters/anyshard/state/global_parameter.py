@@ -97,6 +97,13 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
     def retain_grad(self) -> None:
         """A leaf does so anyway."""
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        hooks = param_of(self).hooks
+        if hooks is None:
+            return super().__deepcopy__(memo)
+        # A copy has no unit to give it its class, which may compute in a way of its own.
+        return nn.Parameter(hooks.wrap(whole.value_of(self, "Copying a weight").clone()), self.requires_grad)
+
     __hash__ = nn.Parameter.__hash__
 
     def __eq__(self, other: object) -> Any:
@@ -404,11 +411,12 @@ def make_global(sharded: ShardedState) -> dict[ShardedParam, torch.Tensor]:
     """
     patch_bypasses()
     allow_foreach(GlobalParameter, also_in_clipping=True)
-    topology, split_params = sharded.topology, [param for param in sharded.params if param.is_split]
+    params = [*sharded.params, *sharded.payloads]
+    topology, split_params = sharded.topology, [param for param in params if param.is_split]
     shares_buffers = sharded.config.broadcast_buffers and topology.everyone.size > 1 and managed_buffers(sharded.root)
     synchronizer = sharded.synchronizer = synchronizer_of(topology) if split_params or shares_buffers else None
     with sharded.writing_shards("ShardedModel()"):
-        leaves = {param: leaf for param in sharded.params if (leaf := _convert(sharded, param)) is not None}
+        leaves = {param: leaf for param in params if (leaf := _convert(sharded, param)) is not None}
     if synchronizer is not None:
         synchronizer.slow_path.add_model(
             sharded, sum(param.slot.numel * param.shard.element_size() for param in split_params)
@@ -426,18 +434,25 @@ def _convert(sharded: ShardedState, param: ShardedParam) -> torch.Tensor | None:
             setattr(weight, ours, hooks)
             setattr(parameter, theirs, collections.OrderedDict())
             weight.hook_the_leaf()
-    with as_plain_tensors():
-        other: Any = make(view)
-        if is_swapped := try_swapping(parameter, other):
-            other.__class__, other.__dict__ = torch.Tensor, {}
-        else:
-            write_data(parameter, other)
-            patch_for_missing_dispatch()
-    vars(parameter).update({PARAM: param, VIEW: view})
+    leaf = turn_global(parameter, view)
+    vars(parameter)[PARAM] = param
     parameter.__class__ = GlobalParameter
     parameter.requires_grad = param.local.requires_grad
     param.unsharded.__dict__ = vars(parameter)
     param.unsharded.__class__ = param.unsharded_class = UnshardedParameter
+    return leaf
+
+
+def turn_global(tensor: torch.Tensor, view: GlobalView) -> torch.Tensor | None:
+    """All but its class. Returns the tensor that it was, where torch lets an object part with that."""
+    with as_plain_tensors():
+        other: Any = make(view)
+        if is_swapped := try_swapping(tensor, other):
+            other.__class__, other.__dict__ = torch.Tensor, {}
+        else:
+            write_data(tensor, other)
+            patch_for_missing_dispatch()
+    vars(tensor)[VIEW] = view
     return other if is_swapped else None
 
 

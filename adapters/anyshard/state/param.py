@@ -22,6 +22,7 @@ from torch import nn
 
 from anyshard.errors import ShardingError
 from anyshard.plan.layout import BucketPlan, Slot
+from anyshard.plan.packed import GATHER_HOOKS
 from anyshard.ranks.topology import Topology
 from anyshard.state.retired import retire
 from anyshard.tensors.storage import Split
@@ -95,6 +96,8 @@ class ShardedParam:
         self._alias_versions: list[tuple[weakref.ref[torch.Tensor], int]] = []
         self._moved: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
         self.trainable = original.requires_grad
+        #: Its `GatherHooks`, if it has come out of such a subclass.
+        self.hooks: Any = vars(original).get(GATHER_HOOKS)
         self.local = nn.Parameter(self.shard.view(-1 if self.is_split else self.shape).data, self.trainable)
         self._local_version: int = self.local._version
         self.parameter = self.shown = self._take_over(original)

@@ -52,6 +52,9 @@ class ShardedState:
         self.groups: list[FlatGroup] = []
         #: In the order of `parameters()`.
         self.params: list[ShardedParam] = []
+        #: Those of packed weights. Modules do not hold them, but the `packed_weights` around them.
+        self.payloads: list[ShardedParam] = []
+        self.packed_weights: list[torch.Tensor] = []
         #: The dtypes that buffers had before `buffer_dtype` was applied, by name.
         self.buffer_dtypes: dict[str, torch.dtype] = {}
         #: As configured, until a wrapper takes that over.
@@ -88,6 +91,11 @@ class ShardedState:
         self.shown_cast.clear()
         if self.has_new_names or self._list_members() != self._members:
             self.take_stock()
+        if any(weight.requires_grad for weight in self.packed_weights):
+            raise ShardingError(
+                "A quantised weight, or another subclass, was unfrozen after wrapping, and it cannot train. Unfreeze "
+                "only plain parameters."
+            )
         for param in self.params:
             if param.local.data_ptr() != param.shard.data_ptr() and param.stop > param.start:
                 param.assign(param.local)  # moved by `set_`, say
@@ -116,7 +124,7 @@ class ShardedState:
             return
         self.require_all(call)
         self.settle()
-        summoned = self.summoned = Summoned(self.topology, self.params, call, writes_back, set(protected))
+        summoned = self.summoned = Summoned(self.topology, [*self.params, *self.payloads], call, writes_back, set(protected))
         try:
             yield summoned
             self.summoned = None

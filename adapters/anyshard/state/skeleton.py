@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard.plan.packed import is_packed
 from anyshard.state.param import find_param
 
 
@@ -16,6 +17,8 @@ def skeleton_of(root: nn.Module) -> nn.Module:
     copies: dict[int, Any] = {id(None): None}
 
     def parameter_of(local: Any) -> Any:
+        if id(local) not in copies and is_packed(local):  # its layer may need its attributes for a state dict
+            copies[id(local)] = local
         if id(local) not in copies:
             blank = torch.empty((find_param(local) or local).shape, dtype=local.dtype, device="meta")
             copies[id(local)] = nn.Parameter(blank, local.requires_grad)

@@ -94,7 +94,10 @@ class Summoned:
                 self._checksums[param] = checksum(param.shard)
             self._open_bytes += size
         parameter = self._open[param]
-        return parameter.to(param.layout.compute_dtype) if self.casts else parameter
+        if not self.casts:
+            return parameter
+        cast = parameter.to(param.layout.compute_dtype)
+        return cast if param.hooks is None else param.hooks.around(cast)  # type: ignore[no-any-return]
 
     def assign(self, param: ShardedParam, value: torch.Tensor) -> None:
         self.look_up(param)

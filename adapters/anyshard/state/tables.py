@@ -8,6 +8,8 @@ from threading import get_ident
 from typing import Any
 
 from anyshard.plan.ignored import is_ignored
+from anyshard.plan.packed import PACKED, is_packed, stored_tensor, will_be_packed
+from anyshard.state.packed import param_behind
 from anyshard.state.param import ShardedParam, find_param, refuse_change
 from anyshard.state.sharded import ShardedState, parameters_by_name
 from anyshard.versions.autograd import is_backward_running
@@ -18,11 +20,21 @@ class ParameterTable(dict):  # type: ignore[type-arg]
     """As a plain dict it holds what is there at rest."""
 
     def __init__(self, sharded: ShardedState, parameters: Mapping[str, Any]) -> None:
-        #: None where the module has None, or a parameter that is ignored.
+        #: None where the module has None, or a parameter that is ignored or packed.
         self.sharded, self.params = sharded, {name: find_param(parameter) for name, parameter in parameters.items()}
         super().__init__((name, param.shown if param else parameters[name]) for name, param in self.params.items())
         #: What a unit puts in this table's place while it runs.
         self.plain: dict[str, Any] = _OpenTable(self)
+
+    def sharded_params(self) -> list[ShardedParam]:
+        """With the payloads of its packed weights."""
+        packed = (each for each in dict.values(self) if each is not None and is_packed(each))
+        found = (*self.params.values(), *(param_behind(stored_tensor(each)) for each in packed))
+        return [param for param in found if param is not None]
+
+    @property
+    def has_hooks(self) -> bool:
+        return any(param is not None and param.hooks is not None for param in self.params.values())
 
     def unsharded(self, name: str) -> Any:
         param = self.params.get(name)
@@ -57,6 +69,10 @@ class ParameterTable(dict):  # type: ignore[type-arg]
         summoned = self.sharded.summoned
         if param is None and parameter is super().get(name):
             self._put(name, None, parameter)
+        elif param is None and given is None and _replaces_packed(parameter, super().get(name)):
+            vars(parameter)[PACKED] = True
+            self.sharded.packed_weights.append(parameter)
+            self._put(name, None, parameter)
         elif param is None and given is not None and given.owner is self.sharded:  # as pruning renames a weight
             self._put(name, given, given.shown)
         elif param is None or summoned is None or parameter is None or parameter.shape != param.shape:
@@ -77,6 +93,11 @@ class ParameterTable(dict):  # type: ignore[type-arg]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (dict(super().items()),)
+
+
+def _replaces_packed(new: Any, old: Any) -> bool:
+    """As peft does to merge an adapter. It needs no averaging, and is whole on each rank from then on."""
+    return new is not None and old is not None and is_packed(old) and will_be_packed(new)
 
 
 class _OpenTable(dict):  # type: ignore[type-arg]
@@ -105,6 +126,11 @@ class _OpenTable(dict):  # type: ignore[type-arg]
         return dict, (dict(self.items()),)
 
 
+def _stays(parameter: Any) -> bool:
+    """Whether modules have this very object at all times."""
+    return is_ignored(parameter) or is_packed(parameter)
+
+
 def give_tables(sharded: ShardedState) -> None:
     """Gives a table to each module that holds one of the model's parameters, and those their present names."""
     for prefix, module in sharded.root.named_modules():
@@ -113,14 +139,14 @@ def give_tables(sharded: ShardedState) -> None:
         own = dict(module.named_parameters(prefix, recurse=False))
         for name, parameter in own.items():
             param = find_param(parameter)
-            if not is_ignored(parameter) and (param is None or param.owner is not sharded):
+            if not _stays(parameter) and (param is None or param.owner is not sharded):
                 raise refuse_change(name)
-        if any(map(find_param, own.values())):
+        if any(find_param(each) or is_packed(each) for each in own.values()):
             vars(module)["_parameters"] = ParameterTable(sharded, module._parameters)
     names = collections.defaultdict(list)
     for name, parameter in parameters_by_name(sharded.root).items():
         param = find_param(parameter)
-        if param is None and not is_ignored(parameter):
+        if param is None and not _stays(parameter):
             raise refuse_change(name)
         names[param].append(name)
     # One that has no name left, as an adapter that was merged, keeps only its place in the flat parameter.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from anyshard.patching import Function
 from anyshard.ranks.signals import SIGNALS
 from anyshard.ranks.topology import Topology
-from anyshard.tensors import autograd, elementwise, foreach, operators, protocols, reductions, views, whole
+from anyshard.tensors import autograd, elementwise, foreach, lending, operators, protocols, reductions, views, whole
 from anyshard.tensors.expressions import name_of
 from anyshard.tensors.tensor import (
     VIEW,
@@ -74,6 +74,8 @@ def _describe(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def _run_undisturbed(way: _Way, function: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
     tensors = global_tensors_in(args, kwargs)
+    if flats := lending.borrow(tensors):
+        return lending.run(function, args, kwargs, flats)
     storages = [tensor._anyshard_view.cell.storage for tensor in tensors]
     synchronizer = storages[0].synchronizer if storages else None
     with SIGNALS if synchronizer is None else synchronizer.undisturbed(storages):

@@ -27,7 +27,8 @@ _LOADING = "Loading a sharded checkpoint"
 
 def alias(tensor: GlobalTensor, keeps_version: bool) -> torch.Tensor:
     view = tensor._anyshard_view
-    if view.plain is not None or view.cell.storage.synchronizer is None:  # whole on every rank, so it can be plain
+    is_whole = view.cell.storage.synchronizer is None and view.cell.lend is None  # on every rank, so it can be plain
+    if view.plain is not None or is_whole:
         plain = whole.value_of(tensor, "detach()")
         return plain.detach() if keeps_version else plain.data
     return make(GlobalView(view.cell, view.shape, view.window, view.base if keeps_version else None))
@@ -256,6 +257,11 @@ def assign_in_place(tensor: GlobalTensor, value: torch.Tensor) -> None:
         other = value._anyshard_view
         if other.cell.storage is storage and other.window is None:  # it has that value already
             return
+    if view.cell.lend is not None:
+        raise ShardingError(
+            f"{storage.label} is a packed weight, and cannot be assigned other .data once it is sharded. Write to it "
+            "with copy_()."
+        )
     storage.take_in_mirrors()
     former = storage.part_with_mirrors()
     old_cell = weakref.ref(view.cell)  # it outlives the next line only if there are aliases

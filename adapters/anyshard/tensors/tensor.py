@@ -42,10 +42,12 @@ class Window(NamedTuple):
 class Cell:
     """What aliases share. `p.data = other` gives the earlier aliases of `p` a storage of their own."""
 
-    __slots__ = ("__weakref__", "storage")
+    __slots__ = ("__weakref__", "lend", "storage")
 
-    def __init__(self, storage: GlobalStorage) -> None:
+    def __init__(self, storage: GlobalStorage, lend: Callable[[], torch.Tensor | None] | None = None) -> None:
         self.storage = storage
+        #: For a packed weight's payload: its flat value, while the model has that gathered (`lending.py`).
+        self.lend = lend
 
 
 class Weight(Protocol):
@@ -221,6 +223,10 @@ class GlobalTensor(torch.Tensor):
 
     def __hash__(self) -> int:
         return id(self)
+
+    def _as_own_class(self, value: torch.Tensor) -> torch.Tensor:
+        """Its plain value, in the class that it would have unsharded."""
+        return value
 
     # What an extension may add.
 

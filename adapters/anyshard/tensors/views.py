@@ -38,7 +38,7 @@ def take(function: Function, args: Args, kwargs: Kwargs, records: bool) -> Any:
         return None
     made: list[torch.Tensor] = []
     for index, each in enumerate(results):
-        new = GlobalView(view.cell, each.shape, _window_of(each, flat), view.base)
+        new = GlobalView(view.cell, each.shape, window_of(each, flat), view.base)
         if not records:
             made.append(make(new))
             continue
@@ -55,7 +55,8 @@ def take(function: Function, args: Args, kwargs: Kwargs, records: bool) -> Any:
     return type(result)(made) if is_several else made[0]
 
 
-def _window_of(view: torch.Tensor, flat: torch.Tensor) -> Window | None:
-    if view.numel() == flat.numel() and view.is_contiguous() and not view.storage_offset():
+def window_of(view: torch.Tensor, flat: torch.Tensor) -> Window | None:
+    offset = int(view.storage_offset() - flat.storage_offset())
+    if view.numel() == flat.numel() and view.is_contiguous() and not offset:
         return None
-    return Window(view.shape, view.stride(), int(view.storage_offset()))
+    return Window(view.shape, view.stride(), offset)

@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches, either
 from anyshard.plan.ignored import ignored_names, is_ignored, listed_parameters
+from anyshard.plan.packed import is_packed
 from anyshard.ranks.topology import Team
 from anyshard.state import ShardedState, find_param, parameters_of, sharded_states_among, sharded_states_in
 from anyshard.tensors.bypasses import make_copies_plain
@@ -155,8 +156,9 @@ def wrap_sharded(stock: Function, wrapper: Any, sharded: ShardedState, *args: An
             f"The model is sharded for ranks {ours}, and DistributedDataParallel is for ranks {its}. Give both the "
             "same process_group."
         )
-    for frozen in (each for each in parameters_of(module).values() if not (find_param(each) or is_ignored(each))):
-        sharded.topology.everyone.broadcast(frozen.detach(), 0, sharded.topology.device)
+    for frozen in parameters_of(module).values():
+        if not (find_param(frozen) or is_ignored(frozen) or is_packed(frozen)):
+            sharded.topology.everyone.broadcast(frozen.detach(), 0, sharded.topology.device)
     for each in sharded_states_in(module) if options["find_unused_parameters"] else ():
         each.front._find_unused_parameters()
     vars(wrapper).update({_FOUND_SHARDED: True}, reducer=SyncingReducer(wrapper, sharded.front))

@@ -9,7 +9,7 @@ from torch import nn
 
 from anyshard.errors import ShardingError
 from anyshard.plan.names import drop_wrappers
-from anyshard.state import ShardedParam, ShardedState, skeleton_of
+from anyshard.state import ShardedParam, ShardedState, skeleton_of, whole_copy
 
 _CALL = "save_pretrained()"
 #: peft's methods that add an adapter to the weights, or take it out again.
@@ -23,9 +23,14 @@ def save_pretrained(sharded: ShardedState, *args: Any, **kwargs: Any) -> None:
     topology.roll_call.barrier(_CALL)
     sharded.settle()
     twin: Any = skeleton_of(sharded.root)
-    wholes = {}
+    wholes: dict[Any, Any] = {}
     converts = kwargs.get("path_initial_model_for_weight_conversion")  # for which peft computes with the frozen weights
-    for param in sharded.params if converts else _saved_weights(sharded):
+    saves_all = converts or not _has_adapters(sharded.root)
+    for weight in sharded.packed_weights if saves_all else ():
+        copy = whole_copy(weight, device="cpu")
+        if topology.everyone.rank == 0:
+            wholes[weight] = copy
+    for param in sharded.params if saves_all else _saved_weights(sharded):
         whole = param.gather()
         if topology.everyone.rank == 0:
             wholes[twin.get_parameter(param.name)] = nn.Parameter(whole.cpu(), param.local.requires_grad)
@@ -57,12 +62,14 @@ def _refuse_file(save_directory: Any, *args: Any, **kwargs: Any) -> None:
         raise ShardingError(f"{os.fspath(save_directory)!r} is a file. Pass a folder to save_pretrained().")
 
 
+def _has_adapters(root: nn.Module) -> bool:
+    return isinstance(getattr(root, "peft_config", None), dict) and hasattr(root, "get_base_model")
+
+
 def _saved_weights(sharded: ShardedState) -> list[ShardedParam]:
     """peft saves the adapters, and at most the biases and embeddings of the frozen model, so its matrices can stay."""
     root: Any = sharded.root
-    adapters = getattr(root, "peft_config", None)
-    if not isinstance(adapters, dict) or not hasattr(root, "get_base_model"):
-        return sharded.params
+    adapters = root.peft_config
     layers = [getattr(root, name, lambda: None)() for name in ("get_input_embeddings", "get_output_embeddings")]
     embeddings = {parameter for layer in layers if layer is not None for parameter in layer.parameters()}
     return [
