@@ -12,7 +12,7 @@ class _Faulty(Fsdp1):
         holder, steps, length = super().hold(flat, spec), iter(range(100)), flat.numel()
         reduce = holder.reduce
         # The shortest tensor is that of the rehearsal.
-        if length > dist.get_world_size():
+        if length > 2 * dist.get_world_size():
             holder.reduce = lambda *args, **kwargs: self.spoil(reduce(*args, **kwargs), next(steps))
         return holder
 
@@ -21,8 +21,7 @@ class Doubling(_Faulty):
     name = "doubling"
 
     def spoil(self, gradient, step):
-        """Not on the few elements that a backend is tried on before it gets the model."""
-        return gradient * 2 if gradient.numel() > 2 else gradient
+        return gradient * 2
 
 
 class Slipping(_Faulty):

@@ -168,7 +168,9 @@ def test_ordinary_code_on_packed_weights(sharding_backend):
 @on_ranks(2)
 def test_a_save_restores_payloads_and_scales(sharding_backend, tmp_path):
     for number, form in enumerate(FORMS):
-        saved, model = (ShardedModel(net(form, seed), backend=name) for seed, name in enumerate((sharding_backend, "fsdp1")))
+        saved, model = (
+            ShardedModel(net(form, seed), backend=name) for seed, name in enumerate((sharding_backend, "fsdp1"))
+        )
         saved.save(tmp_path / f"all{number}", optimizer := train(saved))
         model.load(tmp_path / f"all{number}", torch.optim.SGD(model.parameters(), lr=0.5))
         assert torch.equal(output(model), output(saved))

@@ -97,6 +97,7 @@ class StateDict(dict[str, Any]):
         self.versions: dict[str, dict[str, Any]] = {}
         #: From a safetensors header.
         self.metadata: dict[str, str] = {}
+        self.files: Sequence[Location] = []
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -251,7 +251,9 @@ def _check_parameter(parameter: nn.Parameter, name: str) -> None:
 
 
 def _check_overlaps(found: dict[nn.Parameter, _Found]) -> None:
-    placed = sorted((p for p in found if type(p) is nn.Parameter and not p.is_meta and p.numel()), key=torch.Tensor.data_ptr)
+    placed = sorted(
+        (p for p in found if type(p) is nn.Parameter and not p.is_meta and p.numel()), key=torch.Tensor.data_ptr
+    )
     for first, second in zip(placed, placed[1:]):
         reach = first.numel() * first.element_size() if first.is_contiguous() else 1
         if second.data_ptr() < first.data_ptr() + reach and (first.requires_grad or second.requires_grad):

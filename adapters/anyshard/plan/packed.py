@@ -179,7 +179,7 @@ def check_subclass(weight: torch.Tensor, name: str) -> None:
             )
         return
     inner = [each.value for each in inner_tensors(weight)] if is_wrapper(weight) and has_gather_hooks(weight) else []
-    if [(type(each), each.shape, each.dtype) for each in inner] != [(torch.Tensor, weight.shape, weight.dtype)]:
+    if [(_is_dense(each), each.shape, each.dtype) for each in inner] != [(True, weight.shape, weight.dtype)]:
         raise ShardingError(
             f"{name!r} is a {kind} that trains, and an optimizer cannot update that class on a range of its elements. "
             "Freeze it and train adapters, or make it a plain nn.Parameter. A subclass can train only if it wraps one "

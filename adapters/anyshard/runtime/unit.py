@@ -26,7 +26,9 @@ class Unit:
         # A table with gather hooks stays in place, since it gives a new tensor each time.
         self._tables = [(vars(module), table) for module, table in tables.items() if not table.has_hooks]
         #: Its own, and those of outer units that hold weights tied to these.
-        self.handles: list[Handle] = sorted({handle_of[param] for param in self._params}, key=lambda handle: handle.index)
+        self.handles: list[Handle] = sorted(
+            {handle_of[param] for param in self._params}, key=lambda handle: handle.index
+        )
         #: Its part of each handle's parameters, and whether other units of its group come before and after it.
         self.blocks = dict.fromkeys(self.handles, EVERY)
         self.has_earlier = self.has_later = False

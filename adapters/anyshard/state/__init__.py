@@ -7,7 +7,7 @@ from anyshard.state.build import LISTENERS, Prepared, broadcast_buffers
 from anyshard.state.global_parameter import replace_gradient, weight_of
 from anyshard.state.normalised import normalising_hooks
 from anyshard.state.optimizer import STAMP, WHOLE_STATE, as_global, has_shape, part_of, split_entries
-from anyshard.state.packed import packed_modules, param_behind, whole_copy
+from anyshard.state.packed import packed_modules, param_behind, set_payload, whole_copy
 from anyshard.state.param import ShardedParam, find_param, param_of
 from anyshard.state.releasing import release
 from anyshard.state.sharded import (
@@ -29,10 +29,42 @@ from anyshard.state.view import Form, State, View
 from anyshard.versions.subclasses import read_grad
 
 __all__ = [
-    "LISTENERS", "STAMP", "STAND_IN", "WHOLE_STATE", "Form", "ParameterTable", "Prepared", "ShardedParam",
-    "ShardedState", "State", "View", "as_global", "broadcast_buffers", "find_param", "has_shape", "in_form",
-    "is_uninitialised", "mark_uninitialised", "normalising_hooks", "param_of", "parameters_by_name", "parameters_of",
-    "part_of", "read_grad", "release", "replace_gradient", "shard_what_waits", "sharded_state_of",
-    "sharded_states_among", "sharded_states_in", "skeleton_of", "split_entries", "state_of_param", "weight_of",
-    "packed_modules", "param_behind", "whole_copy",
+    "LISTENERS",
+    "STAMP",
+    "STAND_IN",
+    "WHOLE_STATE",
+    "Form",
+    "ParameterTable",
+    "Prepared",
+    "ShardedParam",
+    "ShardedState",
+    "State",
+    "View",
+    "as_global",
+    "broadcast_buffers",
+    "find_param",
+    "has_shape",
+    "in_form",
+    "is_uninitialised",
+    "mark_uninitialised",
+    "normalising_hooks",
+    "packed_modules",
+    "param_behind",
+    "param_of",
+    "parameters_by_name",
+    "parameters_of",
+    "part_of",
+    "read_grad",
+    "release",
+    "replace_gradient",
+    "set_payload",
+    "shard_what_waits",
+    "sharded_state_of",
+    "sharded_states_among",
+    "sharded_states_in",
+    "skeleton_of",
+    "split_entries",
+    "state_of_param",
+    "weight_of",
+    "whole_copy",
 ]  # fmt: skip

@@ -40,7 +40,9 @@ class GatherHooks:
     shape: torch.Size
 
     def wrap(self, plain: torch.Tensor) -> Any:
-        return self.wrapper_class.__tensor_unflatten__({self.inner_name: plain}, self.context, plain.shape, plain.stride())
+        return self.wrapper_class.__tensor_unflatten__(
+            {self.inner_name: plain}, self.context, plain.shape, plain.stride()
+        )
 
     def around(self, leaf: torch.Tensor) -> torch.Tensor:
         """The whole weight in its own class, as DDP's modules have it."""

@@ -173,7 +173,11 @@ def move_to(root: nn.Module, device: torch.device) -> None:
     """
     for weight, modules in weights_to_pack(root).items():
         before = packed.stored_tensor(weight)
-        if isinstance(before, GlobalTensor) or before.is_meta:
+        if (
+            isinstance(before, GlobalTensor)
+            or before.is_meta
+            or (packed.is_wrapper(weight) and weight.device == device)
+        ):
             continue
         old = read_data(before) if packed.find_payload(weight) else None
         moved = weight.to(device)
@@ -184,7 +188,11 @@ def move_to(root: nn.Module, device: torch.device) -> None:
         elif moved is not weight and not try_swapping(weight, moved):
             write_data(weight, moved)
         vars(weight).update(vars(moved))
-        if old is not None and packed.find_payload(weight) and (new := packed.stored_tensor(weight)).device != old.device:
+        if (
+            old is not None
+            and packed.find_payload(weight)
+            and (new := packed.stored_tensor(weight)).device != old.device
+        ):
             is_same = moved is not weight and (new.shape, new.dtype) == (old.shape, old.dtype)
             set_payload(weight, modules, old if is_same else read_data(new).to(old.device))
 

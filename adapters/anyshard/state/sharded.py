@@ -124,7 +124,9 @@ class ShardedState:
             return
         self.require_all(call)
         self.settle()
-        summoned = self.summoned = Summoned(self.topology, [*self.params, *self.payloads], call, writes_back, set(protected))
+        summoned = self.summoned = Summoned(
+            self.topology, [*self.params, *self.payloads], call, writes_back, set(protected)
+        )
         try:
             yield summoned
             self.summoned = None

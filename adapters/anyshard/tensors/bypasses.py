@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from anyshard.patching import Function, Patches
+from anyshard.plan.packed import is_packed
 from anyshard.tensors import protocols, whole
 from anyshard.tensors.operators import refuse_transform
 from anyshard.tensors.tensor import GlobalTensor, global_tensors_in
@@ -59,7 +60,11 @@ def make_copies_plain(root: nn.Module) -> None:
     plain: dict[torch.Tensor, nn.Parameter] = {}
     for module in root.modules():
         for name, parameter in list(dict.items(module._parameters)):
-            if isinstance(parameter, GlobalTensor) and parameter._anyshard_view.weight is None:
+            if (
+                isinstance(parameter, GlobalTensor)
+                and parameter._anyshard_view.weight is None
+                and not is_packed(parameter)
+            ):
                 if parameter not in plain:
                     plain[parameter] = protocols.become_plain(parameter)
                 setattr(module, name, plain[parameter])

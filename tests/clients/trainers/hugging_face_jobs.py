@@ -53,6 +53,8 @@ class Job:
     bf16: bool = False
     stored_dtype: torch.dtype = torch.float32
     lora: bool = False
+    #: 4 or 8, for a base that bitsandbytes quantises.
+    bits: Optional[int] = None
     #: As after earlier training, the adapters change the result from the start.
     is_tuned: bool = False
     syncs_each_batch: bool = False
@@ -89,9 +91,12 @@ class Job:
             lora.init_lora_weights = not self.is_tuned
             return seeded(lambda: peft.get_peft_model(base, lora)) if self.lora and is_trained else base
 
+        options = {}
+        if self.bits:
+            options["quantization_config"] = transformers.BitsAndBytesConfig(**{f"load_in_{self.bits}bit": True})
         if self.way == "from_pretrained":
-            return from_pretrained(source, prepare=prepare, backend=self.backend, parameters="global")
-        model = prepare(LlamaForCausalLM.from_pretrained(source, dtype=self.stored_dtype, use_kernels=False))
+            return from_pretrained(source, prepare=prepare, backend=self.backend, parameters="global", **options)
+        model = prepare(LlamaForCausalLM.from_pretrained(source, dtype=self.stored_dtype, use_kernels=False, **options))
         return anyshard.shard(model, backend=self.backend, device=device()) if self.way == "shard" else model
 
     def fsdp_options(self):

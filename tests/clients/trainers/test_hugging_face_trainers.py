@@ -69,6 +69,19 @@ def test_a_model_that_was_loaded_into_shards_gives_the_stock_result(run, script)
     assert_as_stock(run, Job(script, "from_pretrained", "fsdp2"))
 
 
+@pytest.mark.parametrize(
+    ("script", "way", "bits"),
+    [
+        ("Trainer", "run", 8),
+        core("SFTTrainer", "run", 4),
+        ("SFTTrainer", "from_pretrained", 4),
+        ("Trainer", "shard", 4),
+    ],
+)
+def test_qlora_gives_the_stock_result(run, script, way, bits, sharding_backend):
+    assert_as_stock(run, Job(script, way, sharding_backend, lora=True, bits=bits))
+
+
 @pytest.mark.parametrize("backend", ["fairscale", "fsdp1"])
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_the_result_of_shard_gives_the_stock_result(run, script, backend):

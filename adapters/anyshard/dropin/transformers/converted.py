@@ -33,12 +33,12 @@ class Conversion:
         return {name: _Converted(self, name, blank) for name, blank in blanks.items()}
 
     def run(
-        self, sources: Sequence[ConverterInput], read: Callable[[StoredTensor], torch.Tensor]
+        self, sources: Sequence[ConverterInput], read: Callable[[StoredTensor], torch.Tensor], model: Any = None
     ) -> dict[str, torch.Tensor]:
         converter = copy.deepcopy(self._converter)
         for source in sources:
             converter.add_tensor(self._target, source.key, source.pattern, read(source.stored))
-        results = converter.convert(self._target, model=self._model, config=self._model.config)
+        results = converter.convert(self._target, model=model or self._model, config=self._model.config)
         results = results[0] if isinstance(results, tuple) else results  # early releases add their errors
         return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
 

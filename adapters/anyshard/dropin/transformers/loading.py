@@ -8,7 +8,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Callable
 
 import torch
@@ -17,7 +17,7 @@ from torch import nn
 
 from anyshard.config import ShardConfig
 from anyshard.dropin.hollow import hollow
-from anyshard.dropin.transformers import diffusion
+from anyshard.dropin.transformers import diffusion, quantising
 from anyshard.dropin.transformers.hooks import run_post_hooks, with_post_hooks
 from anyshard.dropin.transformers.preparing import ReadingOnUse
 from anyshard.dropin.transformers.stored import by_model_name, open_weights
@@ -26,8 +26,10 @@ from anyshard.formats.contents import StoredTensor
 from anyshard.formats.equality import same_bits
 from anyshard.model import ShardedModel
 from anyshard.plan.meta import parameters_on_meta
+from anyshard.plan.packed import stored_tensor
 from anyshard.ranks import topology
-from anyshard.state import param_of, sharded_state_of
+from anyshard.ranks.launch import find_device
+from anyshard.state import param_behind, param_of, sharded_state_of
 
 _CALL = "from_pretrained()"
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "subfolder", "force_download")
@@ -42,18 +44,20 @@ def from_pretrained(
     *,
     dtype: torch.dtype | str = torch.float32,
     prepare: Callable[[Any], nn.Module] | None = None,
+    quantization_config: Any = None,
     **options: Any,
 ) -> ShardedModel:
     """Load a model of transformers or diffusers, in evaluation mode, with no rank holding all of it.
 
     Call it on all ranks.
     `model_class` defaults to the class that was saved. `dtype` is that of the stored weights. `prepare` gets the
-    model before it is sharded, and returns it, as to add adapters. `options` are those of
-    `ShardConfig`, of the hub, and of the model's configuration.
+    model before it is sharded, and returns it, as to add adapters. `quantization_config` is transformers', for
+    bitsandbytes or torchao. `options` are those of `ShardConfig`, of the hub, and of the model's configuration.
     """
     config = ShardConfig(**{key: options.pop(key) for key in _SHARD_OPTIONS if key in options})
     team = topology.find_team(config)
     roll_call = topology.roll_call_of(team, config)
+    checksums: dict[str, str] = {}
     with roll_call.sharing_errors(_CALL):
         if config.init is not None:
             raise ShardingError("from_pretrained() fills the model itself. Drop init.")
@@ -63,17 +67,33 @@ def from_pretrained(
         stored_as: Any = ShardConfig(param_dtype=dtype).param_dtype
         if (saved := diffusion.saved_config(name, hub)) is None:
             module = _build(name, model_class, stored_as, hub, options)
-            stored = by_model_name(module, open_weights(name, hub))
-            sources, hooked = _match(name, module, stored), with_post_hooks(module, stored)
+            device = find_device(config, team.group, module)
+            quantiser = quantising.find_quantiser(module.config, quantization_config, device)
+            if quantiser is None:
+                stored = by_model_name(module, open_weights(name, hub))
+                sources, hooked = _match(name, module, stored), with_post_hooks(module, stored)
+            else:
+                work = quantising.Quantising(quantiser, module, open_weights(name, hub), stored_as, device)
+                sources, hooked = _match(name, module, work.rest, later=work.recipes), []
+                sources, checksums = sources | work.quantise_all(), work.checksums
+        elif quantization_config is not None or "quantization_config" in saved:
+            raise ShardingError(
+                "from_pretrained() does not quantise models of diffusers. Load it with its own from_pretrained, and "
+                "pass the result to ShardedModel."
+            )
         else:
             module = diffusion.build(name, saved, model_class, stored_as, options)
             sources, hooked = _match(name, module, diffusion.open_by_model_name(name, module, hub)), []
         if prepare is not None:
             module, sources = _prepared(prepare, module, sources)
+    firsts = roll_call.from_first(_CALL, checksums)
+    with roll_call.sharing_errors(_CALL):
+        for key in (key for key, each in checksums.items() if firsts.get(key) != each):
+            raise quantising.refuse_random(key)
     model = ShardedModel(module, config)
     with roll_call.sharing_errors(_CALL), torch.no_grad():
         for parameter, source in sources.items():
-            param = param_of(parameter)
+            param = param_behind(stored_tensor(parameter)) or param_of(parameter)
             param.shard.copy_(source.read(param.start, param.stop))
     run_post_hooks(sharded_state_of(model), hooked, _CALL)
     return model.train(False)
@@ -89,8 +109,6 @@ def _build(name: str, model_class: Any, dtype: Any, hub: Mapping[str, Any], sett
     for key in settings.keys() & unused.keys():
         hint = did_you_mean(key, [*_SHARD_OPTIONS, *_HUB_OPTIONS, "dtype", *vars(config)])
         raise ShardingError(f"{key!r} is no option of anyshard, of the hub or of {type(config).__name__}.{hint}")
-    if getattr(config, "quantization_config", None):
-        raise ShardingError(f"{name!r} is quantised, and only plain weights can be sharded. Load the original model.")
     saved_class = (config.architectures or ["AutoModel"])[0]
     model_class = model_class or getattr(transformers, saved_class, None)
     if model_class is None:
@@ -105,8 +123,8 @@ def _build(name: str, model_class: Any, dtype: Any, hub: Mapping[str, Any], sett
 
 
 @torch.no_grad()
-def _match(name: str, model: Any, stored: Mapping[str, StoredTensor]) -> _Sources:
-    """Loads the buffers, makes stored parameters hollow, and initialises the others."""
+def _match(name: str, model: Any, stored: Mapping[str, StoredTensor], later: Container[str] = ()) -> _Sources:
+    """Loads the buffers, makes stored parameters hollow, and initialises the others but for those that come `later`."""
     state = model.state_dict(keep_vars=True)
     found: dict[torch.Tensor, StoredTensor] = {}
     for key in (key for key in state if key in stored):
@@ -122,7 +140,7 @@ def _match(name: str, model: Any, stored: Mapping[str, StoredTensor]) -> _Source
         first = found.setdefault(state[key], stored[key])
         if first is not stored[key] and not same_bits(first, stored[key]):
             raise ShardingError(f"The model ties {key!r}, which {name!r} has apart. Pass tie_word_embeddings=False.")
-    new = [key for key, parameter in model.named_parameters() if parameter not in found]
+    new = [key for key, parameter in model.named_parameters() if parameter not in found and key not in later]
     _report(name, model, new, [key for key in stored if key not in state])
     twins = {p: nn.Parameter(hollow(p.shape, p.dtype, "cpu"), p.requires_grad) for p in found if p.is_meta}
     twins |= {p: nn.Parameter(torch.full_like(p, math.nan, device="cpu"), p.requires_grad) for p in map(state.get, new)}
@@ -175,7 +193,7 @@ def _prepared(prepare: Callable[[Any], Any], module: Any, sources: _Sources) -> 
         raise ShardingError(f"prepare returned {module!r}. Make it return the model.")
     found = {parameter: reading.source_of(parameter) for parameter in module.parameters()}
     for key, parameter in module.named_parameters():
-        if found[parameter] is None and parameter.isnan().any():
+        if found[parameter] is None and type(parameter) is nn.Parameter and parameter.isnan().any():
             raise ShardingError(
                 f"prepare made {key!r} from a stored weight's memory, which has no values yet. Use torch's functions, "
                 "or load the model with its own from_pretrained, and pass the result to ShardedModel."

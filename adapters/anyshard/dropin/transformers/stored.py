@@ -39,13 +39,13 @@ def open_weights(name: str, hub: Mapping[str, Any], files: Sequence[str] = _FILE
             contents = open_pretrained(Path(found))
             extra = {key: as_stored(each) for key, each in contents.module_state.items() if is_tensor(each)}
             stored = StateDict(contents.tensors | extra)
-            stored.versions = contents.versions
+            stored.versions, stored.files = contents.versions, contents.files
             return stored
     raise ShardingError(f"{name!r} has none of {', '.join(files)}. Pass a model that has PyTorch weights.")
 
 
-def by_model_name(model: Any, stored: StateDict) -> dict[str, StoredTensor]:
-    """A name that the model has no place for stays as it is."""
+def placing(model: Any) -> Callable[..., Any]:
+    """A function that gives the first of some names that the model has a place for."""
     known, prefix = model.state_dict(keep_vars=True), f"{model.base_model_prefix}."
 
     def place(*names: str) -> str | None:
@@ -53,6 +53,12 @@ def by_model_name(model: Any, stored: StateDict) -> dict[str, StoredTensor]:
         guesses = (each for name in names for each in (name, name.removeprefix(prefix), prefix + name))
         return next((guess for guess in guesses if guess in known), None)
 
+    return place
+
+
+def by_model_name(model: Any, stored: StateDict) -> dict[str, StoredTensor]:
+    """A name that the model has no place for stays as it is."""
+    place = placing(model)
     if importlib.util.find_spec("transformers.conversion_mapping") is None:  # before transformers 5
         placed = {place(_with_new_ending(key), key) or key: tensor for key, tensor in stored.items()}
         return through_modules(model, placed, stored.versions)
