@@ -14,7 +14,7 @@ from typing import Any, Callable, TypeVar
 import torch
 from torch import nn
 
-from anyshard.checkpoint import filling, loading, saving, statedict
+from anyshard.checkpoint import filling, loading, saving, statedict, weight_stream
 from anyshard.checkpoint.assigning import copy_in_place_of_assigning, refuse_other_dtypes
 from anyshard.config import ShardConfig
 from anyshard.dropin.interop import pretrained
@@ -26,10 +26,13 @@ from anyshard.plan.layout import Plan
 from anyshard.ranks.signals import SIGNALS
 from anyshard.runtime.forward import Runtime
 from anyshard.runtime.install import Installed
+from anyshard.sizes import parse_bytes
 from anyshard.state import build, copies
+from anyshard.state.deferred import on_the_host
 from anyshard.state.earlier_aliases import keep_earlier_aliases
 from anyshard.state.global_parameter import make_global
 from anyshard.state.packed import attach_payloads
+from anyshard.state.parking import Parking
 from anyshard.state.sharded import ShardedState, parameters_of
 from anyshard.tensors.bypasses import make_copies_plain
 from anyshard.training import clipping, ema, optimizers, recompute, stepping
@@ -131,8 +134,8 @@ class ShardedModel(Front):
             raise ShardingError(f"config={config!r} is not a ShardConfig. Pass options by name, as in backend='fsdp2'.")
         given = vars(config) if isinstance(config, ShardConfig) else config or {}
         options = {**given, **options}
-        with _without_full_collections():
-            self._shard(module, options)
+        with _without_full_collections(), on_the_host(module) as meant_for:
+            self._shard(module, options if options.get("device") is not None else {**options, "device": meant_for})
 
     def _shard(self, module: nn.Module, options: Mapping[str, Any]) -> None:
         if isinstance(module, nn.Module):
@@ -158,7 +161,7 @@ class ShardedModel(Front):
         runtime = Runtime(sharded)
         installed = Installed(runtime, functools.partial(recompute.transform, sharded.config))
         vars(self).update(_sharded=sharded, _runtime=runtime, _installed=installed)
-        sharded.front = self
+        sharded.front, sharded.parking = self, Parking(sharded)
         self._stand_in_front_of(module)
         if type(self).forward is ShardedModel.forward:  # trainers choose their batches' fields by its signature
             vars(self)["forward"] = installed.call_root
@@ -317,6 +320,18 @@ class ShardedModel(Front):
         with SIGNALS:
             return loading.load(self._sharded, path, optimizer)
 
+    def stream_weights(
+        self, dtype: torch.dtype | str | None = None, bucket: str | int = "512MiB"
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each name of the state dict with its whole tensor, as vLLM's `load_weights` takes them. A tied one comes once.
+
+        Every rank iterates to the end. One all-gather brings about `bucket` bytes. `dtype` casts plain float tensors.
+        """
+        limit = bucket if isinstance(bucket, int) else parse_bytes(bucket)
+        if limit is None or limit <= 0:
+            raise ShardingError(f"bucket={bucket!r} is no size. Give a number with its unit, such as '512MiB'.")
+        return weight_stream.stream_weights(self._sharded, ShardConfig(param_dtype=dtype).param_dtype, limit)
+
     def apply(self, fn: Callable[[nn.Module], None]) -> ShardedModel:
         """As on the plain model: `fn` sees whole weights."""
         with self._sharded.view.editing("apply()"):
@@ -330,15 +345,8 @@ class ShardedModel(Front):
         super().compile(*args, **kwargs)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> ShardedModel:
-        """`to`, `cuda`, `half` and the like: fine where they ask for what is so already."""
-        device = self._sharded.topology.device
-        for dtype in {bucket.dtype for bucket in self.plan.buckets()}:
-            result = fn(torch.empty(0, dtype=dtype, device=device))
-            if (result.dtype, result.device) != (dtype, device):
-                raise ShardingError(
-                    f"The model is sharded as {dtype} on {device}, and cannot change to {result.dtype} on "
-                    f"{result.device}. Convert the module before wrapping, or use the param_dtype and device options."
-                )
+        """`to`, `cuda`, `half` and the like. The shards can move to the host and back, and keep their dtype."""
+        self._sharded.parking.apply(fn)
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:

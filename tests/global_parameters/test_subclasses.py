@@ -1,4 +1,4 @@
-"""Weights that are subclasses, written here in the ways of the quantisation libraries, so that every release runs them."""
+"""Weights that are subclasses, written here as quantisation libraries write them, so that each release runs them."""
 
 import copy
 import io

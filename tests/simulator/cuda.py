@@ -104,6 +104,7 @@ def install():
         get_device_properties=_properties,
         memory_allocated=_allocated,
         memory_reserved=_allocated,
+        mem_get_info=lambda device=None: (_MEMORY - _allocated(), _MEMORY),
         max_memory_allocated=_peak,
         max_memory_reserved=_peak,
         reset_peak_memory_stats=_reset_peak,

@@ -63,7 +63,7 @@ def take_packed(root: nn.Module, contents: Contents, path: Location) -> tuple[Co
         return contents, []
     tensors = {plain_name(name): each for name, each in contents.tensors.items()}
     states = {plain_name(name): each for name, each in contents.module_state.items()}
-    omitted, taken, writes = set(map(plain_name, contents.omitted)), set(), list[tuple[Target, Any]]()
+    omitted, taken, writes = set(map(plain_name, contents.omitted)), set[str](), list[tuple[Target, Any]]()
     for prefix, module in modules:
         if omitted.issuperset(plain_name(prefix + name) for name in packed.packed_in(module)):
             continue

@@ -14,7 +14,7 @@ from typing import Any, Callable
 
 from anyshard.cli.factory import as_users_code
 from anyshard.errors import ShardingError, some_of
-from anyshard.formats.contents import Contents, StoredTensor
+from anyshard.formats.contents import StateDict, Contents, StoredTensor
 from anyshard.formats.equality import same_bits
 from anyshard.formats.export.hub_folder import CONFIG, DIFFUSERS_CLASS, is_hub_model
 from anyshard.formats.export.peft_adapter import has_adapter
@@ -116,7 +116,7 @@ def _by_model_name(model: Any, tensors: dict[str, StoredTensor]) -> dict[str, St
         from anyshard.dropin.transformers.stored import by_model_name
 
         with as_users_code(f"Fitting the tensors to {type(model).__name__}"):
-            return by_model_name(model, tensors)
+            return by_model_name(model, StateDict(tensors))
     renamed = dict(tensors)
     if hasattr(model, "_fix_state_dict_keys_on_load"):
         model._fix_state_dict_keys_on_load(renamed)

@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 from anyshard.cli.factory import as_module, as_users_code, find_function, names_a_function
 from anyshard.errors import ShardingError
 from anyshard.plan.meta import parameters_on_meta, replacing_parameters
+from anyshard.plan.packed import stored_tensor, will_be_packed
+from anyshard.state import move_to
 
 _CONSTRUCTORS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 _LARGE = 1 << 24
@@ -25,6 +27,8 @@ def model_with_weights(spec: str) -> Any:
         return find_function(spec)()
     with as_users_code(f"Loading {spec!r} as a transformers model"):
         model_class, config = _read_config(spec)
+        if getattr(config, "quantization_config", None):
+            raise ShardingError(f"{spec!r} is quantised, and so cannot train. Name a factory that adds adapters to it.")
         importlib.import_module("transformers").logging.disable_progress_bar()  # each rank loads it many times
         model = model_class.from_pretrained(os.path.expanduser(spec), config=config, trust_remote_code=False)
         return model.float().train()
@@ -36,14 +40,20 @@ def model_without_weights(spec: str) -> nn.Module:
             model_class, config = _read_config(spec)
             build = getattr(model_class, "from_config", None) or model_class._from_config
             with _LargeTensorsOnMeta(), parameters_on_meta():
-                return as_module(build(config).float(), spec)
+                model = as_module(build(config).float(), spec)
+            if getattr(config, "quantization_config", None):
+                importlib.import_module("anyshard.dropin.transformers.quantising").quantise_blanks(model)
+            return model
     factory, action = find_function(spec), f"Calling {spec!r} with no arguments"
     try:
         with as_users_code(action), _LargeTensorsOnMeta(), parameters_on_meta():
             model = factory()
+            if any(will_be_packed(each) and stored_tensor(each).is_meta for each in as_module(model, spec).parameters()):
+                raise ShardingError(f"{spec!r} has quantised weights, whose size is known only once they have values.")
     except ShardingError as error:  # it may read its weights, which a small model can afford
         with as_users_code(action), replacing_parameters(_Allowance(error).spend):
             model = factory()
+    move_to(as_module(model, spec), torch.device("cpu"))  # which some weights are quantised by
     return as_module(model, spec)
 
 
@@ -63,8 +73,6 @@ def _read_config(name: str) -> tuple[Any, Any]:
         if "trust_remote_code" in str(error):  # its advice is an argument that these commands lack
             raise _needs_own_code(name) from error
         raise
-    if getattr(config, "quantization_config", None):
-        raise ShardingError(f"{name!r} is quantised, and only plain weights can be sharded. Name the original model.")
     kind = type(config)
     is_decoder = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
     has_head = is_decoder and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING

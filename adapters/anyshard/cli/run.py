@@ -22,6 +22,7 @@ from anyshard.backends import registry
 from anyshard.cli.options_file import read_options_file
 from anyshard.cli.run_report import RunReport
 from anyshard.dropin import fairscale
+from anyshard.dropin.deferring import defer_moves
 from anyshard.dropin.lightning_shared.teardown import keep_shards_in_place
 from anyshard.dropin.mmcv.replacing import INSTALLATION as MMCV
 from anyshard.dropin.mmcv.series import is_second_series
@@ -38,9 +39,15 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--backend", help="fsdp2, fsdp1, fairscale, ddp or auto. It overrides the one in --config.")
 @click.option("--config", type=_FILE, help="A JSON or YAML file with options of ShardedModel.")
+@click.option(
+    "--defer-to-device",
+    is_flag=True,
+    help="A model that is moved to a GPU stays on the host until it is wrapped or used. Without this flag, only one "
+    "that could not fit does.",
+)
 @click.argument("script", type=_FILE)
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def command(backend: str | None, config: Path | None, script: Path, args: tuple[str, ...]) -> None:
+def command(backend: str | None, config: Path | None, defer_to_device: bool, script: Path, args: tuple[str, ...]) -> None:
     """Run SCRIPT with ARGS, so that it trains a sharded model.
 
     It may be written for DDP, FSDP1, FSDP2, fairscale, mmcv, mmengine, transformers, TRL, accelerate or Lightning.
@@ -56,10 +63,11 @@ def command(backend: str | None, config: Path | None, script: Path, args: tuple[
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = str(script.resolve().parent)  # as Python does for a script
     marker = Path(multiprocessing.util.get_temp_dir()) / "sharded"  # which goes when this process ends
-    report = _install(options, marker)
-    _install_in_spawned_processes(options, marker)
+    report = _install(options, marker, defer_to_device)
+    _install_in_spawned_processes(options, marker, defer_to_device)
     flags = {"backend": backend, "config": config and config.resolve()}
-    _run_relaunches_alike(script.resolve(), [f"--{name}={value}" for name, value in flags.items() if value])
+    given = [f"--{name}={value}" for name, value in flags.items() if value] + ["--defer-to-device"] * defer_to_device
+    _run_relaunches_alike(script.resolve(), given)
     try:
         runpy.run_path(str(script), run_name="__main__")
     except ShardingError:  # the user needs to see where in their code it arose
@@ -71,7 +79,7 @@ def command(backend: str | None, config: Path | None, script: Path, args: tuple[
     report.warn_if_nothing_was_sharded(script)
 
 
-def _install(options: dict[str, Any], marker: Path) -> RunReport:
+def _install(options: dict[str, Any], marker: Path, defers: bool) -> RunReport:
     """Those for other packages than torch wait until these are imported."""
     report = RunReport(marker)
     LISTENERS.append(report.note)
@@ -83,6 +91,7 @@ def _install(options: dict[str, Any], marker: Path) -> RunReport:
     else:
         install_fairscale()
     keep_shards_in_place()
+    defer_moves(defers)
     # The script may not be for OpenMMLab, so options that only its wrappers refuse wait until one is built.
     MMENGINE.install(**options)
     if not is_second_series():  # whose code bases use mmengine
@@ -91,19 +100,19 @@ def _install(options: dict[str, Any], marker: Path) -> RunReport:
 
 
 class _InstallsWhenUnpickled:
-    def __init__(self, options: dict[str, Any], marker: Path) -> None:
-        self._arguments = options, marker
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
 
     def __reduce__(self) -> Any:
         return _install, self._arguments
 
 
-def _install_in_spawned_processes(options: dict[str, Any], marker: Path) -> None:
+def _install_in_spawned_processes(*arguments: Any) -> None:
     """A spawned rank or data worker imports the script afresh, right after it has unpickled this data."""
     stock = multiprocessing.spawn.get_preparation_data
 
     def with_drop_ins(name: str) -> dict[str, Any]:
-        return {**stock(name), "anyshard": _InstallsWhenUnpickled(options, marker)}
+        return {**stock(name), "anyshard": _InstallsWhenUnpickled(*arguments)}
 
     Patches().set(multiprocessing.spawn, "get_preparation_data", with_drop_ins)
 

@@ -68,8 +68,11 @@ class Sharding:
         return (param and sharding_of(param.owner)) or self  # type: ignore[arg-type]
 
     def needs_new_shards(self, convert: Convert, may_change: bool) -> bool:
-        """For `to`, `cuda`, `half` and the like. A move off the GPU is refused."""
+        """For `to`, `cuda`, `half` and the like. Only global parameters can leave the GPU."""
         sharded = self.sharded
+        if may_change and not sharded.config.exposes_shards and (sharded.is_parked or sharded.parking.changes_only_the_place(convert)):
+            sharded.parking.apply(convert)
+            return False
         probes = [torch.empty(0, dtype=each.dtype, device=sharded.topology.device) for each in sharded.plan.buckets()]
         pairs = [(probe, convert(probe)) for probe in probes]
         if all(old.dtype == new.dtype and (old.device == new.device or sharded.config.offload) for old, new in pairs):
@@ -99,6 +102,8 @@ class Sharding:
         self.check_undoable()
         sharded.require_all("Wrapping")
         sharded.settle()
+        if sharded.is_parked:
+            sharded.parking.apply(lambda tensor: tensor.to(sharded.topology.device))
         sharded.on_first_call.clear()
         self.model.reshard()
         for module, name, original, _ in self._replaced:

@@ -133,7 +133,7 @@ def _notes_on(opaque: dict[nn.Parameter, _Found]) -> Iterator[str]:
 
 def _scale_bytes(root: nn.Module) -> int:
     owners = (module for module in root.modules() if packed.packed_in(module))
-    return sum(map(packed.size_of, {scale for module in owners for scale in packed.scales_of(module).values()}))
+    return sum(packed.size_of(scale) for module in owners for scale in packed.scales_of(module).values())
 
 
 def _size_of(parameter: nn.Parameter) -> int:

@@ -134,6 +134,8 @@ class Collectives:
             weight_of(param).write_gradient(None)
 
     def _unshard(self, handle: Handle, is_alone: bool = False) -> None:
+        if self._sharded.is_parked:
+            raise self._sharded.refuse_while_parked()
         with self._communicating("gather", handle):
             if handle.is_unsharded:
                 self._keep_edits(handle)

@@ -68,6 +68,10 @@ class Runtime(Scheduler):
             args, kwargs = nested.cast_floats((args, kwargs), self.config.param_dtype)
         if self.sharded.summoned is not None:
             return _run_summoned(self.sharded.summoned, method, args, kwargs)
+        if self.sharded.is_parked:
+            if torch.is_grad_enabled() and self.root.training:
+                raise self.sharded.refuse_while_parked()
+            return method.function(*args, **kwargs)  # on global tensors
         if self._is_other_thread() and not self._take_over():
             return method.function(*args, **kwargs)  # on global tensors
         parent = self._calls[-1] if self._calls else None
@@ -261,6 +265,9 @@ class Runtime(Scheduler):
     @property
     def is_busy(self) -> bool:  # type: ignore[override]
         return bool(self._calls) and not self._is_other_thread()
+
+    def reshard_all(self) -> None:
+        self.reshard_idle(even_budgeted=True)
 
     def look_up(self, param: ShardedParam) -> torch.Tensor:
         """Within the forward of its own unit, a module does not ask."""

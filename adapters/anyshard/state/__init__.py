@@ -4,14 +4,16 @@ Checkpoints, training helpers, verification, views and drop-ins use only the nam
 """
 
 from anyshard.state.build import LISTENERS, Prepared, broadcast_buffers
+from anyshard.state.deferred import can_defer, defer
 from anyshard.state.global_parameter import replace_gradient, weight_of
 from anyshard.state.normalised import normalising_hooks
 from anyshard.state.optimizer import STAMP, WHOLE_STATE, as_global, has_shape, part_of, split_entries
-from anyshard.state.packed import packed_modules, param_behind, set_payload, whole_copy
+from anyshard.state.packed import move_to, packed_modules, param_behind, set_payload, whole_copy
 from anyshard.state.param import ShardedParam, find_param, param_of
 from anyshard.state.releasing import release
 from anyshard.state.sharded import (
     STAND_IN,
+    FlatGroup,
     ShardedState,
     in_form,
     parameters_by_name,
@@ -48,7 +50,7 @@ __all__ = [
     "is_uninitialised",
     "mark_uninitialised",
     "normalising_hooks",
-    "packed_modules",
+    "FlatGroup", "can_defer", "defer", "move_to", "packed_modules",
     "param_behind",
     "param_of",
     "parameters_by_name",

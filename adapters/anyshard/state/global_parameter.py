@@ -23,7 +23,7 @@ from anyshard.tensors.expressions import ABSENT, Step, filled
 from anyshard.tensors.shared_memory import Mirror, mirror_in, watch_memory
 from anyshard.tensors.storage import GlobalStorage, Split
 from anyshard.tensors.synchronizer import synchronizer_of
-from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, GlobalView, make
+from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, GlobalView, make, show_device
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.optim import allow_foreach
 from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad, try_swapping, write_data, write_grad
@@ -180,6 +180,19 @@ class GlobalWeight:
         else:
             self.storage.part = self._param.shard
             self._synchronizer.commit(self.storage)
+
+    def follow_move(self) -> None:
+        """The shard and its gradient are on another device now."""
+        param, device = self._param, self._param.shard.device
+        if self._synchronizer is None:
+            self.storage.part, self.storage.device = param.shard, device
+            self._follow_shard()
+        else:
+            self._synchronizer.relocate(self.storage, param.shard, device)
+            self._synchronizer.relocate(self._gradient_storage, param.gradient_part(), device)
+        for tensor in param.parameter, self._gradient:
+            if tensor is not None:
+                show_device(tensor)
 
     @property
     def has_hooks(self) -> bool:

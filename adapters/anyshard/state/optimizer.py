@@ -43,4 +43,6 @@ def part_of(param: ShardedParam, tensor: torch.Tensor) -> torch.Tensor:
 def as_global(param: ShardedParam, part: torch.Tensor) -> torch.Tensor:
     """The tensor of which each rank has given its `part`. Only within `writing_shards`."""
     synchronizer = param.parameter._anyshard_view.cell.storage.synchronizer  # type: ignore[attr-defined]
-    return make(GlobalView(Cell(synchronizer.create_agreed(param.split, part)), param.shape))  # type: ignore[no-any-return]
+    storage = synchronizer.create_agreed(param.split, part)
+    storage.is_state = True
+    return make(GlobalView(Cell(storage), param.shape))

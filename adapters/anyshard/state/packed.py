@@ -62,7 +62,7 @@ class _OwnPayload(GlobalTensor):
         return own is not nn.Parameter.__torch_function__ and lend is not None and lend() is None
 
     def _as_own_class(self, value: torch.Tensor) -> torch.Tensor:
-        plain = torch.Tensor._make_subclass(self._own_class, value, False)
+        plain: torch.Tensor = torch.Tensor._make_subclass(self._own_class, value, False)
         vars(plain).update((name, each) for name, each in vars(self).items() if not name.startswith("_anyshard"))
         return plain
 
@@ -78,7 +78,7 @@ class _OwnPayload(GlobalTensor):
         return result
 
     def __copy__(self) -> torch.Tensor:
-        return whole_copy(self)
+        return whole_copy(self)  # type: ignore[no-any-return]
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return repr(whole_copy(self))

@@ -271,6 +271,27 @@ class ShardedParam:
         self._moved = None
         return True
 
+    def count_aliases(self) -> int:
+        aliases = (each() for each in self._aliases)
+        return sum(alias is not None and storage_id(alias) == storage_id(self._home) for alias in aliases)
+
+    def leave_memory(self) -> None:
+        """Before the flat shard moves to another device, which ends all sharing of its memory."""
+        self._move_aliases()
+        self._moved = None
+        if self.shard is not self._home:
+            self._home.copy_(self.shard)
+
+    def move_into(self, flat_shard: torch.Tensor) -> None:
+        """That has its values, on another device. The gradient follows."""
+        gradient = read_grad(self.local)
+        self.shard = self._home = flat_shard[self.start_in_flat_shard :][: self.stop - self.start].data
+        write_grad(self.local, None)
+        write_data(self.local, self.shaped(self._home))
+        write_grad(self.local, None if gradient is None else gradient.to(flat_shard.device))
+        if self.computes_on_shard:
+            write_data(self.unsharded, self._home.view(self.shape))
+
     def refresh_flat_shard(self) -> None:
         if self.shard is not self._home and not self.computes_on_shard:
             self._home.copy_(self.shard)

@@ -61,5 +61,8 @@ class Scheduler:
         """Whether the ranks have reduced gradients since `call` last asked, and so are known to be in step."""
         return False
 
+    def reshard_all(self) -> None:
+        """Free every gathered weight."""
+
     def settle(self) -> None:
         """End what is left of earlier work, so that the shards can be read and written."""

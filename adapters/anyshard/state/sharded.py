@@ -67,6 +67,9 @@ class ShardedState:
         #: None if the ranks have nothing to read from each other.
         self.synchronizer: Synchronizer | None = None
         self.summoned: Summoned | None = None
+        #: Its `Parking`, and whether that has moved it off its GPU.
+        self.parking: Any = None
+        self.is_parked = False
         self.view = View()
         #: What the view gives in a state dict, if it has a choice.
         self.form, self.has_chosen_form = Form.WHOLE, False
@@ -155,6 +158,11 @@ class ShardedState:
     def refuse_while_summoned(self, call: str) -> None:
         if self.summoned is not None:
             raise ShardingError(f"{call} works on the shards, not on the copies of gathered(). Leave that block first.")
+
+    def refuse_while_parked(self) -> ShardingError:
+        return ShardingError(
+            f"The model was moved to the CPU, and trains only on {self.topology.device}. Call model.to(device) first."
+        )
 
     def announce(self, call: str) -> None:
         """Before a collective that training steps make. It is free once per step, and calls the roll otherwise."""

@@ -121,11 +121,15 @@ def compute(operation: Operation) -> Any:
         if part is NotImplemented:
             return part
         is_moved = part.device != operation.storage.device and not operation.name.endswith("_like")
-        if is_moved and not operation.storage.synchronizer.keeps_moves_sharded:
+        if is_moved and not (operation.storage.is_state or operation.storage.synchronizer.keeps_moves_sharded):
             return None  # a copy on another device is plain, as those expect who hand it to NumPy or another process
         if operation.name == "empty_like":
             part.zero_()
         storage = operation.storage.synchronizer.create(operation.storage.split, part, _expression(operation, part))
+        if is_moved and operation.storage.is_state:
+            storage.is_state = True
+            if not part.is_cuda:
+                storage.synchronizer.expect_drop(operation.storage)
         return make(GlobalView(Cell(storage), operation.first._anyshard_view.shape))
 
 

@@ -79,6 +79,17 @@ class Server:
         if self._stream is not None:
             torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
+    def replace(self, name: int, old: torch.Tensor | None, new: torch.Tensor | None) -> None:
+        """With the same values elsewhere. Afterwards no other rank's request reads the old memory."""
+        with self._lock:
+            if self.parts.get(name) is old:
+                self.parts[name] = new
+
+    def keep_on_host(self, name: int) -> None:
+        """A part that only other ranks may still need. It takes no lock, since a finaliser calls it."""
+        if (part := self.parts.get(name)) is not None:
+            self.parts[name] = part.cpu()
+
     # Asking
 
     def fetch(self, source: Agreed, split: Split, timeout: float) -> torch.Tensor:

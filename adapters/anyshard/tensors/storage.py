@@ -68,7 +68,7 @@ class GlobalStorage:
 
     __slots__ = (
         *("__weakref__", "synchronizer", "split", "expression", "dtype", "device", "part", "whole", "name", "agreed"),
-        *("label", "is_gradient", "before_write", "after_write", "on_death", "writes", "mirrors"),
+        *("label", "is_gradient", "before_write", "after_write", "on_death", "writes", "mirrors", "is_state"),
     )
 
     def __init__(self, synchronizer: Any, split: Split, part: torch.Tensor, expression: Expression) -> None:
@@ -87,6 +87,8 @@ class GlobalStorage:
         #: What it is to the user, for a model's own weights and gradients. Those have to stay shared.
         self.label: str | None = None
         self.is_gradient = False
+        #: It is an optimizer's, or a copy of that. It stays sharded when it is moved to another device.
+        self.is_state = False
         self.before_write: Callable[[], None] | None = None
         self.after_write: Callable[[], None] | None = None
         self.on_death: Callable[[int], None] | None = None

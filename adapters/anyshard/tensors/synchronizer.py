@@ -137,6 +137,25 @@ class Synchronizer:
         if storage.whole is not None and storage.whole is not whole:
             storage.whole.data.copy_(whole)
 
+    def relocate(self, storage: GlobalStorage, part: torch.Tensor | None, device: torch.device) -> None:
+        """A model's weight or gradient has moved, on this rank. Its value is the same, so the others need not know."""
+        assert storage.name is not None
+        self._server.replace(storage.name, storage.part, part)
+        storage.part, storage.device = part, device
+        storage.whole = None if storage.whole is None else storage.whole.to(device)
+        agreed, storage.agreed = storage.agreed, Agreed(storage.name, storage.dtype, device)
+        if storage.expression is agreed:
+            storage.expression = storage.agreed
+
+    def expect_drop(self, storage: GlobalStorage) -> None:
+        """It was copied to the host to make room. Other ranks can read a dead storage's part until the next meeting."""
+        if storage.name is not None:
+            storage.on_death = self._leave_device
+
+    def _leave_device(self, name: int) -> None:
+        self._server.keep_on_host(name)
+        self._dead.append(name)
+
     def assume_equal(self, value: Any, call: str) -> Any:
         """For `spell`. A scalar on a GPU becomes its dtype, and the ranks compare its value later."""
         if not is_gpu_scalar(value):

@@ -23,7 +23,7 @@ import torch
 
 from anyshard.patching import Function
 from anyshard.tensors.storage import GlobalStorage
-from anyshard.versions.subclasses import as_plain_tensors, hollow
+from anyshard.versions.subclasses import as_plain_tensors, hollow, write_data
 
 VIEW = "_anyshard_view"
 Args = Sequence[Any]
@@ -250,6 +250,12 @@ def make(view: GlobalView, cls: type[GlobalTensor] = GlobalTensor) -> GlobalTens
         tensor: GlobalTensor = hollow(cls, view.shape, stride, storage.dtype, storage.device)
     tensor._anyshard_view = view
     return tensor
+
+
+def show_device(tensor: Any) -> None:
+    """Its storage has moved."""
+    with as_plain_tensors():
+        write_data(tensor, make(tensor._anyshard_view))
 
 
 def storage_behind(value: object) -> GlobalStorage | None:

@@ -116,4 +116,11 @@ def _is_split_alike(storage: GlobalStorage | None, own: GlobalStorage) -> bool:
 
 
 def split_like(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    return torch.zeros_like(parameter.data, dtype=value.dtype).copy_(value.detach())
+    split = torch.zeros_like(parameter.data, dtype=value.dtype).copy_(value.detach())
+    mark_as_state(split)
+    return split
+
+
+def mark_as_state(value: object) -> None:
+    if isinstance(value, GlobalTensor):
+        value._anyshard_view.cell.storage.is_state = True

@@ -25,7 +25,7 @@ from anyshard.tensors.expressions import digest, spell
 from anyshard.tensors.tensor import GlobalTensor, replaced, storage_behind
 from anyshard.training import quantised_state
 from anyshard.training.on_owners import step_on_owners
-from anyshard.training.on_shards import scalars_of, shard_state, step_on_shards
+from anyshard.training.on_shards import mark_as_state, scalars_of, shard_state, step_on_shards
 from anyshard.training.optimizers import members_of
 from anyshard.versions import optim
 from anyshard.versions.streams import refuse_capture
@@ -92,6 +92,7 @@ def _pass_on_edits(optimizer: Any) -> None:
 def _check_first_state(optimizer: Any) -> None:
     if optimizer not in _HAS_STEPPED:
         quantised_state.check_own_state(optimizer)
+        replaced(list(optimizer.state.values()), mark_as_state)
         _HAS_STEPPED.add(optimizer)
 
 

@@ -17,6 +17,9 @@ from transformers import BitsAndBytesConfig, LlamaForCausalLM
 from anyshard import ShardedModel, ShardingError
 from anyshard.dropin import ddp
 from anyshard.dropin.transformers import from_pretrained
+from anyshard.plan.packed import scales_of
+from anyshard.state import packed_modules, sharded_state_of
+from checkpoints.samples import report
 from dropin.support import text_loss
 from parity import BACKENDS, assert_close, gathered_bytes, seeded, vectors
 from ranks import device, on_ranks, rank, run_in_fork, run_on_ranks
@@ -225,3 +228,12 @@ def test_an_adapter_merges_into_4_bits(models, tmp_path):
 def test_a_trained_quantised_weight_is_refused():
     with pytest.raises(ShardingError, match="'weight' is a Int8Params that trains"):
         ShardedModel(bitsandbytes.nn.Linear8bitLt(8, 8, has_fp16_weights=True))
+
+
+@pytest.mark.parametrize("method", CONFIGS)
+@on_ranks(2)
+def test_the_plan_command_counts_what_a_rank_holds(method, models):
+    planned, sharded = report("plan", models / method, "--world-size", 2), sharded_state_of(from_pretrained(models / method))
+    scales = [scale for _, module in packed_modules(sharded.root) for scale in scales_of(module).values()]
+    assert planned["bytes_per_rank"]["weights"] == sum(each.nbytes for each in (*scales, *(g.shard for g in sharded.groups)))
+    assert planned["parameters"] == stock(models / "plain").num_parameters()

@@ -146,7 +146,7 @@ def launch(script, folder, *args, under_run=None, on=None, **kwargs):
         if not under_run and not on:
             wait_after_wrapping()
         if under_run:
-            run._install({"backend": under_run}, folder.with_suffix(".sharded"))
+            run._install({"backend": under_run}, folder.with_suffix(".sharded"), False)
         module, seen = script(folder, *args, **kwargs)
         torch.distributed.barrier()
         assert [sharded.plan.backend for sharded in sharded_states_in(module)] == [*filter(None, [on or under_run])]

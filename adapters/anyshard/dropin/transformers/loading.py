@@ -57,7 +57,7 @@ def from_pretrained(
     config = ShardConfig(**{key: options.pop(key) for key in _SHARD_OPTIONS if key in options})
     team = topology.find_team(config)
     roll_call = topology.roll_call_of(team, config)
-    checksums: dict[str, str] = {}
+    checksums: dict[str, str | None] = {}
     with roll_call.sharing_errors(_CALL):
         if config.init is not None:
             raise ShardingError("from_pretrained() fills the model itself. Drop init.")

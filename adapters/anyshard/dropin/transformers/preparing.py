@@ -58,7 +58,7 @@ class ReadingOnUse(TorchFunctionMode):
                 return tensor
             if _is_packed(tensor):
                 reads.append((tensor, whole_copy(tensor, read(stored_tensor(tensor).data))))
-                return reads[-1][1]
+                return reads[-1][1]  # type: ignore[no-any-return]
             living = (revive() for other, revive in self._copies if other.data_ptr() == tensor.data_ptr())
             if (whole := next((each for each in living if each is not None), None)) is None:
                 whole = source.whole().to(tensor.device, tensor.dtype)

@@ -23,7 +23,7 @@ from anyshard.formats.contents import StateDict, StoredTensor
 from anyshard.formats.dtypes import name_of
 from anyshard.formats.memory import memory_of, plain
 from anyshard.plan import packed
-from anyshard.state import set_payload
+from anyshard.state import set_payload, whole_copy
 from anyshard.tensors.expressions import checksum
 
 _METHODS = ("bitsandbytes", "torchao")
@@ -85,7 +85,7 @@ class Quantising:
         self._wanted_names = {name for name in names if quantiser.param_needs_quantization(model, name)}
         self.recipes: dict[str, _Recipe] = {}
         #: Of the payloads, for the ranks to compare.
-        self.checksums: dict[str, str] = {}
+        self.checksums: dict[str, str | None] = {}
         #: The checkpoint's other tensors, by their names in the model.
         self.rest = self._split_quantised(stored) if quantiser.pre_quantized else self._split_plain(stored)
         if tied := _tied_among(model, self.recipes):
@@ -118,11 +118,7 @@ class Quantising:
         return by_model_name(self._model, rest)
 
     def _quantise(self, source: StoredTensor, model: Any, name: str) -> None:
-        value = source.whole().to(self._device, self._dtype)
-        results = self._quantiser.get_quantize_ops().convert(
-            {name: [value]}, full_layer_name=name, model=model, config=model.config, missing_keys=set()
-        )
-        _put(model, name, results)
+        _quantise(self._quantiser, model, name, source.whole().to(self._device, self._dtype))
 
     def _deserialise(self, conversion: Conversion, model: Any, name: str) -> None:
         _put(model, name, conversion.run(conversion.sources, lambda each: each.whole().to(self._device), model))
@@ -155,6 +151,30 @@ class Quantising:
         payload = packed.stored_tensor(getattr(layer, last)).data
         layer.__dict__ = blank
         return payload
+
+
+@torch.no_grad()
+def quantise_blanks(model: Any) -> None:
+    """For a plan, gives a model on the meta device the weights that its config names. Only their sizes are true."""
+    cpu, made = torch.device("cpu"), dict[torch.Size, Any]()
+    quantiser = find_quantiser(model.config, None, cpu)
+    quantiser.pre_quantized = False
+    with torch.device("meta"):
+        quantiser.preprocess_model(model=model, dtype=torch.float32, device_map={"": cpu}, checkpoint_files=None)
+    for name, blank in list(model.named_parameters()):
+        if not quantiser.param_needs_quantization(model, name):
+            continue
+        if blank.shape not in made:
+            is_transposed = getattr(model.get_submodule(name.rpartition(".")[0]), "source_cls", nn.Linear) is not nn.Linear
+            _quantise(quantiser, model, name, torch.zeros(blank.shape[::-1] if is_transposed else blank.shape))
+            made[blank.shape] = model.get_parameter(name)
+        payload = packed.stored_tensor(made[blank.shape])
+        _put(model, name, {name: whole_copy(made[blank.shape], hollow(payload.shape, payload.dtype, cpu))})
+
+
+def _quantise(quantiser: Any, model: Any, name: str, value: torch.Tensor) -> None:
+    options = {"full_layer_name": name, "model": model, "config": model.config, "missing_keys": set()}
+    _put(model, name, quantiser.get_quantize_ops().convert({name: [value]}, **options))
 
 
 def _tied_among(model: nn.Module, names: Mapping[str, object]) -> list[str]:

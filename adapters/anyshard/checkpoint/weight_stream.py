@@ -1,0 +1,97 @@
+"""Whole weights, one bucket at a time, as an inference engine takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from anyshard.checkpoint.live import buffers_of, ignored_of
+from anyshard.plan import packed
+from anyshard.plan.build import is_castable
+from anyshard.plan.names import plain_name
+from anyshard.state import FlatGroup, ShardedParam, ShardedState, packed_modules, param_behind, whole_copy
+from anyshard.versions.autograd import outside_autograd
+
+CALL = "stream_weights()"
+_Wholes = list[tuple[ShardedParam, torch.Tensor]]
+
+
+def stream_weights(sharded: ShardedState, dtype: torch.dtype | None, limit: int) -> Iterator[tuple[str, torch.Tensor]]:
+    sharded.refuse_while_summoned(CALL)
+    sharded.settle()
+    named, shells = set(sharded.params), {}
+    for prefix, module in packed_modules(sharded.root):
+        for name, weight in packed.packed_in(module).items():
+            shells.setdefault(param_behind(packed.stored_tensor(weight)) or id(weight), (prefix + name, weight))
+    for bucket in _buckets(sharded.groups, dtype, limit):
+        # Any code may have run since the last bucket, and a rank may have left its loop.
+        sharded.require_all(CALL)
+        if sharded.synchronizer is None:
+            sharded.topology.roll_call.barrier(CALL)
+        for param, whole in _gather_one(bucket, dtype) if isinstance(bucket, ShardedParam) else _gather(bucket, dtype):
+            if param in named:
+                yield plain_name(param.name), whole
+            elif param in shells:
+                name, weight = shells.pop(param)
+                yield plain_name(name), whole_copy(weight, whole) if packed.is_wrapper(weight) else whole
+            del whole
+    yield from ((plain_name(name), weight) for name, weight in shells.values())
+    for prefix, module in packed_modules(sharded.root):
+        yield from ((plain_name(prefix + name), each.clone()) for name, each in packed.further_state(module).items())
+    for name, tensor in (buffers_of(sharded) | ignored_of(sharded)).items():
+        wanted = dtype if dtype is not None and is_castable(tensor.dtype) else tensor.dtype
+        yield plain_name(name), tensor.detach().to(sharded.topology.device, wanted, copy=True)
+
+
+def _sent_dtype(param: ShardedParam, dtype: torch.dtype | None) -> torch.dtype:
+    is_cast = is_castable(param.shard.dtype) and param.slot.packs is None
+    return dtype if dtype is not None and is_cast else param.shard.dtype
+
+
+def _buckets(
+    groups: Sequence[FlatGroup], dtype: torch.dtype | None, limit: int
+) -> Iterator[list[FlatGroup] | ShardedParam]:
+    """Runs of flat parameters. One that is too large, or that each rank has whole, goes weight by weight."""
+    run, filled = list[FlatGroup](), 0
+    for group in groups:
+        size = group.layout.length * torch.empty(0, dtype=_sent_dtype(group.params[0], dtype)).element_size()
+        if size > limit or group.layout.shard_size == 1:
+            yield from group.params
+            continue
+        if filled + size > limit:
+            yield run
+            run, filled = [], 0
+        run.append(group)
+        filled += size
+    if run:
+        yield run
+
+
+def _gather_one(param: ShardedParam, dtype: torch.dtype | None) -> _Wholes:
+    with outside_autograd():
+        return [(param, param.gather(param.shard.to(_sent_dtype(param, dtype))))]
+
+
+def _gather(groups: list[FlatGroup], dtype: torch.dtype | None) -> Iterator[tuple[ShardedParam, torch.Tensor]]:
+    """With one all-gather."""
+    topology = groups[0].params[0].topology
+    with outside_autograd():
+        parts = [_own_range(group, _sent_dtype(group.params[0], dtype), topology.device) for group in groups]
+        sizes = [len(part) for part in parts]
+        rows = topology.shard.all_gather(torch.cat(parts)).view(topology.shard.size, -1)
+        del parts
+    for group, columns in zip(groups, rows.split(sizes, dim=1)):
+        with outside_autograd():
+            flat = columns.clone(memory_format=torch.contiguous_format).view(-1).view(_sent_dtype(group.params[0], dtype))
+        for param in group.params:
+            yield param, flat.narrow(0, param.slot.offset, param.slot.numel).view(param.shape)
+        del flat
+
+
+def _own_range(group: FlatGroup, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """As bytes. It is put together from the shards, which may have left the backend's memory."""
+    part = torch.zeros(group.layout.range_length, dtype=dtype, device=device)
+    for param in group.params:
+        part[param.start_in_flat_shard :][: param.stop - param.start] = param.shard
+    return part.view(torch.uint8)
