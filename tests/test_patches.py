@@ -62,6 +62,7 @@ def exercise(folder):
         fsdp2.fully_shard(torch.nn.Linear(2, 2))
     patching.Patches().after_import("not_imported_yet", print)
     run._install_in_spawned_processes({}, Path())
+    run.defer_moves(is_asked=False)
     run._run_relaunches_alike(Path("train.py"), [])
     assert "anyshard" in multiprocessing.spawn.get_preparation_data("name")
     return patching.MADE

@@ -135,15 +135,17 @@ class ShardedModel(Front):
         given = vars(config) if isinstance(config, ShardConfig) else config or {}
         options = {**given, **options}
         with _without_full_collections(), on_the_host(module) as meant_for:
-            self._shard(module, options if options.get("device") is not None else {**options, "device": meant_for})
+            if options.get("device") is None:
+                options["device"] = meant_for
+            self._shard(module, options, is_short_of_memory=meant_for is not None)
 
-    def _shard(self, module: nn.Module, options: Mapping[str, Any]) -> None:
+    def _shard(self, module: nn.Module, options: Mapping[str, Any], is_short_of_memory: bool) -> None:
         if isinstance(module, nn.Module):
             make_copies_plain(module)
         guard_other_libraries()
         stepping.watch_optimizers()
         split_state_on_loading()
-        prepared = build.prepare(module, options)
+        prepared = build.prepare(module, options, is_short_of_memory)
         shows_pieces = prepared.config.exposes_shards
         if shows_pieces:
             local_view.refuse_hooks(prepared)

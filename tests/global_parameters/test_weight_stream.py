@@ -20,7 +20,9 @@ def test_it_yields_the_state_dict_in_any_size_of_bucket(backend, kind):
         assert all(type(each) is torch.Tensor for each in streamed.values())
         assert_close(streamed, {name: each.detach() for name, each in expected.items() if name in plain.state_dict()})
     narrow = dict(model.stream_weights("bf16"))
-    assert_close(narrow, {name: each.bfloat16() if each.is_floating_point() else each for name, each in streamed.items()}, 0)
+    assert_close(
+        narrow, {name: each.bfloat16() if each.is_floating_point() else each for name, each in streamed.items()}, 0
+    )
     for each in streamed.values():
         each.zero_()
     train_both(model, plain)
@@ -33,7 +35,9 @@ def test_one_bucket_is_one_collective_and_packed_weights_are_not_cast(caplog):
         streamed = dict(model.stream_weights("bf16"))
     assert caplog.text.count("all-gather") == 1 and "broadcast" not in caplog.text
     assert torch.equal(streamed["1.weight"].view(torch.int8), net(torch.float32)[1].weight.view(torch.int8))
-    assert torch.equal(dict(ShardedModel(net(Listed)).stream_weights())["1.weight"].values, net(Listed)[1].weight.values)
+    assert torch.equal(
+        dict(ShardedModel(net(Listed)).stream_weights())["1.weight"].values, net(Listed)[1].weight.values
+    )
 
 
 @on_ranks(2)

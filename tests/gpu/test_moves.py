@@ -19,7 +19,7 @@ from ranks import device, on_ranks, rank
 from under_ddp import plain
 
 pytestmark = pytest.mark.simulated
-WIDTH, DEPTH = 128, 12
+WIDTH, DEPTH = 128, 16
 WEIGHT_BYTES = 4 * WIDTH * WIDTH * DEPTH
 
 
@@ -80,7 +80,11 @@ def test_weights_and_state_leave_the_gpu_and_stay_sharded(sharding_backend):
 
     def check(model, optimizer, freed):
         assert freed >= 3 * WEIGHT_BYTES // 2
-        parts = [state["exp_avg"]._anyshard_view.cell.storage.part for state in optimizer.state.values() if state["exp_avg"].dim()]
+        parts = [
+            state["exp_avg"]._anyshard_view.cell.storage.part
+            for state in optimizer.state.values()
+            if state["exp_avg"].dim()
+        ]
         assert sum(part.nbytes for part in parts) < 0.6 * WEIGHT_BYTES and not any(part.is_cuda for part in parts)
         with pytest.raises(ShardingError, match="was moved to the CPU"):
             backward(model.module, 0)
@@ -107,7 +111,12 @@ def test_weights_and_state_leave_the_gpu_and_stay_sharded(sharding_backend):
 
 @on_ranks(2)
 def test_one_rank_moves_alone_and_what_others_hold_stays_true(backend, tmp_path):
-    for options in {}, {"strategy": "none"}, {"offload": True}, {"memory_budget": "1GiB", "param_dtype": "bf16"}:
+    for options in (
+        {},
+        {"strategy": "none"},
+        {"offload": True},
+        {"memory_budget": "1GiB", "param_dtype": "bf16", "cast_inputs": "all"},
+    ):
         if backend == "ddp" and options:
             continue
         model = ShardedModel(blocks(), backend=backend, **options)
@@ -139,7 +148,9 @@ def test_the_fsdp2_drop_in_moves_too():
         fully_shard(module)
     backward(model, 0)
     before, gradients = torch.cuda.memory_allocated(), [each.grad.full_tensor().cpu() for each in model.parameters()]
-    assert next(model.cpu().parameters()).device.type == "cpu" and torch.cuda.memory_allocated() <= before - WEIGHT_BYTES
+    assert (
+        next(model.cpu().parameters()).device.type == "cpu" and torch.cuda.memory_allocated() <= before - WEIGHT_BYTES
+    )
     backward(model.to(device()), 0)
     assert_close([each.grad.full_tensor().cpu() / 2 for each in model.parameters()], gradients)
 

@@ -11,13 +11,11 @@ from torch import nn
 
 from anyshard.checkpoint.writes import Target
 from anyshard.errors import ShardingError, some_of
-from anyshard.formats.contents import Contents, StoredTensor
+from anyshard.formats.contents import PACKED_SETTINGS, Contents, StoredTensor
 from anyshard.formats.storage import Location
 from anyshard.plan import packed
 from anyshard.plan.names import plain_name
 from anyshard.state import packed_modules, param_behind
-
-_SETTINGS = "_packed_settings"
 
 
 def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -53,7 +51,7 @@ def packed_tensors(root: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 def packed_settings(root: nn.Module) -> dict[str, Any]:
     """For the modules' state."""
-    return {plain_name(prefix + _SETTINGS): _settings_of(module) for prefix, module in packed_modules(root)}
+    return {plain_name(prefix + PACKED_SETTINGS): _settings_of(module) for prefix, module in packed_modules(root)}
 
 
 def take_packed(root: nn.Module, contents: Contents, path: Location) -> tuple[Contents, list[tuple[Target, Any]]]:
@@ -68,9 +66,9 @@ def take_packed(root: nn.Module, contents: Contents, path: Location) -> tuple[Co
         if omitted.issuperset(plain_name(prefix + name) for name in packed.packed_in(module)):
             continue
         own = {plain_name(prefix + name): tensor for name, tensor in _tensors_of(module).items()}
-        _require_fit(path, own, tensors, _settings_of(module), states.get(plain_name(prefix + _SETTINGS)), prefix)
+        _require_fit(path, own, tensors, _settings_of(module), states.get(plain_name(prefix + PACKED_SETTINGS)), prefix)
         writes += [(param_behind(tensor) or tensor, tensors[name]) for name, tensor in own.items()]
-        taken.update(own, (plain_name(prefix + name) for name in (*packed.further_state(module), _SETTINGS)))
+        taken.update(own, (plain_name(prefix + name) for name in (*packed.further_state(module), PACKED_SETTINGS)))
     rest = dataclasses.replace(
         contents,
         tensors={name: each for name, each in contents.tensors.items() if plain_name(name) not in taken},

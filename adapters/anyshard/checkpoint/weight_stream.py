@@ -83,7 +83,9 @@ def _gather(groups: list[FlatGroup], dtype: torch.dtype | None) -> Iterator[tupl
         del parts
     for group, columns in zip(groups, rows.split(sizes, dim=1)):
         with outside_autograd():
-            flat = columns.clone(memory_format=torch.contiguous_format).view(-1).view(_sent_dtype(group.params[0], dtype))
+            flat = (
+                columns.clone(memory_format=torch.contiguous_format).view(-1).view(_sent_dtype(group.params[0], dtype))
+            )
         for param in group.params:
             yield param, flat.narrow(0, param.slot.offset, param.slot.numel).view(param.shape)
         del flat

@@ -14,7 +14,7 @@ from typing import Any, Callable
 
 from anyshard.cli.factory import as_users_code
 from anyshard.errors import ShardingError, some_of
-from anyshard.formats.contents import StateDict, Contents, StoredTensor
+from anyshard.formats.contents import Contents, StateDict, StoredTensor
 from anyshard.formats.equality import same_bits
 from anyshard.formats.export.hub_folder import CONFIG, DIFFUSERS_CLASS, is_hub_model
 from anyshard.formats.export.peft_adapter import has_adapter

@@ -48,7 +48,9 @@ def model_without_weights(spec: str) -> nn.Module:
     try:
         with as_users_code(action), _LargeTensorsOnMeta(), parameters_on_meta():
             model = factory()
-            if any(will_be_packed(each) and stored_tensor(each).is_meta for each in as_module(model, spec).parameters()):
+            if any(
+                will_be_packed(each) and stored_tensor(each).is_meta for each in as_module(model, spec).parameters()
+            ):
                 raise ShardingError(f"{spec!r} has quantised weights, whose size is known only once they have values.")
     except ShardingError as error:  # it may read its weights, which a small model can afford
         with as_users_code(action), replacing_parameters(_Allowance(error).spend):

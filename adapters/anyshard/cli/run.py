@@ -47,7 +47,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 )
 @click.argument("script", type=_FILE)
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def command(backend: str | None, config: Path | None, defer_to_device: bool, script: Path, args: tuple[str, ...]) -> None:
+def command(
+    backend: str | None, config: Path | None, defer_to_device: bool, script: Path, args: tuple[str, ...]
+) -> None:
     """Run SCRIPT with ARGS, so that it trains a sharded model.
 
     It may be written for DDP, FSDP1, FSDP2, fairscale, mmcv, mmengine, transformers, TRL, accelerate or Lightning.

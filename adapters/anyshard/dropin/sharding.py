@@ -70,7 +70,11 @@ class Sharding:
     def needs_new_shards(self, convert: Convert, may_change: bool) -> bool:
         """For `to`, `cuda`, `half` and the like. Only global parameters can leave the GPU."""
         sharded = self.sharded
-        if may_change and not sharded.config.exposes_shards and (sharded.is_parked or sharded.parking.changes_only_the_place(convert)):
+        if (
+            may_change
+            and not sharded.config.exposes_shards
+            and (sharded.is_parked or sharded.parking.changes_only_the_place(convert))
+        ):
             sharded.parking.apply(convert)
             return False
         probes = [torch.empty(0, dtype=each.dtype, device=sharded.topology.device) for each in sharded.plan.buckets()]
@@ -78,7 +82,9 @@ class Sharding:
         if all(old.dtype == new.dtype and (old.device == new.device or sharded.config.offload) for old, new in pairs):
             return False
         if not may_change or not all(new.is_cuda or new.device == old.device for old, new in pairs):
-            self.model._apply(convert)
+            if sharded.parking.changes_only_the_place(convert):
+                raise ShardingError("A part of a sharded model cannot move by itself. Move its outermost wrap.")
+            self.model._apply(convert)  # which refuses
         return True
 
     def replaced_methods(self) -> list[str]:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 #: Tensors are read in parts of this length, so memory does not follow their size.
 PART_ELEMENTS = 1 << 22
+#: In a module's state, how its weights are quantised.
+PACKED_SETTINGS = "_packed_settings"
 
 
 class StoredTensor(abc.ABC):

@@ -72,7 +72,13 @@ def _check_layers(root: nn.Module) -> None:
 
 
 def make_plan(
-    root: nn.Module, config: ShardConfig, backend: str, world_size: int, shard_size: int, notes: Sequence[str] = ()
+    root: nn.Module,
+    config: ShardConfig,
+    backend: str,
+    world_size: int,
+    shard_size: int,
+    notes: Sequence[str] = (),
+    may_group: bool = True,
 ) -> Plan:
     _check_layers(root)
     roots = _find_roots(root, config)
@@ -93,7 +99,8 @@ def make_plan(
     _check_overlaps(found)
     groups: dict[nn.Module, list[nn.Module]] = {}
     # Exposed shards keep their ranges, since users store optimizer state for those.
-    if not config.exposes_shards and config.units is None and config.min_params is None and world_size > 1:
+    may_group = may_group and not config.exposes_shards and world_size > 1
+    if may_group and config.units is None and config.min_params is None:
         sizes = {unit: _bytes_of(members[unit]) for unit in units - roots - tied if unit in members}
         for first, *others in group_neighbours(root, sizes, shard_size):
             groups.update({each: [first, *others] for each in (first, *others)})

@@ -156,11 +156,12 @@ def _hooks_for(call: Call) -> Hooks | None:
         return None if ours or saved_tensors.has_hooks() else (_pack, _unpack)
     top = saved_tensors.top_hooks()
     if top is None:
-        return _pack, _unpack
+        return saved_tensors.as_internal((_pack, _unpack), None)
     # Only a unit's own forward is sure to be a call both in a first run and in a recomputation.
     if (ours and top[0] is ours[-1][0]) or not call.method.is_units_forward:
         return None
-    return functools.partial(_pack_within, top, call), functools.partial(_unpack_within, top)
+    within = functools.partial(_pack_within, top, call), functools.partial(_unpack_within, top)
+    return saved_tensors.as_internal(within, top)
 
 
 class Saving:

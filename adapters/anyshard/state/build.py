@@ -55,7 +55,7 @@ class Prepared:
     blank: Collection[str]
 
 
-def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
+def prepare(root: nn.Module, options: Mapping[str, Any], is_short_of_memory: bool) -> Prepared:
     # These come first, so that a mistake in any other is raised on every rank.
     where = ShardConfig(**{name: options[name] for name in LOCAL_OPTIONS if name in options})
     team = find_team(where, root)
@@ -71,8 +71,9 @@ def prepare(root: nn.Module, options: Mapping[str, Any]) -> Prepared:
         device = find_device(config, team.group, root)
         packed.move_to(root, device)
     shard_size = find_shard_size(config, team, roll_call) if backend.shards else 1
+    may_group = not any(roll_call.exchange(CALL, is_short_of_memory))
     with roll_call.sharing_errors(CALL):
-        plan = make_plan(root, config, backend.name, team.size, shard_size, notes)
+        plan = make_plan(root, config, backend.name, team.size, shard_size, notes, may_group)
         plan = spend_budget(plan, config, buffer_bytes(root, config))
     require_same(roll_call, describe_model(root, plan))
     named = [*managed_parameters(root).items(), *root.named_buffers()]

@@ -83,6 +83,8 @@ class _Deferred(torch.Tensor):
             self.__class__ = self._plain_class
             _defer(self, vars(value)[_HOST], value.device)
             return
+        if isinstance(value, _Deferred):
+            value._become_plain(value.device)
         self._take(torch.empty(0, dtype=value.dtype, device=value.device))
         self.data = value
 
@@ -90,7 +92,9 @@ class _Deferred(torch.Tensor):
         """As for an average of the model."""
         plain = nn.Parameter(torch.empty(0)) if isinstance(self, nn.Parameter) else torch.empty(0)
         vars(plain).update(copy.deepcopy({name: each for name, each in vars(self).items() if name != _HOST}, memo))
-        return _defer(plain.requires_grad_(False), vars(self)[_HOST].clone(), self.device).requires_grad_(self.requires_grad)
+        return _defer(plain.requires_grad_(False), vars(self)[_HOST].clone(), self.device).requires_grad_(
+            self.requires_grad
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._become_plain(self.device)

@@ -43,14 +43,16 @@ class Parking:
         sharded, device = self._sharded, self._sharded.topology.device
         now = target = torch.device("cpu") if sharded.is_parked else device
         places = (device,) if sharded.config.exposes_shards else (device, torch.device("cpu"))
-        for dtype in {bucket.dtype for bucket in sharded.plan.buckets() if bucket.slots[0].packs is None} or {torch.uint8}:
+        for dtype in {bucket.dtype for bucket in sharded.plan.buckets() if bucket.slots[0].packs is None} or {
+            torch.uint8
+        }:
             result = convert(torch.empty(0, dtype=dtype, device=now))
             target = result.device
             if result.dtype != dtype or target not in places:
                 return target, f"as {dtype} on {device}, and cannot change to {result.dtype} on {target}"
         return target, None
 
-    def apply(self, convert: Convert, recurse: bool = True) -> None:
+    def apply(self, convert: Convert) -> None:
         """`to`, `cuda`, `half` and the like."""
         sharded = self._sharded
         target, problem = self._target(convert)
@@ -59,7 +61,7 @@ class Parking:
                 f"The model is sharded {problem}. Convert the module before wrapping, or use the param_dtype and "
                 "device options."
             )
-        if sharded.is_parked == (target == sharded.topology.device) and recurse:
+        if sharded.is_parked == (target == sharded.topology.device):
             self._move(target)
             _apply_to_others(sharded.root, convert)
 
@@ -78,7 +80,9 @@ class Parking:
             for _, module in packed_modules(sharded.root):
                 for scale in packed.scales_of(module).values():
                     write_data(scale, read_data(scale).to(target))
-                for each in (each for owner in (module, *packed.packed_in(module).values()) for each in _payloads(owner)):
+                for each in (
+                    each for owner in (module, *packed.packed_in(module).values()) for each in _payloads(owner)
+                ):
                     show_device(each)
 
     def _park(self, group: FlatGroup) -> None:
@@ -124,8 +128,11 @@ def _apply_to_others(root: nn.Module, convert: Convert) -> None:
     def convert_other(tensor: torch.Tensor) -> torch.Tensor:
         return tensor if find_param(tensor) or packed.is_packed(tensor) or id(tensor) in ours else convert(tensor)
 
-    apply: Any = nn.Module._apply if FOLLOWS_FSDP in vars(root) else type(root)._apply
-    apply(root, convert_other)
+    if FOLLOWS_FSDP not in vars(root):
+        type(root)._apply(root, convert_other)  # type: ignore[no-untyped-call]
+        return
+    for module in root.modules():  # whose `_apply` would come back here
+        nn.Module._apply(module, convert_other, recurse=False)  # type: ignore[no-untyped-call]
 
 
 class _Applying:
@@ -135,7 +142,7 @@ class _Applying:
         self._parking, self._root = parking, root
 
     def __call__(self, convert: Convert, recurse: bool = True) -> nn.Module:
-        self._parking.apply(convert, recurse)
+        self._parking.apply(convert)
         return self._root
 
     def __reduce__(self) -> Any:

@@ -20,6 +20,12 @@ def top_hooks() -> Hooks | None:
     return _AUTOGRAD._top_saved_tensors_default_hooks(True)  # type: ignore[no-any-return]
 
 
+def as_internal(hooks: Hooks, outer: Hooks | None) -> Hooks:
+    """From torch 2.16, selective checkpointing looks for the user's hooks, and warns of them. These lead on to `outer`."""
+    vars(hooks[0]).update(_checkpoint_internal=True, _user_hooks=outer)
+    return hooks
+
+
 def has_hooks() -> bool:
     """Forbidding them fails if there are any. Call it only while they are allowed."""
     try:

@@ -233,7 +233,12 @@ def test_a_trained_quantised_weight_is_refused():
 @pytest.mark.parametrize("method", CONFIGS)
 @on_ranks(2)
 def test_the_plan_command_counts_what_a_rank_holds(method, models):
-    planned, sharded = report("plan", models / method, "--world-size", 2), sharded_state_of(from_pretrained(models / method))
+    planned, sharded = (
+        report("plan", models / method, "--world-size", 2),
+        sharded_state_of(from_pretrained(models / method)),
+    )
     scales = [scale for _, module in packed_modules(sharded.root) for scale in scales_of(module).values()]
-    assert planned["bytes_per_rank"]["weights"] == sum(each.nbytes for each in (*scales, *(g.shard for g in sharded.groups)))
+    assert planned["bytes_per_rank"]["weights"] == sum(
+        each.nbytes for each in (*scales, *(g.shard for g in sharded.groups))
+    )
     assert planned["parameters"] == stock(models / "plain").num_parameters()

@@ -165,7 +165,9 @@ def quantise_blanks(model: Any) -> None:
         if not quantiser.param_needs_quantization(model, name):
             continue
         if blank.shape not in made:
-            is_transposed = getattr(model.get_submodule(name.rpartition(".")[0]), "source_cls", nn.Linear) is not nn.Linear
+            is_transposed = (
+                getattr(model.get_submodule(name.rpartition(".")[0]), "source_cls", nn.Linear) is not nn.Linear
+            )
             _quantise(quantiser, model, name, torch.zeros(blank.shape[::-1] if is_transposed else blank.shape))
             made[blank.shape] = model.get_parameter(name)
         payload = packed.stored_tensor(made[blank.shape])
