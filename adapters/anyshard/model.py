@@ -325,7 +325,7 @@ class ShardedModel(Front):
     def stream_weights(
         self, dtype: torch.dtype | str | None = None, bucket: str | int = "512MiB"
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each name of the state dict with its whole tensor, as vLLM's `load_weights` takes them. A tied one comes once.
+        """Each name of the state dict with its whole tensor, a tied one once, as vLLM's `load_weights` wants.
 
         Every rank iterates to the end. One all-gather brings about `bucket` bytes. `dtype` casts plain float tensors.
         """

@@ -20,7 +20,7 @@ _Wholes = list[tuple[ShardedParam, torch.Tensor]]
 def stream_weights(sharded: ShardedState, dtype: torch.dtype | None, limit: int) -> Iterator[tuple[str, torch.Tensor]]:
     sharded.refuse_while_summoned(CALL)
     sharded.settle()
-    named, shells = set(sharded.params), {}
+    named, shells = set(sharded.params), dict[object, tuple[str, torch.Tensor]]()
     for prefix, module in packed_modules(sharded.root):
         for name, weight in packed.packed_in(module).items():
             shells.setdefault(param_behind(packed.stored_tensor(weight)) or id(weight), (prefix + name, weight))

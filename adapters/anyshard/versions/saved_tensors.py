@@ -21,7 +21,7 @@ def top_hooks() -> Hooks | None:
 
 
 def as_internal(hooks: Hooks, outer: Hooks | None) -> Hooks:
-    """From torch 2.16, selective checkpointing looks for the user's hooks, and warns of them. These lead on to `outer`."""
+    """From torch 2.16, selective checkpointing warns of the user's hooks. It looks past these, to `outer`."""
     vars(hooks[0]).update(_checkpoint_internal=True, _user_hooks=outer)
     return hooks
 
