@@ -26,7 +26,9 @@ class Bytes(nn.Parameter):
         return self
 
     def __deepcopy__(self, memo):
-        return Bytes(self.data.clone(), state=copy.deepcopy(self.state))
+        result = Bytes(self.data.clone(), state=copy.deepcopy(self.state))
+        result.alias = self.alias.clone()
+        return result
 
 
 class Wrapped(torch.Tensor):
@@ -151,7 +153,7 @@ def test_ordinary_code_on_packed_weights(sharding_backend):
         for options in {}, {"frozen": "replicate"}, {"memory_budget": "1GiB"}, {"offload": True}:
             model = ShardedModel(net(form), backend=sharding_backend, activation_checkpointing="full", **options)
             assert_close(output(model), output(plain))
-        model = ShardedModel(net(form), backend=sharding_backend)
+        model = ShardedModel(copy.deepcopy(plain), backend=sharding_backend)
         if rank() == 0:
             assert_close(output(model), output(plain))
             torch.save(model.state_dict(), io.BytesIO())

@@ -13,9 +13,11 @@ from anyshard.checkpoint.sameness import require_same_weights
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
 from anyshard.formats.dtypes import dtype_named
-from anyshard.state import Form, ShardedState, as_global, in_form
+from anyshard.plan.packed import is_wrapper
+from anyshard.state import Form, ShardedState, as_global, in_form, whole_copy
 from anyshard.tensors.tensor import GlobalTensor
 from anyshard.tensors.whole import value_of
+from anyshard.versions.subclasses import is_dtensor
 
 LOAD = "load_state_dict()"
 
@@ -32,6 +34,9 @@ def state_dict(sharded: ShardedState, rank0_only: bool, *args: Any, **kwargs: An
     wholes: dict[object, torch.Tensor] = {}
     for key, value in tensors.items():
         tie = value._anyshard_view.cell if isinstance(value, GlobalTensor) else id(value)
+        if is_wrapper(value) and not is_dtensor(value):  # a packed weight, whose payload all ranks gather
+            copy = whole_copy(value)
+            wholes[tie] = copy.detach().cpu().clone() if is_first else torch.empty(0)
         if tie not in wholes:
             # A view has made copies already.
             needs_copy = not sharded.config.exposes_shards
@@ -77,8 +82,10 @@ def _from_first(sharded: ShardedState, state: Any) -> dict[str, Any]:
     topology, layout, wholes = sharded.topology, None, {}
     with topology.roll_call.sharing_errors(LOAD):
         if topology.everyone.rank == 0:
-            if other := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
-                raise ShardingError(f"The state dict's {other[0]!r} is no tensor. Pass the dict on every rank.")
+            if other := [
+                key for key, value in state.items() if not isinstance(value, torch.Tensor) or is_wrapper(value)
+            ]:
+                raise ShardingError(f"The state dict's {other[0]!r} is no plain tensor. Pass the dict on every rank.")
             wholes = {key: value_of(value, LOAD) for key, value in state.items()}
             layout = [(key, list(value.shape), dtype_name(value.dtype)) for key, value in state.items()]
     params = {name: param for param in sharded.params for name in param.slot.names}

@@ -37,7 +37,7 @@ def is_packed(weight: torch.Tensor) -> bool:
 
 
 def will_be_packed(weight: torch.Tensor) -> bool:
-    return type(weight) not in (nn.Parameter, torch.Tensor) and not weight.requires_grad
+    return type(weight) not in (nn.Parameter, torch.Tensor, nn.UninitializedParameter) and not weight.requires_grad
 
 
 def has_gather_hooks(weight: torch.Tensor) -> bool:

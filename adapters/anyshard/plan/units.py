@@ -202,9 +202,7 @@ def users_of_ties(
 
 
 def _bytes_of(parameters: Iterable[nn.Parameter]) -> int:
-    return sum(
-        each.numel() * each.element_size() for each in parameters if not isinstance(each, UninitializedParameter)
-    )
+    return sum(each.numel() * each.element_size() for each in parameters if type(each) is not UninitializedParameter)
 
 
 def _automatic(root: nn.Module, modules: dict[str, nn.Module]) -> set[nn.Module]:

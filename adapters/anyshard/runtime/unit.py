@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable
 
 from torch import nn
 
+from anyshard.plan.packed import is_packed, packed_in
 from anyshard.runtime.handle import EVERY, Handle
 from anyshard.state.param import ShardedParam, refuse_change
 from anyshard.state.tables import ParameterTable
-from anyshard.versions.transforms import may_compile_unseen_edits
+from anyshard.versions.transforms import may_compile_unseen_edits, outside_compiler
 
 
 class Unit:
@@ -40,6 +42,8 @@ class Unit:
         #: Whether a caller's torch.compile goes on within its forward.
         self.resumes_compiler = False
         self._is_compiled = self._hides_edits = False
+        #: The forwards that the compiler must not enter, by the id of their modules' attributes.
+        self._uncompiled: dict[int, Callable[..., Any]] = {}
         #: The unit that ran after this one last time, by whether the call was routine. In others, ranks may differ.
         self.followers: dict[bool, Unit] = {}
 
@@ -57,6 +61,9 @@ class Unit:
         for _, table in self._tables:
             if type(table.plain) is not dict:
                 table.plain = dict(dict.items(table.plain))
+        for module in self.modules[1:]:  # it would trace a packed weight's insides, which are lent only as they run
+            if id(vars(module)) not in self._uncompiled and any(map(is_packed, packed_in(module).values())):
+                self._uncompiled[id(vars(module))] = outside_compiler(functools.partial(_plain_forward, module))
         for param in (param for handle in self.handles for param in handle.params):
             param.unsharded_class = nn.Parameter
             if param.is_in_use:
@@ -82,6 +89,8 @@ class Unit:
                 del attributes["forward"]
                 if shadowed is not None:
                     attributes["forward"] = shadowed
+                elif id(attributes) in self._uncompiled:
+                    attributes["forward"] = self._uncompiled[id(attributes)]
         for module in self._recurrent:
             cache_weights(module)
         return undo
@@ -98,6 +107,10 @@ class Unit:
                 if parameter is not table.unsharded(name):
                     param, table.plain[name] = table.params.get(name), table.unsharded(name)
                     raise refuse_change(param.name if param else name)
+
+
+def _plain_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
 
 
 def cache_weights(module: nn.Module, at_rest: bool = False) -> None:

@@ -19,7 +19,7 @@ from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
 from anyshard.tensors import protocols, whole
 from anyshard.tensors.dispatch import DESCRIBING
-from anyshard.tensors.expressions import name_of
+from anyshard.tensors.expressions import checksum, name_of
 from anyshard.tensors.tensor import Args, Cell, GlobalTensor, GlobalView, Kwargs, make, replaced, tensors_in
 from anyshard.versions.subclasses import as_plain_tensors, read_data, try_swapping, write_data
 
@@ -166,6 +166,17 @@ def set_payload(weight: torch.Tensor, modules: list[nn.Module], new: torch.Tenso
         write_data(weight, new)
 
 
+def _join_copies(weight: torch.Tensor, modules: list[nn.Module], payload: torch.Tensor) -> None:
+    """Moving or copying a model parts a payload from its other names, which its library still takes for it."""
+    in_states = (each for module in modules for each in packed.attributes_of(module) if each.owner is not module)
+    for each in (*packed.attributes_of(weight), *in_states):
+        value = each.value
+        if type(value) is not torch.Tensor or value.is_meta or packed.is_alias(value, payload):
+            continue
+        if (value.shape, value.dtype) == (payload.shape, payload.dtype) and checksum(value) == checksum(payload):
+            vars(each.owner)[each.name] = payload
+
+
 def move_to(root: nn.Module, device: torch.device) -> None:
     """Runs each packed weight's own `to`, as `root.to(device)` would, since some are quantised only then.
 
@@ -180,6 +191,8 @@ def move_to(root: nn.Module, device: torch.device) -> None:
         ):
             continue
         old = read_data(before) if packed.find_payload(weight) else None
+        if old is not None and old.is_contiguous():
+            _join_copies(weight, modules, old)
         moved = weight.to(device)
         if moved is not weight and old is not None and not packed.is_wrapper(weight):
             if (moved.shape, moved.dtype) == (old.shape, old.dtype):

@@ -113,6 +113,15 @@ def test_the_ddp_drop_in_with_param_dtype(sharding_backend):
         assert_close(train(DistributedDataParallel(module)), expected[name], 2e-2, name)
 
 
+@on_ranks(2)
+def test_wrappers_under_the_compiler_and_on_rank_0():
+    model = ShardedModel(net(int8), compile={"backend": "aot_eager"})
+    assert_close(train(model), train(averaged(net(int8))), 1e-4)
+    state = ShardedModel(net(Nf4Linear)).state_dict(rank0_only=True)
+    if rank() == 0:
+        assert torch.equal(state["1.base.weight"].quantized_data, net(Nf4Linear)[1].base.weight.quantized_data)
+
+
 def bits_of(model):
     torch.save(model.state_dict(), file := io.BytesIO())
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
