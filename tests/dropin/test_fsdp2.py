@@ -355,6 +355,23 @@ def test_several_roots_with_a_frozen_one_and_another_method(sharding_backend):
     same_as_stock(script, sharding_backend)
 
 
+@on_ranks(2)
+def test_reads_of_the_private_state_give_stock_values(sharding_backend):
+    def script():
+        model = by_block(reshard_after_forward=True)
+        block, seen = model.blocks[0], []
+        group = block._get_fsdp_state()._fsdp_param_group
+        block.up.register_forward_hook(lambda *_: seen.append(group.is_sharded))
+        train(model, sgd(model), range(1))
+        for call in block.reshard, block.unshard, block.reshard:
+            call()
+            seen += [group.is_sharded, group.is_unsharded]
+        info = group.mesh_info
+        return seen, info.shard_mesh_size, info.shard_mesh_rank, info.shard_process_group.size(), group.reduce_grads
+
+    same_as_stock(script, sharding_backend)
+
+
 @pytest.mark.skipif(TORCH < (2, 7), reason="set_all_reduce_hook came with torch 2.7")
 @on_ranks(2)
 def test_what_cannot_be_honoured_is_refused_by_name():

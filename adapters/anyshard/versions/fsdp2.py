@@ -43,6 +43,14 @@ def mesh_of(group: Any, device: torch.device) -> Any:
     return private("torch.distributed.device_mesh", "DeviceMesh.from_group")(group, device.type)
 
 
+def mesh_info(mesh: Any) -> Any:
+    """torch's own description of a mesh that `fully_shard` has been given."""
+    common = f"{PACKAGE}._fsdp_common"
+    if mesh.ndim == 1:
+        return private(common, "FSDPMeshInfo")(mesh, shard_mesh_dim=0)
+    return private(common, "HSDPMeshInfo")(mesh, shard_mesh_dim=1, replicate_mesh_dim=0)
+
+
 def communication_context(module: Any) -> Any:
     """The object that owns a root's streams."""
     return private(private(module, "_get_fsdp_state")(), "_comm_ctx")

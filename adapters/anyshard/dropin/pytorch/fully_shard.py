@@ -20,6 +20,7 @@ from anyshard.dropin.hollow import hollow
 from anyshard.dropin.installation import Installation
 from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
 from anyshard.dropin.pytorch import as_dtensor
+from anyshard.dropin.pytorch.fsdp2_state import PrivateState
 from anyshard.dropin.pytorch.wrapper_classes import is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
@@ -45,6 +46,7 @@ _HINTS = """
 class _FullyShardCall(TorchWrap):
     def __init__(self, module: nn.Module, given: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         self.policy, self.reshards, self.mesh = given["mp_policy"], given["reshard_after_forward"], given["mesh"]
+        self.offload_policy = given["offload_policy"]
         asked = {name: given[name] for name in given.keys() - {"ignored_params", "reshard_after_forward"}}
         asked["mp_policy"] = types.SimpleNamespace(**{**vars(self.policy), "output_dtype": None})
         config = ShardConfig.from_fsdp2(**asked, parameters="global")
@@ -57,6 +59,15 @@ class _FullyShardCall(TorchWrap):
 
     def stays_gathered(self) -> bool:
         return self.outer is None if self.reshards is None else self.reshards is False
+
+    @property
+    def is_unsharded(self) -> bool:
+        """After `unshard()`, or while its modules compute with plain weights."""
+        params = list(filter(None, map(find_param, self.parameters())))
+        if not params:
+            return False
+        sharded = self.sharding().sharded
+        return params[0] in sharded.shown_cast or (sharded.scheduler.is_busy and params[0].is_in_use)
 
     def shard(self, convert: Convert | None = None) -> Sharding:
         """Parameters from the meta device get memory, and NaN. Buffers stay there, for the script to fill."""
@@ -144,28 +155,6 @@ def _leaves_meta(convert: Convert) -> bool:
         return True
 
 
-class _PrivateState:
-    """As much of torch's private state, and of its group of parameters, as frozen towers reach for."""
-
-    def __init__(self, wrap: _FullyShardCall) -> None:
-        vars(self).update(_wrap=wrap, _mp_policy=wrap.policy, _is_root=wrap.outer is None, _device=wrap.device)
-        vars(self).update(_fsdp_param_group=self if wrap.parameters() else None)
-        vars(self).update(post_forward_mesh_info=None if wrap.reshards is False else wrap.mesh)
-
-    def _lazy_init(self) -> None:
-        self._wrap.sharding()
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise ShardingError(f"FSDP2's private state has no {name!r} here. Use the public methods of FSDPModule.")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "post_forward_mesh_info":
-            raise ShardingError(f"FSDP2's private {name!r} cannot be set here. Use the public methods of FSDPModule.")
-        self._wrap.holder.set_reshard_after_forward(value is not None, recurse=False)
-
-
 class _ModuleMethods:
     """They go into a class whose bases are torch's `FSDPModule` and the module's own, which libraries count on."""
 
@@ -199,8 +188,7 @@ class _ModuleMethods:
         """The parameters are whole already. Between calls they now show the dtype that they compute in."""
         sharded = _wrap_of(self).sharding().sharded
         if not sharded.scheduler.is_busy and not is_backward_running():
-            params = filter(None, map(find_param, _wrap_of(self).parameters()))
-            sharded.shown_cast.update(each for each in params if each.layout.compute_dtype != each.layout.dtype)
+            sharded.shown_cast.update(filter(None, map(find_param, _wrap_of(self).parameters())))
         return types.SimpleNamespace(wait=lambda: None) if async_op else None
 
     def reshard(self) -> None:
@@ -221,8 +209,8 @@ class _ModuleMethods:
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
-    def _get_fsdp_state(self) -> _PrivateState:
-        return _PrivateState(_wrap_of(self))
+    def _get_fsdp_state(self) -> PrivateState:
+        return PrivateState(_wrap_of(self))
 
 
 def _set(module: Any, recurse: bool, **settings: Any) -> None:
