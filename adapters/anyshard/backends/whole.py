@@ -16,10 +16,14 @@ class WholeHolder(Holder):
         self.spec = spec
         offloads = spec.offload and flat.is_cuda
         self.shard = flat.cpu().pin_memory() if offloads else flat
-        self._copy = None
+        self._copy: torch.Tensor | None = None
         if offloads or spec.compute_dtype != flat.dtype:
-            self._copy = torch.empty_like(flat, dtype=spec.compute_dtype)
-            self.free()
+            self.gather_into_copy()
+
+    def gather_into_copy(self) -> None:
+        """Before the first gather."""
+        self._copy = torch.empty_like(self.shard, dtype=self.spec.compute_dtype, device=self.spec.topology.device)
+        self.free()
 
     def gather(self) -> torch.Tensor:
         if self._copy is None:

@@ -51,11 +51,26 @@ class Connection:
             self.channel.on_close.append(ending.at_end(departure.at_end_of_script))
             weakref.finalize(self, departure.with_last_model).atexit = False
 
+    def meeting_place(self) -> tuple[Channel, Rendezvous]:
+        """A single rank that asks gets a channel to itself."""
+        if self.channel is not None and self.rendezvous is not None:
+            return self.channel, self.rendezvous
+        channel = Channel({}, self.ranks, tree.node_of(0, 1))
+        rendezvous = Rendezvous(channel, self.watchdog, "main", is_main=True)
+        channel.start()
+        weakref.finalize(self, _close_own, channel, os.getpid()).atexit = False
+        return channel, rendezvous
+
     def shared(self, key: Hashable, make: Callable[[], _Shared]) -> _Shared:
         """One for all models on the group."""
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]  # type: ignore[no-any-return]
+
+
+def _close_own(channel: Channel, process: int) -> None:
+    if os.getpid() == process:
+        channel.close()
 
 
 class _Departure:

@@ -38,6 +38,7 @@ class Owner(Protocol):
     """The model's state."""
 
     topology: Topology
+    splits_in_one: bool
 
 
 def find_param(tensor: object) -> ShardedParam | None:
@@ -80,7 +81,7 @@ class ShardedParam:
         rank = self.topology.shard.rank
         #: The elements of the flattened parameter that this rank holds.
         self.start, self.stop = layout.span(slot, rank)
-        self.is_split = layout.shard_size > 1
+        self.is_split = layout.shard_size > 1 or owner.splits_in_one
         first = slot.offset - (rank % layout.shard_size) * layout.range_length
         self.start_in_flat_shard = max(first + self.start, 0)
         self._home = flat_shard[self.start_in_flat_shard : max(first + self.stop, 0)].data

@@ -25,6 +25,8 @@ from anyshard.tensors.synchronizer import Synchronizer
 
 #: Where a module that stands in for one of torch's wrappers keeps its record. An outer wrap may shard such a module.
 STAND_IN = "_anyshard_wrap"
+#: On a root whose gradients and derived tensors must be global tensors also if one rank holds all of each weight.
+ALWAYS_SPLIT = "_anyshard_always_split"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +51,8 @@ class Former(NamedTuple):
 class ShardedState:
     def __init__(self, root: nn.Module, config: ShardConfig, plan: Plan, topology: Topology) -> None:
         self.root, self.config, self.plan, self.topology = root, config, plan, topology
+        #: Its parameters count as split, into one part.
+        self.splits_in_one = ALWAYS_SPLIT in vars(root) and topology.shard.size == 1 and not config.exposes_shards
         self.groups: list[FlatGroup] = []
         #: In the order of `parameters()`.
         self.params: list[ShardedParam] = []

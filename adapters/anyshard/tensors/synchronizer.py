@@ -52,9 +52,9 @@ class Synchronizer:
 
     def __init__(self, topology: Topology) -> None:
         team, roll_call = topology.everyone, topology.roll_call
-        assert roll_call.rendezvous is not None and roll_call.connection.channel is not None
-        self._connection, self._rendezvous, self.timeout = roll_call.connection, roll_call.rendezvous, roll_call.timeout
-        self._server = Server(roll_call.connection.channel, topology.device)
+        self._connection, self.timeout = roll_call.connection, roll_call.timeout
+        channel, self._rendezvous = self._connection.meeting_place()
+        self._server = Server(channel, topology.device)
         self._group, self._size = weakref.ref(team.group), team.size
         self.turns = Turns(lambda: topology.watchdog.digest)
         self._is_alone = False

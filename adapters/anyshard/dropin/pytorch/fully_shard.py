@@ -27,7 +27,7 @@ from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.errors import ShardingError, some_of
 from anyshard.patching import Function, Patches
 from anyshard.ranks import launch
-from anyshard.state import STAND_IN, ShardedState, find_param, mark_uninitialised, parameters_of, weight_of
+from anyshard.state import ALWAYS_SPLIT, STAND_IN, ShardedState, find_param, mark_uninitialised, parameters_of, weight_of
 from anyshard.versions import fsdp2
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.transforms import outside_compiler, skip_frame
@@ -81,6 +81,7 @@ class _FullyShardCall(TorchWrap):
                 placed = nn.Parameter(hollow(each.shape, each.dtype, self.device), each.requires_grad)
                 torch._C._swap_tensor_impl(each, placed)
                 self._was_meta = True
+        vars(self.module)[ALWAYS_SPLIT] = True  # only global tensors can pass for DTensors
         sharding = super().shard(convert)
         for table, name, buffer in blank:
             table[name] = buffer
