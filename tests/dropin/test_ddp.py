@@ -15,7 +15,7 @@ from anyshard import ShardedModel, ShardingError, shard
 from anyshard.dropin import ddp
 from anyshard.ranks import rendezvous
 from anyshard.state import sharded_states_in
-from parity import WIDTH, Block, Net, seeded, sgd, token_loss
+from parity import TORCH, WIDTH, Block, Net, seeded, sgd, token_loss
 from ranks import device, on_gpu, on_ranks, rank
 from under_ddp import assert_same, plain
 
@@ -238,3 +238,28 @@ def test_refusals():
         model.register_comm_hook(None, print)
     with pytest.raises(ShardingError, match="run out of inputs"), model.join():
         train(model, sgd(model), range(1 + rank()))
+
+
+@pytest.mark.skipif(TORCH < (2, 3), reason="before that, replicate() has no set_requires_gradient_sync")
+@on_ranks(2)
+def test_replicate_gives_its_stock_result_and_has_the_units_of_a_wrapper(backend):
+    from torch.distributed._composable.replicate import replicate
+
+    def script():
+        module = seeded(lambda: Net(NormedBlock), rank())
+        model, optimizer = replicate(module, [module.blocks[1].up]).to(device()), sgd(module)
+        model.set_requires_gradient_sync(False)
+        token_loss(model, 9, rank()).backward()
+        model.set_requires_gradient_sync(True)
+        token_loss(model, 8, rank()).backward()
+        optimizer.step()
+        train(model, optimizer)
+        return model
+
+    expected = plain(script().state_dict())
+    ddp.install(backend)
+    model = script()
+    assert_same(plain(model.state_dict()), expected, 1e-5, "with each rank's own buffers and ignored layer")
+    wrapped = DistributedDataParallel(build(lambda: Net(NormedBlock)))
+    units = [[unit.name for unit in sharded_states_in(each)[0].plan.units] for each in (model, wrapped.module)]
+    assert units[0] == units[1]

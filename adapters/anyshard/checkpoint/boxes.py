@@ -16,6 +16,7 @@ from torch.distributed._shard.sharding_spec.api import EnumerableShardingSpec
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
 from anyshard.state import ShardedParam
+from anyshard.tensors.dispatch import gathered_if_dtensor
 from anyshard.versions.subclasses import is_dtensor
 
 #: The offsets, and the sizes.
@@ -78,7 +79,7 @@ def is_spread(value: object) -> bool:
 def own_elements(param: ShardedParam, value: Any) -> torch.Tensor:
     """This rank's range of a tensor with the parameter's shape. One that is spread otherwise needs all ranks."""
     if not isinstance(value, ShardedTensor):
-        return param.cut((value.full_tensor() if is_dtensor(value) else value).detach())
+        return param.cut(gathered_if_dtensor(value).detach())
     ranks = param.topology.shard.ranks
     spans = list(param.layout.spans(param.slot)) if param.is_split else []
     ours = [(ranks[rank], *box) for rank, start, stop in spans for box in boxes_of(param.shape, start, stop)]

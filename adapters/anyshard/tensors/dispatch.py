@@ -177,7 +177,10 @@ def is_collective(function: Function) -> bool:
 
 
 def gathered_if_dtensor(tensor: Any) -> Any:
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+    """An offloaded one is gathered on its mesh's device, since NCCL takes no other."""
+    if not is_dtensor(tensor):
+        return tensor
+    return tensor.to(tensor.device_mesh.device_type).full_tensor().to(tensor.device)
 
 
 def _agreeing_on_random(function: Function, name: str, like: GlobalTensor) -> Function:

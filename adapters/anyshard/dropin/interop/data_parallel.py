@@ -19,7 +19,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
-from anyshard.errors import ShardingError
+from anyshard.errors import MissingMemberError, ShardingError
 from anyshard.patching import Function, Patches, either
 from anyshard.plan.ignored import ignored_names, is_ignored, listed_parameters
 from anyshard.plan.packed import is_packed
@@ -82,7 +82,7 @@ class SyncingReducer:
     prepare_for_forward = _delay_all_reduce = _check_reducer_finalized = _do_nothing
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"DistributedDataParallel is sharded by anyshard here, and its reducer has no {name!r}.")
+        raise MissingMemberError("DistributedDataParallel's reducer", name)
 
 
 def _refuse_uneven_inputs() -> NoReturn:

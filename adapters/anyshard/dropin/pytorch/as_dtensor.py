@@ -94,7 +94,7 @@ def _to_local(tensor: torch.Tensor, *, grad_placements: Sequence[Any] | None = N
 def _real_dtensor(tensor: torch.Tensor) -> Any:
     mesh = _mesh_of(tensor)
     whole = _TORCHS.DTensor.from_local(whole_copy(tensor), mesh, [_TORCHS.Replicate()] * mesh.ndim, run_check=False)
-    return whole.redistribute(mesh, _placements(mesh))
+    return whole.redistribute(mesh, _placements(mesh)).to(tensor.device)  # an offloaded one goes back
 
 
 _MEMBERS: dict[str, Callable[[Any], Any]] = {
@@ -103,7 +103,7 @@ _MEMBERS: dict[str, Callable[[Any], Any]] = {
     "full_tensor": lambda tensor: functools.partial(_full_tensor, tensor),
     "to_local": lambda tensor: functools.partial(_to_local, tensor),
     "_local_tensor": lambda tensor: _to_local(tensor.detach()),
-    "redistribute": lambda tensor: _real_dtensor(tensor).redistribute,
+    "redistribute": lambda tensor: _real_dtensor(tensor).to(_mesh_of(tensor).device_type).redistribute,
     "_spec": lambda tensor: _real_dtensor(tensor)._spec,
 }
 #: The marked tensors by id, each with the methods that give the tensor itself.

@@ -27,6 +27,7 @@ from anyshard.dropin.interop.data_parallel import (
     wrap_sharded,
 )
 from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
+from anyshard.dropin.pytorch import replicate
 from anyshard.dropin.pytorch.wrapper_classes import LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.sharding import Sharding, sharding_of
 from anyshard.errors import ShardingError, some_of
@@ -36,6 +37,7 @@ from anyshard.ranks import launch
 from anyshard.state import ShardedState, sharded_states_in
 from anyshard.tensors.bypasses import make_copies_plain
 from anyshard.translate import ddp
+from anyshard.versions import composable
 from anyshard.versions.subclasses import can_swap
 
 _OPTIONS, _WRAPPER = "_anyshard_options", "_ddp_wrapper"
@@ -44,7 +46,7 @@ _OPTIONS, _WRAPPER = "_anyshard_options", "_ddp_wrapper"
 class Reducer(SyncingReducer):
     def __init__(self, wrapper: TorchDataParallel) -> None:
         super().__init__(wrapper)
-        self._module, self._options = wrapper.module, vars(wrapper)[_OPTIONS]
+        self._module, self._options = replicate.module_to_shard(wrapper.module), vars(wrapper)[_OPTIONS]
         self._sharding: Sharding | None = None
 
     def shard(self, **options: Any) -> None:
@@ -162,13 +164,19 @@ class DistributedDataParallel(TorchDataParallel, metaclass=_LikeItsAbstractBase)
 
 
 def _construct_unless_a_backends(stock: Function, wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-    (stock if is_a_backends(module) else functools.partial(_construct, stock))(wrapper, module, *args, **kwargs)
+    # An outer `fully_shard` leaves a replicated module out of its model, and no other model can lie within that.
+    is_left_out = replicate.is_replicates(module) and any(map(is_ignored, module.parameters()))
+    if is_a_backends(module) or is_left_out:
+        stock(wrapper, module, *args, **kwargs)
+    else:
+        _construct(stock, wrapper, module, *args, **kwargs)
 
 
 def _patch(patches: Patches) -> None:
     guard_other_wrappers()  # first, so that it guards what is left of torch's
     _patch_copies()
     patches.wrap(TorchDataParallel, "__init__", _construct_unless_a_backends)
+    patches.after_import(composable.REPLICATE, functools.partial(replicate.patch, patches))
 
 
 INSTALLATION = Installation(_patch)
