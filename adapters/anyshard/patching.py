@@ -83,6 +83,8 @@ class Patches:
 
         @functools.wraps(stock)
         def patched(*args: Any, **kwargs: Any) -> Any:
+            if not args and "self" in kwargs:  # as torch's state-dict API calls an optimizer's methods
+                args = (kwargs.pop("self"),)
             return replacement(stock, *args, **kwargs)
 
         is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)

@@ -34,6 +34,24 @@ def adam(model):
     return torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-3)
 
 
+@needs_dcp
+@both_kinds
+@on_ranks(2)
+def test_an_optimizer_whose_methods_torch_has_patched_loads_its_state(parameters):
+    from torch.distributed.checkpoint.state_dict import _patch_optimizer_state_dict
+
+    model, twin = pair(parameters=parameters)
+    first, second, plain_one = adam(model), adam(model), adam(twin)
+    for optimizer in first, second:
+        _patch_optimizer_state_dict(model, optimizers=optimizer)
+    step(model, first, 0)
+    second.load_state_dict(first.state_dict())
+    step(model, second, 1)
+    for number in range(2):
+        step(twin, plain_one, number)
+    assert_same_weights(model, twin)
+
+
 @pytest.mark.core
 @both_kinds
 @on_ranks(2)
