@@ -153,6 +153,12 @@ class FullyShardedDataParallel(FairscaleFront):
             fn(self)
         return self
 
+    def reset_parameters(self) -> None:
+        if not self.allow_reset_parameters:
+            raise ShardingError("reset_parameters() after wrapping needs allow_reset_parameters=True, as in fairscale.")
+        with self.summon_full_params():
+            self._plain.reset_parameters()  # type: ignore[operator]
+
     def _apply(self, fn: Convert, recurse: bool = True) -> FullyShardedDataParallel:
         """`to`, `cuda`, `half` and the like. A new dtype, or a move to a GPU, shards the model afresh."""
         if self._sharding is None:
