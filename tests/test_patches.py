@@ -50,6 +50,8 @@ def exercise(folder):
     fairscale.install()
     fairscale.FullyShardedDataParallel(torch.nn.Linear(2, 2))
     ddp.install()
+    if TORCH >= (2, 1):
+        importlib.import_module("torch.distributed._composable.replicate")
     fsdp1.install()
     fsdp1.FullyShardedDataParallel(torch.nn.Linear(2, 2))
     if TORCH >= (2, 2):

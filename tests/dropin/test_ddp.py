@@ -240,7 +240,7 @@ def test_refusals():
         train(model, sgd(model), range(1 + rank()))
 
 
-@pytest.mark.skipif(TORCH < (2, 3), reason="before that, replicate() has no set_requires_gradient_sync")
+@pytest.mark.skipif(TORCH < (2, 4), reason="before that, replicate() has no set_requires_gradient_sync")
 @on_ranks(2)
 def test_replicate_gives_its_stock_result_and_has_the_units_of_a_wrapper(backend):
     from torch.distributed._composable.replicate import replicate

@@ -15,12 +15,13 @@ if TORCH < (2, 4):
 
 import torch.distributed.checkpoint as dcp
 from torch.distributed._composable import fsdp as old_path
+from torch.distributed._composable.replicate import replicate
 from torch.distributed._tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.checkpoint import state_dict as api
 from torch.distributed.device_mesh import init_device_mesh
 
 from anyshard import ShardingError
-from anyshard.dropin import fsdp2
+from anyshard.dropin import ddp, fsdp2
 from anyshard.state import sharded_states_in
 from anyshard.versions import cpu
 from anyshard.versions.fsdp2 import PACKAGE
@@ -355,10 +356,174 @@ def test_several_roots_with_a_frozen_one_and_another_method(sharding_backend):
     same_as_stock(script, sharding_backend)
 
 
+def members_of_dtensors(mesh):
+    model = by_block(mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+    train(model, optimizer)
+    weight, (state, moments) = model.blocks[0].up.weight, api.get_state_dict(model, optimizer)
+    tensors = [weight, weight.data, weight.grad, 2 * weight.detach(), optimizer.state[weight]["exp_avg"]]
+    tensors += [state["head.bias"], moments["state"]["head.bias"]["exp_avg_sq"]]
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    with torch.no_grad():
+        weight.to_local().mul_(2)
+    seen = [(isinstance(each, DTensor), str(each.placements), each.to_local(), each.full_tensor()) for each in tensors]
+    return seen, norm.full_tensor(), len(norm.placements), norm.device_mesh == mesh, token_loss(model, 0, 0)
+
+
+@pytest.mark.skipif(TORCH < (2, 8), reason="the stock run asks gloo for an average")
+@pytest.mark.parametrize("ranks", [1, 2])
+@on_ranks()
+def test_with_one_rank_to_shard_over_tensors_are_dtensors_too(sharding_backend, ranks):
+    same_as_stock(lambda: members_of_dtensors(mesh_of(ranks, 1) if ranks > 1 else mesh_of()), sharding_backend)
+
+
+@pytest.mark.skipif(TORCH < (2, 6), reason="the script uses what came with torch 2.6")
+@on_ranks(2)
+def test_unsharded_weights_count_as_plain_and_hooks_see_the_average(sharding_backend):
+    def look(module):
+        weight = next(module.parameters())
+        return "DTensor" if isinstance(weight, DTensor) else [weight.norm().item(), weight.square().sum().item()]
+
+    def step(parameter):
+        seen.append(parameter.grad.full_tensor())
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    def script():
+        seen.clear()
+        model = by_block()
+        loss = token_loss(model, 0, rank())
+        seen.extend([look(model), look(model.blocks[0])])  # only the root stays unsharded
+        loss.backward()
+        model.blocks[0].unshard(async_op=True).wait()
+        seen.extend([look(model), look(model.blocks[0])])
+        model.blocks[0].reshard()
+        seen.append(look(model.blocks[0]))
+        model.zero_grad()
+        for each in model.blocks[1].up.weight, model.head.bias:
+            optimizers[each] = torch.optim.SGD([each], lr=0.1, momentum=0.5)
+            each.register_post_accumulate_grad_hook(step)
+        for index, syncs in enumerate([False, True, True]):
+            model.set_requires_gradient_sync(syncs)
+            token_loss(model, index, rank()).backward()
+        return list(seen), whole(model)
+
+    seen, optimizers = [], {}
+    same_as_stock(script, sharding_backend)
+
+
+@pytest.mark.skipif(TORCH < (2, 6), reason="the script uses what came with torch 2.6")
+@pytest.mark.parametrize("is_outside", [False, True])
+@on_ranks(2)
+def test_beside_replicate(is_outside):
+    def script():
+        model = seeded(Net).to(device())
+        if is_outside:
+            for block in model.blocks:
+                fully_shard(block, mesh=mesh_of())
+            replicate(model)
+        else:
+            replicate(model.blocks[1].up)
+            by_block(model)
+        train(model, torch.optim.SGD(model.parameters(), lr=0.1, foreach=False))
+        return whole(model)
+
+    with stock():
+        expected = script()
+    for dropin in fsdp2, ddp:
+        dropin.install()
+        assert_same(script(), expected, 1e-5, dropin.__name__)
+
+
+class WithSpare(Block):
+    def __init__(self):
+        super().__init__()
+        self.spare = nn.Parameter(torch.ones(3))
+
+
+@pytest.mark.core
+@pytest.mark.skipif(TORCH < (2, 13), reason="the script uses what came with torch 2.13")
+@on_ranks(2)
+def test_zeros_for_unused_parameters_a_reset_and_manual_finalization(sharding_backend):
+    def script():
+        model = by_block(seeded(lambda: Net(WithSpare)))
+        model.blocks[0].set_reduce_scatter_unused_params(True)
+        model.set_requires_gradient_sync(False)
+        token_loss(model, 7, rank()).backward()
+        model.reset_iter_state()
+        model.set_requires_gradient_sync(True)
+        if TORCH >= (2, 16):
+            model.set_manual_backward_finalization(True)
+            model.set_requires_gradient_sync(False)
+        token_loss(model, 0, rank()).backward()
+        if TORCH >= (2, 16):
+            model.set_requires_gradient_sync(True)
+            model.finalize_backward(async_op=True).wait()
+        return {name: each.grad is not None and each.grad.full_tensor() for name, each in model.named_parameters()}
+
+    same_as_stock(script, sharding_backend)
+
+
+@pytest.mark.skipif(TORCH < (2, 8), reason="the stock run asks gloo for an average")
+@on_ranks(4)
+def test_a_broadcast_of_local_tensors_makes_the_replicas_alike():
+    def script():
+        model = by_block(mesh=(mesh := mesh_of(2, 2)))
+        copies = mesh.get_group("copies")
+        with torch.no_grad():
+            for each in model.head.parameters() if mesh.get_local_rank("copies") else ():
+                each.fill_(7)
+            for each in model.head.parameters():
+                dist.broadcast(each.to_local(), dist.get_process_group_ranks(copies)[0], copies)
+        train(model, sgd(model), range(1))
+        return whole(model)
+
+    same_as_stock(script)
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_collectives_on_local_tensors_reach_the_weights():
+    def script():
+        layer = fully_shard(seeded(lambda: nn.Linear(3, 4)), mesh=mesh_of()).requires_grad_(False)
+        dist.all_reduce(layer.bias.to_local())
+        dist.broadcast(layer.weight.to_local(), 1, async_op=True).wait()
+        dist.all_gather(parts := [torch.empty(2, device=device()) for _ in range(2)], layer.bias.to_local())
+        return parts, whole(layer)
+
+    same_as_stock(script)
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_an_offloaded_model_loads_dtensors_from_the_cpu(sharding_backend):
+    def script():
+        model = by_block(offload_policy=old_path.CPUOffloadPolicy())
+        return model, torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+
+    model, optimizer = script()
+    train(model, optimizer, range(1))
+    state, moments = copy.deepcopy(api.get_state_dict(model, optimizer))
+    own = copy.deepcopy(optimizer.state_dict())
+    train(model, optimizer, [1])
+    expected = token_loss(model, 2, rank()).item()
+    fsdp2.install(sharding_backend)
+    for by_name in False, True:
+        model, optimizer = script()
+        if by_name:
+            api.set_state_dict(model, optimizer, model_state_dict=state, optim_state_dict=moments)
+        else:
+            model.load_state_dict(state)
+            optimizer.load_state_dict(own)
+        train(model, optimizer, [1])
+        assert token_loss(model, 2, rank()).item() == pytest.approx(expected, 1e-5)
+    state["head.bias"].sub_(model.head.bias.detach())
+
+
 @on_ranks(2)
 def test_reads_of_the_private_state_give_stock_values(sharding_backend):
     def script():
-        model = by_block(reshard_after_forward=True)
+        model = by_block()
         block, seen = model.blocks[0], []
         group = block._get_fsdp_state()._fsdp_param_group
         block.up.register_forward_hook(lambda *_: seen.append(group.is_sharded))
@@ -382,6 +547,16 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         by_block().set_all_reduce_hook(print)
     with pytest.raises(ShardingError, match="_comm_ctx"):
         print(by_block()._get_fsdp_state()._comm_ctx)
+    with pytest.raises(ShardingError, match="all_states"):
+        print(fully_shard.state(by_block()).all_states)
+    with pytest.raises(ShardingError, match="fsdp_pre_all_gather"):
+        by_block().head.bias._local_tensor.fsdp_pre_all_gather = print
+    hooked, parallel = Block(), Block()
+    hooked.up.weight.fsdp_pre_all_gather = print
+    parallel.up.bias = nn.Parameter(distribute_tensor(torch.ones(5), mesh_of(), [Shard(0)]))
+    for module, words in (hooked, "fsdp_pre_all_gather"), (parallel, "Tensor and expert parallelism"):
+        with pytest.raises(ShardingError, match=words):
+            fully_shard(module)
     with pytest.raises(ShardingError, match="Copy it first"):
         copy.deepcopy(by_block())
     with pytest.raises(ShardingError, match=r"meta device\. Call to_empty"):

@@ -8,11 +8,17 @@ from anyshard.versions.fsdp2 import why_missing
 if why_missing():
     raise ShardingError(f"anyshard.dropin.fsdp2 builds on torch's own names. {why_missing()}.")
 
-from anyshard.dropin.pytorch.fully_shard import API, INSTALLATION, fully_shard, register_fsdp_forward_method
+from anyshard.dropin.pytorch.fully_shard import (
+    API,
+    INSTALLATION,
+    fully_shard,
+    register_fsdp_forward_method,
+    share_comm_ctx,
+)
 
 install, uninstall = INSTALLATION.install, INSTALLATION.uninstall
 
-__all__ = ["fully_shard", "install", "register_fsdp_forward_method", "uninstall"]
+__all__ = ["fully_shard", "install", "register_fsdp_forward_method", "share_comm_ctx", "uninstall"]
 
 
 def __getattr__(name: str) -> Any:

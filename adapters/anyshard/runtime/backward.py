@@ -371,12 +371,16 @@ class Backward:
 
     def _flush(self, sequence: object, syncs: bool) -> None:
         self._stop_expecting()
+        usage = self._collectives.usage
         try:
             for handle in reversed(self._handles):
                 if handle.has_gradients() or (syncs and handle.pending is not None):
                     self._collect(handle, syncs)
                 self._collectives.reshard_if_idle(handle)
             self._collectives.drop_unused_gradients()
+            for param in self._sharded.zeros_if_unused if syncs and self._is_full else ():
+                if param.local.requires_grad and param.gradient_part() is None:
+                    self._weights[param].write_gradient(torch.zeros_like(param.local))
             self._collectives.free_unused_buffers()
         except BaseException:
             self._collectives.usage = Usage()
@@ -388,6 +392,18 @@ class Backward:
         self._collectives.streams.wait_for_reductions()
         self._collectives.streams.wait_for_uploads()
         participants.end_backward(self._sharded)
+        if self._sharded.hooks_see_average:
+            self._call_later_hooks(usage.reduced_params)
+
+    def _call_later_hooks(self, params: list[ShardedParam]) -> None:
+        for param in params:
+            weight = self._weights[param]
+            if not weight.later_hooks or param.gradient_part() is None:
+                continue
+            if is_backward_running():
+                after_backward(weight.call_later_hooks)  # by when other models are done too
+            else:
+                weight.call_later_hooks()
 
     def _on_unsharded_gradient(self, gradient: torch.Tensor) -> None:
         self.start()

@@ -28,6 +28,10 @@ class Usage:
     def has_reductions(self) -> bool:
         return bool(self._reduced)
 
+    @property
+    def reduced_params(self) -> list[ShardedParam]:
+        return [param for handle in dict.fromkeys(self._reduced) for param in handle.params]
+
     def note_used(self, param: ShardedParam) -> None:
         self._used.add(param)
 
@@ -48,6 +52,6 @@ class Usage:
         (has_one_used_all,) = roll_call.maxima(_CALL, [not self._has_missed_some])
         if has_one_used_all:
             return []
-        params = [param for handle in self._reduced for param in handle.params]
+        params = self.reduced_params
         is_used = dict(zip(params, roll_call.maxima(_CALL, [param in self._used for param in params])))
         return [param for param in self._in_doubt if not is_used[param]]

@@ -12,7 +12,7 @@ from anyshard.state.packed import move_to, packed_modules, param_behind, set_pay
 from anyshard.state.param import ShardedParam, find_param, param_of
 from anyshard.state.releasing import release
 from anyshard.state.sharded import (
-    ALWAYS_SPLIT,
+    FOLLOWS_FSDP2,
     STAND_IN,
     FlatGroup,
     ShardedState,
@@ -32,7 +32,7 @@ from anyshard.state.view import Form, State, View
 from anyshard.versions.subclasses import read_grad
 
 __all__ = [
-    "ALWAYS_SPLIT",
+    "FOLLOWS_FSDP2",
     "LISTENERS",
     "STAMP",
     "STAND_IN",

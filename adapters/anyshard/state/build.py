@@ -118,7 +118,7 @@ def shard(prepared: Prepared) -> ShardedState:
             for layout in unit.buckets:
                 originals = {slot.name: _plain(root, slot.name, weights[slot.name], owners) for slot in layout.slots}
                 holder = _hold(prepared, layout, originals)
-                if sharded.splits_in_one and isinstance(holder, WholeHolder):
+                if sharded.splits_in_one and not layout.whole_because and isinstance(holder, WholeHolder):
                     holder.gather_into_copy()  # no call computes on the memory of a split parameter
                 flat_shard = holder.shard.view(layout.dtype)
                 params = [_take_over(sharded, layout, slot, flat_shard, originals[slot.name]) for slot in layout.slots]

@@ -390,10 +390,13 @@ class GlobalWeight:
         return edited.to(gradient.dtype)
 
     def _run_later_hooks(self, leaf: torch.Tensor) -> None:
-        if self.later_hooks and read_grad(leaf) is not None:
+        if self.later_hooks and read_grad(leaf) is not None and not self._sharded.hooks_see_average:
             with self._showing_own_gradient():
-                for hook in list(self.later_hooks.values()):
-                    hook(self._param.shown)
+                self.call_later_hooks()
+
+    def call_later_hooks(self) -> None:
+        for hook in list(self.later_hooks.values()):
+            hook(self._param.shown)
 
     @contextlib.contextmanager
     def _showing_own_gradient(self) -> Iterator[None]:

@@ -81,7 +81,7 @@ class ShardedParam:
         rank = self.topology.shard.rank
         #: The elements of the flattened parameter that this rank holds.
         self.start, self.stop = layout.span(slot, rank)
-        self.is_split = layout.shard_size > 1 or owner.splits_in_one
+        self.is_split = layout.shard_size > 1 or (owner.splits_in_one and not layout.whole_because)
         first = slot.offset - (rank % layout.shard_size) * layout.range_length
         self.start_in_flat_shard = max(first + self.start, 0)
         self._home = flat_shard[self.start_in_flat_shard : max(first + self.stop, 0)].data

@@ -23,10 +23,10 @@ from anyshard.state.view import Form, View
 from anyshard.tensors.shared_memory import Watch
 from anyshard.tensors.synchronizer import Synchronizer
 
+#: A drop-in sets this attribute on a root if its original is FSDP2. See `splits_in_one` and `hooks_see_average`.
+FOLLOWS_FSDP2 = "_anyshard_follows_fsdp2"
 #: Where a module that stands in for one of torch's wrappers keeps its record. An outer wrap may shard such a module.
 STAND_IN = "_anyshard_wrap"
-#: On a root whose gradients and derived tensors must be global tensors also if one rank holds all of each weight.
-ALWAYS_SPLIT = "_anyshard_always_split"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,8 +51,6 @@ class Former(NamedTuple):
 class ShardedState:
     def __init__(self, root: nn.Module, config: ShardConfig, plan: Plan, topology: Topology) -> None:
         self.root, self.config, self.plan, self.topology = root, config, plan, topology
-        #: Its parameters count as split, into one part.
-        self.splits_in_one = ALWAYS_SPLIT in vars(root) and topology.shard.size == 1 and not config.exposes_shards
         self.groups: list[FlatGroup] = []
         #: In the order of `parameters()`.
         self.params: list[ShardedParam] = []
@@ -63,6 +61,11 @@ class ShardedState:
         self.buffer_dtypes: dict[str, torch.dtype] = {}
         #: As configured, until a wrapper takes that over.
         self.broadcasts_buffers = config.broadcast_buffers
+        follows_fsdp2 = FOLLOWS_FSDP2 in vars(root) and not config.exposes_shards
+        #: Its parameters count as split, into one part, so that gradients and derived tensors are global too.
+        self.splits_in_one = follows_fsdp2 and topology.shard.size == 1
+        #: Post-accumulate hooks run once the gradients are averaged, and not on each rank's own.
+        self.hooks_see_average = follows_fsdp2
         #: Counts the moments at which shards may have changed.
         self.version = 0
         self.scheduler = Scheduler()
@@ -79,6 +82,8 @@ class ShardedState:
         self.form, self.has_chosen_form = Form.WHOLE, False
         #: Until the next call, the modules show these global parameters in the dtype that they compute in.
         self.shown_cast: set[ShardedParam] = set()
+        #: These get a gradient of zeros from a backward in which no rank has used them.
+        self.zeros_if_unused: set[ShardedParam] = set()
         #: While it is being built: what other code may have of each parameter.
         self.former: dict[ShardedParam, Former] = {}
         #: Each is called once, before the model first runs.

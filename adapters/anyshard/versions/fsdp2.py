@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import types
 from typing import Any, Callable
 
 import torch
@@ -49,6 +50,15 @@ def mesh_info(mesh: Any) -> Any:
     if mesh.ndim == 1:
         return private(common, "FSDPMeshInfo")(mesh, shard_mesh_dim=0)
     return private(common, "HSDPMeshInfo")(mesh, shard_mesh_dim=1, replicate_mesh_dim=0)
+
+
+def state_module() -> Any:
+    return importlib.import_module(f"{PACKAGE}._fsdp_state")
+
+
+def finished_unshard() -> Any:
+    """What `unshard(async_op=True)` returns, with nothing to wait for."""
+    return api().UnshardHandle() if is_stable() else types.SimpleNamespace(wait=lambda: None)
 
 
 def communication_context(module: Any) -> Any:

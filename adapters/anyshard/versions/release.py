@@ -13,6 +13,7 @@ TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 OLDEST_KNOWN, NEWEST_KNOWN = (1, 13), (2, 16)
 #: With no `reduce_dtype`. Later releases take the dtype in which the weights are stored.
 FSDP2_REDUCES_IN_PARAM_DTYPE = TORCH < (2, 15)
+FSDP2_RESET_DROPS_GRADIENTS = TORCH >= (2, 15)
 
 
 def private(owner: Any, *paths: str) -> Any:

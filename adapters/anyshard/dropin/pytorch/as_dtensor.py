@@ -5,12 +5,16 @@ The script meets three kinds of tensor:
 - A global tensor of such a model has a DTensor's attributes, and `isinstance` agrees.
 - Its sums and norms are real, partial DTensors.
 - Its other results are plain tensors. They are *marked*, so that `full_tensor()` on one gives the tensor itself.
+
+Where torch would show a module's weights *unsharded*, they are plain tensors there. Here they and what is derived from
+them keep the attributes, but `isinstance` says no, and their sums and norms are totals.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,7 +28,18 @@ from anyshard.patching import Function, Patches
 from anyshard.ranks.topology import Team, Topology
 from anyshard.tensors import dispatch, reductions
 from anyshard.tensors.expressions import name_of
-from anyshard.tensors.tensor import VIEW, Args, Dispatch, GlobalTensor, Kwargs, extend, replaced, tensors_in
+from anyshard.tensors.storage import GlobalStorage
+from anyshard.tensors.tensor import (
+    VIEW,
+    Args,
+    Dispatch,
+    GlobalTensor,
+    Kwargs,
+    extend,
+    global_tensors_in,
+    replaced,
+    tensors_in,
+)
 from anyshard.versions import fsdp2
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.subclasses import is_dtensor
@@ -34,12 +49,27 @@ _TORCHS = fsdp2.dtensors()
 _MESHES: weakref.WeakKeyDictionary[Topology, Any] = weakref.WeakKeyDictionary()
 #: Not empty within a forward, where torch shows plain weights, and within its clipping, which is quicker without.
 PLAIN_RESULTS: list[None] = []
+#: Each with a function that says whether it counts as unsharded right now.
+_UNSHARDED: weakref.WeakKeyDictionary[GlobalStorage, Callable[[], bool]] = weakref.WeakKeyDictionary()
 
 
 def register(topology: Topology, mesh: Any) -> None:
     _install()
     _MESHES[topology] = mesh
     dispatch.RANDOM_FROM_FIRST_RANK.add(topology)
+
+
+def set_unsharded(tensors: Iterable[Any], condition: Callable[[], bool]) -> None:
+    _UNSHARDED.update(dict.fromkeys(map(_storage_of, tensors), condition))
+
+
+def _storage_of(tensor: GlobalTensor) -> GlobalStorage:
+    return tensor._anyshard_view.cell.storage
+
+
+def _is_unsharded(tensor: GlobalTensor) -> bool:
+    condition = _UNSHARDED.get(_storage_of(tensor))
+    return condition is not None and condition()
 
 
 def show_waiting(parameters: Iterable[torch.Tensor], mesh: Any) -> None:
@@ -91,9 +121,13 @@ def _to_local(tensor: torch.Tensor, *, grad_placements: Sequence[Any] | None = N
     return LocalRows.of(tensor, Team.of(mesh.get_group(mesh.ndim - 1)))
 
 
+def _replicated(whole: torch.Tensor, mesh: Any) -> Any:
+    return _TORCHS.DTensor.from_local(whole, mesh, [_TORCHS.Replicate()] * mesh.ndim, run_check=False)
+
+
 def _real_dtensor(tensor: torch.Tensor) -> Any:
     mesh = _mesh_of(tensor)
-    whole = _TORCHS.DTensor.from_local(whole_copy(tensor), mesh, [_TORCHS.Replicate()] * mesh.ndim, run_check=False)
+    whole = _replicated(whole_copy(tensor), mesh)
     return whole.redistribute(mesh, _placements(mesh)).to(tensor.device)  # an offloaded one goes back
 
 
@@ -106,14 +140,22 @@ _MEMBERS: dict[str, Callable[[Any], Any]] = {
     "redistribute": lambda tensor: _real_dtensor(tensor).to(_mesh_of(tensor).device_type).redistribute,
     "_spec": lambda tensor: _real_dtensor(tensor)._spec,
 }
-#: The marked tensors by id, each with the methods that give the tensor itself.
-_MARKED: dict[int, tuple[str, ...]] = {}
+#: The members that a marked tensor can have. It is the same on all ranks of its mesh.
+_MEMBERS_OF_TOTALS: dict[str, Callable[[Any, Any], Any]] = {
+    "full_tensor": lambda tensor, mesh: lambda grad_placements=None: tensor,
+    "to_local": lambda tensor, mesh: lambda grad_placements=None: tensor,
+    "device_mesh": lambda tensor, mesh: mesh,
+    "placements": lambda tensor, mesh: (_TORCHS.Replicate(),) * mesh.ndim,
+    "redistribute": lambda tensor, mesh: _replicated(tensor, mesh).redistribute,
+}
+#: The marked tensors by id. One with a mesh has all those members, and the others have `full_tensor`.
+_MARKED: dict[int, Any] = {}
 
 
-def _mark(tensor: torch.Tensor, *members: str) -> torch.Tensor:
+def _mark(tensor: torch.Tensor, mesh: Any = None) -> torch.Tensor:
     if id(tensor) not in _MARKED:
         weakref.finalize(tensor, _MARKED.pop, id(tensor))
-    _MARKED[id(tensor)] = members
+    _MARKED[id(tensor)] = mesh
     return tensor
 
 
@@ -122,9 +164,10 @@ def _attribute(tensor: torch.Tensor, name: str) -> Any:
         return vars(tensor)[name]
     if _mesh_of(tensor) is not None:
         return _MEMBERS[name](tensor)
-    is_marked = name in _MARKED.get(id(tensor), ())
-    if is_marked or (name == "full_tensor" and tensor.dim() == 0):
-        return lambda grad_placements=None: tensor
+    mesh = _MARKED.get(id(tensor))
+    is_whole = name == "full_tensor" and (id(tensor) in _MARKED or tensor.dim() == 0)
+    if is_whole or (mesh is not None and name in _MEMBERS_OF_TOTALS):
+        return _MEMBERS_OF_TOTALS[name](tensor, mesh)
     raise AttributeError(f"{type(tensor).__name__!r} object has no attribute {name!r}")
 
 
@@ -143,7 +186,7 @@ def _as_partial(total: torch.Tensor, reduction: reductions.Reduction, mesh: Any)
         is_first = mesh.get_local_rank(mesh.ndim - 1) == 0
         share = value / size if value.is_floating_point() else value * is_first  # a count cannot be divided
     else:  # all ranks' parts may be the result
-        return _mark(total, "full_tensor", "to_local")
+        return _mark(total, mesh)
     if total.requires_grad:
         share = share + (total - value)  # adds zero, and the graph
     return _TORCHS.DTensor.from_local(share, mesh, [*_placements(mesh)[:-1], placement], run_check=False)
@@ -167,6 +210,12 @@ def _run_function(function: Function, args: Args, kwargs: Kwargs) -> Any:
     name, tensors = name_of(function), tensors_in(args, kwargs)
     if name == "stack":  # `whole_copy` uses it
         return result
+    ours = global_tensors_in(args, kwargs)
+    if any(map(_is_unsharded, ours)):
+        given = set(map(_storage_of, ours))
+        derived = [each for each in global_tensors_in([result], {}) if _storage_of(each) not in given]
+        set_unsharded(derived, lambda: True)
+        return _mark(result) if type(result) is torch.Tensor else result
     if not tensors or any(_mesh_of(tensor) is None for tensor in tensors):
         return result
     if name in reductions.NAMES:
@@ -174,7 +223,7 @@ def _run_function(function: Function, args: Args, kwargs: Kwargs) -> Any:
         if reduction is not None:
             mesh = _mesh_of(tensors[0])
             return replaced(result, lambda total: _as_partial(total, reduction, mesh), torch.Tensor)
-    return _mark(result, "full_tensor") if type(result) is torch.Tensor else result
+    return _mark(result) if type(result) is torch.Tensor else result
 
 
 class _AsDTensor:
@@ -186,7 +235,7 @@ class _AsDTensor:
 
     def class_of(self, tensor: GlobalTensor) -> type:
         """Scripts sum over the ranks what they take for a DTensor's piece, so this must agree with `to_local`."""
-        return type(tensor) if _mesh_of(tensor) is None else _TORCHS.DTensor
+        return type(tensor) if _mesh_of(tensor) is None or _is_unsharded(tensor) else _TORCHS.DTensor
 
 
 @contextlib.contextmanager
@@ -199,15 +248,21 @@ def plain_results() -> Iterator[None]:
 
 
 def _total_norm(stock: Function, *args: Any, **kwargs: Any) -> Any:
+    bound = inspect.signature(stock).bind(*args, **kwargs)
+    name, given = next(iter(bound.arguments.items()))
+    tensors = [given] if isinstance(given, torch.Tensor) else list(given)
+    if tensors:  # torch warns of a generator that is empty
+        bound.arguments[name] = tensors
+    mesh = next((mesh for mesh in [*map(_mesh_of, tensors), *_MESHES.values()] if mesh is not None), None)
     with plain_results():
-        norm = stock(*args, **kwargs)
-    return norm if is_dtensor(norm) else _mark(norm, "full_tensor", "to_local")
+        norm = stock(*bound.args, **bound.kwargs)
+    return norm if is_dtensor(norm) or mesh is None else _mark(norm, mesh)
 
 
 @functools.cache
 def _install() -> None:
     patches, clipping = Patches(), torch.nn.utils.clip_grad
-    for name in "full_tensor", "to_local":
+    for name in _MEMBERS_OF_TOTALS:
         patches.set(torch.Tensor, name, _property_for_plain_tensors(name))
     norm = "_get_total_norm" if hasattr(clipping, "_get_total_norm") else "clip_grad_norm_"
     patches.wrap(clipping, norm, _total_norm)

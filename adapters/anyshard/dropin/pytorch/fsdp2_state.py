@@ -28,6 +28,11 @@ class _View:
         raise ShardingError(f"FSDP2's private {name!r} cannot be set here. Use the public methods of FSDPModule.")
 
 
+def _is_unsharded(wrap: Any) -> bool:
+    is_in_call = wrap.is_sharded and wrap.sharding().sharded.scheduler.is_busy
+    return bool(wrap.is_unsharded or (is_in_call and any(param.is_in_use for param in wrap.params())))
+
+
 class _ParamGroup(_View):
     _READS = {  # noqa: RUF012
         "modules": lambda wrap: tuple(each.module for each in wrap.group),
@@ -36,8 +41,8 @@ class _ParamGroup(_View):
         "offload_policy": lambda wrap: wrap.offload_policy,
         "mesh_info": lambda wrap: fsdp2.mesh_info(wrap.mesh),
         "post_forward_mesh_info": lambda wrap: None if wrap.reshards is False else fsdp2.mesh_info(wrap.mesh),
-        "is_sharded": lambda wrap: not wrap.is_unsharded,
-        "is_unsharded": lambda wrap: wrap.is_unsharded,
+        "is_sharded": lambda wrap: not _is_unsharded(wrap),
+        "is_unsharded": _is_unsharded,
         "reduce_grads": lambda wrap: wrap.syncs,
         "lazy_init": lambda wrap: wrap.shard_if_waiting,
     }

@@ -6,6 +6,7 @@ import functools
 import inspect
 import types
 import warnings
+import weakref
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -21,15 +22,28 @@ from anyshard.dropin.installation import Installation
 from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
 from anyshard.dropin.pytorch import as_dtensor
 from anyshard.dropin.pytorch.fsdp2_state import PrivateState
+from anyshard.dropin.pytorch.local_rows import GATHER_HOOK, refuse_gather_hook
 from anyshard.dropin.pytorch.wrapper_classes import is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.errors import ShardingError, some_of
 from anyshard.patching import Function, Patches
 from anyshard.ranks import launch
-from anyshard.state import ALWAYS_SPLIT, STAND_IN, ShardedState, find_param, mark_uninitialised, parameters_of, weight_of
-from anyshard.versions import fsdp2
+from anyshard.state import (
+    FOLLOWS_FSDP2,
+    STAND_IN,
+    ShardedParam,
+    ShardedState,
+    find_param,
+    mark_uninitialised,
+    parameters_of,
+    weight_of,
+)
+from anyshard.tensors.tensor import GlobalTensor
+from anyshard.versions import composable, fsdp2
 from anyshard.versions.autograd import is_backward_running
+from anyshard.versions.release import FSDP2_RESET_DROPS_GRADIENTS
+from anyshard.versions.subclasses import is_dtensor
 from anyshard.versions.transforms import outside_compiler, skip_frame
 
 API = fsdp2.api()
@@ -38,36 +52,47 @@ _SIGNATURE = inspect.signature(API.fully_shard)
 _HINTS = """
     set_is_last_backward set_requires_all_reduce set_reshard_after_backward set_modules_to_forward_prefetch
     set_modules_to_backward_prefetch set_post_optim_event set_unshard_in_backward set_force_sum_reduction_for_comms
-    set_allocate_memory_from_process_group_for_comm set_symm_mem_for_comm set_reduce_scatter_unused_params
+    set_allocate_memory_from_process_group_for_comm set_symm_mem_for_comm
     set_reduce_scatter_max_input_buffers set_separate_reduce_scatter_group set_unshard_in_current_stream
-    set_keep_unsharded_storage reset_iter_state _set_unshard_async_op""".split()  # noqa: SIM905
+    set_manual_backward_finalization set_keep_unsharded_storage _set_unshard_async_op""".split()  # noqa: SIM905
 
 
 class _FullyShardCall(TorchWrap):
     def __init__(self, module: nn.Module, given: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         self.policy, self.reshards, self.mesh = given["mp_policy"], given["reshard_after_forward"], given["mesh"]
+        if self.reshards is not False and _SIGNATURE.parameters["reshard_after_forward"].default is True:
+            self.reshards = None  # those releases keep the root gathered whatever they are given
         self.offload_policy = given["offload_policy"]
         asked = {name: given[name] for name in given.keys() - {"ignored_params", "reshard_after_forward"}}
         asked["mp_policy"] = types.SimpleNamespace(**{**vars(self.policy), "output_dtype": None})
         config = ShardConfig.from_fsdp2(**asked, parameters="global")
-        super().__init__(module, config, options, given.get("ignored_params") or ())
+        replicated = (each for each in module.modules() if composable.is_applied("replicate", each))
+        ignored = {*(given.get("ignored_params") or ()), *(p for each in replicated for p in each.parameters())}
+        super().__init__(module, config, options, ignored)
         self.syncs, self.divisor = True, None
         #: Those of one call with a list, which share their settings.
         self.group = [self]
         self._scalings: list[Any] = []
         self._was_meta, self._has_run = False, False
+        self.zeroes_unused = False
+        #: The number of backward passes when it was last left unsharded.
+        self._unsharded_at: int | None = None
+
+    def params(self) -> list[ShardedParam]:
+        return list(filter(None, map(find_param, self.parameters())))
 
     def stays_gathered(self) -> bool:
         return self.outer is None if self.reshards is None else self.reshards is False
 
     @property
     def is_unsharded(self) -> bool:
-        """After `unshard()`, or while its modules compute with plain weights."""
-        params = list(filter(None, map(find_param, self.parameters())))
-        if not params:
-            return False
-        sharded = self.sharding().sharded
-        return params[0] in sharded.shown_cast or (sharded.scheduler.is_busy and params[0].is_in_use)
+        """Whether torch would show its weights as plain tensors between calls."""
+        return self._unsharded_at is not None and self._unsharded_at == self.sharding().model._backward_passes
+
+    def set_unsharded(self, is_on: bool) -> None:
+        """Until the next backward has ended."""
+        for wrap in self.group:
+            wrap._unsharded_at = wrap.sharding().model._backward_passes if is_on else None
 
     def shard(self, convert: Convert | None = None) -> Sharding:
         """Parameters from the meta device get memory, and NaN. Buffers stay there, for the script to fill."""
@@ -81,11 +106,17 @@ class _FullyShardCall(TorchWrap):
                 placed = nn.Parameter(hollow(each.shape, each.dtype, self.device), each.requires_grad)
                 torch._C._swap_tensor_impl(each, placed)
                 self._was_meta = True
-        vars(self.module)[ALWAYS_SPLIT] = True  # only global tensors can pass for DTensors
+        family: list[Any] = list(self.family())
+        for wrap in family:
+            wrap._unsharded_at = None
+        vars(self.module)[FOLLOWS_FSDP2] = True
         sharding = super().shard(convert)
         for table, name, buffer in blank:
             table[name] = buffer
         as_dtensor.register(sharding.sharded.topology, self.mesh)
+        for wrap in family:
+            condition = functools.partial(_is_unsharded, weakref.ref(wrap))
+            as_dtensor.set_unsharded((each for each in wrap.parameters() if isinstance(each, GlobalTensor)), condition)
         return sharding
 
     def configure(self) -> None:
@@ -95,6 +126,8 @@ class _FullyShardCall(TorchWrap):
             self.sharding().model._is_syncing = any(wrap.syncs for wrap in family)
             for wrap in family:
                 wrap._scale_gradients()
+                if not wrap.zeroes_unused and (zeroed := self.sharding().sharded.zeros_if_unused):
+                    zeroed.difference_update(wrap.params())
 
     def _scale_gradients(self) -> None:
         while self._scalings:
@@ -121,11 +154,30 @@ class _FullyShardCall(TorchWrap):
             sharded, root._has_run = self.sharding().sharded, True
             if any(wrap._was_meta for wrap in root.family()):
                 _zero_what_is_unset(sharded)
+        self.set_unsharded(self.stays_gathered())
+        if self.zeroes_unused:  # as in torch, only those of modules that have run
+            self.sharding().sharded.zeros_if_unused.update(self.params())
         return self.prepare_inputs(inputs)
 
     @outside_compiler
     def end_forward(self, result: Any) -> Any:
         return result if self.policy.output_dtype is None else nested.cast_floats(result, self.policy.output_dtype)
+
+
+def _check_parameters(module: nn.Module) -> None:
+    for name, parameter in parameters_of(module).items():
+        if is_dtensor(parameter):
+            raise ShardingError(
+                f"{name!r} is a DTensor already, as after parallelize_module. Tensor and expert parallelism have no "
+                "equivalent here. Shard the plain model over all ranks."
+            )
+        # The class of a frozen, quantised weight has the hook only so that torch can gather it at all.
+        if GATHER_HOOK in vars(parameter) or (parameter.requires_grad and hasattr(type(parameter), GATHER_HOOK)):
+            raise refuse_gather_hook(repr(name))
+
+
+def _is_unsharded(wrap: weakref.ref[_FullyShardCall]) -> bool:
+    return (alive := wrap()) is not None and alive.is_unsharded
 
 
 @torch.no_grad()
@@ -176,10 +228,12 @@ class _ModuleMethods:
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         _wrap_of(self).shard_if_waiting()
+        _wrap_of(self).set_unsharded(False)
         return _plain(self).state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         _wrap_of(self).shard_if_waiting()
+        _wrap_of(self).set_unsharded(False)
         _plain(self)._load_from_state_dict(*args, **kwargs)
 
     def __deepcopy__(self, memo: object) -> NoReturn:
@@ -189,13 +243,16 @@ class _ModuleMethods:
         """The parameters are whole already. Between calls they now show the dtype that they compute in."""
         sharded = _wrap_of(self).sharding().sharded
         if not sharded.scheduler.is_busy and not is_backward_running():
-            sharded.shown_cast.update(filter(None, map(find_param, _wrap_of(self).parameters())))
-        return types.SimpleNamespace(wait=lambda: None) if async_op else None
+            params = (param for wrap in _wrap_of(self).group for param in wrap.params())
+            sharded.shown_cast.update(each for each in params if each.layout.compute_dtype != each.layout.dtype)
+        _wrap_of(self).set_unsharded(True)
+        return fsdp2.finished_unshard() if async_op else None
 
     def reshard(self) -> None:
         if _wrap_of(self).is_sharded:
             sharding = _wrap_of(self).sharding()
-            sharding.sharded.shown_cast.difference_update(map(find_param, _wrap_of(self).parameters()))
+            sharding.sharded.shown_cast.difference_update(*(wrap.params() for wrap in _wrap_of(self).group))
+            _wrap_of(self).set_unsharded(False)
             if not sharding.sharded.scheduler.is_busy and not is_backward_running():
                 sharding.model.reshard()
 
@@ -203,6 +260,8 @@ class _ModuleMethods:
         _set(self, recurse, syncs=requires_gradient_sync)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        if not isinstance(reshard_after_forward, bool):
+            raise ShardingError(f"set_reshard_after_forward got {reshard_after_forward!r}. Pass a bool.")
         _set(self, recurse, reshards=reshard_after_forward)
 
     def set_gradient_divide_factor(self, factor: float) -> None:
@@ -210,8 +269,44 @@ class _ModuleMethods:
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
+    def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
+        """The ranks may always use different ones. This adds that those which none has used get zeros."""
+        _set(self, recurse, zeroes_unused=reduce_scatter_unused_params)
+
+    def reset_iter_state(self) -> None:
+        for wrap in _family_of_root(self, "reset_iter_state()"):
+            wrap.holder.reshard()
+            for parameter in wrap.parameters() if FSDP2_RESET_DROPS_GRADIENTS else ():
+                parameter.grad = None
+
+    def finalize_backward(self, *, async_op: bool = False) -> Any:
+        """Each backward has finalized itself. This averages what is left of those that did not sync."""
+        family = _family_of_root(self, "finalize_backward()")
+        if any(wrap.syncs for wrap in family):
+            family[0].sharding().sharded.scheduler.finish_gradients(averages=True)
+        return API.GradientReductionHandle() if async_op else None
+
+    def get_all_gather_copy_in_stream(self) -> Any:
+        """No copies are made apart from the gathers, so a wait for it holds nothing up."""
+        device = _wrap_of(self).device
+        return torch.cuda.current_stream(device) if device.type == "cuda" else torch.cpu.current_stream()
+
+    def set_custom_all_reduce(self, comm: object) -> None:
+        if comm is not None:
+            _refuse("set_custom_all_reduce")
+
+    def set_reduce_scatter_input_fn(self, fn: object, /, *, recurse: bool = True) -> None:
+        if fn is not None:
+            _refuse("set_reduce_scatter_input_fn")
+
     def _get_fsdp_state(self) -> PrivateState:
         return PrivateState(_wrap_of(self))
+
+
+def _family_of_root(module: Any, call: str) -> list[Any]:
+    if _wrap_of(module).outer is not None:
+        raise ShardingError(f"{call} works on the whole model. Call it on the outermost module of fully_shard.")
+    return _wrap_of(module).family()
 
 
 def _set(module: Any, recurse: bool, **settings: Any) -> None:
@@ -253,7 +348,9 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
     for each in module if isinstance(module, list) else [module]:
         if not isinstance(each, nn.Module) or STAND_IN in vars(each):
             raise ShardingError(f"fully_shard takes a module that it has not had yet, and got a {type(each).__name__}.")
+        _check_parameters(each)
         wrap = _FullyShardCall(each, given, {**INSTALLATION.options, **own})
+        composable.note_applied("fully_shard", each)
         wrap.group = group
         group.append(wrap)
         if wrap.policy.output_dtype is not None:
@@ -266,7 +363,17 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
     return module
 
 
-fully_shard.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
+def _state_of(stock: Function, module: nn.Module) -> Any:
+    return PrivateState(_wrap_of(module)) if isinstance(vars(module).get(STAND_IN), _FullyShardCall) else stock(module)
+
+
+vars(fully_shard).update(__signature__=_SIGNATURE, state=functools.partial(_state_of, API.fully_shard.state))
+
+
+def share_comm_ctx(modules: list[Any]) -> None:
+    """It only chooses streams."""
+    if others := [each for each in modules if STAND_IN not in getattr(each, "__dict__", ())]:
+        inspect.unwrap(API.share_comm_ctx)(others)
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
@@ -297,6 +404,10 @@ def _patch(patches: Patches) -> None:
     guard_other_wrappers()  # first, so that it guards what is left of torch's
     patches.wrap(API, "fully_shard", _shard_unless_a_backends)
     patches.wrap(API, "register_fsdp_forward_method", _register)
+    patches.wrap(API.fully_shard, "state", _state_of)
+    patches.wrap(fsdp2.state_module(), "_get_module_fsdp_state", _state_of)
+    if hasattr(API, "share_comm_ctx"):
+        patches.wrap(API, "share_comm_ctx", lambda stock, modules: share_comm_ctx(modules))
 
 
 INSTALLATION = Installation(_patch)

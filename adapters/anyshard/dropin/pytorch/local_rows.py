@@ -10,15 +10,26 @@ import torch.distributed as dist
 
 from anyshard.dropin.hollow import hollow
 from anyshard.errors import ShardingError
+from anyshard.ranks.referee import Urgency
+from anyshard.ranks.rendezvous import Point
 from anyshard.ranks.topology import Team
 from anyshard.tensors.dispatch import DESCRIBING, is_collective
 from anyshard.tensors.expressions import name_of
 from anyshard.tensors.tensor import replaced
+from anyshard.versions import works
 from anyshard.versions.subclasses import as_plain_tensors
 
 _EDIT = "An edit of to_local()"
 _TAKING_MEMORY = ("data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__")
+GATHER_HOOK = "fsdp_pre_all_gather"
 Derive = Callable[[torch.Tensor], torch.Tensor]
+
+
+def refuse_gather_hook(owner: str) -> ShardingError:
+    return ShardingError(
+        f"{owner} has {GATHER_HOOK}, which has no equivalent here: weights are gathered as they are, or in "
+        "param_dtype. Convert them in the module's forward."
+    )
 
 
 def whole_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -59,9 +70,9 @@ class _RowSplit(NamedTuple):
         key = f"{storage.label} {storage.name} {tuple(self.tensor.shape)}"
         if storage.synchronizer is None:
             is_same = len(set(storage.split.topology.roll_call.exchange(_EDIT, key))) == 1
-        else:
-            with storage.synchronizer.writing_shards(_EDIT, key, needs_gradients=False) as keys_agree:
-                is_same = keys_agree
+        else:  # the weights may differ so far, as when this is the broadcast that makes the replicas alike
+            storage.synchronizer.meet(Point(Urgency.REQUIRED, _EDIT), key=key)
+            is_same = storage.synchronizer.keys_agree
         if not is_same:
             raise ShardingError(
                 "The ranks edit to_local() of different tensors. Here each edit needs all ranks, so make it without a "
@@ -87,6 +98,11 @@ class LocalRows(torch.Tensor):
     #: From the rows to the view of them that this is.
     _derive: Derive
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == GATHER_HOOK:
+            raise refuse_gather_hook("A local tensor")
+        super().__setattr__(name, value)
+
     @classmethod
     def of(cls, tensor: torch.Tensor, team: Team) -> torch.Tensor:
         records = tensor.requires_grad and torch.is_grad_enabled()
@@ -110,6 +126,18 @@ class LocalRows(torch.Tensor):
             raise ShardingError(f"to_local() has no memory here, and so no {name}. Use a clone, and copy_ it back.")
         if name == "__set__" and func.__self__.__name__ == "data":
             return args[0].detach().copy_(args[1])
+        return cls._run(func, name, args, kwargs, is_collective(func))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For C++ code that calls operators, as the collectives of older releases do."""
+        with torch.no_grad():
+            return cls._run(func, name_of(func), args, kwargs or {}, "c10d" in func.namespace)
+
+    @staticmethod
+    def _run(func: Any, name: str, args: Any, kwargs: Any, communicates: bool) -> Any:
+        if communicates and ("send" in name or "recv" in name):
+            raise ShardingError(f"to_local() has no memory here, which {name} needs. Use a clone, and copy_ it back.")
         gathered: dict[int, _Gathered] = {}
 
         def value_for(each: LocalRows) -> torch.Tensor:
@@ -123,8 +151,10 @@ class LocalRows(torch.Tensor):
         with torch.inference_mode(False), torch.set_grad_enabled(records):
             plain_args, plain_kwargs = replaced((tuple(args), kwargs), value_for, LocalRows)
         result = func(*plain_args, **plain_kwargs)
+        if communicates:
+            _wait_for(result)
         # Collectives and fused kernels write with no sign on the version counter.
-        writes_unseen = is_collective(func) or name.startswith(("_fused_", "_amp_"))
+        writes_unseen = communicates or name.startswith(("_fused_", "_amp_"))
         for each in gathered.values():
             if writes_unseen or each.value._version != each.version:
                 each.proxy._split.write(each.rows)
@@ -132,6 +162,15 @@ class LocalRows(torch.Tensor):
             result.flags.writeable = False
         first = gathered.get(id(args[0])) if args else None
         return result if first is None else _as_views(result, first, lambda value: func(value, *args[1:], **kwargs))
+
+
+def _wait_for(result: Any) -> None:
+    """That of a collective, which may have only begun. An operator's has a boxed handle, alone or at the end."""
+    handle = result[-1] if isinstance(result, tuple) else result
+    if isinstance(handle, torch.ScriptObject):
+        handle = works.unboxed(handle)
+    if hasattr(handle, "is_completed"):
+        handle.wait()
 
 
 def _as_views(result: Any, source: _Gathered, again: Callable[[torch.Tensor], Any]) -> Any:
