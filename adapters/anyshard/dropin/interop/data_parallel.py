@@ -76,10 +76,15 @@ class SyncingReducer:
     def _start_forward(self) -> None:
         pass
 
-    def _do_nothing(self) -> None:
+    def _should_finalize_after_backward(self) -> bool:
+        """The gradients are averaged by then, whoever was to finalize them."""
+        return True
+
+    def _do_nothing(self, *args: object) -> None:
         pass
 
     prepare_for_forward = _delay_all_reduce = _check_reducer_finalized = _do_nothing
+    _set_manual_finalization_required = _finalize_backward_manual = _do_nothing
 
     def __getattr__(self, name: str) -> NoReturn:
         raise MissingMemberError("DistributedDataParallel's reducer", name)

@@ -43,6 +43,9 @@ class MMShardedModel(Wrapper):
         device = torch.device("cpu" if first == -1 else first)
         return (scatter(tuple(inputs or ()), device),), (scatter(dict(kwargs or {}), device),)
 
+    def to_kwargs(self, inputs: Any, kwargs: Any, device_id: Any) -> tuple[Any, Any]:
+        return self.scatter(inputs, kwargs, [device_id])
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._scatter_into(super().forward, args, kwargs)
 

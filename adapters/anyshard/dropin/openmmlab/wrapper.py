@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from anyshard.config import ShardConfig
 from anyshard.dropin.openmmlab.options import refuse_local_parameters, set_checkpoint_format, split_options
-from anyshard.errors import ShardingError
+from anyshard.errors import MissingMemberError, ShardingError
 from anyshard.model import ShardedModel
 from anyshard.patching import Patches
 from anyshard.state import sharded_state_of
@@ -23,7 +23,7 @@ _DDP_MEANING = ("module", "broadcast_buffers", "find_unused_parameters", "proces
 # These tune DDP's own buckets and checks, or say what holds anyway.
 _DDP_IGNORED = (
     *("output_device", "bucket_cap_mb", "check_reduction", "gradient_as_bucket_view", "static_graph", "init_sync"),
-    "skip_all_reduce_unused_params",
+    *("skip_all_reduce_unused_params", "bucket_cap_mb_list", "batched_grad_copy", "lazy_bucket_allocation"),
 )
 
 
@@ -44,6 +44,7 @@ class Wrapper(ShardedModel):
         **options: Any,
     ) -> None:
         given = {**(vars(config) if isinstance(config, ShardConfig) else config or {}), **options}
+        given = _with_one_name_for_buffers(given)
         checkpoint_format, options = split_options({n: v for n, v in given.items() if n not in _DDP_IGNORED})
         refuse_local_parameters(options.get("parameters"))
         if device_ids and len(device_ids) > 1:
@@ -80,9 +81,30 @@ class Wrapper(ShardedModel):
         return getattr(self.module, name)(*args, **kwargs)
 
 
+def _with_one_name_for_buffers(keywords: dict[str, Any]) -> dict[str, Any]:
+    """DDP's newer name for `broadcast_buffers` goes first."""
+    syncs = keywords.pop("forward_sync_buffers", None)
+    return keywords if syncs is None else {**keywords, "broadcast_buffers": syncs}
+
+
+def _refusals(ours: type[Wrapper]) -> dict[str, Any]:
+    """For those public members of DDP that need its reducer, or what its constructor sets."""
+    lacking = [name for name in vars(DistributedDataParallel) if not name.startswith("_") and not hasattr(ours, name)]
+
+    def refuse(name: str, *args: Any) -> NoReturn:
+        raise MissingMemberError("This wrapper in place of DistributedDataParallel", name)
+
+    def look_up(wrapper: Any, name: str) -> Any:
+        """Python comes here after any `AttributeError` from a property."""
+        return refuse(name) if name in lacking else ours.__getattr__(wrapper, name)
+
+    refusals = {name: functools.partial(refuse, name) for name in lacking}
+    return {"__getattr__": look_up, **{name: property(each, each) for name, each in refusals.items()}}
+
+
 def ddp_keywords(*args: Any, **kwargs: Any) -> dict[str, Any]:
     """A call of DDP's constructor, as keywords of `Wrapper`."""
-    named = {**dict(zip(_DDP, args)), **kwargs}
+    named = _with_one_name_for_buffers({**dict(zip(_DDP, args)), **kwargs})
     unknown = [name for name, value in named.items() if name not in (*_DDP_MEANING, *_DDP_IGNORED) and value]
     if unknown:
         raise ShardingError(
@@ -100,7 +122,7 @@ def take_over(
     options: Mapping[str, Any],
 ) -> None:
     """From now on `stock(...)` gives `ours`, also through subclasses and references that were taken earlier."""
-    bridge = type(stock)(ours.__name__, (ours, stock), {"__module__": ours.__module__})
+    bridge = type(stock)(ours.__name__, (ours, stock), {**_refusals(ours), "__module__": ours.__module__})
 
     @functools.cache
     def sharded(cls: type) -> type:

@@ -117,7 +117,8 @@ def _construct(stock: Function, wrapper: Any, *args: Any, **kwargs: Any) -> None
     options = {"device": place, **ddp.options_for(arguments), **INSTALLATION.options, **own}
     config = ShardConfig(**options)
     if "broadcast_buffers" in INSTALLATION.options:  # torch's own forward does that
-        arguments["broadcast_buffers"] = config.broadcast_buffers
+        is_renamed = arguments.get("forward_sync_buffers") is not None
+        arguments["forward_sync_buffers" if is_renamed else "broadcast_buffers"] = config.broadcast_buffers
     device = config.device or launch.init()
     _join_streams(torch.device(device))
     start_wrapper(stock, wrapper, module, arguments, device)
