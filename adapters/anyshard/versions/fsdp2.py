@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import types
 from typing import Any, Callable
 
@@ -31,6 +32,12 @@ def api() -> Any:
     return importlib.import_module(PUBLIC)
 
 
+@functools.cache
+def keeps_root_gathered() -> bool:
+    """Whatever `reshard_after_forward` it is given. Those releases have no default of None to tell apart from True."""
+    return inspect.signature(api().fully_shard).parameters["reshard_after_forward"].default is True
+
+
 def dtensors() -> Any:
     return importlib.import_module(DTENSORS)
 
@@ -56,9 +63,10 @@ def state_module() -> Any:
     return importlib.import_module(f"{PACKAGE}._fsdp_state")
 
 
-def finished_unshard() -> Any:
-    """What `unshard(async_op=True)` returns, with nothing to wait for."""
-    return api().UnshardHandle() if is_stable() else types.SimpleNamespace(wait=lambda: None)
+def finished_handle(name: str) -> Any:
+    """One of that class if the release has it, with nothing to wait for."""
+    cls = getattr(api(), name, None) if is_stable() else None
+    return types.SimpleNamespace(wait=lambda: None) if cls is None else cls()
 
 
 def communication_context(module: Any) -> Any:

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
-import warnings
-import weakref
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -15,36 +11,27 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from anyshard import nested
-from anyshard.config import ShardConfig
-from anyshard.dropin.hollow import hollow
 from anyshard.dropin.installation import Installation
 from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
 from anyshard.dropin.pytorch import as_dtensor
 from anyshard.dropin.pytorch.fsdp2_state import PrivateState
+from anyshard.dropin.pytorch.fsdp2_wrap import FullyShardCall
 from anyshard.dropin.pytorch.local_rows import GATHER_HOOK, refuse_gather_hook
 from anyshard.dropin.pytorch.wrapper_classes import is_a_backends, split_keywords
-from anyshard.dropin.pytorch.wraps import TorchWrap
-from anyshard.dropin.sharding import Convert, Sharding
-from anyshard.errors import ShardingError, some_of
+from anyshard.dropin.sharding import Convert
+from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.ranks import launch
 from anyshard.state import (
-    FOLLOWS_FSDP2,
     STAND_IN,
-    ShardedParam,
-    ShardedState,
     find_param,
-    mark_uninitialised,
     parameters_of,
-    weight_of,
 )
-from anyshard.tensors.tensor import GlobalTensor
 from anyshard.versions import composable, fsdp2
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.release import FSDP2_RESET_DROPS_GRADIENTS
 from anyshard.versions.subclasses import is_dtensor
-from anyshard.versions.transforms import outside_compiler, skip_frame
+from anyshard.versions.transforms import skip_frame
 
 API = fsdp2.api()
 _SIGNATURE = inspect.signature(API.fully_shard)
@@ -55,113 +42,6 @@ _HINTS = """
     set_allocate_memory_from_process_group_for_comm set_symm_mem_for_comm
     set_reduce_scatter_max_input_buffers set_separate_reduce_scatter_group set_unshard_in_current_stream
     set_manual_backward_finalization set_keep_unsharded_storage _set_unshard_async_op""".split()  # noqa: SIM905
-
-
-class _FullyShardCall(TorchWrap):
-    def __init__(self, module: nn.Module, given: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-        self.policy, self.reshards, self.mesh = given["mp_policy"], given["reshard_after_forward"], given["mesh"]
-        if self.reshards is not False and _SIGNATURE.parameters["reshard_after_forward"].default is True:
-            self.reshards = None  # those releases keep the root gathered whatever they are given
-        self.offload_policy = given["offload_policy"]
-        asked = {name: given[name] for name in given.keys() - {"ignored_params", "reshard_after_forward"}}
-        asked["mp_policy"] = types.SimpleNamespace(**{**vars(self.policy), "output_dtype": None})
-        config = ShardConfig.from_fsdp2(**asked, parameters="global")
-        replicated = (each for each in module.modules() if composable.is_applied("replicate", each))
-        ignored = {*(given.get("ignored_params") or ()), *(p for each in replicated for p in each.parameters())}
-        super().__init__(module, config, options, ignored)
-        self.syncs, self.divisor = True, None
-        #: Those of one call with a list, which share their settings.
-        self.group = [self]
-        self._scalings: list[Any] = []
-        self._was_meta, self._has_run = False, False
-        self.zeroes_unused = False
-        #: The number of backward passes when it was last left unsharded.
-        self._unsharded_at: int | None = None
-
-    def params(self) -> list[ShardedParam]:
-        return list(filter(None, map(find_param, self.parameters())))
-
-    def stays_gathered(self) -> bool:
-        return self.outer is None if self.reshards is None else self.reshards is False
-
-    @property
-    def is_unsharded(self) -> bool:
-        """Whether torch would show its weights as plain tensors between calls."""
-        return self._unsharded_at is not None and self._unsharded_at == self.sharding().model._backward_passes
-
-    def set_unsharded(self, is_on: bool) -> None:
-        """Until the next backward has ended."""
-        for wrap in self.group:
-            wrap._unsharded_at = wrap.sharding().model._backward_passes if is_on else None
-
-    def shard(self, convert: Convert | None = None) -> Sharding:
-        """Parameters from the meta device get memory, and NaN. Buffers stay there, for the script to fill."""
-        buffers: Any = [(each._buffers, *pair) for each in self.module.modules() for pair in each._buffers.items()]
-        blank = [(table, name, buffer) for table, name, buffer in buffers if buffer is not None and buffer.is_meta]
-        for table, name, buffer in blank:
-            table[name] = mark_uninitialised(torch.empty_like(buffer, device=self.device))
-        for each in (each for wrap in self.family() for each in wrap.parameters()):
-            as_dtensor.forget_waiting(each)
-            if each.is_meta:
-                placed = nn.Parameter(hollow(each.shape, each.dtype, self.device), each.requires_grad)
-                torch._C._swap_tensor_impl(each, placed)
-                self._was_meta = True
-        family: list[Any] = list(self.family())
-        for wrap in family:
-            wrap._unsharded_at = None
-        vars(self.module)[FOLLOWS_FSDP2] = True
-        sharding = super().shard(convert)
-        for table, name, buffer in blank:
-            table[name] = buffer
-        as_dtensor.register(sharding.sharded.topology, self.mesh)
-        for wrap in family:
-            condition = functools.partial(_is_unsharded, weakref.ref(wrap))
-            as_dtensor.set_unsharded((each for each in wrap.parameters() if isinstance(each, GlobalTensor)), condition)
-        return sharding
-
-    def configure(self) -> None:
-        super().configure()
-        if self.is_sharded:
-            family: list[Any] = list(self.root.family())
-            self.sharding().model._is_syncing = any(wrap.syncs for wrap in family)
-            for wrap in family:
-                wrap._scale_gradients()
-                if not wrap.zeroes_unused and (zeroed := self.sharding().sharded.zeros_if_unused):
-                    zeroed.difference_update(wrap.params())
-
-    def _scale_gradients(self) -> None:
-        while self._scalings:
-            self._scalings.pop().remove()
-        if self.divisor is not None:
-            scale = functools.partial(torch.mul, other=self.team.size / self.divisor)
-            for each in (each for each in self.parameters() if each.is_floating_point()):
-                trains = each.requires_grad  # a frozen one may train later
-                self._scalings.append(each.requires_grad_().register_hook(scale))  # type: ignore[no-untyped-call]
-                each.requires_grad_(trains)
-
-    def convert(self, convert: Convert) -> None:
-        super().convert(convert)
-        for each in parameters_of(self.holder).values():
-            if each.is_meta:  # an ignored one
-                torch._C._swap_tensor_impl(each, nn.Parameter(convert(each), each.requires_grad))
-
-    @outside_compiler
-    def start_forward(self, inputs: Any) -> Any:
-        root: Any = self.root
-        if not root._has_run:
-            for name in (name for name, each in parameters_of(root.module).items() if each.is_meta):
-                raise ShardingError(f"{name!r} is on the meta device. Call to_empty() on the model, and initialise it.")
-            sharded, root._has_run = self.sharding().sharded, True
-            if any(wrap._was_meta for wrap in root.family()):
-                _zero_what_is_unset(sharded)
-        self.set_unsharded(self.stays_gathered())
-        if self.zeroes_unused:  # as in torch, only those of modules that have run
-            self.sharding().sharded.zeros_if_unused.update(self.params())
-        return self.prepare_inputs(inputs)
-
-    @outside_compiler
-    def end_forward(self, result: Any) -> Any:
-        return result if self.policy.output_dtype is None else nested.cast_floats(result, self.policy.output_dtype)
 
 
 def _check_parameters(module: nn.Module) -> None:
@@ -176,22 +56,7 @@ def _check_parameters(module: nn.Module) -> None:
             raise refuse_gather_hook(repr(name))
 
 
-def _is_unsharded(wrap: weakref.ref[_FullyShardCall]) -> bool:
-    return (alive := wrap()) is not None and alive.is_unsharded
-
-
-@torch.no_grad()
-def _zero_what_is_unset(sharded: ShardedState) -> None:
-    """torch leaves such weights whatever their memory held. That is often zero, and so scripts get by."""
-    unwritten = [each for each in sharded.params if not weight_of(each).storage.writes]
-    if unset := [each for each in unwritten if each.parameter.numel() and each.parameter.isnan().all()]:
-        names = some_of(each.name for each in unset)
-        warnings.warn(f"anyshard: nothing has initialised {names} since to_empty(). They get zeros.", stacklevel=1)
-        for each in unset:
-            each.parameter.zero_()
-
-
-def _wrap_of(module: Any) -> _FullyShardCall:
+def _wrap_of(module: Any) -> FullyShardCall:
     return vars(module)[STAND_IN]  # type: ignore[no-any-return]
 
 
@@ -246,7 +111,7 @@ class _ModuleMethods:
             params = (param for wrap in _wrap_of(self).group for param in wrap.params())
             sharded.shown_cast.update(each for each in params if each.layout.compute_dtype != each.layout.dtype)
         _wrap_of(self).set_unsharded(True)
-        return fsdp2.finished_unshard() if async_op else None
+        return fsdp2.finished_handle("UnshardHandle") if async_op else None
 
     def reshard(self) -> None:
         if _wrap_of(self).is_sharded:
@@ -284,7 +149,7 @@ class _ModuleMethods:
         family = _family_of_root(self, "finalize_backward()")
         if any(wrap.syncs for wrap in family):
             family[0].sharding().sharded.scheduler.finish_gradients(averages=True)
-        return API.GradientReductionHandle() if async_op else None
+        return fsdp2.finished_handle("GradientReductionHandle") if async_op else None
 
     def get_all_gather_copy_in_stream(self) -> Any:
         """No copies are made apart from the gathers, so a wait for it holds nothing up."""
@@ -344,12 +209,12 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
     bound.apply_defaults()
     given = dict(list(bound.arguments.items())[1:])
     given["mesh"] = given["mesh"] or _default_mesh()
-    group: list[_FullyShardCall] = []
+    group: list[FullyShardCall] = []
     for each in module if isinstance(module, list) else [module]:
         if not isinstance(each, nn.Module) or STAND_IN in vars(each):
             raise ShardingError(f"fully_shard takes a module that it has not had yet, and got a {type(each).__name__}.")
         _check_parameters(each)
-        wrap = _FullyShardCall(each, given, {**INSTALLATION.options, **own})
+        wrap = FullyShardCall(each, given, {**INSTALLATION.options, **own})
         composable.note_applied("fully_shard", each)
         wrap.group = group
         group.append(wrap)
@@ -364,7 +229,7 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
 
 
 def _state_of(stock: Function, module: nn.Module) -> Any:
-    return PrivateState(_wrap_of(module)) if isinstance(vars(module).get(STAND_IN), _FullyShardCall) else stock(module)
+    return PrivateState(_wrap_of(module)) if isinstance(vars(module).get(STAND_IN), FullyShardCall) else stock(module)
 
 
 vars(fully_shard).update(__signature__=_SIGNATURE, state=functools.partial(_state_of, API.fully_shard.state))
