@@ -94,6 +94,7 @@ class Patches:
         """Code bases import functions by name, so the function object itself has to change, below any decorators."""
         stock = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
         stock.__kwdefaults__ = function.__kwdefaults__
+        vars(stock)["__signature__"] = inspect.signature(function)  # it may be redirected already
         self._set(function, "__code__", _redirected.__code__)
         self._set(function, "__kwdefaults__", {"_anyshard_target": functools.partial(replacement, stock)})
         self._set(function, "__wrapped__", stock)

@@ -248,7 +248,9 @@ def test_fsdp2():
     ours = importlib.import_module("anyshard.dropin.fsdp2")
     assert_same_arguments(ours.register_fsdp_forward_method, api.register_fsdp_forward_method)
     fully_shard = api.fully_shard  # taken before `install`
+    before = defaults_of(fully_shard)
     ours.install()
+    assert defaults_of(fully_shard) == before  # libraries look there for what a release takes
     check(lambda **given: fully_shard(block(), **given), arguments, members)
     assert_refuses_arguments(
         precision, lambda **given: fully_shard(block(), mp_policy=api.MixedPrecisionPolicy(**given))
