@@ -551,12 +551,10 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         print(fully_shard.state(by_block()).all_states)
     with pytest.raises(ShardingError, match="fsdp_pre_all_gather"):
         by_block().head.bias._local_tensor.fsdp_pre_all_gather = print
-    hooked, parallel = Block(), Block()
-    hooked.up.weight.fsdp_pre_all_gather = print
+    parallel = Block()
     parallel.up.bias = nn.Parameter(distribute_tensor(torch.ones(5), mesh_of(), [Shard(0)]))
-    for module, words in (hooked, "fsdp_pre_all_gather"), (parallel, "Tensor and expert parallelism"):
-        with pytest.raises(ShardingError, match=words):
-            fully_shard(module)
+    with pytest.raises(ShardingError, match="Tensor and expert parallelism"):
+        fully_shard(parallel)
     with pytest.raises(ShardingError, match="Copy it first"):
         copy.deepcopy(by_block())
     with pytest.raises(ShardingError, match=r"meta device\. Call to_empty"):

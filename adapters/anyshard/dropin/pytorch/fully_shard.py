@@ -16,7 +16,6 @@ from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
 from anyshard.dropin.pytorch import as_dtensor
 from anyshard.dropin.pytorch.fsdp2_state import PrivateState
 from anyshard.dropin.pytorch.fsdp2_wrap import FullyShardCall
-from anyshard.dropin.pytorch.local_rows import GATHER_HOOK, refuse_gather_hook
 from anyshard.dropin.pytorch.wrapper_classes import is_a_backends, split_keywords
 from anyshard.dropin.sharding import Convert
 from anyshard.errors import ShardingError
@@ -44,16 +43,13 @@ _HINTS = """
     set_manual_backward_finalization set_keep_unsharded_storage _set_unshard_async_op""".split()  # noqa: SIM905
 
 
-def _check_parameters(module: nn.Module) -> None:
+def _refuse_dtensors(module: nn.Module) -> None:
     for name, parameter in parameters_of(module).items():
         if is_dtensor(parameter):
             raise ShardingError(
                 f"{name!r} is a DTensor already, as after parallelize_module. Tensor and expert parallelism have no "
                 "equivalent here. Shard the plain model over all ranks."
             )
-        # The class of a frozen, quantised weight has the hook only so that torch can gather it at all.
-        if GATHER_HOOK in vars(parameter) or (parameter.requires_grad and hasattr(type(parameter), GATHER_HOOK)):
-            raise refuse_gather_hook(repr(name))
 
 
 def _wrap_of(module: Any) -> FullyShardCall:
@@ -213,7 +209,7 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
     for each in module if isinstance(module, list) else [module]:
         if not isinstance(each, nn.Module) or STAND_IN in vars(each):
             raise ShardingError(f"fully_shard takes a module that it has not had yet, and got a {type(each).__name__}.")
-        _check_parameters(each)
+        _refuse_dtensors(each)
         wrap = FullyShardCall(each, given, {**INSTALLATION.options, **own})
         composable.note_applied("fully_shard", each)
         wrap.group = group

@@ -21,15 +21,7 @@ from anyshard.versions.subclasses import as_plain_tensors
 
 _EDIT = "An edit of to_local()"
 _TAKING_MEMORY = ("data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__")
-GATHER_HOOK = "fsdp_pre_all_gather"
 Derive = Callable[[torch.Tensor], torch.Tensor]
-
-
-def refuse_gather_hook(owner: str) -> ShardingError:
-    return ShardingError(
-        f"{owner} has {GATHER_HOOK}, which has no equivalent here: weights are gathered as they are, or in "
-        "param_dtype. Convert them in the module's forward."
-    )
 
 
 def whole_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -99,8 +91,8 @@ class LocalRows(torch.Tensor):
     _derive: Derive
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == GATHER_HOOK:
-            raise refuse_gather_hook("A local tensor")
+        if name == "fsdp_pre_all_gather":
+            raise ShardingError(f"to_local() is made anew each time here, so {name} would be lost. Put it on a class.")
         super().__setattr__(name, value)
 
     @classmethod
