@@ -23,6 +23,8 @@ from anyshard.state.view import Form, View
 from anyshard.tensors.shared_memory import Watch
 from anyshard.tensors.synchronizer import Synchronizer
 
+#: A drop-in sets this attribute on a root if its original is FSDP2. See `splits_in_one` and `hooks_see_average`.
+FOLLOWS_FSDP2 = "_anyshard_follows_fsdp2"
 #: Where a module that stands in for one of torch's wrappers keeps its record. An outer wrap may shard such a module.
 STAND_IN = "_anyshard_wrap"
 
@@ -59,6 +61,11 @@ class ShardedState:
         self.buffer_dtypes: dict[str, torch.dtype] = {}
         #: As configured, until a wrapper takes that over.
         self.broadcasts_buffers = config.broadcast_buffers
+        follows_fsdp2 = FOLLOWS_FSDP2 in vars(root) and not config.exposes_shards
+        #: Its parameters count as split, into one part, so that gradients and derived tensors are global too.
+        self.splits_in_one = follows_fsdp2 and topology.shard.size == 1
+        #: Post-accumulate hooks run once the gradients are averaged, and not on each rank's own.
+        self.hooks_see_average = follows_fsdp2
         #: Counts the moments at which shards may have changed.
         self.version = 0
         self.scheduler = Scheduler()
@@ -75,6 +82,8 @@ class ShardedState:
         self.form, self.has_chosen_form = Form.WHOLE, False
         #: Until the next call, the modules show these global parameters in the dtype that they compute in.
         self.shown_cast: set[ShardedParam] = set()
+        #: These get a gradient of zeros from a backward in which no rank has used them.
+        self.zeros_if_unused: set[ShardedParam] = set()
         #: While it is being built: what other code may have of each parameter.
         self.former: dict[ShardedParam, Former] = {}
         #: Each is called once, before the model first runs.

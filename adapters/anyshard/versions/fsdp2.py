@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
+import types
 from typing import Any, Callable
 
 import torch
@@ -30,6 +32,12 @@ def api() -> Any:
     return importlib.import_module(PUBLIC)
 
 
+@functools.cache
+def keeps_root_gathered() -> bool:
+    """Whatever `reshard_after_forward` it is given. Those releases have no default of None to tell apart from True."""
+    return inspect.signature(api().fully_shard).parameters["reshard_after_forward"].default is True
+
+
 def dtensors() -> Any:
     return importlib.import_module(DTENSORS)
 
@@ -41,6 +49,24 @@ def norm_partial(order: float) -> Any:
 
 def mesh_of(group: Any, device: torch.device) -> Any:
     return private("torch.distributed.device_mesh", "DeviceMesh.from_group")(group, device.type)
+
+
+def mesh_info(mesh: Any) -> Any:
+    """torch's own description of a mesh that `fully_shard` has been given."""
+    common = f"{PACKAGE}._fsdp_common"
+    if mesh.ndim == 1:
+        return private(common, "FSDPMeshInfo")(mesh, shard_mesh_dim=0)
+    return private(common, "HSDPMeshInfo")(mesh, shard_mesh_dim=1, replicate_mesh_dim=0)
+
+
+def state_module() -> Any:
+    return importlib.import_module(f"{PACKAGE}._fsdp_state")
+
+
+def finished_handle(name: str) -> Any:
+    """One of that class if the release has it, with nothing to wait for."""
+    cls = getattr(api(), name, None) if is_stable() else None
+    return types.SimpleNamespace(wait=lambda: None) if cls is None else cls()
 
 
 def communication_context(module: Any) -> Any:

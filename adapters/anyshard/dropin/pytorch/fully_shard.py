@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
-import warnings
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -14,22 +11,26 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from anyshard import nested
-from anyshard.config import ShardConfig
-from anyshard.dropin.hollow import hollow
 from anyshard.dropin.installation import Installation
 from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
 from anyshard.dropin.pytorch import as_dtensor
+from anyshard.dropin.pytorch.fsdp2_state import PrivateState
+from anyshard.dropin.pytorch.fsdp2_wrap import FullyShardCall
 from anyshard.dropin.pytorch.wrapper_classes import is_a_backends, split_keywords
-from anyshard.dropin.pytorch.wraps import TorchWrap
-from anyshard.dropin.sharding import Convert, Sharding
-from anyshard.errors import ShardingError, some_of
+from anyshard.dropin.sharding import Convert
+from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.ranks import launch
-from anyshard.state import STAND_IN, ShardedState, find_param, mark_uninitialised, parameters_of, weight_of
-from anyshard.versions import fsdp2
+from anyshard.state import (
+    STAND_IN,
+    find_param,
+    parameters_of,
+)
+from anyshard.versions import composable, fsdp2
 from anyshard.versions.autograd import is_backward_running
-from anyshard.versions.transforms import outside_compiler, skip_frame
+from anyshard.versions.release import FSDP2_RESET_DROPS_GRADIENTS
+from anyshard.versions.subclasses import is_dtensor
+from anyshard.versions.transforms import skip_frame
 
 API = fsdp2.api()
 _SIGNATURE = inspect.signature(API.fully_shard)
@@ -37,97 +38,21 @@ _SIGNATURE = inspect.signature(API.fully_shard)
 _HINTS = """
     set_is_last_backward set_requires_all_reduce set_reshard_after_backward set_modules_to_forward_prefetch
     set_modules_to_backward_prefetch set_post_optim_event set_unshard_in_backward set_force_sum_reduction_for_comms
-    set_allocate_memory_from_process_group_for_comm set_symm_mem_for_comm set_reduce_scatter_unused_params
+    set_allocate_memory_from_process_group_for_comm set_symm_mem_for_comm
     set_reduce_scatter_max_input_buffers set_separate_reduce_scatter_group set_unshard_in_current_stream
-    set_keep_unsharded_storage reset_iter_state _set_unshard_async_op""".split()  # noqa: SIM905
+    set_manual_backward_finalization set_keep_unsharded_storage _set_unshard_async_op""".split()  # noqa: SIM905
 
 
-class _FullyShardCall(TorchWrap):
-    def __init__(self, module: nn.Module, given: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-        self.policy, self.reshards, self.mesh = given["mp_policy"], given["reshard_after_forward"], given["mesh"]
-        asked = {name: given[name] for name in given.keys() - {"ignored_params", "reshard_after_forward"}}
-        asked["mp_policy"] = types.SimpleNamespace(**{**vars(self.policy), "output_dtype": None})
-        config = ShardConfig.from_fsdp2(**asked, parameters="global")
-        super().__init__(module, config, options, given.get("ignored_params") or ())
-        self.syncs, self.divisor = True, None
-        #: Those of one call with a list, which share their settings.
-        self.group = [self]
-        self._scalings: list[Any] = []
-        self._was_meta, self._has_run = False, False
-
-    def stays_gathered(self) -> bool:
-        return self.outer is None if self.reshards is None else self.reshards is False
-
-    def shard(self, convert: Convert | None = None) -> Sharding:
-        """Parameters from the meta device get memory, and NaN. Buffers stay there, for the script to fill."""
-        buffers: Any = [(each._buffers, *pair) for each in self.module.modules() for pair in each._buffers.items()]
-        blank = [(table, name, buffer) for table, name, buffer in buffers if buffer is not None and buffer.is_meta]
-        for table, name, buffer in blank:
-            table[name] = mark_uninitialised(torch.empty_like(buffer, device=self.device))
-        for each in (each for wrap in self.family() for each in wrap.parameters()):
-            as_dtensor.forget_waiting(each)
-            if each.is_meta:
-                placed = nn.Parameter(hollow(each.shape, each.dtype, self.device), each.requires_grad)
-                torch._C._swap_tensor_impl(each, placed)
-                self._was_meta = True
-        sharding = super().shard(convert)
-        for table, name, buffer in blank:
-            table[name] = buffer
-        as_dtensor.register(sharding.sharded.topology, self.mesh)
-        return sharding
-
-    def configure(self) -> None:
-        super().configure()
-        if self.is_sharded:
-            family: list[Any] = list(self.root.family())
-            self.sharding().model._is_syncing = any(wrap.syncs for wrap in family)
-            for wrap in family:
-                wrap._scale_gradients()
-
-    def _scale_gradients(self) -> None:
-        while self._scalings:
-            self._scalings.pop().remove()
-        if self.divisor is not None:
-            scale = functools.partial(torch.mul, other=self.team.size / self.divisor)
-            for each in (each for each in self.parameters() if each.is_floating_point()):
-                trains = each.requires_grad  # a frozen one may train later
-                self._scalings.append(each.requires_grad_().register_hook(scale))  # type: ignore[no-untyped-call]
-                each.requires_grad_(trains)
-
-    def convert(self, convert: Convert) -> None:
-        super().convert(convert)
-        for each in parameters_of(self.holder).values():
-            if each.is_meta:  # an ignored one
-                torch._C._swap_tensor_impl(each, nn.Parameter(convert(each), each.requires_grad))
-
-    @outside_compiler
-    def start_forward(self, inputs: Any) -> Any:
-        root: Any = self.root
-        if not root._has_run:
-            for name in (name for name, each in parameters_of(root.module).items() if each.is_meta):
-                raise ShardingError(f"{name!r} is on the meta device. Call to_empty() on the model, and initialise it.")
-            sharded, root._has_run = self.sharding().sharded, True
-            if any(wrap._was_meta for wrap in root.family()):
-                _zero_what_is_unset(sharded)
-        return self.prepare_inputs(inputs)
-
-    @outside_compiler
-    def end_forward(self, result: Any) -> Any:
-        return result if self.policy.output_dtype is None else nested.cast_floats(result, self.policy.output_dtype)
+def _refuse_dtensors(module: nn.Module) -> None:
+    for name, parameter in parameters_of(module).items():
+        if is_dtensor(parameter):
+            raise ShardingError(
+                f"{name!r} is a DTensor already, as after parallelize_module. Tensor and expert parallelism have no "
+                "equivalent here. Shard the plain model over all ranks."
+            )
 
 
-@torch.no_grad()
-def _zero_what_is_unset(sharded: ShardedState) -> None:
-    """torch leaves such weights whatever their memory held. That is often zero, and so scripts get by."""
-    unwritten = [each for each in sharded.params if not weight_of(each).storage.writes]
-    if unset := [each for each in unwritten if each.parameter.numel() and each.parameter.isnan().all()]:
-        names = some_of(each.name for each in unset)
-        warnings.warn(f"anyshard: nothing has initialised {names} since to_empty(). They get zeros.", stacklevel=1)
-        for each in unset:
-            each.parameter.zero_()
-
-
-def _wrap_of(module: Any) -> _FullyShardCall:
+def _wrap_of(module: Any) -> FullyShardCall:
     return vars(module)[STAND_IN]  # type: ignore[no-any-return]
 
 
@@ -142,28 +67,6 @@ def _leaves_meta(convert: Convert) -> bool:
         return not convert(torch.empty(0, device="meta")).is_meta
     except NotImplementedError:  # a copy
         return True
-
-
-class _PrivateState:
-    """As much of torch's private state, and of its group of parameters, as frozen towers reach for."""
-
-    def __init__(self, wrap: _FullyShardCall) -> None:
-        vars(self).update(_wrap=wrap, _mp_policy=wrap.policy, _is_root=wrap.outer is None, _device=wrap.device)
-        vars(self).update(_fsdp_param_group=self if wrap.parameters() else None)
-        vars(self).update(post_forward_mesh_info=None if wrap.reshards is False else wrap.mesh)
-
-    def _lazy_init(self) -> None:
-        self._wrap.sharding()
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise ShardingError(f"FSDP2's private state has no {name!r} here. Use the public methods of FSDPModule.")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "post_forward_mesh_info":
-            raise ShardingError(f"FSDP2's private {name!r} cannot be set here. Use the public methods of FSDPModule.")
-        self._wrap.holder.set_reshard_after_forward(value is not None, recurse=False)
 
 
 class _ModuleMethods:
@@ -186,10 +89,12 @@ class _ModuleMethods:
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         _wrap_of(self).shard_if_waiting()
+        _wrap_of(self).set_unsharded(False)
         return _plain(self).state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         _wrap_of(self).shard_if_waiting()
+        _wrap_of(self).set_unsharded(False)
         _plain(self)._load_from_state_dict(*args, **kwargs)
 
     def __deepcopy__(self, memo: object) -> NoReturn:
@@ -199,14 +104,16 @@ class _ModuleMethods:
         """The parameters are whole already. Between calls they now show the dtype that they compute in."""
         sharded = _wrap_of(self).sharding().sharded
         if not sharded.scheduler.is_busy and not is_backward_running():
-            params = filter(None, map(find_param, _wrap_of(self).parameters()))
+            params = (param for wrap in _wrap_of(self).group for param in wrap.params())
             sharded.shown_cast.update(each for each in params if each.layout.compute_dtype != each.layout.dtype)
-        return types.SimpleNamespace(wait=lambda: None) if async_op else None
+        _wrap_of(self).set_unsharded(True)
+        return fsdp2.finished_handle("UnshardHandle") if async_op else None
 
     def reshard(self) -> None:
         if _wrap_of(self).is_sharded:
             sharding = _wrap_of(self).sharding()
-            sharding.sharded.shown_cast.difference_update(map(find_param, _wrap_of(self).parameters()))
+            sharding.sharded.shown_cast.difference_update(*(wrap.params() for wrap in _wrap_of(self).group))
+            _wrap_of(self).set_unsharded(False)
             if not sharding.sharded.scheduler.is_busy and not is_backward_running():
                 sharding.model.reshard()
 
@@ -214,6 +121,8 @@ class _ModuleMethods:
         _set(self, recurse, syncs=requires_gradient_sync)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        if not isinstance(reshard_after_forward, bool):
+            raise ShardingError(f"set_reshard_after_forward got {reshard_after_forward!r}. Pass a bool.")
         _set(self, recurse, reshards=reshard_after_forward)
 
     def set_gradient_divide_factor(self, factor: float) -> None:
@@ -221,8 +130,44 @@ class _ModuleMethods:
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
-    def _get_fsdp_state(self) -> _PrivateState:
-        return _PrivateState(_wrap_of(self))
+    def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
+        """The ranks may always use different ones. This adds that those which none has used get zeros."""
+        _set(self, recurse, zeroes_unused=reduce_scatter_unused_params)
+
+    def reset_iter_state(self) -> None:
+        for wrap in _family_of_root(self, "reset_iter_state()"):
+            wrap.holder.reshard()
+            for parameter in wrap.parameters() if FSDP2_RESET_DROPS_GRADIENTS else ():
+                parameter.grad = None
+
+    def finalize_backward(self, *, async_op: bool = False) -> Any:
+        """Each backward has finalized itself. This averages what is left of those that did not sync."""
+        family = _family_of_root(self, "finalize_backward()")
+        if any(wrap.syncs for wrap in family):
+            family[0].sharding().sharded.scheduler.finish_gradients(averages=True)
+        return fsdp2.finished_handle("GradientReductionHandle") if async_op else None
+
+    def get_all_gather_copy_in_stream(self) -> Any:
+        """No copies are made apart from the gathers, so a wait for it holds nothing up."""
+        device = _wrap_of(self).device
+        return torch.cuda.current_stream(device) if device.type == "cuda" else torch.cpu.current_stream()
+
+    def set_custom_all_reduce(self, comm: object) -> None:
+        if comm is not None:
+            _refuse("set_custom_all_reduce")
+
+    def set_reduce_scatter_input_fn(self, fn: object, /, *, recurse: bool = True) -> None:
+        if fn is not None:
+            _refuse("set_reduce_scatter_input_fn")
+
+    def _get_fsdp_state(self) -> PrivateState:
+        return PrivateState(_wrap_of(self))
+
+
+def _family_of_root(module: Any, call: str) -> list[Any]:
+    if _wrap_of(module).outer is not None:
+        raise ShardingError(f"{call} works on the whole model. Call it on the outermost module of fully_shard.")
+    return _wrap_of(module).family()
 
 
 def _set(module: Any, recurse: bool, **settings: Any) -> None:
@@ -260,11 +205,13 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
     bound.apply_defaults()
     given = dict(list(bound.arguments.items())[1:])
     given["mesh"] = given["mesh"] or _default_mesh()
-    group: list[_FullyShardCall] = []
+    group: list[FullyShardCall] = []
     for each in module if isinstance(module, list) else [module]:
         if not isinstance(each, nn.Module) or STAND_IN in vars(each):
             raise ShardingError(f"fully_shard takes a module that it has not had yet, and got a {type(each).__name__}.")
-        wrap = _FullyShardCall(each, given, {**INSTALLATION.options, **own})
+        _refuse_dtensors(each)
+        wrap = FullyShardCall(each, given, {**INSTALLATION.options, **own})
+        composable.note_applied("fully_shard", each)
         wrap.group = group
         group.append(wrap)
         if wrap.policy.output_dtype is not None:
@@ -277,7 +224,17 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
     return module
 
 
-fully_shard.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
+def _state_of(stock: Function, module: nn.Module) -> Any:
+    return PrivateState(_wrap_of(module)) if isinstance(vars(module).get(STAND_IN), FullyShardCall) else stock(module)
+
+
+vars(fully_shard).update(__signature__=_SIGNATURE, state=functools.partial(_state_of, API.fully_shard.state))
+
+
+def share_comm_ctx(modules: list[Any]) -> None:
+    """It only chooses streams."""
+    if others := [each for each in modules if STAND_IN not in getattr(each, "__dict__", ())]:
+        inspect.unwrap(API.share_comm_ctx)(others)
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
@@ -308,6 +265,10 @@ def _patch(patches: Patches) -> None:
     guard_other_wrappers()  # first, so that it guards what is left of torch's
     patches.wrap(API, "fully_shard", _shard_unless_a_backends)
     patches.wrap(API, "register_fsdp_forward_method", _register)
+    patches.wrap(API.fully_shard, "state", _state_of)
+    patches.wrap(fsdp2.state_module(), "_get_module_fsdp_state", _state_of)
+    if hasattr(API, "share_comm_ctx"):
+        patches.wrap(API, "share_comm_ctx", lambda stock, modules: share_comm_ctx(modules))
 
 
 INSTALLATION = Installation(_patch)
