@@ -31,6 +31,7 @@ RUN_HERE = (
 #: These need another environment, or are no programs.
 RUN_ELSEWHERE = {
     "backends": "tests/conformance/test_plug_in.py",
+    "frozen": "tests/clients/quantised/test_qlora.py",
     "mmcv": "tests/clients/mmengine/test_mmengine.py",
     "scan": "tests/scan/test_command.py",
     "simulator": "tests/gpu/test_simulator.py",

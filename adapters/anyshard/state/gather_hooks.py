@@ -12,7 +12,7 @@ from torch import nn
 from anyshard.errors import ShardingError
 from anyshard.plan.packed import GATHER_HOOKS
 from anyshard.versions import fsdp2
-from anyshard.versions.subclasses import try_swapping
+from anyshard.versions.subclasses import hollow, try_swapping
 
 
 class _InGraph(torch.autograd.Function):
@@ -35,14 +35,16 @@ def in_graph(leaf: torch.Tensor, shown: torch.Tensor) -> torch.Tensor:
 class GatherHooks:
     wrapper_class: Any
     inner_name: str
-    context: Any
+    #: The wrapper's others.
+    attributes: dict[str, Any]
     module: nn.Module
     shape: torch.Size
 
     def wrap(self, plain: torch.Tensor) -> Any:
-        return self.wrapper_class.__tensor_unflatten__(
-            {self.inner_name: plain}, self.context, plain.shape, plain.stride()
-        )
+        """FSDP2 never calls `__tensor_unflatten__`, so such classes need not have one that works."""
+        wrapper = hollow(self.wrapper_class, plain.shape, plain.stride(), plain.dtype, plain.device)
+        vars(wrapper).update(self.attributes, **{self.inner_name: plain})
+        return wrapper
 
     def around(self, leaf: torch.Tensor) -> torch.Tensor:
         """The whole weight in its own class, as DDP's modules have it."""
@@ -60,8 +62,9 @@ def unwrap(weight: Any, name: str, module: nn.Module) -> None:
     """In place, so that an optimizer from before keeps it."""
     if GATHER_HOOKS in vars(weight):
         return
-    (inner_name,), context = weight.__tensor_flatten__()
-    hooks = GatherHooks(type(weight), inner_name, context, module, weight.shape)
+    (inner_name,), _ = weight.__tensor_flatten__()
+    attributes = {key: value for key, value in vars(weight).items() if key not in (inner_name, "_is_param")}
+    hooks = GatherHooks(type(weight), inner_name, attributes, module, weight.shape)
     if not try_swapping(weight, nn.Parameter(getattr(weight, inner_name))):
         raise ShardingError(f"torch holds on to {name!r}, so it cannot leave its class. Wrap the model before it runs.")
     weight.__class__, weight.__dict__ = nn.Parameter, {GATHER_HOOKS: hooks}

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import os
+import types
 
 import bitsandbytes
 import peft
@@ -23,6 +25,7 @@ from checkpoints.samples import report
 from dropin.support import text_loss
 from parity import BACKENDS, assert_close, gathered_bytes, seeded, vectors
 from ranks import device, on_ranks, rank, run_in_fork, run_on_ranks
+from test_docs import blocks_of
 
 WIDTH = 128
 
@@ -231,6 +234,19 @@ def test_an_adapter_merges_into_4_bits(models, tmp_path):
     assert_close(
         train(merged, text_loss, (), 1), train(prepare(stock(models / "4bit")).merge_and_unload(), text_loss, (), 1)
     )
+
+
+@on_ranks(2)
+def test_the_examples_of_the_page_run(models, tmp_path):
+    os.chdir(tmp_path)
+    streamed = {}
+    names = {"peft": peft, "BitsAndBytesConfig": BitsAndBytesConfig, "optimizer": None, "device": device()}
+    loading, moving = blocks_of("frozen")
+    exec(loading.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(models / "plain")), names)
+    train(names["model"], text_loss, optimizer=(optimizer := torch.optim.AdamW(names["model"].parameters())))
+    exec(moving, {**names, "optimizer": optimizer, "engine": types.SimpleNamespace(load_weights=streamed.update)})
+    assert streamed.keys() == names["model"].state_dict().keys()
+    assert (tmp_path / "runs/adapter/adapter_config.json").exists()
 
 
 @on_ranks(2)
