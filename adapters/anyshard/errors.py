@@ -19,6 +19,17 @@ class MovedNameError(ShardingError):
     """A name that we rely on is not where the known releases of its package keep it."""
 
 
+class MissingMemberError(ShardingError, AttributeError):
+    """A drop-in lacks a private member that its original may have. `hasattr` still answers."""
+
+    def __init__(self, owner: str, member: str) -> None:
+        super().__init__(owner, member)
+
+    def __str__(self) -> str:
+        owner, member = self.args
+        return f"{owner} has no {member!r} here, since anyshard keeps the weights. Use the wrapper's public methods."
+
+
 class _BriefRepr(reprlib.Repr):
     def __init__(self) -> None:
         super().__init__()

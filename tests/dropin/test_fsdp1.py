@@ -382,3 +382,41 @@ def test_a_checkpoint_wrapper_at_the_top(sharding_backend):
         return vector_loss(model, 5, 0)
 
     same_as_stock(script, sharding_backend)
+
+
+class WrittenOut(FSDP):
+    """Its forward calls torch's private steps, and computes with a weight in between."""
+
+    def forward(self, x):
+        from torch.distributed.fsdp import _runtime_utils as steps
+
+        handle = self._handle
+        args, kwargs = steps._root_pre_forward(self, self, (x,), {})
+        assert handle.flat_param.requires_grad and not hasattr(handle.flat_param, "_post_backward_hook_handle")
+        args, kwargs = steps._pre_forward(self, handle, steps._pre_forward_unshard, self.module, args, kwargs)
+        output = self.module(*args, **kwargs)
+        if isinstance(self.module, Block):
+            output = output + self.module.up.weight[1].sum()
+        return steps._post_forward(self, handle, steps._post_forward_reshard, self, None, output)
+
+
+@needs_2_1
+@on_ranks(2)
+def test_a_subclass_may_write_its_forward_out(backend):
+    def script():
+        half = fsdp.MixedPrecision(torch.float64, torch.float32)
+        inner = shard(seeded(Block), WrittenOut, mixed_precision=half)
+        models = [
+            shard(nn.Sequential(inner, seeded(lambda: nn.Linear(WIDTH, WIDTH))), WrittenOut, mixed_precision=half)
+        ]
+        models.append(shard(seeded(Block), WrittenOut, mixed_precision=half))
+        for model in models:
+            train(model, sgd(model), loss=vector_loss)
+        return [dict(sorted(model.state_dict().items())) for model in models]
+
+    same_as_stock(script, backend)
+    model = shard(Block(), fsdp1.FullyShardedDataParallel)
+    for owner, name in (model, "_all_handles"), (model._handle, "unshard"), (model._handle.flat_param, "_fqns"):
+        assert not hasattr(owner, name)
+        with pytest.raises(ShardingError, match=name):
+            getattr(owner, name)

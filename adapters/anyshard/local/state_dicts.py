@@ -23,8 +23,11 @@ class _LoadableTable(ParameterTable):
 
     def __getitem__(self, name: str) -> Any:
         param = self.params[name]
-        if param is not None and self.state_dicts.is_loading and self.sharded.summoned is None:
-            return param.parameter
+        if param is not None and self.sharded.summoned is None:
+            if self.state_dicts.is_loading:
+                return param.parameter
+            if param in self.state_dicts.shown_whole and not self.sharded.scheduler.is_busy:
+                return param.parameter.to(param.layout.compute_dtype)
         return super().__getitem__(name)
 
     def items(self) -> Any:
@@ -40,6 +43,8 @@ class WholeStateDicts:
     def __init__(self, sharded: ShardedState) -> None:
         self._sharded, self._handed_out = sharded, HandedOut()
         self.is_loading = False
+        #: Outside the model's calls, a module's attribute for one of these is the global parameter.
+        self.shown_whole: set[ShardedParam] = set()
         self._destination: weakref.ref[Any] | None = None
         self._tied: weakref.WeakValueDictionary[ShardedParam, torch.Tensor] = weakref.WeakValueDictionary()
         for name, module in sharded.root.named_modules():

@@ -36,6 +36,7 @@ class LocalView(View):
         for param in sharded.params:
             make_piece(param)
         self._state_dicts = WholeStateDicts(sharded)
+        self.shown_whole = self._state_dicts.shown_whole
         for name, hook in normalising_hooks(sharded.root):
             vars(hook)["compute_weight"] = functools.partial(_compute_weight, hook, name)
         norms.span_the_ranks(sharded)

@@ -67,6 +67,11 @@ def idle_state() -> Any:
     return private(f"{_PACKAGE}.fully_sharded_data_parallel", "TrainingState", "TrainingState_").IDLE
 
 
+def runtime_functions() -> Any:
+    """The module with the steps of a wrapper's forward. None where those are methods."""
+    return private(_PACKAGE, "_runtime_utils") if TORCH >= (2, 0) else None
+
+
 def wrap_children(
     module: Any, policy: Any, cls: type, ignored_modules: set[Any], ignored_params: set[Any], arguments: dict[str, Any]
 ) -> None:

@@ -17,7 +17,7 @@ from anyshard.dropin.fairscale.front import FairscaleFront, FlattenParamsWrapper
 from anyshard.dropin.fairscale.wraps import FairscaleWrap, stays_on_gpu
 from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.dropin.wraps import Wrap
-from anyshard.errors import ShardingError
+from anyshard.errors import MissingMemberError, ShardingError
 from anyshard.local import first_rank_state
 from anyshard.state import param_of
 from anyshard.translate.fairscale import DEFAULTS, WRAPPER_ONLY
@@ -228,6 +228,9 @@ class FullyShardedDataParallel(FairscaleFront):
             return functools.partial(self._call_on_whole_model, name)
         if sharding is not None and sharding.sharded.root is self._behind and not name.startswith("_"):
             return sharding.model.__getattr__(name)  # so that the module's methods gather
+        if name.startswith("_") and not name.startswith("__") and "_wrap" in vars(self):
+            if not hasattr(self._behind, name):
+                raise MissingMemberError("FullyShardedDataParallel", name)
         return super().__getattr__(name)
 
     def _call_on_whole_model(self, name: str, *args: Any, **kwargs: Any) -> Any:

@@ -23,10 +23,11 @@ from anyshard.dropin.installation import Installation
 from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
 from anyshard.dropin.interop.torch_api.fsdp1 import OPTIMIZER_METHODS, form_for, patch_optimizer_methods
 from anyshard.dropin.interop.torch_api.optimizers import moved_to_cpu
+from anyshard.dropin.pytorch.forward_steps import Handle, patch_forward_steps
 from anyshard.dropin.pytorch.wrapper_classes import LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
-from anyshard.errors import ShardingError
+from anyshard.errors import MissingMemberError, ShardingError
 from anyshard.patching import Function, Patches, either
 from anyshard.plan.build import KEEPS_PRECISION
 from anyshard.plan.names import plain_name
@@ -129,7 +130,7 @@ def _describe(wrapper: Any, wrap: _WrapperCall, given: Mapping[str, Any]) -> Non
         vars(inner.holder)["_is_root"] = inner is wrap
     group = given["process_group"]
     group = group[0] if isinstance(group, tuple) else wrap.team.group
-    vars(wrapper).update(fsdp1_attributes(given, group, wrap.device, wrap.parameters()))
+    vars(wrapper).update(fsdp1_attributes(given, group, wrap.device, wrap.parameters()), _handle=Handle(wrap))
 
 
 def fsdp1_attributes(given: Mapping[str, Any], group: Any, device: torch.device, params: list[Any]) -> dict[str, Any]:
@@ -272,6 +273,15 @@ class _WrapperMethods(nn.Module):
             state[f"{prefix}{_WRAPPED}.{key[len(prefix) :]}"] = state.pop(key)
         nn.Module._load_from_state_dict(self, state, prefix, *args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return nn.Module.__getattr__(self, name)
+        except AttributeError:
+            module = _wrap_of(self).module
+        if name.startswith("_") and not name.startswith("__") and not hasattr(module, name):
+            raise MissingMemberError("FullyShardedDataParallel", name)
+        return getattr(module, name)
+
     def register_comm_hook(self, state: object, hook: object) -> NoReturn:
         raise ShardingError("register_comm_hook has no equivalent here. For a narrower reduction, pass reduce_dtype.")
 
@@ -280,6 +290,7 @@ class _WrapperMethods(nn.Module):
 def patch_methods() -> None:
     patch_optimizer_methods()
     patches = Patches()
+    patch_forward_steps(patches)
     for name, ours in vars(_WrapperMethods).items():
         if inspect.isfunction(ours):
             patches.wrap(_Torchs, name, either(_is_ours, ours))

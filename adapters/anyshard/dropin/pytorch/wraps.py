@@ -67,10 +67,12 @@ class TorchWrap(Wrap):
         return any(topology.roll_call_of(self.team, self.config).exchange(call, is_meta))
 
     def prepare_inputs(self, inputs: Any) -> Any:
-        casts, is_root = self.config.cast_inputs, self.outer is None
-        if is_root and self.device.type != "cpu":
+        if self.outer is None and self.device.type != "cpu":
             inputs = nested.converted(inputs, lambda tensor: tensor.to(self.device))
-        if self.config.param_dtype is not None and casts in ("all", "root" if is_root else "units"):
+        return self.cast_inputs(inputs, is_root=self.outer is None)
+
+    def cast_inputs(self, inputs: Any, is_root: bool) -> Any:
+        if self.config.param_dtype is not None and self.config.cast_inputs in ("all", "root" if is_root else "units"):
             inputs = nested.cast_floats(inputs, self.config.param_dtype)
         return inputs
 
