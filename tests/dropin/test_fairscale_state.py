@@ -1,3 +1,4 @@
+import contextlib
 from types import SimpleNamespace
 
 import fairscale.nn
@@ -7,7 +8,18 @@ import torch
 from anyshard import ShardingError
 from anyshard.dropin.fairscale import FullyShardedDataParallel as FSDP
 from dropin.support import LEGACY, about, assert_resumes, assert_state_of, legacy, real_fairscale, saved_optimizer
-from parity import Block, Net, assert_close, assert_same_weights, seeded, sgd, token_loss, train_both
+from parity import (
+    WIDTH,
+    Block,
+    Net,
+    assert_close,
+    assert_same_weights,
+    seeded,
+    sgd,
+    token_loss,
+    train_both,
+    vector_loss,
+)
 from ranks import device, from_all, on_ranks, rank, run_on_ranks
 
 
@@ -139,3 +151,33 @@ def test_files_that_fairseq_saves_through_us_resume_at_another_rank_count(kind, 
         train_both(model, plain, steps=[2], optimizers=(optimizer, twin))
 
     run_on_ranks(2, resume, *run_on_ranks(3, save)[0])
+
+
+@on_ranks(2)
+def test_shared_parameters_and_divide_factors_give_the_real_result(backend):
+    def script(cls, **options):
+        layers = seeded(lambda: [torch.nn.Linear(WIDTH, WIDTH) for _ in range(3)])
+        layers[2].weight = layers[0].weight
+        arguments = {"flatten_parameters": False, "compute_device": device(), **options}
+        first, middle, last = (cls(layer.to(device()), **arguments) for layer in layers)
+        last.append_shared_param(first.module.weight)
+        last.set_gradient_divide_factors(0.5, 1, recursive=False)  # before the outer wrap; a factor below 1 is none
+        model = cls(torch.nn.Sequential(first, middle, last), gradient_predivide_factor=4, **arguments)
+        optimizer, seen = sgd(model), [len(last.params), len(last.non_shared_params())]
+        for step in range(3):
+            if step == 1:
+                model.set_gradient_divide_factors(2, 3, recursive=True)
+            if step == 2:
+                middle.gradient_postdivide_factor = 1
+            optimizer.zero_grad()
+            with model.no_sync() if step else contextlib.nullcontext():
+                vector_loss(model, step, rank()).backward()
+            vector_loss(model, 5 + step, rank()).backward()
+            optimizer.step()
+        return seen, dict(model.state_dict())
+
+    with real_fairscale():
+        counts, expected = script(fairscale.nn.FullyShardedDataParallel)
+    seen, actual = script(FSDP, backend=backend)
+    assert seen == counts
+    assert_close(actual, expected)

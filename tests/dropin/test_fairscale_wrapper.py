@@ -249,7 +249,7 @@ def test_a_refused_outer_wrap_leaves_the_weights():
 
 @on_ranks(2)
 def test_what_is_not_covered_is_refused_by_name():
-    for name in ("no_broadcast_optim_state", "force_input_to_fp32", "gradient_predivide_factor", "move_grads_to_cpu"):
+    for name in ("no_broadcast_optim_state", "force_input_to_fp32", "move_grads_to_cpu"):
         with pytest.raises(ShardingError, match=name):
             FSDP(Block(), **{name: 2})
     with pytest.raises(ShardingError, match="'flatten_parameter'"):
@@ -260,8 +260,10 @@ def test_what_is_not_covered_is_refused_by_name():
     with pytest.raises(ShardingError, match="differ in process_group"):
         FSDP(nn.Sequential(FSDP(Block(), alone)))
     model = FSDP(Block())
-    with pytest.raises(ShardingError, match="set_gradient_divide_factors"):
-        model.set_gradient_divide_factors(1, 2, True)
+    with pytest.raises(ShardingError, match="append_shared_param"):
+        model.append_shared_param(nn.Parameter(torch.ones(2)))
+    with pytest.raises(ShardingError, match="_free_full_params"):
+        model._free_full_params()
     with pytest.raises(ShardingError, match="_post_backward_hook"):
         model._post_backward_hook = print
     scalar = Block()

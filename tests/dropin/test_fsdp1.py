@@ -420,3 +420,58 @@ def test_a_subclass_may_write_its_forward_out(backend):
         assert not hasattr(owner, name)
         with pytest.raises(ShardingError, match=name):
             getattr(owner, name)
+
+
+def rows_in(value):
+    """This rank's part of an entry of a sharded state dict, and what kind it is."""
+    if hasattr(value, "to_local"):
+        return str(value.placements), list(value.shape), value.to_local().cpu()
+    return [(shard.metadata.shard_offsets, shard.tensor.cpu()) for shard in value.local_shards()]
+
+
+@pytest.mark.skipif(TORCH < (2, 3), reason="torch's helper and its meshes are from 2.3")
+@on_ranks(4)
+def test_sharded_state_dicts_have_torchs_rows(sharding_backend):
+    from torch.distributed._state_dict_utils import _gather_state_dict
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("copies", "shards"))
+    hybrid = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD}
+    groups = mesh.get_group(1), mesh.get_group(0)
+
+    def script():
+        seen = []
+        for arguments in {}, {"process_group": groups, **hybrid}, {"device_mesh": mesh, **hybrid}:
+            model = shard(seeded(lambda: nn.Sequential(nn.Linear(WIDTH, 5), nn.Linear(5, 4))), **arguments)
+            train(model, optimizer := sgd(model), [0], vector_loss)
+            with FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
+                state, named = model.state_dict(), FSDP.optim_state_dict(model, optimizer)
+                seen.append({name: rows_in(value) for name, value in sorted(state.items())})
+                seen.append(rows_in(named["state"]["0.weight"]["momentum_buffer"]))
+                seen.append(_gather_state_dict(dict(sorted(state.items())), pg=model.process_group, device=device()))
+                train(model, optimizer, [1], vector_loss)
+                model.load_state_dict(state)
+                optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, named))
+            train(model, optimizer, [2], vector_loss)
+            seen.append(vector_loss(model, 3, 0))
+        return seen
+
+    same_as_stock(script, sharding_backend)
+
+
+@needs_2_1
+@on_ranks(2)
+def test_a_batch_norm_follows_statistics_that_the_script_has_cast(sharding_backend):
+    def script():
+        seen = []
+        for is_cast_first in True, False:
+            module = seeded(lambda: nn.Sequential(nn.Linear(WIDTH, 3), nn.BatchNorm1d(3)))
+            wrap_it = functools.partial(shard, mixed_precision=fsdp.MixedPrecision(torch.float64, torch.float32))
+            model = None if is_cast_first else wrap_it(module)
+            module[1].running_mean, module[1].running_var = (each.double() for each in [*module[1].buffers()][:2])
+            model = wrap_it(module) if is_cast_first else model
+            train(model, sgd(model), loss=vector_loss)
+            seen += [module[1].running_var, vector_loss(model.eval(), 3, 0)]
+        return seen
+
+    same_as_stock(script, sharding_backend)

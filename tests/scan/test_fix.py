@@ -56,7 +56,7 @@ OBSTACLES = {
     "wrap that goes with": "from fairscale.nn import enable_wrap",
     "enable_wrap that goes with": "from fairscale.nn import wrap",
     "torchscale would keep": "from torchscale.architecture.encoder import Encoder",
-    "refuses fairscale's gradient_predivide_factor": f"{FAIRSCALE}FSDP(m, gradient_predivide_factor=2)",
+    "refuses fairscale's force_input_to_fp32": f"{FAIRSCALE}FSDP(m, force_input_to_fp32=True)",
     "has no _fsdp_wrapped_module": f"{FAIRSCALE}FSDP(m)._fsdp_wrapped_module",
     "no flat parameters": f"{FAIRSCALE}state['layer.flat_param_0']",
     "true norm": f"import torch\n{FAIRSCALE}torch.nn.utils.clip_grad_norm_(FSDP(m).parameters(), 1)",

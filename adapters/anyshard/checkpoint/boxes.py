@@ -1,4 +1,4 @@
-"""A rank's range of a tensor as torch's `ShardedTensor`, which knows only boxes. N dimensions need at most 2N - 1."""
+"""A rank's part of a tensor as torch's `ShardedTensor`, which knows only boxes. A range needs up to 2N - 1 of them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch.distributed._shard.sharding_spec.api import EnumerableShardingSpec
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
 from anyshard.state import ShardedParam
-from anyshard.versions.subclasses import is_dtensor
+from anyshard.versions.subclasses import as_dtensor, is_dtensor
 
 #: The offsets, and the sizes.
 Box = tuple[list[int], list[int]]
@@ -48,18 +48,38 @@ def in_boxes(part: torch.Tensor, shape: torch.Size, spans: Iterable[tuple[int, i
     return _assembled(own, everyones, shape, part.dtype)
 
 
-def _assembled(own: list[Shard], everyones: list[ShardMetadata], shape: torch.Size, dtype: torch.dtype) -> Any:
+def _assembled(
+    own: list[Shard], everyones: list[ShardMetadata], shape: torch.Size, dtype: torch.dtype, group: Any = None
+) -> Any:
     properties = TensorProperties(dtype, pin_memory=any(shard.tensor.is_pinned() for shard in own))
-    return ShardedTensor._init_from_local_shards_and_global_metadata(
+    tensor = ShardedTensor._init_from_local_shards_and_global_metadata(
         own, ShardedTensorMetadata(everyones, shape, properties), sharding_spec=EnumerableShardingSpec(everyones)
     )
+    if group is not None:  # only now, since old releases would count the boxes' ranks within it
+        tensor._process_group = group
+    return tensor
 
 
-def sharded_copy(param: ShardedParam, part: torch.Tensor) -> Any:
-    """Of a tensor that is split as `param` is."""
+def in_rows(param: ShardedParam, whole: torch.Tensor, mesh: Any) -> Any:
+    """A copy of this rank's rows, as FSDP1 gives them: torch's helpers take that cut for granted.
+
+    It is a `DTensor` if there is a `mesh`, and plain unless `param` is split.
+    """
+    whole, team = whole.detach(), param.topology.shard
     if not param.is_split or not param.slot.numel:
-        return part.detach().reshape(param.shape).clone()
-    return in_boxes(part.detach().clone(), param.shape, param.layout.spans(param.slot), param.topology.shard)
+        return whole.clone()
+    count = math.ceil(len(whole) / team.size)
+    rows = whole[team.rank * count :][:count].clone()
+    if mesh is not None:
+        return as_dtensor(rows, mesh, whole.shape)
+    everyones = [
+        ShardMetadata(
+            [start, *[0] * (whole.dim() - 1)], list(whole[start:][:count].shape), f"rank:{rank}/{rows.device}"
+        )
+        for rank, start in zip(team.ranks, range(0, len(whole), count))
+    ]
+    own = [Shard(rows, everyones[team.rank])] if len(rows) else []
+    return _assembled(own, everyones, whole.shape, whole.dtype, team.group)
 
 
 def on_cpu(tensor: Any, copy: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.cpu) -> Any:
@@ -67,7 +87,8 @@ def on_cpu(tensor: Any, copy: Callable[[torch.Tensor], torch.Tensor] = torch.Ten
         return ShardMetadata(box.shard_offsets, box.shard_sizes, f"rank:{box.placement.rank()}/cpu")  # type: ignore[union-attr]
 
     own = [Shard(copy(shard.tensor), moved(shard.metadata)) for shard in tensor.local_shards()]
-    return _assembled(own, [*map(moved, tensor.metadata().shards_metadata)], tensor.size(), tensor.dtype)
+    everyones = [*map(moved, tensor.metadata().shards_metadata)]
+    return _assembled(own, everyones, tensor.size(), tensor.dtype, tensor._process_group)
 
 
 def is_spread(value: object) -> bool:

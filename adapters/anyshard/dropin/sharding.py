@@ -10,6 +10,7 @@ from torch import nn
 
 from anyshard.checkpoint.filling import is_checkpoint
 from anyshard.config import ShardConfig
+from anyshard.dropin.batch_norms import follow_statistics
 from anyshard.dropin.hollow import hollow
 from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
@@ -39,6 +40,8 @@ class Sharding:
         is_loaded = is_checkpoint(config.init, root)
         syncs_buffers |= is_loaded  # the checkpoint's take the place of each rank's own
         own = {name: buffer.clone() for name, buffer in root.named_buffers() if not (syncs_buffers or buffer.is_meta)}
+        if config.param_dtype is not None:
+            follow_statistics(root)
         try:
             self.model = ShardedModel(root, config)
         except ShardingError:

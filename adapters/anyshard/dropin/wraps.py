@@ -259,6 +259,10 @@ def own_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [each for each in dict.values(module._parameters) if each is not None]
 
 
+def is_private(name: str) -> bool:
+    return name.startswith("_") and not name.startswith("__")
+
+
 def _require_same(wraps: Sequence[Wrap], setting: str, value_of: Callable[[Wrap], object]) -> None:
     for wrap in wraps[1:]:
         if value_of(wrap) != value_of(wraps[0]):

@@ -33,7 +33,7 @@ def cut(param: ShardedParam, state: Mapping[str, Any]) -> State:
 
 
 def join(
-    sharded: ShardedState, states: Mapping[ShardedParam, State], form: Form, on_cpu: bool
+    sharded: ShardedState, states: Mapping[ShardedParam, State], form: Form, on_cpu: bool, mesh: Any
 ) -> dict[ShardedParam, State]:
     """On all ranks, with the same keys."""
     roll_call, team, joined = sharded.topology.roll_call, sharded.topology.everyone, {}
@@ -51,7 +51,9 @@ def join(
         parts = split_entries(param, states[param])
         for key, dtype in dtypes.items():
             part = parts[key] if key in parts else torch.zeros_like(param.shard, dtype=dtype)
-            value = boxes.sharded_copy(param, part) if form is Form.SHARDED else param.gather(part)
+            value: Any = param.gather(part)
+            if form is Form.SHARDED:
+                value = boxes.in_rows(param, value, mesh)
             if form is Form.FIRST_RANK and team.rank > 0:
                 value = None
             rest[key] = moved_to_cpu(value) if on_cpu else value

@@ -43,6 +43,8 @@ class WholeStateDicts:
     def __init__(self, sharded: ShardedState) -> None:
         self._sharded, self._handed_out = sharded, HandedOut()
         self.is_loading = False
+        #: With a device mesh, the sharded form has `DTensor`s.
+        self.mesh: Any = None
         #: Outside the model's calls, a module's attribute for one of these is the global parameter.
         self.shown_whole: set[ShardedParam] = set()
         self._destination: weakref.ref[Any] | None = None
@@ -91,17 +93,16 @@ class WholeStateDicts:
         sharded = self._sharded
         sharded.settle()
         is_all_open = sharded.summoned is not None and sharded.summoned.is_all_open
-        if sharded.topology.shard.size > 1 and sharded.form is not Form.SHARDED and not is_all_open:
+        if sharded.topology.shard.size > 1 and not is_all_open:
             sharded.require_all("state_dict()")
         self._destination = None if type(destination) is dict else weakref.ref(destination)
         self._tied.clear()
 
     def _entry(self, param: ShardedParam, requires_grad: bool) -> torch.Tensor:
         summoned, form = self._sharded.summoned, self._sharded.form
-        if form is Form.SHARDED:
-            part = param.cut(summoned.look_up(param)) if summoned else param.shard
-            return boxes.sharded_copy(param, part)  # type: ignore[no-any-return]
         whole = summoned.look_up(param).detach() if summoned else param.gather()
+        if form is Form.SHARDED:
+            return boxes.in_rows(param, whole, self.mesh)  # type: ignore[no-any-return]
         is_kept = form is Form.WHOLE or self._sharded.topology.everyone.rank == 0
         return (whole.cpu() if is_kept else torch.empty_like(whole, device="meta")).requires_grad_(requires_grad)
 

@@ -35,15 +35,14 @@ class LocalView(View):
         self._methods: dict[str, tuple[Function, Function]] = {}
         for param in sharded.params:
             make_piece(param)
-        self._state_dicts = WholeStateDicts(sharded)
-        self.shown_whole = self._state_dicts.shown_whole
+        self.state_dicts = WholeStateDicts(sharded)
         for name, hook in normalising_hooks(sharded.root):
             vars(hook)["compute_weight"] = functools.partial(_compute_weight, hook, name)
         norms.span_the_ranks(sharded)
         optimizers.watch_optimizers()
 
     def settle(self) -> None:
-        self._state_dicts.warn_of_edits()
+        self.state_dicts.warn_of_edits()
         first_rank_state.forget_dead(self._sharded)
 
     def method(self, name: str, bound: Function) -> Function:
@@ -56,10 +55,10 @@ class LocalView(View):
         return self._sharded.summon(call, writes_back=True)
 
     def loading(self) -> contextlib.AbstractContextManager[object]:
-        return self._state_dicts.loading()
+        return self.state_dicts.loading()
 
     def showing_plain_shapes(self) -> contextlib.AbstractContextManager[object]:
-        return self._state_dicts.showing_plain_shapes()
+        return self.state_dicts.showing_plain_shapes()
 
     def finish_state_dict(self, state: dict[str, Any]) -> None:
         if self._sharded.form is not Form.SHARDED:
@@ -72,7 +71,7 @@ class LocalView(View):
         optimizers.check(optimizer)
 
     def export_states(self, states: Mapping[ShardedParam, State], form: Form, on_cpu: bool) -> Mapping[Any, State]:
-        return optimizer_state.join(self._sharded, states, form, on_cpu)
+        return optimizer_state.join(self._sharded, states, form, on_cpu, self.state_dicts.mesh)
 
     def state_entries(self, parts: Sequence[tuple[ShardedParam, torch.Tensor]]) -> list[torch.Tensor]:
         return [param.shaped(elements) for param, elements in parts]

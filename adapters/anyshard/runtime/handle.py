@@ -302,6 +302,8 @@ class Handle:
         pieces = reduced.unsafe_split_with_sizes(self._lengths)  # they are no views, so each counts its own edits
         for param in receivers:
             gradient, earlier = pieces[self._places[param]], read_grad(param.local)
+            if param.gradient_scale != 1:
+                gradient.mul_(param.gradient_scale)
             if param.local.dim() != 1:
                 gradient = param.shaped(gradient).data
             if earlier is None:

@@ -179,7 +179,6 @@ REFUSED_ARGUMENTS = {
     "fairscale": {
         "no_broadcast_optim_state": "keep parameters that differ between ranks outside the model",
         "force_input_to_fp32": "call .float() on the inputs in that module's forward",
-        "gradient_predivide_factor": "against overflow, pass fp32_reduce_scatter=True",
         "single_rank_pg": "drop it",
     },
     "fsdp1": _each({"keep_low_precision_grads _module_classes_to_ignore": "drop it"}),
@@ -194,8 +193,6 @@ REFUSED_ARGUMENTS = {
 #: Members of fairscale's wrapper and parameters that the drop-in refuses or lacks.
 REFUSED_MEMBERS = _each(
     {
-        "set_gradient_divide_factors gradient_predivide_factor gradient_postdivide_factor": "scale the loss instead",
-        "append_shared_param": "drop it: the outermost wrap finds tied parameters",
         "_post_backward_hook": "edit the parameters' .grad after backward",
         "_fsdp_wrapped_module _fpw_module": "model.module.module is the plain module",
         "_rebuild_full_params _use_full_params _full_param_padded": "model.summon_full_params()",

@@ -98,6 +98,8 @@ class ShardedParam:
         self.trainable = original.requires_grad
         #: Its `GatherHooks`, if it has come out of such a subclass.
         self.hooks: Any = vars(original).get(GATHER_HOOKS)
+        #: What the average gradient is multiplied by.
+        self.gradient_scale = 1.0
         self.local = nn.Parameter(self.shard.view(-1 if self.is_split else self.shape).data, self.trainable)
         self._local_version: int = self.local._version
         self.parameter = self.shown = self._take_over(original)

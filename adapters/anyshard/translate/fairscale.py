@@ -38,11 +38,11 @@ DEFAULTS: dict[str, Any] = {
 WRAPPER_ONLY = {
     "state_dict_on_rank_0_only": "Call state_dict(rank0_only=True).",
     "clear_autocast_cache": "Call torch.clear_autocast_cache() yourself.",
+    "gradient_predivide_factor": "Gradients are averaged either way. Against overflow, pass fp32_reduce_scatter=True.",
 }
 _REFUSED = {
     "no_broadcast_optim_state": "It is for parameters that differ between ranks. Keep those outside the model.",
     "force_input_to_fp32": "All units share one precision. Call .float() on the inputs in that module's forward.",
-    "gradient_predivide_factor": "Gradients are averaged either way. Against overflow, pass fp32_reduce_scatter=True.",
 }
 
 

@@ -112,6 +112,14 @@ def outside_modes(function: _Function) -> _Function:
     return run  # type: ignore[return-value]
 
 
+def as_dtensor(rows: torch.Tensor, mesh: Any, shape: torch.Size) -> Any:
+    """Of each rank's rows, which are split along the mesh's last axis."""
+    package = importlib.import_module(DTENSORS)
+    placements = [*[package.Replicate()] * (mesh.ndim - 1), package.Shard(0)]
+    stride = torch.empty(shape, device="meta").stride()
+    return package.DTensor.from_local(rows, mesh, placements, run_check=False, shape=shape, stride=stride)
+
+
 def is_dtensor(value: object) -> bool:
     package = sys.modules.get(DTENSORS)
     return issubclass(type(value), getattr(package, "DTensor", ()))  # ours can pass `isinstance` too

@@ -11,12 +11,13 @@ from typing import Any, Callable, ClassVar, NoReturn
 import torch
 from torch import nn
 
+from anyshard import nested
 from anyshard.config import ShardConfig
 from anyshard.dropin.fairscale import local_state, optimizer_state
 from anyshard.dropin.fairscale.front import FairscaleFront, FlattenParamsWrapper, without_fronts
 from anyshard.dropin.fairscale.wraps import FairscaleWrap, stays_on_gpu
 from anyshard.dropin.sharding import Convert, Sharding
-from anyshard.dropin.wraps import Wrap
+from anyshard.dropin.wraps import Wrap, is_private, own_parameters
 from anyshard.errors import MissingMemberError, ShardingError
 from anyshard.local import first_rank_state
 from anyshard.state import param_of
@@ -74,6 +75,8 @@ class FullyShardedDataParallel(FairscaleFront):
         self.buffer_dtype = config.buffer_dtype or self.compute_dtype
         self.compute_device = wrap.device
         self.state_dict_device = old["state_dict_device"] or self.compute_device
+        pre = old["gradient_predivide_factor"] or _default_predivide_factor(team.size)
+        vars(self).update(gradient_predivide_factor=pre, gradient_postdivide_factor=team.size / pre)
         self.training_state = TrainingState.IDLE
         self._is_root: bool | None = None  # for scripts to read
         if not FullyShardedDataParallel._only_marks:
@@ -113,6 +116,10 @@ class FullyShardedDataParallel(FairscaleFront):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         sharding = self._lazy_init()
+        # fairscale casts the inputs to fp16 even if the weights stay in fp32, which takes autocast.
+        is_mixed = self._is_root and self.mixed_precision and self.compute_dtype == torch.float32
+        if is_mixed and torch.is_autocast_enabled():
+            args, kwargs = nested.cast_floats((args, kwargs), torch.float16)
         with self._in_state(TrainingState.FORWARD):
             result = (sharding.model if sharding.sharded.root is self._behind else self._behind)(*args, **kwargs)
         if self.clear_autocast_cache:
@@ -122,7 +129,7 @@ class FullyShardedDataParallel(FairscaleFront):
     @property
     def params(self) -> list[nn.Parameter]:
         """The parameters that no inner wrap has."""
-        return self._wrap.parameters()
+        return [*self._wrap.parameters(), *self._wrap.shared]
 
     @property
     def params_with_grad(self) -> list[nn.Parameter]:
@@ -138,7 +145,7 @@ class FullyShardedDataParallel(FairscaleFront):
     def summon_full_params(self, recurse: bool = True, volatile: bool = False) -> Iterator[None]:
         """Every rank sees whole weights. Rank 0's edits are kept, unless `volatile`."""
         sharded = self._lazy_init().sharded
-        parameters = [each for wrap in self._units()[: None if recurse else 1] for each in wrap.parameters()]
+        parameters = [each for wrap in self._units()[: None if recurse else 1] for each in wrap.holder.params]
         summoning = sharded.summon("summon_full_params()", writes_back=not volatile)
         with self._in_state(TrainingState.SUMMON_FULL_PARAMS), summoning as summoned:
             if len(set(parameters)) == len(sharded.params):
@@ -210,8 +217,24 @@ class FullyShardedDataParallel(FairscaleFront):
         sharded = self._as_root("get_shard_from_optim_state_dict()").sharded
         return optimizer_state.cut(sharded, self._units(), full_optim_state_dict)
 
-    set_gradient_divide_factors = unsupported("set_gradient_divide_factors", "Scale the loss instead.")
-    append_shared_param = unsupported("append_shared_param", "Drop it: the outermost wrap finds tied parameters.")
+    def set_gradient_divide_factors(self, pre: float, post: float, recursive: bool) -> None:
+        """The sum of the ranks' gradients is divided by both."""
+        for wrap in self._units()[: None if recursive else 1]:
+            wrap.holder.gradient_predivide_factor = pre  # type: ignore[assignment]
+            wrap.holder.gradient_postdivide_factor = post  # type: ignore[assignment]
+
+    def append_shared_param(self, p: nn.Parameter) -> None:
+        """Says that another wrap owns this parameter of the module. The outermost wrap has found the tie anyway."""
+        if not any(p is each for module in self._wrap.members() for each in own_parameters(module)):
+            raise ShardingError(
+                "append_shared_param got a tensor that is no parameter of this wrap's module, which would see only "
+                "one rank's piece of it. Assign it to an attribute of that module before wrapping."
+            )
+        self._wrap.shared.append(p)
+        self._wrap.scale_gradients()
+
+    def non_shared_params(self) -> list[nn.Parameter]:
+        return self._wrap.parameters()
 
     def extra_repr(self) -> str:
         backend = self._sharding.model.backend if self._sharding else self._wrap.config.backend
@@ -228,9 +251,8 @@ class FullyShardedDataParallel(FairscaleFront):
             return functools.partial(self._call_on_whole_model, name)
         if sharding is not None and sharding.sharded.root is self._behind and not name.startswith("_"):
             return sharding.model.__getattr__(name)  # so that the module's methods gather
-        if name.startswith("_") and not name.startswith("__") and "_wrap" in vars(self):
-            if not hasattr(self._behind, name):
-                raise MissingMemberError("FullyShardedDataParallel", name)
+        if "_wrap" in vars(self) and is_private(name) and not hasattr(self._behind, name):
+            raise MissingMemberError("FullyShardedDataParallel", name)
         return super().__getattr__(name)
 
     def _call_on_whole_model(self, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -241,6 +263,16 @@ class FullyShardedDataParallel(FairscaleFront):
         if name == _BACKWARD_HOOK:
             _refuse_backward_hook()
         super().__setattr__(name, value)
+        if name in ("gradient_predivide_factor", "gradient_postdivide_factor"):
+            self._wrap.scale_gradients()
+
+
+def _default_predivide_factor(ranks: int) -> float:
+    """A power of two near the root of their number."""
+    factor = 1
+    while ranks % factor == 0 and factor * factor < ranks:
+        factor *= 2
+    return float(factor)
 
 
 def get_fsdp_instances(mod: nn.Module, skip_empty: bool = False) -> list[FullyShardedDataParallel]:

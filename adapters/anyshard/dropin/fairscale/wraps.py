@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -17,7 +18,7 @@ from anyshard.dropin.wraps import Wrap, own_parameters
 from anyshard.local import first_rank_state
 from anyshard.plan.build import keeps_precision
 from anyshard.plan.units import has_forward
-from anyshard.state import ShardedParam, sharded_states_in
+from anyshard.state import ShardedParam, find_param, sharded_states_in
 
 
 class FairscaleWrap(Wrap):
@@ -31,6 +32,11 @@ class FairscaleWrap(Wrap):
 
     holder: FairscaleFront
 
+    def __init__(self, holder: nn.Module, config: ShardConfig, options: Mapping[str, Any]) -> None:
+        #: The module's parameters that the script has declared to be another wrap's.
+        self.shared: list[nn.Parameter] = []
+        super().__init__(holder, config, options)
+
     @property
     def module(self) -> nn.Module:
         return self.holder._plain
@@ -40,6 +46,18 @@ class FairscaleWrap(Wrap):
 
     def members(self) -> list[nn.Module]:
         return list(_up_to_fronts(self.holder._behind))
+
+    def parameters(self) -> list[nn.Parameter]:
+        shared = set(self.shared)
+        return [each for each in super().parameters() if each not in shared]
+
+    def scale_gradients(self) -> None:
+        """fairscale divides their sum by each factor that is above 1. A tied parameter follows its first wrap."""
+        for wrap in reversed(self.root.family()) if self.is_sharded else ():
+            factors = wrap.holder.gradient_predivide_factor, wrap.holder.gradient_postdivide_factor
+            scale = self.team.size / math.prod(max(factor, 1) for factor in factors)
+            for param in filter(None, map(find_param, wrap.parameters())):
+                param.gradient_scale = 1.0 if math.isclose(scale, 1) else scale
 
     def decides_precision(self) -> bool:
         """Batch norms keep their precision under any config, which is what wraps of their own are for."""
@@ -71,6 +89,7 @@ class FairscaleWrap(Wrap):
             vars(wrap.holder).update(_is_root=wrap is self, compute_device=sharding.sharded.topology.device)
             for parameter in wrap.parameters():
                 vars(parameter)[IS_FLAT] = wrap.holder.flatten_parameters
+        self.scale_gradients()
         first_rank_state.offer(sharding.sharded)
         return sharding
 

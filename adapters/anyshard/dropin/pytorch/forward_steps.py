@@ -58,7 +58,7 @@ def _params_of(wrap: TorchWrap) -> list[ShardedParam]:
 
 def _shown_whole(wrap: TorchWrap) -> set[ShardedParam]:
     view = wrap.sharding().sharded.view
-    return view.shown_whole if isinstance(view, LocalView) else set()  # global parameters always are
+    return view.state_dicts.shown_whole if isinstance(view, LocalView) else set()  # global parameters always are
 
 
 def _root_pre_forward(state: nn.Module, module: nn.Module, args: Any, kwargs: Any) -> Any:

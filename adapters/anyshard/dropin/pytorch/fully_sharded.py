@@ -27,7 +27,9 @@ from anyshard.dropin.pytorch.forward_steps import Handle, patch_forward_steps
 from anyshard.dropin.pytorch.wrapper_classes import LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
+from anyshard.dropin.wraps import is_private
 from anyshard.errors import MissingMemberError, ShardingError
+from anyshard.local.view import LocalView
 from anyshard.patching import Function, Patches, either
 from anyshard.plan.build import KEEPS_PRECISION
 from anyshard.plan.names import plain_name
@@ -63,6 +65,8 @@ class _WrapperCall(TorchWrap):
 
     def shard(self, convert: Convert | None = None) -> Sharding:
         sharding = super().shard(convert)
+        if isinstance(view := sharding.sharded.view, LocalView):
+            view.state_dicts.mesh = vars(self.holder)["_device_mesh"]
         for wrap in self.family():  # up to torch 2.1, multi-tensor kernels skip a launch that ends in an empty tensor
             vars(wrap.holder)["params"] = [each for each in wrap.parameters() if each.numel()]
         return sharding
@@ -278,7 +282,7 @@ class _WrapperMethods(nn.Module):
             return nn.Module.__getattr__(self, name)
         except AttributeError:
             module = _wrap_of(self).module
-        if name.startswith("_") and not name.startswith("__") and not hasattr(module, name):
+        if is_private(name) and not hasattr(module, name):
             raise MissingMemberError("FullyShardedDataParallel", name)
         return getattr(module, name)
 
