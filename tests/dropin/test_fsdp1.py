@@ -475,3 +475,54 @@ def test_a_batch_norm_follows_statistics_that_the_script_has_cast(sharding_backe
         return seen
 
     same_as_stock(script, sharding_backend)
+
+
+class Adapted(nn.Module):
+    def __init__(self, first, second):
+        super().__init__()
+        self.first, self.second, self.adapter = first, second, nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        assert isinstance(self.first, nn.Linear) and self.first.weight.shape == (WIDTH, WIDTH)
+        return self.second(self.first(x + self.adapter(x)).tanh())
+
+
+def run_within(teacher, forward, x):
+    from torch.distributed.fsdp import _runtime_utils as steps
+
+    steps._root_pre_forward(teacher, teacher, (x,), {})
+    steps._pre_forward(teacher, teacher._handle, steps._pre_forward_unshard, teacher.module, (x,), {})
+    return steps._post_forward(teacher, teacher._handle, steps._post_forward_reshard, teacher, None, forward(x))
+
+
+@needs_2_1
+@on_ranks(2)
+def test_a_student_shares_its_teachers_frozen_layers(sharding_backend, caplog):
+    def script():
+        def layers():
+            return nn.Linear(WIDTH, WIDTH), nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))
+
+        teacher = seeded(lambda: nn.Sequential(*(Adapted(*layers()) for _ in range(2)), *layers())).requires_grad_(
+            False
+        )
+        student = seeded(
+            lambda: nn.Sequential(*(Adapted(each.first, each.second) for each in teacher[:2]), *teacher[2:]), 1
+        )
+        student.append(seeded(lambda: nn.Linear(WIDTH, WIDTH)))
+        policy = wrap.ModuleWrapPolicy({Adapted})
+        teacher, student = (
+            shard(teacher, auto_wrap_policy=policy),
+            shard(student, auto_wrap_policy=policy, use_orig_params=True),
+        )
+        for lender, borrower in zip(FSDP.fsdp_modules(teacher), FSDP.fsdp_modules(student)):
+            borrower.forward = functools.partial(run_within, lender, borrower.forward)
+        with torch.no_grad():
+            first = vector_loss(teacher, 7, 0)
+        train(student, sgd(student), loss=vector_loss)
+        caplog.clear()
+        with torch.no_grad(), caplog.at_level("DEBUG", "anyshard"):
+            last = vector_loss(student, 7, 0)
+        assert sum(each.startswith("gather") for each in caplog.messages) <= 6  # each unit of each model once
+        return first, last, clip(student, 1), dict(sorted(student.state_dict().items()))
+
+    same_as_stock(script, sharding_backend)

@@ -197,7 +197,7 @@ class Wrap(abc.ABC):
         """The wraps outside this one that have sharded one of its parameters."""
         tied = {}
         for sharded in sharded_states_in(self.holder):
-            maker = vars(sharded).get(_MADE_BY)
+            maker = maker_of(sharded)
             if maker is not None and maker.KEY == self.KEY and maker.root is not self:
                 tied[maker] = sharded
         return tied
@@ -252,6 +252,11 @@ class Wrap(abc.ABC):
         cast = (module for module in self.members() if not keeps_precision(module))
         dtypes = {each.dtype for module in cast for each in own_parameters(module)}
         return self.config.param_dtype is not None and bool(dtypes - {self.config.param_dtype})
+
+
+def maker_of(sharded: ShardedState) -> Wrap | None:
+    """The outermost wrap, if one has sharded this model."""
+    return vars(sharded).get(_MADE_BY)
 
 
 def own_parameters(module: nn.Module) -> list[nn.Parameter]:

@@ -23,6 +23,7 @@ from anyshard.dropin.installation import Installation
 from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
 from anyshard.dropin.interop.torch_api.fsdp1 import OPTIMIZER_METHODS, form_for, patch_optimizer_methods
 from anyshard.dropin.interop.torch_api.optimizers import moved_to_cpu
+from anyshard.dropin.pytorch.borrowed import borrow_from_other_models, gather_lender_once
 from anyshard.dropin.pytorch.forward_steps import Handle, patch_forward_steps
 from anyshard.dropin.pytorch.wrapper_classes import LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
@@ -86,6 +87,8 @@ def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     config = ShardConfig.from_fsdp1(
         **{**asked, "sharding_strategy": "HYBRID_SHARD" if keeps else strategy}, parameters="local"
     )
+    if outer is None:
+        borrow_from_other_models(module)
     ignored_modules, ignored = outer[1:3] if outer else _find_ignored(module, given)
     patch_methods()
     nn.Module.__init__(wrapper)
@@ -99,6 +102,7 @@ def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     wrap.keeps_gathered |= keeps
     wrap.syncs_buffers = given["sync_module_states"]
     _materialise(wrap, given["param_init_fn"], ignored_modules)
+    gather_lender_once(module, wrap.members())
     _describe(wrapper, wrap, {**given, "sharding_strategy": strategy})
     if outer is None or outer.is_meta:
         wrap.shard_if_possible()
