@@ -23,11 +23,10 @@ class MissingMemberError(ShardingError, AttributeError):
     """A drop-in lacks a private member that its original may have. `hasattr` still answers."""
 
     def __init__(self, owner: str, member: str) -> None:
-        super().__init__(owner, member)
+        super().__init__(f"{owner} has no {member!r} here, since anyshard keeps the weights. Use public members only.")
 
-    def __str__(self) -> str:
-        owner, member = self.args
-        return f"{owner} has no {member!r} here, since anyshard keeps the weights. Use the wrapper's public methods."
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return ShardingError, self.args
 
 
 class _BriefRepr(reprlib.Repr):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ def exported(groups: Groups, packed: Mapping[str, Any], form: Form, on_cpu: bool
         for position, param in zip(group["params"], map(find_param, members)):
             if param is not None:
                 positions[state_of_param(param)][param] = position
-    for sharded, own in positions.items():
+    for sharded, own in sorted(positions.items(), key=lambda pair: pair[0].number):  # the ranks' orders may differ
         is_kept = form is not Form.FIRST_RANK or sharded.topology.everyone.rank == 0
         given = {param: states.get(position, {}) for param, position in own.items()}
         for param, state in sharded.view.export_states(given, form, on_cpu).items():
@@ -35,6 +36,15 @@ def exported(groups: Groups, packed: Mapping[str, Any], form: Form, on_cpu: bool
     if on_cpu:
         states = {at: {key: moved_to_cpu(value) for key, value in state.items()} for at, state in states.items()}
     return {**packed, "state": {position: state for position, state in sorted(states.items()) if state}}
+
+
+def require_same_members(sharded: ShardedState, names: Sequence[object]) -> None:
+    """On all ranks, before they exchange the state of these parameters one by one."""
+    digests = sharded.topology.roll_call.exchange("The optimizer's state dict", zlib.crc32(repr(names).encode()))
+    if len(set(digests)) > 1:
+        raise ShardingError(
+            "The ranks' optimizers have different parameters. Give each the same ones, also those whose piece is empty."
+        )
 
 
 def _gathered(value: Any, is_kept: bool, on_cpu: bool) -> Any:

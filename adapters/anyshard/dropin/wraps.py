@@ -20,7 +20,7 @@ from anyshard.config import WHOLE_MODEL_OPTIONS, ShardConfig
 from anyshard.dropin.sharding import Convert, Parked, Sharding, convert_parked, refill
 from anyshard.errors import ShardingError
 from anyshard.plan.build import KEEPS_PRECISION, keeps_precision
-from anyshard.plan.ignored import FOLLOWS_FSDP, ignore
+from anyshard.plan.ignored import FOLLOWS_FSDP, KEEPS_BUFFERS, ignore, is_ignored
 from anyshard.plan.names import plain_name
 from anyshard.plan.units import has_forward
 from anyshard.ranks import launch, topology
@@ -185,8 +185,12 @@ class Wrap(abc.ABC):
             self.shard(convert)
             return
         for module in self.holder.modules():
-            blank = {name: each for name, each in module._buffers.items() if each is not None and each.is_meta}
-            module._buffers.update({name: convert(each) for name, each in blank.items()})
+            for name, buffer in list(module._buffers.items()):
+                if buffer is not None and (buffer.is_meta or KEEPS_BUFFERS in vars(module)):
+                    module._buffers[name] = convert(buffer)
+            for parameter in own_parameters(module):
+                if is_ignored(parameter) and not parameter.is_meta:
+                    parameter.data = convert(parameter.data)
 
     def _undo(self) -> Parked:
         parked = {} if self._sharding is None else self._sharding.undo()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from anyshard.checkpoint import boxes
-from anyshard.checkpoint.optimizer_values import moved_to_cpu
+from anyshard.checkpoint.optimizer_values import moved_to_cpu, require_same_members
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
 from anyshard.state import Form, ShardedParam, ShardedState, State, has_shape, split_entries
@@ -37,7 +37,8 @@ def join(
 ) -> dict[ShardedParam, State]:
     """On all ranks, with the same keys."""
     roll_call, team, joined = sharded.topology.roll_call, sharded.topology.everyone, {}
-    roll_call.barrier(_CALL)
+    states = {param: states[param] for param in sharded.params if param in states}  # each rank has its own order
+    require_same_members(sharded, [param.name for param in states])
     outlines = _outlines(team, states)
     with roll_call.sharing_errors(_CALL):
         for param, state in states.items():

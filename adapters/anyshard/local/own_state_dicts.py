@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import weakref
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,14 @@ from anyshard.state import STAMP, WHOLE_STATE, ShardedParam, has_shape
 def _stamp_of(group: dict[str, Any]) -> int | None:
     params = [param for param in map(split_piece, group["params"]) if param is not None]
     return zlib.crc32(repr([(param.start, param.stop) for param in params]).encode()) if params else None
+
+
+def stamped(groups: Sequence[Sequence[torch.Tensor]], state: dict[str, Any]) -> dict[str, Any]:
+    """A state dict that has been cut for this rank's optimizer, with those groups, is this rank's own too."""
+    for saved, members in zip(state.get("param_groups", ()), groups):
+        if (stamp := _stamp_of({"params": members})) is not None:
+            saved[STAMP] = stamp
+    return state
 
 
 def _stamp_state_dicts(optimizer: Any) -> None:

@@ -14,6 +14,9 @@ from anyshard.versions.one_thread import is_accumulating
 from anyshard.versions.optim import allow_foreach
 from anyshard.versions.subclasses import read_data, read_grad, write_data
 
+#: Where torch's `_apply_optimizer_in_backward` puts a parameter's optimizers.
+IN_BACKWARD = "_in_backward_optimizers"
+
 
 class LocalParameter(nn.Parameter):
     """A range of the flattened parameter, shaped (n, 1, ...) so that `ndim` survives."""
@@ -56,6 +59,11 @@ class LocalParameter(nn.Parameter):
         raise refuse_hook(self._anyshard_param.name)
 
     register_post_accumulate_grad_hook = register_hook
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == IN_BACKWARD:
+            raise refuse_step_in_backward(self._anyshard_param.name)
+        super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise ShardingError(
@@ -108,4 +116,11 @@ def refuse_hook(name: str) -> ShardingError:
     return ShardingError(
         f"A gradient hook on {name!r} would never see its gradient, which is sharded. Hook an activation, edit "
         "the pieces' .grad after backward, or drop parameters='local'."
+    )
+
+
+def refuse_step_in_backward(name: str) -> ShardingError:
+    return ShardingError(
+        f"_apply_optimizer_in_backward would never step {name!r}, whose gradient is sharded. Call optimizer.step() "
+        "after backward."
     )

@@ -12,7 +12,7 @@ from torch import nn
 
 from anyshard.errors import ShardingError
 from anyshard.local import first_rank_state, norms, optimizer_state, optimizers
-from anyshard.local.pieces import make_piece, refuse_hook, split_piece
+from anyshard.local.pieces import IN_BACKWARD, make_piece, refuse_hook, refuse_step_in_backward, split_piece
 from anyshard.local.state_dicts import WholeStateDicts
 from anyshard.patching import Function
 from anyshard.plan.ignored import managed_parameters
@@ -26,6 +26,8 @@ def refuse_hooks(prepared: Prepared) -> None:
         for name, parameter in managed_parameters(prepared.root).items():
             if parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None):
                 raise refuse_hook(name)
+            if hasattr(parameter, IN_BACKWARD):
+                raise refuse_step_in_backward(name)
 
 
 class LocalView(View):

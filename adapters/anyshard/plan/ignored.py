@@ -12,6 +12,8 @@ _IGNORED = "_anyshard_ignored"
 #: A drop-in sets this attribute on a root if its original is an FSDP. Those do not read DDP's list, and leave a
 #: state dict from before the wrap as it was.
 FOLLOWS_FSDP = "_anyshard_follows_fsdp"
+#: A drop-in sets this attribute on modules whose buffers stay where they are, and are each rank's own.
+KEEPS_BUFFERS = "_anyshard_keeps_buffers"
 
 
 def ignore(parameters: Iterable[torch.Tensor], is_on: bool = True) -> None:
@@ -26,6 +28,12 @@ def is_ignored(parameter: torch.Tensor) -> bool:
 def ignored_names(root: nn.Module) -> set[str]:
     """Those that the model asks DDP to leave alone."""
     return set(getattr(root, DDP_IGNORE_LIST, ()))
+
+
+def kept_buffers(root: nn.Module) -> set[torch.Tensor]:
+    return {
+        each for module in root.modules() if KEEPS_BUFFERS in vars(module) for each in module.buffers(recurse=False)
+    }
 
 
 def own_names(root: nn.Module) -> set[str]:
@@ -52,5 +60,5 @@ def managed_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def managed_buffers(root: nn.Module) -> dict[str, torch.Tensor]:
-    names = own_names(root)
-    return {name: buffer for name, buffer in root.named_buffers() if name not in names}
+    names, kept = own_names(root), kept_buffers(root)
+    return {name: buffer for name, buffer in root.named_buffers() if name not in names and buffer not in kept}

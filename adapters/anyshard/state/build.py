@@ -20,7 +20,14 @@ from anyshard.errors import ShardingError
 from anyshard.plan.budget import spend_budget
 from anyshard.plan.build import buffer_bytes, cast_buffer_dtype, is_castable, make_plan
 from anyshard.plan.cost import reduce_dtype_of
-from anyshard.plan.ignored import FOLLOWS_FSDP, ignore, listed_parameters, managed_buffers, managed_parameters
+from anyshard.plan.ignored import (
+    FOLLOWS_FSDP,
+    ignore,
+    kept_buffers,
+    listed_parameters,
+    managed_buffers,
+    managed_parameters,
+)
 from anyshard.plan.layout import BucketPlan, Plan, Slot
 from anyshard.plan.packed import GATHER_HOOKS, has_gather_hooks
 from anyshard.ranks.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
@@ -204,8 +211,10 @@ def _hold(prepared: Prepared, layout: BucketPlan, originals: Mapping[str, nn.Par
 
 
 def _place_buffers(prepared: Prepared) -> None:
-    topology, placed = prepared.topology, {}
+    topology, placed, kept = prepared.topology, {}, kept_buffers(prepared.root)
     for name, buffer in prepared.root.named_buffers():
+        if buffer in kept:
+            continue
         if buffer.is_meta or name in prepared.blank:
             placed[buffer] = mark_uninitialised(torch.empty(buffer.shape, dtype=buffer.dtype, device=topology.device))
         else:

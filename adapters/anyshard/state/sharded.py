@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable, NamedTuple
 
@@ -25,6 +26,7 @@ from anyshard.tensors.synchronizer import Synchronizer
 
 #: Where a module that stands in for one of torch's wrappers keeps its record. An outer wrap may shard such a module.
 STAND_IN = "_anyshard_wrap"
+_NUMBERS = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +51,8 @@ class Former(NamedTuple):
 class ShardedState:
     def __init__(self, root: nn.Module, config: ShardConfig, plan: Plan, topology: Topology) -> None:
         self.root, self.config, self.plan, self.topology = root, config, plan, topology
+        #: All ranks make their common models in one order.
+        self.number = next(_NUMBERS)
         self.groups: list[FlatGroup] = []
         #: In the order of `parameters()`.
         self.params: list[ShardedParam] = []

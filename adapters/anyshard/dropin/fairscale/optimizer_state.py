@@ -13,6 +13,7 @@ from anyshard.checkpoint.optimizer_values import finish_loading, own_states
 from anyshard.dropin.wraps import Wrap
 from anyshard.errors import ShardingError
 from anyshard.local.optimizer_state import on_host
+from anyshard.local.own_state_dicts import stamped
 from anyshard.state import ShardedParam, ShardedState, param_of
 
 # fairscale's one group just counts the indices up. Under this key we add the order that each group really had.
@@ -62,7 +63,7 @@ def cut(sharded: ShardedState, units: Sequence[Wrap], full: Mapping[str, Any]) -
     rest = {key: value for key, value in full.items() if key not in ("param_id_map", "uncollected_local_ids", _ORDER)}
     groups = [[param.shown for param in members] for members in ordered]
     packed = by_position(groups, names_of(sharded), {**rest, "state": states, "param_groups": settings})
-    own = finish_loading(own_states(groups, packed))
+    own = stamped(groups, finish_loading(own_states(groups, packed)))
     return {**own, "state": {position: on_host(state) for position, state in own["state"].items()}}
 
 

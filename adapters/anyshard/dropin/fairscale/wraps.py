@@ -85,6 +85,7 @@ class FairscaleWrap(Wrap):
         sharding = super().shard(convert)
         for param in sharding.sharded.params:
             _label(param, self.team.size)
+            _follow_link(param)
         for wrap in self.family():
             vars(wrap.holder).update(_is_root=wrap is self, compute_device=sharding.sharded.topology.device)
             for parameter in wrap.parameters():
@@ -113,6 +114,12 @@ def stays_on_gpu(module: nn.Module, convert: Convert) -> bool:
 
 def _apply_within_wrap(module: nn.Module, convert: Convert, *args: Any, **kwargs: Any) -> Any:
     return module if stays_on_gpu(module, convert) else type(module)._apply(module, convert, *args, **kwargs)
+
+
+def _follow_link(param: ShardedParam) -> None:
+    """fairscale's MEVO computes with the weight that its trigger's `_linked_param` holds, which must be whole then."""
+    if (linked := find_param(vars(param.shown).get("_linked_param"))) is not None:
+        vars(param.unsharded)["_linked_param"] = linked.unsharded
 
 
 def _label(param: ShardedParam, world_size: int) -> None:

@@ -11,6 +11,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable, NamedTuple, NoReturn
 
@@ -33,6 +34,7 @@ from anyshard.errors import MissingMemberError, ShardingError
 from anyshard.local.view import LocalView
 from anyshard.patching import Function, Patches, either
 from anyshard.plan.build import KEEPS_PRECISION
+from anyshard.plan.ignored import KEEPS_BUFFERS
 from anyshard.plan.names import plain_name
 from anyshard.state import STAND_IN, Form, in_form, parameters_of, sharded_states_in
 from anyshard.training import clipping
@@ -42,6 +44,7 @@ from anyshard.versions.transforms import outside_compiler, skip_frame
 _Torchs: Any = fsdp.FullyShardedDataParallel
 _SIGNATURE = inspect.signature(_Torchs.__init__)
 _WRAPPED = "_fsdp_wrapped_module"
+_FULL_PRECISION_IN_EVAL = "FSDP_USE_FULL_PREC_IN_EVAL"
 _NOT_OPTIONS = ("auto_wrap_policy", "param_init_fn", "ignored_modules", "ignored_states", "ignored_parameters")
 
 
@@ -81,6 +84,11 @@ def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     module, options = given.pop("module"), outer.options if outer else {**INSTALLATION.options, **own}
     if not isinstance(module, nn.Module):
         raise ShardingError(f"FullyShardedDataParallel wraps an nn.Module, and got {module!r}. Pass the model.")
+    if given["mixed_precision"] is not None and os.environ.get(_FULL_PRECISION_IN_EVAL) == "1":
+        raise ShardingError(
+            f"{_FULL_PRECISION_IN_EVAL}=1 has no equivalent here: evaluation runs in param_dtype too. Unset it, and "
+            "use autocast for training in place of mixed_precision."
+        )
     strategy = given["sharding_strategy"] or fsdp.ShardingStrategy.FULL_SHARD
     keeps = strategy.name == "_HYBRID_SHARD_ZERO2"
     asked = {name: value for name, value in given.items() if name not in _NOT_OPTIONS}
@@ -115,7 +123,7 @@ def _find_ignored(module: nn.Module, given: Mapping[str, Any]) -> tuple[set[nn.M
     modules -= {each for wrapper in modules if STAND_IN in vars(wrapper) for each in wrapper.modules()}
     parameters = {each for each in listed if isinstance(each, torch.Tensor)}
     for each in modules:
-        vars(each)[KEEPS_PRECISION] = True
+        vars(each).update({KEEPS_PRECISION: True, KEEPS_BUFFERS: True})
         parameters.update(each.parameters(recurse=False))
     inner = (vars(each)[STAND_IN].ignored for each in module.modules() if STAND_IN in vars(each))
     return modules, parameters.union(*inner)
@@ -167,6 +175,8 @@ def fsdp1_attributes(given: Mapping[str, Any], group: Any, device: torch.device,
 
 def _materialise(wrap: _WrapperCall, initialise: Callable[[nn.Module], object] | None, ignored: set[nn.Module]) -> None:
     """In torch's order, so that an initialiser draws the same numbers."""
+    if initialise is not None and not callable(initialise):
+        raise ShardingError(f"param_init_fn={initialise!r} is not valid: it must be a function of a module.")
     members = {module for module in wrap.members() if module not in ignored}
     tensors = [*wrap.parameters(), *(each for module in members for each in module.buffers(recurse=False))]
     if not any(each.is_meta for each in tensors):
@@ -217,6 +227,10 @@ def _report_plain_names(wrapper: nn.Module, incompatible: Any) -> None:
         keys[:] = map(plain_name, keys)
 
 
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
 def _with_plain_names(wrapper: nn.Module, named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     is_summoned = _wrap_of(wrapper).is_summoned
     return ((name.replace(f"{_WRAPPED}.", "") if is_summoned else name, each) for name, each in named)
@@ -264,10 +278,11 @@ class _WrapperMethods(nn.Module):
         finally:
             _IS_IN_STATE_DICT.reset(token)
         prefix, on_cpu = args[1] if args[1:] else kwargs.get("prefix", ""), getattr(config, "offload_to_cpu", False)
+        staying = {each.data_ptr() for each in (*wrap.ignored, *self.buffers()) if _is_dense(each)}
         for key in [key for key in state if key.startswith(prefix)]:
             value = state.pop(key)
             if form is not Form.FIRST_RANK or wrap.team.rank == 0:
-                is_moved = form is not Form.SHARDED and torch.is_tensor(value)
+                is_moved = form is not Form.SHARDED and _is_dense(value) and value.data_ptr() not in staying
                 value = moved_to_cpu(value) if on_cpu else value.to(wrap.device) if is_moved else value
                 state[key] = value
         return state

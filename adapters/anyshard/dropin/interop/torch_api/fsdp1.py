@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from anyshard.checkpoint.optimizer_state import by_name
+from anyshard.checkpoint.optimizer_state import by_name, names_in
 from anyshard.dropin.interop.torch_api import optimizers
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
-from anyshard.state import Form, parameters_of, sharded_states_in
+from anyshard.state import Form, find_param, parameters_of, sharded_states_in
 from anyshard.versions.release import private
 
 
@@ -42,8 +42,24 @@ def _get(given: Mapping[str, Any], form: Form, on_cpu: bool) -> dict[str, Any]:
     return optimizers.named_state(given["model"], _groups(given), saved, form, on_cpu)
 
 
+def _drop_unsaved(model: nn.Module, groups: optimizers.Groups, named: Any, is_on_first_only: bool, result: Any) -> None:
+    """As in torch, the script adds the entries for parameters that are outside all wrappers and were not saved."""
+    saved = {name for group in (named or {}).get("param_groups", ()) for name in group["params"]}
+    if is_on_first_only:
+        saved = optimizers.from_first(optimizers.team_of(model), saved)
+    names = names_in(model)
+    for group, members in zip(result.get("param_groups", ()), groups):
+        group["params"] = [
+            position
+            for position, each in zip(group["params"], members)
+            if find_param(each) is not None or position in saved or not saved.isdisjoint(names[each])
+        ]
+
+
 def _to_load(argument: str, is_on_first_only: bool, given: Mapping[str, Any]) -> dict[str, Any]:
     result = optimizers.state_to_load(given["model"], _groups(given), given[argument], is_on_first_only)
+    if not (given.get("is_named_optimizer") or given.get("load_directly")):
+        _drop_unsaved(given["model"], _groups(given), given[argument], is_on_first_only, result)
     if given.get("is_named_optimizer"):
         keys = {parameter: [key] for key, parameter in given["optim"].named_parameters.items()}
         result = by_name(_groups(given), keys, result)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from anyshard.checkpoint.optimizer_state import Groups, by_name, by_position, groups_in, names_in, with_positions
-from anyshard.checkpoint.optimizer_values import exported, finish_loading, moved_to_cpu, own_state
+from anyshard.checkpoint.optimizer_values import exported, finish_loading, moved_to_cpu, own_state, require_same_members
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
 from anyshard.state import STAMP, Form, sharded_states_in
@@ -49,14 +49,21 @@ def state_to_load(model: nn.Module, groups: Groups, named: Any, is_on_first_only
     positions = [key for group in saved_groups for key in group["params"] if isinstance(key, int)]
     for parameter, position in zip(members, positions):
         names.setdefault(parameter, []).append(position)
-    packed, states = by_position(groups, names, {**rest, "state": named.get("state", {})}), {}
-    for position, member in enumerate(members):
+    if "param_groups" not in rest:
+        saved_groups = [{"params": [name for each in group for name in names.get(each, ())]} for group in groups]
+    packed = by_position(groups, names, {**rest, "state": named.get("state", {}), "param_groups": saved_groups})
+    if "param_groups" not in rest:
+        del packed["param_groups"]
+    states, in_order = {}, sorted(enumerate(members), key=lambda pair: str(names[pair[1]][0]))  # the ranks' may differ
+    if is_on_first_only:
+        require_same_members(sharded_states_in(model)[0], [names[member][0] for _, member in in_order])
+    for position, member in in_order:
         state = packed["state"].get(position, {})
         if is_on_first_only:  # one at a time, of which each rank keeps its part
             state = from_first(team, {key: portable(value) for key, value in state.items() if team.rank == 0})
         if state:
             states[position] = own_state(member, state)
-    return finish_loading({**packed, "state": states})
+    return finish_loading({**packed, "state": dict(sorted(states.items()))})
 
 
 def from_first(team: Team, value: Any) -> Any:
