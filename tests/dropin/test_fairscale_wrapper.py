@@ -281,3 +281,31 @@ def test_wrapping_does_nothing_outside_enable_wrap():
     assert auto_wrap(block) is block
     with pytest.raises(ShardingError, match="wrapper_cls"), enable_wrap():
         pass
+
+
+@on_ranks(2)
+def test_a_linked_parameter_is_whole_in_forward():
+    """As fairscale's MEVO reaches its weight."""
+
+    class Linked(nn.Linear):
+        def forward(self, x):
+            return x @ self.bias._linked_param.T + self.bias
+
+    def build():
+        layer = Linked(WIDTH, WIDTH)
+        layer.bias._linked_param = layer.weight
+        return layer.to(device())
+
+    train_both(FSDP(seeded(build)), seeded(build), loss=vector_loss)
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_mixed_precision_with_fp32_weights_casts_inputs_under_autocast():
+    layer, dtypes = nn.Linear(WIDTH, WIDTH), []
+    layer.register_forward_pre_hook(lambda _, inputs: dtypes.append(inputs[0].dtype))
+    model = FSDP(layer, mixed_precision=True, compute_dtype=torch.float32, compute_device=device())
+    with torch.autocast("cuda"):
+        model(vectors(0, 0))
+    model(vectors(0, 0))
+    assert dtypes == [torch.float16, torch.float32]

@@ -426,7 +426,8 @@ def rows_in(value):
     """This rank's part of an entry of a sharded state dict, and what kind it is."""
     if hasattr(value, "to_local"):
         return str(value.placements), list(value.shape), value.to_local().cpu()
-    return [(shard.metadata.shard_offsets, shard.tensor.cpu()) for shard in value.local_shards()]
+    shards = [(shard.metadata.shard_offsets, shard.tensor.cpu()) for shard in value.local_shards()]
+    return type(value.sharding_spec()).__name__, shards
 
 
 @pytest.mark.skipif(TORCH < (2, 3), reason="torch's helper and its meshes are from 2.3")
@@ -526,3 +527,59 @@ def test_a_student_shares_its_teachers_frozen_layers(sharding_backend, caplog):
         return first, last, clip(student, 1), dict(sorted(student.state_dict().items()))
 
     same_as_stock(script, sharding_backend)
+
+
+@needs_2_1
+@on_ranks(2)
+def test_ranks_may_list_their_parameters_in_different_orders():
+    fsdp1.install()
+    for model in Unsorted(), shard(Unsorted()):
+        listed = list(model.parameters())[:: -1 if rank() else 1]
+        first, second = (torch.optim.SGD(listed, lr=0.1, momentum=0.9) for _ in range(2))
+        model(torch.ones(1, 4, device=device())).sum().backward()
+        first.step()
+        named, expected = FSDP.full_optim_state_dict(model, first, rank0_only=False), {"z.weight": [1], "a.weight": [5]}
+        assert momenta(named) == expected
+        second.load_state_dict(FSDP.scatter_full_optim_state_dict(None if rank() else named, model, optim=second))
+        assert momenta(FSDP.optim_state_dict(model, second)) == expected
+        assert FSDP.optim_state_dict_to_load(model, second, {"state": named["state"]}).keys() == {"state"}
+    with pytest.raises(ShardingError, match="optimizers have different parameters"):
+        FSDP.full_optim_state_dict(model, torch.optim.SGD(listed[: 1 + rank()], lr=0.1))
+
+
+@needs_2_1
+@on_ranks(2)
+def test_what_is_outside_the_wraps_is_left_alone():
+    def script():
+        module = seeded(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)))
+        module[1].running_mean.fill_(rank())
+        model = shard(module, ignored_modules=[module[1]])
+        seen = [[each.device.type for each in model[1].state_dict().values()], module[1].running_mean.clone()]
+        seen.append(model.state_dict()["1.weight"].device.type)
+        train(model.to(device()), optimizer := sgd(model), loss=vector_loss)
+        named = FSDP.full_optim_state_dict(model, optimizer, rank0_only=False)
+        grown = nn.ModuleDict({"0": shard(nn.Linear(WIDTH, WIDTH)), "new": nn.Linear(2, 2).to(device())})
+        named["state"] = {name: each for name, each in named["state"].items() if name.startswith("0.")}
+        named["param_groups"][0]["params"] = list(named["state"])
+        groups = FSDP.shard_full_optim_state_dict(named, grown, optim=sgd(grown))["param_groups"]
+        seen.append(len([*grown.parameters()]) - len(groups[0]["params"]))
+        with FSDP.summon_full_params(empty := shard(nn.Sequential(module[1]), ignored_modules=[module[1]])):
+            return [*seen, empty[0].weight.clone()]
+
+    same_as_stock(script)
+
+
+@needs_2_1
+@on_ranks(2)
+def test_steps_in_backward_and_evaluation_in_full_precision_are_refused(monkeypatch):
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    fsdp1.install()
+    with pytest.raises(ShardingError, match="_apply_optimizer_in_backward"):
+        _apply_optimizer_in_backward(torch.optim.SGD, by_block().parameters(), {"lr": 0.1}, register_hook=False)
+    _apply_optimizer_in_backward(torch.optim.SGD, (module := Block()).parameters(), {"lr": 0.1})
+    with pytest.raises(ShardingError, match="_apply_optimizer_in_backward"):
+        shard(module)
+    monkeypatch.setenv("FSDP_USE_FULL_PREC_IN_EVAL", "1")
+    with pytest.raises(ShardingError, match="FSDP_USE_FULL_PREC_IN_EVAL"):
+        by_block(mixed_precision=fsdp.MixedPrecision(torch.bfloat16))

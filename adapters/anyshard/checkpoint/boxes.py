@@ -45,15 +45,16 @@ def in_boxes(part: torch.Tensor, shape: torch.Size, spans: Iterable[tuple[int, i
             if rank == team.rank:
                 own.append(Shard(rest[: math.prod(sizes)].view(sizes), everyones[-1]))
                 rest = rest[math.prod(sizes) :]
-    return _assembled(own, everyones, shape, part.dtype)
+    return _assembled(own, everyones, shape, part.dtype, group=None, are_rows=False)
 
 
 def _assembled(
-    own: list[Shard], everyones: list[ShardMetadata], shape: torch.Size, dtype: torch.dtype, group: Any = None
+    own: list[Shard], everyones: list[ShardMetadata], shape: torch.Size, dtype: torch.dtype, group: Any, are_rows: bool
 ) -> Any:
     properties = TensorProperties(dtype, pin_memory=any(shard.tensor.is_pinned() for shard in own))
+    spec = None if are_rows else EnumerableShardingSpec(everyones)  # torch recognises its own cut
     tensor = ShardedTensor._init_from_local_shards_and_global_metadata(
-        own, ShardedTensorMetadata(everyones, shape, properties), sharding_spec=EnumerableShardingSpec(everyones)
+        own, ShardedTensorMetadata(everyones, shape, properties), sharding_spec=spec
     )
     if group is not None:  # only now, since old releases would count the boxes' ranks within it
         tensor._process_group = group
@@ -79,7 +80,7 @@ def in_rows(param: ShardedParam, whole: torch.Tensor, mesh: Any) -> Any:
         for rank, start in zip(team.ranks, range(0, len(whole), count))
     ]
     own = [Shard(rows, everyones[team.rank])] if len(rows) else []
-    return _assembled(own, everyones, whole.shape, whole.dtype, team.group)
+    return _assembled(own, everyones, whole.shape, whole.dtype, team.group, are_rows=True)
 
 
 def on_cpu(tensor: Any, copy: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.cpu) -> Any:
@@ -88,7 +89,8 @@ def on_cpu(tensor: Any, copy: Callable[[torch.Tensor], torch.Tensor] = torch.Ten
 
     own = [Shard(copy(shard.tensor), moved(shard.metadata)) for shard in tensor.local_shards()]
     everyones = [*map(moved, tensor.metadata().shards_metadata)]
-    return _assembled(own, everyones, tensor.size(), tensor.dtype, tensor._process_group)
+    are_rows = not isinstance(tensor.sharding_spec(), EnumerableShardingSpec)
+    return _assembled(own, everyones, tensor.size(), tensor.dtype, tensor._process_group, are_rows)
 
 
 def is_spread(value: object) -> bool:

@@ -12,7 +12,7 @@ _IGNORED = "_anyshard_ignored"
 #: A drop-in sets this attribute on a root if its original is an FSDP. Those do not read DDP's list, and leave a
 #: state dict from before the wrap as it was.
 FOLLOWS_FSDP = "_anyshard_follows_fsdp"
-#: A drop-in sets this attribute on modules whose buffers stay where they are, and are each rank's own.
+#: A drop-in sets this attribute on modules whose buffers stay on their device.
 KEEPS_BUFFERS = "_anyshard_keeps_buffers"
 
 
@@ -60,5 +60,5 @@ def managed_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def managed_buffers(root: nn.Module) -> dict[str, torch.Tensor]:
-    names, kept = own_names(root), kept_buffers(root)
-    return {name: buffer for name, buffer in root.named_buffers() if name not in names and buffer not in kept}
+    names = own_names(root)
+    return {name: buffer for name, buffer in root.named_buffers() if name not in names}

@@ -213,11 +213,9 @@ def _hold(prepared: Prepared, layout: BucketPlan, originals: Mapping[str, nn.Par
 def _place_buffers(prepared: Prepared) -> None:
     topology, placed, kept = prepared.topology, {}, kept_buffers(prepared.root)
     for name, buffer in prepared.root.named_buffers():
-        if buffer in kept:
-            continue
         if buffer.is_meta or name in prepared.blank:
             placed[buffer] = mark_uninitialised(torch.empty(buffer.shape, dtype=buffer.dtype, device=topology.device))
-        else:
+        elif buffer not in kept:
             placed[buffer] = buffer.to(topology.device)
     _swap_buffers(prepared.root, placed)
     broadcast_buffers(prepared.root, topology)

@@ -80,7 +80,8 @@ def _start_fsdp2(stock: Function, module: Any, *args: Any, **kwargs: Any) -> Any
 def _summon_full_params(stock: Function, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     shard_what_waits(given["module"])
-    return summon_full_params(**given) if sharded_states_in(given["module"]) else stock(*args, **kwargs)
+    is_ours = sharded_states_in(given["module"]) or any(STAND_IN in vars(each) for each in given["module"].modules())
+    return summon_full_params(**given) if is_ours else stock(*args, **kwargs)
 
 
 @contextlib.contextmanager
