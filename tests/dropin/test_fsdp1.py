@@ -444,6 +444,7 @@ def test_sharded_state_dicts_have_torchs_rows(sharding_backend):
         seen = []
         for arguments in {}, {"process_group": groups, **hybrid}, {"device_mesh": mesh, **hybrid}:
             model = shard(seeded(lambda: nn.Sequential(nn.Linear(WIDTH, 5), nn.Linear(5, 4))), **arguments)
+            seen.append((model.rank, model.world_size))
             train(model, optimizer := sgd(model), [0], vector_loss)
             with FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
                 state, named = model.state_dict(), FSDP.optim_state_dict(model, optimizer)

@@ -73,6 +73,9 @@ class _WrapperCall(TorchWrap):
             view.state_dicts.mesh = vars(self.holder)["_device_mesh"]
         for wrap in self.family():  # up to torch 2.1, multi-tensor kernels skip a launch that ends in an empty tensor
             vars(wrap.holder)["params"] = [each for each in wrap.parameters() if each.numel()]
+            if wrap.config.strategy == "hybrid" and "_inter_node_pg" not in vars(wrap.holder):
+                topology = sharding.sharded.topology
+                vars(wrap.holder).update(_hybrid_attributes(topology.shard.group, topology.replicas.group))
         return sharding
 
 
@@ -144,9 +147,18 @@ def _wrap_children(module: nn.Module, given: Mapping[str, Any], outer: _Outer) -
 def _describe(wrapper: Any, wrap: _WrapperCall, given: Mapping[str, Any]) -> None:
     for inner in wrap.family():
         vars(inner.holder)["_is_root"] = inner is wrap
-    group = given["process_group"]
-    group = group[0] if isinstance(group, tuple) else wrap.team.group
-    vars(wrapper).update(fsdp1_attributes(given, group, wrap.device, wrap.parameters()), _handle=Handle(wrap))
+    vars(wrapper).update(fsdp1_attributes(given, wrap.team.group, wrap.device, wrap.parameters()), _handle=Handle(wrap))
+    if isinstance(given["process_group"], tuple):
+        vars(wrapper).update(_hybrid_attributes(*given["process_group"]))
+    elif getattr(mesh := given.get("device_mesh"), "ndim", 1) == 2:
+        vars(wrapper).update(_hybrid_attributes(mesh.get_group(1), mesh.get_group(0)))
+
+
+def _hybrid_attributes(shard: Any, replicas: Any) -> dict[str, Any]:
+    """A hybrid wrapper's own group is the one that it shards over. None stands for a single rank."""
+    if shard is None:
+        return {}
+    return {"process_group": shard, "rank": shard.rank(), "world_size": shard.size(), "_inter_node_pg": replicas}
 
 
 def fsdp1_attributes(given: Mapping[str, Any], group: Any, device: torch.device, params: list[Any]) -> dict[str, Any]:
