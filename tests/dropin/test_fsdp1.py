@@ -540,7 +540,7 @@ def test_ranks_may_list_their_parameters_in_different_orders():
         model(torch.ones(1, 4, device=device())).sum().backward()
         first.step()
         named, expected = FSDP.full_optim_state_dict(model, first, rank0_only=False), {"z.weight": [1], "a.weight": [5]}
-        assert momenta(named) == expected
+        assert list(momenta(named).items()) == list(expected.items())
         second.load_state_dict(FSDP.scatter_full_optim_state_dict(None if rank() else named, model, optim=second))
         assert momenta(FSDP.optim_state_dict(model, second)) == expected
         assert FSDP.optim_state_dict_to_load(model, second, {"state": named["state"]}).keys() == {"state"}

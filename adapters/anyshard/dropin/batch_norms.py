@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
@@ -22,10 +23,12 @@ def _forward(module: _NormBase, forward: Any, *args: Any, **kwargs: Any) -> Any:
     statistics, weight, table = module.running_mean, module.weight, module._parameters
     if statistics is None or weight is None or statistics.dtype == weight.dtype:
         return forward(*args, **kwargs)
-    vars(module)["_parameters"] = {
-        name: None if table[name] is None else table[name].to(statistics.dtype) for name in table
-    }
+    vars(module)["_parameters"] = {name: _cast(table[name], statistics.dtype) for name in table}
     try:
         return forward(*args, **kwargs)
     finally:
         vars(module)["_parameters"] = table
+
+
+def _cast(weight: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
+    return None if weight is None else weight.to(dtype)

@@ -15,7 +15,7 @@ from anyshard import nested
 from anyshard.config import ShardConfig
 from anyshard.dropin.fairscale import local_state, optimizer_state
 from anyshard.dropin.fairscale.front import FairscaleFront, FlattenParamsWrapper, without_fronts
-from anyshard.dropin.fairscale.wraps import FairscaleWrap, stays_on_gpu
+from anyshard.dropin.fairscale.wraps import DIVIDE_FACTORS, FairscaleWrap, stays_on_gpu
 from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.dropin.wraps import Wrap, is_private, own_parameters
 from anyshard.errors import MissingMemberError, ShardingError
@@ -145,7 +145,7 @@ class FullyShardedDataParallel(FairscaleFront):
     def summon_full_params(self, recurse: bool = True, volatile: bool = False) -> Iterator[None]:
         """Every rank sees whole weights. Rank 0's edits are kept, unless `volatile`."""
         sharded = self._lazy_init().sharded
-        parameters = [each for wrap in self._units()[: None if recurse else 1] for each in wrap.holder.params]
+        parameters = [each for wrap in self._units() for each in wrap.parameters()] if recurse else self.params
         summoning = sharded.summon("summon_full_params()", writes_back=not volatile)
         with self._in_state(TrainingState.SUMMON_FULL_PARAMS), summoning as summoned:
             if len(set(parameters)) == len(sharded.params):
@@ -220,8 +220,8 @@ class FullyShardedDataParallel(FairscaleFront):
     def set_gradient_divide_factors(self, pre: float, post: float, recursive: bool) -> None:
         """The sum of the ranks' gradients is divided by both."""
         for wrap in self._units()[: None if recursive else 1]:
-            wrap.holder.gradient_predivide_factor = pre  # type: ignore[assignment]
-            wrap.holder.gradient_postdivide_factor = post  # type: ignore[assignment]
+            vars(wrap.holder).update(zip(DIVIDE_FACTORS, (pre, post)))
+        self._wrap.scale_gradients()
 
     def append_shared_param(self, p: nn.Parameter) -> None:
         """Says that another wrap owns this parameter of the module. The outermost wrap has found the tie anyway."""
@@ -263,7 +263,7 @@ class FullyShardedDataParallel(FairscaleFront):
         if name == _BACKWARD_HOOK:
             _refuse_backward_hook()
         super().__setattr__(name, value)
-        if name in ("gradient_predivide_factor", "gradient_postdivide_factor"):
+        if name in DIVIDE_FACTORS:
             self._wrap.scale_gradients()
 
 

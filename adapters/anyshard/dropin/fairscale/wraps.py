@@ -20,6 +20,8 @@ from anyshard.plan.build import keeps_precision
 from anyshard.plan.units import has_forward
 from anyshard.state import ShardedParam, find_param, sharded_states_in
 
+DIVIDE_FACTORS = ("gradient_predivide_factor", "gradient_postdivide_factor")
+
 
 class FairscaleWrap(Wrap):
     KEY = "_wrap"
@@ -54,7 +56,7 @@ class FairscaleWrap(Wrap):
     def scale_gradients(self) -> None:
         """fairscale divides their sum by each factor that is above 1. A tied parameter follows its first wrap."""
         for wrap in reversed(self.root.family()) if self.is_sharded else ():
-            factors = wrap.holder.gradient_predivide_factor, wrap.holder.gradient_postdivide_factor
+            factors = [vars(wrap.holder)[name] for name in DIVIDE_FACTORS]
             scale = self.team.size / math.prod(max(factor, 1) for factor in factors)
             for param in filter(None, map(find_param, wrap.parameters())):
                 param.gradient_scale = 1.0 if math.isclose(scale, 1) else scale

@@ -150,7 +150,7 @@ def _describe(wrapper: Any, wrap: _WrapperCall, given: Mapping[str, Any]) -> Non
     vars(wrapper).update(fsdp1_attributes(given, wrap.team.group, wrap.device, wrap.parameters()), _handle=Handle(wrap))
     if isinstance(given["process_group"], tuple):
         vars(wrapper).update(_hybrid_attributes(*given["process_group"]))
-    elif getattr(mesh := given.get("device_mesh"), "ndim", 1) == 2:
+    elif (mesh := given.get("device_mesh")) is not None and mesh.ndim == 2:
         vars(wrapper).update(_hybrid_attributes(mesh.get_group(1), mesh.get_group(0)))
 
 

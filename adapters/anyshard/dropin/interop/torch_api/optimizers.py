@@ -30,6 +30,8 @@ def named_state(
     with sharded_states_in(model)[0].topology.roll_call.sharing_errors("The optimizer's state dict"):
         numbered = with_positions(groups, names, packed)
     named = by_name(groups, names, exported(groups, numbered, form, on_cpu))
+    # Helpers gather the values in this order, and the ranks' optimizers may each have another.
+    named["state"] = {each[0]: named["state"][each[0]] for each in names.values() if each[0] in named["state"]}
     if "param_groups" not in packed:
         del named["param_groups"]
     return named if form is not Form.FIRST_RANK or team_of(model).rank == 0 else {}
