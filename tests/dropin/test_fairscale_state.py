@@ -106,6 +106,7 @@ def test_local_and_optimizer_states_round_trip(backend):
     resumed.load_local_state_dict(local)
     shard = resumed.get_shard_from_optim_state_dict(from_all(full)[0])
     assert shard["loss_scale"] == 4
+    assert all(torch.is_tensor(each["step"]) for each in shard["state"].values() if "step" in each)
     optimizer.load_state_dict(shard)
     train_both(resumed, plain, steps=[2], optimizers=(optimizer, optimizers[1]))
 

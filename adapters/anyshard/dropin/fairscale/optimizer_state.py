@@ -56,7 +56,7 @@ def cut(sharded: ShardedState, units: Sequence[Wrap], full: Mapping[str, Any]) -
         )
     indexed = _indexed(units)
     _check_fit(indexed, full)
-    states = {indexed[index][1].name: state for index, state in full["state"].items()}
+    states = {indexed[index][1].name: _with_step_tensor(state) for index, state in full["state"].items()}
     ordered = [[indexed[index][1] for index in group] for group in full.get(_ORDER, ())] or [sharded.params]
     settings = [{**group, "params": [each.name for each in own]} for group, own in zip(full["param_groups"], ordered)]
     # The rest may be a loss scale.
@@ -65,6 +65,14 @@ def cut(sharded: ShardedState, units: Sequence[Wrap], full: Mapping[str, Any]) -
     packed = by_position(groups, names_of(sharded), {**rest, "state": states, "param_groups": settings})
     own = stamped(groups, finish_loading(own_states(groups, packed)))
     return {**own, "state": {position: on_host(state) for position, state in own["state"].items()}}
+
+
+def _with_step_tensor(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """As the optimizer had it. A consolidated state has the count as a float, or as a list with each rank's tensor."""
+    step = state.get("step")
+    if isinstance(step, list):
+        return {**state, "step": step[0]}
+    return {**state, "step": torch.tensor(step)} if isinstance(step, float) else state
 
 
 def _check_fit(indexed: Sequence[tuple[int, ShardedParam]], full: Mapping[str, Any]) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from anyshard.dropin.pytorch.wraps import TorchWrap
@@ -22,7 +23,8 @@ class _FlatParameter:
 
     def __init__(self, wrap: TorchWrap) -> None:
         self.requires_grad = any(each.requires_grad for each in wrap.parameters())
-        self.device = wrap.device
+        is_offloaded = wrap.config.offload and _shown_whole(wrap).isdisjoint(_params_of(wrap))
+        self.device = torch.device("cpu") if is_offloaded else wrap.device
 
     def __getattr__(self, name: str) -> NoReturn:
         raise MissingMemberError("FSDP1's flat parameter", name)
