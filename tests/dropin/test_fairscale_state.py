@@ -106,7 +106,6 @@ def test_local_and_optimizer_states_round_trip(backend):
     resumed.load_local_state_dict(local)
     shard = resumed.get_shard_from_optim_state_dict(from_all(full)[0])
     assert shard["loss_scale"] == 4
-    assert all(torch.is_tensor(each["step"]) for each in shard["state"].values() if "step" in each)
     optimizer.load_state_dict(shard)
     train_both(resumed, plain, steps=[2], optimizers=(optimizer, optimizers[1]))
 
@@ -182,3 +181,19 @@ def test_shared_parameters_and_divide_factors_give_the_real_result(backend):
     seen, actual = script(FSDP, backend=backend)
     assert seen == counts
     assert_close(actual, expected)
+
+
+@on_ranks(2)
+def test_cut_optimizer_state_has_scalar_tensors_as_the_optimizer_had():
+    def consolidated(model):
+        optimizer = torch.optim.NAdam(model.parameters())
+        token_loss(model, 0, rank()).backward()
+        optimizer.step()
+        return from_all(model.gather_full_optim_state_dict(optimizer))[0], next(iter(optimizer.state.values()))
+
+    with real_fairscale():
+        theirs = consolidated(nested(0, fairscale.nn.FullyShardedDataParallel, compute_device=device()))
+    for full, had in theirs, consolidated(model := nested(0)):
+        for state in model.get_shard_from_optim_state_dict(full)["state"].values():
+            assert_close([state["step"], state["mu_product"]], [had["step"], had["mu_product"]])
+            assert torch.is_tensor(state["step"])

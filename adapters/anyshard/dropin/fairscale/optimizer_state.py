@@ -56,7 +56,7 @@ def cut(sharded: ShardedState, units: Sequence[Wrap], full: Mapping[str, Any]) -
         )
     indexed = _indexed(units)
     _check_fit(indexed, full)
-    states = {indexed[index][1].name: _with_step_tensor(state) for index, state in full["state"].items()}
+    states = {indexed[index][1].name: _with_scalar_tensors(state) for index, state in full["state"].items()}
     ordered = [[indexed[index][1] for index in group] for group in full.get(_ORDER, ())] or [sharded.params]
     settings = [{**group, "params": [each.name for each in own]} for group, own in zip(full["param_groups"], ordered)]
     # The rest may be a loss scale.
@@ -67,12 +67,15 @@ def cut(sharded: ShardedState, units: Sequence[Wrap], full: Mapping[str, Any]) -
     return {**own, "state": {position: on_host(state) for position, state in own["state"].items()}}
 
 
-def _with_step_tensor(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """As the optimizer had it. A consolidated state has the count as a float, or as a list with each rank's tensor."""
-    step = state.get("step")
-    if isinstance(step, list):
-        return {**state, "step": step[0]}
-    return {**state, "step": torch.tensor(step)} if isinstance(step, float) else state
+def _with_scalar_tensors(state: Mapping[str, Any]) -> dict[str, Any]:
+    """As the optimizer had them. fairscale lists each rank's, and a `step` may have become a float."""
+    own = dict(state)
+    for key, value in state.items():
+        if isinstance(value, list) and value and torch.is_tensor(value[0]) and not value[0].dim():
+            own[key] = value[0]
+        elif key == "step" and isinstance(value, float):
+            own[key] = torch.tensor(value)
+    return own
 
 
 def _check_fit(indexed: Sequence[tuple[int, ShardedParam]], full: Mapping[str, Any]) -> None:
