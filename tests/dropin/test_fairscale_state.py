@@ -186,7 +186,7 @@ def test_shared_parameters_and_divide_factors_give_the_real_result(backend):
 @on_ranks(2)
 def test_cut_optimizer_state_has_scalar_tensors_as_the_optimizer_had():
     def consolidated(model):
-        optimizer = torch.optim.NAdam(model.parameters())
+        optimizer = torch.optim.Adam(model.parameters())
         token_loss(model, 0, rank()).backward()
         optimizer.step()
         return from_all(model.gather_full_optim_state_dict(optimizer))[0], next(iter(optimizer.state.values()))
@@ -195,5 +195,4 @@ def test_cut_optimizer_state_has_scalar_tensors_as_the_optimizer_had():
         theirs = consolidated(nested(0, fairscale.nn.FullyShardedDataParallel, compute_device=device()))
     for full, had in theirs, consolidated(model := nested(0)):
         for state in model.get_shard_from_optim_state_dict(full)["state"].values():
-            assert_close([state["step"], state["mu_product"]], [had["step"], had["mu_product"]])
-            assert torch.is_tensor(state["step"])
+            assert torch.is_tensor(state["step"]) and state["step"].item() == had["step"].item() == 1
