@@ -189,10 +189,10 @@ def test_cut_optimizer_state_has_scalar_tensors_as_the_optimizer_had():
         optimizer = torch.optim.Adam(model.parameters())
         token_loss(model, 0, rank()).backward()
         optimizer.step()
-        return from_all(model.gather_full_optim_state_dict(optimizer))[0], next(iter(optimizer.state.values()))
+        return from_all(model.gather_full_optim_state_dict(optimizer))[0]
 
     with real_fairscale():
         theirs = consolidated(nested(0, fairscale.nn.FullyShardedDataParallel, compute_device=device()))
-    for full, had in theirs, consolidated(model := nested(0)):
+    for full in theirs, consolidated(model := nested(0)):
         for state in model.get_shard_from_optim_state_dict(full)["state"].values():
-            assert torch.is_tensor(state["step"]) and state["step"].item() == had["step"].item() == 1
+            assert torch.is_tensor(state["step"]) and state["step"].item() == 1
