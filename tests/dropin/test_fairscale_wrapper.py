@@ -249,7 +249,7 @@ def test_a_refused_outer_wrap_leaves_the_weights():
 
 @on_ranks(2)
 def test_what_is_not_covered_is_refused_by_name():
-    for name in ("no_broadcast_optim_state", "force_input_to_fp32", "gradient_predivide_factor", "move_grads_to_cpu"):
+    for name in ("no_broadcast_optim_state", "force_input_to_fp32", "move_grads_to_cpu"):
         with pytest.raises(ShardingError, match=name):
             FSDP(Block(), **{name: 2})
     with pytest.raises(ShardingError, match="'flatten_parameter'"):
@@ -260,8 +260,10 @@ def test_what_is_not_covered_is_refused_by_name():
     with pytest.raises(ShardingError, match="differ in process_group"):
         FSDP(nn.Sequential(FSDP(Block(), alone)))
     model = FSDP(Block())
-    with pytest.raises(ShardingError, match="set_gradient_divide_factors"):
-        model.set_gradient_divide_factors(1, 2, True)
+    with pytest.raises(ShardingError, match="append_shared_param"):
+        model.append_shared_param(nn.Parameter(torch.ones(2)))
+    with pytest.raises(ShardingError, match="_free_full_params"):
+        model._free_full_params()
     with pytest.raises(ShardingError, match="_post_backward_hook"):
         model._post_backward_hook = print
     scalar = Block()
@@ -279,3 +281,31 @@ def test_wrapping_does_nothing_outside_enable_wrap():
     assert auto_wrap(block) is block
     with pytest.raises(ShardingError, match="wrapper_cls"), enable_wrap():
         pass
+
+
+@on_ranks(2)
+def test_a_linked_parameter_is_whole_in_forward():
+    """As fairscale's MEVO reaches its weight."""
+
+    class Linked(nn.Linear):
+        def forward(self, x):
+            return x @ self.bias._linked_param.T + self.bias
+
+    def build():
+        layer = Linked(WIDTH, WIDTH)
+        layer.bias._linked_param = layer.weight
+        return layer.to(device())
+
+    train_both(FSDP(seeded(build)), seeded(build), loss=vector_loss)
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_mixed_precision_with_fp32_weights_casts_inputs_under_autocast():
+    layer, dtypes = nn.Linear(WIDTH, WIDTH), []
+    layer.register_forward_pre_hook(lambda _, inputs: dtypes.append(inputs[0].dtype))
+    model = FSDP(layer, mixed_precision=True, compute_dtype=torch.float32, compute_device=device())
+    with torch.autocast("cuda"):
+        model(vectors(0, 0))
+    model(vectors(0, 0))
+    assert dtypes == [torch.float16, torch.float32]

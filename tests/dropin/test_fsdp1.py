@@ -382,3 +382,205 @@ def test_a_checkpoint_wrapper_at_the_top(sharding_backend):
         return vector_loss(model, 5, 0)
 
     same_as_stock(script, sharding_backend)
+
+
+class WrittenOut(FSDP):
+    """Its forward calls torch's private steps, and computes with a weight in between."""
+
+    def forward(self, x):
+        from torch.distributed.fsdp import _runtime_utils as steps
+
+        handle = self._handle
+        args, kwargs = steps._root_pre_forward(self, self, (x,), {})
+        assert handle.flat_param.requires_grad and not hasattr(handle.flat_param, "_post_backward_hook_handle")
+        args, kwargs = steps._pre_forward(self, handle, steps._pre_forward_unshard, self.module, args, kwargs)
+        output = self.module(*args, **kwargs)
+        if isinstance(self.module, Block):
+            output = output + self.module.up.weight[1].sum()
+        return steps._post_forward(self, handle, steps._post_forward_reshard, self, None, output)
+
+
+@needs_2_1
+@on_ranks(2)
+def test_a_subclass_may_write_its_forward_out(backend):
+    def script():
+        half = fsdp.MixedPrecision(torch.float64, torch.float32)
+        inner = shard(seeded(Block), WrittenOut, mixed_precision=half)
+        models = [
+            shard(nn.Sequential(inner, seeded(lambda: nn.Linear(WIDTH, WIDTH))), WrittenOut, mixed_precision=half)
+        ]
+        models.append(shard(seeded(Block), WrittenOut, mixed_precision=half))
+        for model in models:
+            train(model, sgd(model), loss=vector_loss)
+        return [dict(sorted(model.state_dict().items())) for model in models]
+
+    same_as_stock(script, backend)
+    model = shard(Block(), fsdp1.FullyShardedDataParallel)
+    for owner, name in (model, "_all_handles"), (model._handle, "unshard"), (model._handle.flat_param, "_fqns"):
+        assert not hasattr(owner, name)
+        with pytest.raises(ShardingError, match=name):
+            getattr(owner, name)
+
+
+def rows_in(value):
+    """This rank's part of an entry of a sharded state dict, and what kind it is."""
+    if hasattr(value, "to_local"):
+        return str(value.placements), list(value.shape), value.to_local().cpu()
+    shards = [(shard.metadata.shard_offsets, shard.tensor.cpu()) for shard in value.local_shards()]
+    return type(value.sharding_spec()).__name__, shards
+
+
+@pytest.mark.skipif(TORCH < (2, 3), reason="torch's helper and its meshes are from 2.3")
+@on_ranks(4)
+def test_sharded_state_dicts_have_torchs_rows(sharding_backend):
+    from torch.distributed._state_dict_utils import _gather_state_dict
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("copies", "shards"))
+    hybrid = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD}
+    groups = mesh.get_group(1), mesh.get_group(0)
+
+    def script():
+        seen = []
+        for arguments in {}, {"process_group": groups, **hybrid}, {"device_mesh": mesh, **hybrid}:
+            model = shard(seeded(lambda: nn.Sequential(nn.Linear(WIDTH, 5), nn.Linear(5, 4))), **arguments)
+            seen.append((model.rank, model.world_size))
+            train(model, optimizer := sgd(model), [0], vector_loss)
+            with FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
+                state, named = model.state_dict(), FSDP.optim_state_dict(model, optimizer)
+                seen.append({name: rows_in(value) for name, value in sorted(state.items())})
+                seen.append(rows_in(named["state"]["0.weight"]["momentum_buffer"]))
+                seen.append(_gather_state_dict(dict(sorted(state.items())), pg=model.process_group, device=device()))
+                train(model, optimizer, [1], vector_loss)
+                model.load_state_dict(state)
+                optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, named))
+            train(model, optimizer, [2], vector_loss)
+            seen.append(vector_loss(model, 3, 0))
+        return seen
+
+    same_as_stock(script, sharding_backend)
+
+
+@needs_2_1
+@on_ranks(2)
+def test_a_batch_norm_follows_statistics_that_the_script_has_cast(sharding_backend):
+    def script():
+        seen = []
+        for is_cast_first in True, False:
+            module = seeded(lambda: nn.Sequential(nn.Linear(WIDTH, 3), nn.BatchNorm1d(3)))
+            wrap_it = functools.partial(shard, mixed_precision=fsdp.MixedPrecision(torch.float64, torch.float32))
+            model = None if is_cast_first else wrap_it(module)
+            module[1].running_mean, module[1].running_var = (each.double() for each in [*module[1].buffers()][:2])
+            model = wrap_it(module) if is_cast_first else model
+            train(model, sgd(model), loss=vector_loss)
+            seen += [module[1].running_var, vector_loss(model.eval(), 3, 0)]
+        return seen
+
+    same_as_stock(script, sharding_backend)
+
+
+class Adapted(nn.Module):
+    def __init__(self, first, second):
+        super().__init__()
+        self.first, self.second, self.adapter = first, second, nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        assert isinstance(self.first, nn.Linear) and self.first.weight.shape == (WIDTH, WIDTH)
+        return self.second(self.first(x + self.adapter(x)).tanh())
+
+
+def run_within(teacher, forward, x):
+    from torch.distributed.fsdp import _runtime_utils as steps
+
+    steps._root_pre_forward(teacher, teacher, (x,), {})
+    steps._pre_forward(teacher, teacher._handle, steps._pre_forward_unshard, teacher.module, (x,), {})
+    return steps._post_forward(teacher, teacher._handle, steps._post_forward_reshard, teacher, None, forward(x))
+
+
+@needs_2_1
+@on_ranks(2)
+def test_a_student_shares_its_teachers_frozen_layers(sharding_backend, caplog):
+    def script():
+        def layers():
+            return nn.Linear(WIDTH, WIDTH), nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))
+
+        teacher = seeded(lambda: nn.Sequential(*(Adapted(*layers()) for _ in range(2)), *layers())).requires_grad_(
+            False
+        )
+        student = seeded(
+            lambda: nn.Sequential(*(Adapted(each.first, each.second) for each in teacher[:2]), *teacher[2:]), 1
+        )
+        student.append(seeded(lambda: nn.Linear(WIDTH, WIDTH)))
+        policy = wrap.ModuleWrapPolicy({Adapted})
+        teacher, student = (
+            shard(teacher, auto_wrap_policy=policy),
+            shard(student, auto_wrap_policy=policy, use_orig_params=True),
+        )
+        for lender, borrower in zip(FSDP.fsdp_modules(teacher), FSDP.fsdp_modules(student)):
+            borrower.forward = functools.partial(run_within, lender, borrower.forward)
+        with torch.no_grad():
+            first = vector_loss(teacher, 7, 0)
+        train(student, sgd(student), loss=vector_loss)
+        caplog.clear()
+        with torch.no_grad(), caplog.at_level("DEBUG", "anyshard"):
+            last = vector_loss(student, 7, 0)
+        assert sum(each.startswith("gather") for each in caplog.messages) <= 6  # each unit of each model once
+        return first, last, clip(student, 1), dict(sorted(student.state_dict().items()))
+
+    same_as_stock(script, sharding_backend)
+
+
+@needs_2_1
+@on_ranks(2)
+def test_ranks_may_list_their_parameters_in_different_orders():
+    fsdp1.install()
+    for model in Unsorted(), shard(Unsorted()):
+        listed = list(model.parameters())[:: -1 if rank() else 1]
+        first, second = (torch.optim.SGD(listed, lr=0.1, momentum=0.9) for _ in range(2))
+        model(torch.ones(1, 4, device=device())).sum().backward()
+        first.step()
+        named, expected = FSDP.full_optim_state_dict(model, first, rank0_only=False), {"z.weight": [1], "a.weight": [5]}
+        assert list(momenta(named).items()) == list(expected.items())
+        second.load_state_dict(FSDP.scatter_full_optim_state_dict(None if rank() else named, model, optim=second))
+        assert momenta(FSDP.optim_state_dict(model, second)) == expected
+        assert FSDP.optim_state_dict_to_load(model, second, {"state": named["state"]}).keys() == {"state"}
+    with pytest.raises(ShardingError, match="optimizers have different parameters"):
+        FSDP.full_optim_state_dict(model, torch.optim.SGD(listed[: 1 + rank()], lr=0.1))
+
+
+@needs_2_1
+@on_ranks(2)
+def test_what_is_outside_the_wraps_is_left_alone():
+    def script():
+        module = seeded(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)))
+        module[1].running_mean.fill_(rank())
+        model = shard(module, ignored_modules=[module[1]])
+        seen = [[each.device.type for each in model[1].state_dict().values()], module[1].running_mean.clone()]
+        seen.append(model.state_dict()["1.weight"].device.type)
+        train(model.to(device()), optimizer := sgd(model), loss=vector_loss)
+        named = FSDP.full_optim_state_dict(model, optimizer, rank0_only=False)
+        grown = nn.ModuleDict({"0": shard(nn.Linear(WIDTH, WIDTH)), "new": nn.Linear(2, 2).to(device())})
+        named["state"] = {name: each for name, each in named["state"].items() if name.startswith("0.")}
+        named["param_groups"][0]["params"] = list(named["state"])
+        groups = FSDP.shard_full_optim_state_dict(named, grown, optim=sgd(grown))["param_groups"]
+        seen.append(len([*grown.parameters()]) - len(groups[0]["params"]))
+        with FSDP.summon_full_params(empty := shard(nn.Sequential(module[1]), ignored_modules=[module[1]])):
+            return [*seen, empty[0].weight.clone()]
+
+    same_as_stock(script)
+
+
+@needs_2_1
+@on_ranks(2)
+def test_steps_in_backward_and_evaluation_in_full_precision_are_refused(monkeypatch):
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    fsdp1.install()
+    with pytest.raises(ShardingError, match="_apply_optimizer_in_backward"):
+        _apply_optimizer_in_backward(torch.optim.SGD, by_block().parameters(), {"lr": 0.1}, register_hook=False)
+    _apply_optimizer_in_backward(torch.optim.SGD, (module := Block()).parameters(), {"lr": 0.1})
+    with pytest.raises(ShardingError, match="_apply_optimizer_in_backward"):
+        shard(module)
+    monkeypatch.setenv("FSDP_USE_FULL_PREC_IN_EVAL", "1")
+    with pytest.raises(ShardingError, match="FSDP_USE_FULL_PREC_IN_EVAL"):
+        by_block(mixed_precision=fsdp.MixedPrecision(torch.bfloat16))

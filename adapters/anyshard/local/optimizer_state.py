@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from anyshard.checkpoint import boxes
-from anyshard.checkpoint.optimizer_values import moved_to_cpu
+from anyshard.checkpoint.optimizer_values import moved_to_cpu, require_same_members
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
 from anyshard.state import Form, ShardedParam, ShardedState, State, has_shape, split_entries
@@ -33,11 +33,12 @@ def cut(param: ShardedParam, state: Mapping[str, Any]) -> State:
 
 
 def join(
-    sharded: ShardedState, states: Mapping[ShardedParam, State], form: Form, on_cpu: bool
+    sharded: ShardedState, states: Mapping[ShardedParam, State], form: Form, on_cpu: bool, mesh: Any
 ) -> dict[ShardedParam, State]:
     """On all ranks, with the same keys."""
     roll_call, team, joined = sharded.topology.roll_call, sharded.topology.everyone, {}
-    roll_call.barrier(_CALL)
+    states = {param: states[param] for param in sharded.params if param in states}  # each rank has its own order
+    require_same_members(sharded, [param.name for param in states])
     outlines = _outlines(team, states)
     with roll_call.sharing_errors(_CALL):
         for param, state in states.items():
@@ -51,7 +52,9 @@ def join(
         parts = split_entries(param, states[param])
         for key, dtype in dtypes.items():
             part = parts[key] if key in parts else torch.zeros_like(param.shard, dtype=dtype)
-            value = boxes.sharded_copy(param, part) if form is Form.SHARDED else param.gather(part)
+            value: Any = param.gather(part)
+            if form is Form.SHARDED:
+                value = boxes.in_rows(param, value, mesh)
             if form is Form.FIRST_RANK and team.rank > 0:
                 value = None
             rest[key] = moved_to_cpu(value) if on_cpu else value

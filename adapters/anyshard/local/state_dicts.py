@@ -23,8 +23,11 @@ class _LoadableTable(ParameterTable):
 
     def __getitem__(self, name: str) -> Any:
         param = self.params[name]
-        if param is not None and self.state_dicts.is_loading and self.sharded.summoned is None:
-            return param.parameter
+        if param is not None and self.sharded.summoned is None:
+            if self.state_dicts.is_loading:
+                return param.parameter
+            if param in self.state_dicts.shown_whole and not self.sharded.scheduler.is_busy:
+                return param.parameter.to(param.layout.compute_dtype)
         return super().__getitem__(name)
 
     def items(self) -> Any:
@@ -40,6 +43,10 @@ class WholeStateDicts:
     def __init__(self, sharded: ShardedState) -> None:
         self._sharded, self._handed_out = sharded, HandedOut()
         self.is_loading = False
+        #: With a device mesh, the sharded form has `DTensor`s.
+        self.mesh: Any = None
+        #: Outside the model's calls, a module's attribute for one of these is the global parameter.
+        self.shown_whole: set[ShardedParam] = set()
         self._destination: weakref.ref[Any] | None = None
         self._tied: weakref.WeakValueDictionary[ShardedParam, torch.Tensor] = weakref.WeakValueDictionary()
         for name, module in sharded.root.named_modules():
@@ -86,17 +93,16 @@ class WholeStateDicts:
         sharded = self._sharded
         sharded.settle()
         is_all_open = sharded.summoned is not None and sharded.summoned.is_all_open
-        if sharded.topology.shard.size > 1 and sharded.form is not Form.SHARDED and not is_all_open:
+        if sharded.topology.shard.size > 1 and not is_all_open:
             sharded.require_all("state_dict()")
         self._destination = None if type(destination) is dict else weakref.ref(destination)
         self._tied.clear()
 
     def _entry(self, param: ShardedParam, requires_grad: bool) -> torch.Tensor:
         summoned, form = self._sharded.summoned, self._sharded.form
-        if form is Form.SHARDED:
-            part = param.cut(summoned.look_up(param)) if summoned else param.shard
-            return boxes.sharded_copy(param, part)  # type: ignore[no-any-return]
         whole = summoned.look_up(param).detach() if summoned else param.gather()
+        if form is Form.SHARDED:
+            return boxes.in_rows(param, whole, self.mesh)  # type: ignore[no-any-return]
         is_kept = form is Form.WHOLE or self._sharded.topology.everyone.rank == 0
         return (whole.cpu() if is_kept else torch.empty_like(whole, device="meta")).requires_grad_(requires_grad)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from anyshard.errors import ShardingError
 from anyshard.local import first_rank_state, norms, optimizer_state, optimizers
-from anyshard.local.pieces import make_piece, refuse_hook, split_piece
+from anyshard.local.pieces import IN_BACKWARD, make_piece, refuse_hook, refuse_step_in_backward, split_piece
 from anyshard.local.state_dicts import WholeStateDicts
 from anyshard.patching import Function
 from anyshard.plan.ignored import managed_parameters
@@ -26,6 +26,8 @@ def refuse_hooks(prepared: Prepared) -> None:
         for name, parameter in managed_parameters(prepared.root).items():
             if parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None):
                 raise refuse_hook(name)
+            if hasattr(parameter, IN_BACKWARD):
+                raise refuse_step_in_backward(name)
 
 
 class LocalView(View):
@@ -35,14 +37,14 @@ class LocalView(View):
         self._methods: dict[str, tuple[Function, Function]] = {}
         for param in sharded.params:
             make_piece(param)
-        self._state_dicts = WholeStateDicts(sharded)
+        self.state_dicts = WholeStateDicts(sharded)
         for name, hook in normalising_hooks(sharded.root):
             vars(hook)["compute_weight"] = functools.partial(_compute_weight, hook, name)
         norms.span_the_ranks(sharded)
         optimizers.watch_optimizers()
 
     def settle(self) -> None:
-        self._state_dicts.warn_of_edits()
+        self.state_dicts.warn_of_edits()
         first_rank_state.forget_dead(self._sharded)
 
     def method(self, name: str, bound: Function) -> Function:
@@ -55,10 +57,10 @@ class LocalView(View):
         return self._sharded.summon(call, writes_back=True)
 
     def loading(self) -> contextlib.AbstractContextManager[object]:
-        return self._state_dicts.loading()
+        return self.state_dicts.loading()
 
     def showing_plain_shapes(self) -> contextlib.AbstractContextManager[object]:
-        return self._state_dicts.showing_plain_shapes()
+        return self.state_dicts.showing_plain_shapes()
 
     def finish_state_dict(self, state: dict[str, Any]) -> None:
         if self._sharded.form is not Form.SHARDED:
@@ -71,7 +73,7 @@ class LocalView(View):
         optimizers.check(optimizer)
 
     def export_states(self, states: Mapping[ShardedParam, State], form: Form, on_cpu: bool) -> Mapping[Any, State]:
-        return optimizer_state.join(self._sharded, states, form, on_cpu)
+        return optimizer_state.join(self._sharded, states, form, on_cpu, self.state_dicts.mesh)
 
     def state_entries(self, parts: Sequence[tuple[ShardedParam, torch.Tensor]]) -> list[torch.Tensor]:
         return [param.shaped(elements) for param, elements in parts]

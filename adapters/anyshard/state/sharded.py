@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable, NamedTuple
 
@@ -27,6 +28,7 @@ from anyshard.tensors.synchronizer import Synchronizer
 FOLLOWS_FSDP2 = "_anyshard_follows_fsdp2"
 #: Where a module that stands in for one of torch's wrappers keeps its record. An outer wrap may shard such a module.
 STAND_IN = "_anyshard_wrap"
+_NUMBERS = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +53,8 @@ class Former(NamedTuple):
 class ShardedState:
     def __init__(self, root: nn.Module, config: ShardConfig, plan: Plan, topology: Topology) -> None:
         self.root, self.config, self.plan, self.topology = root, config, plan, topology
+        #: All ranks make their common models in one order.
+        self.number = next(_NUMBERS)
         self.groups: list[FlatGroup] = []
         #: In the order of `parameters()`.
         self.params: list[ShardedParam] = []

@@ -12,6 +12,8 @@ from anyshard.checkpoint.optimizer_state import by_position
 from anyshard.checkpoint.optimizer_values import finish_loading, own_states
 from anyshard.dropin.wraps import Wrap
 from anyshard.errors import ShardingError
+from anyshard.local.optimizer_state import on_host
+from anyshard.local.own_state_dicts import stamped
 from anyshard.state import ShardedParam, ShardedState, param_of
 
 # fairscale's one group just counts the indices up. Under this key we add the order that each group really had.
@@ -54,14 +56,26 @@ def cut(sharded: ShardedState, units: Sequence[Wrap], full: Mapping[str, Any]) -
         )
     indexed = _indexed(units)
     _check_fit(indexed, full)
-    states = {indexed[index][1].name: state for index, state in full["state"].items()}
+    states = {indexed[index][1].name: _with_scalar_tensors(state) for index, state in full["state"].items()}
     ordered = [[indexed[index][1] for index in group] for group in full.get(_ORDER, ())] or [sharded.params]
     settings = [{**group, "params": [each.name for each in own]} for group, own in zip(full["param_groups"], ordered)]
     # The rest may be a loss scale.
     rest = {key: value for key, value in full.items() if key not in ("param_id_map", "uncollected_local_ids", _ORDER)}
     groups = [[param.shown for param in members] for members in ordered]
     packed = by_position(groups, names_of(sharded), {**rest, "state": states, "param_groups": settings})
-    return finish_loading(own_states(groups, packed))
+    own = stamped(groups, finish_loading(own_states(groups, packed)))
+    return {**own, "state": {position: on_host(state) for position, state in own["state"].items()}}
+
+
+def _with_scalar_tensors(state: Mapping[str, Any]) -> dict[str, Any]:
+    """As the optimizer had them. fairscale lists each rank's, and a `step` may have become a float."""
+    own = dict(state)
+    for key, value in state.items():
+        if isinstance(value, list) and value and torch.is_tensor(value[0]) and not value[0].dim():
+            own[key] = value[0]
+        elif key == "step" and isinstance(value, float):
+            own[key] = torch.tensor(value)
+    return own
 
 
 def _check_fit(indexed: Sequence[tuple[int, ShardedParam]], full: Mapping[str, Any]) -> None:

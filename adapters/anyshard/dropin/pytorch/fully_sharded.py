@@ -11,6 +11,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable, NamedTuple, NoReturn
 
@@ -23,12 +24,17 @@ from anyshard.dropin.installation import Installation
 from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
 from anyshard.dropin.interop.torch_api.fsdp1 import OPTIMIZER_METHODS, form_for, patch_optimizer_methods
 from anyshard.dropin.interop.torch_api.optimizers import moved_to_cpu
+from anyshard.dropin.pytorch.borrowed import borrow_from_other_models, gather_lender_once
+from anyshard.dropin.pytorch.forward_steps import Handle, patch_forward_steps
 from anyshard.dropin.pytorch.wrapper_classes import LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
-from anyshard.errors import ShardingError
+from anyshard.dropin.wraps import is_private
+from anyshard.errors import MissingMemberError, ShardingError
+from anyshard.local.view import LocalView
 from anyshard.patching import Function, Patches, either
 from anyshard.plan.build import KEEPS_PRECISION
+from anyshard.plan.ignored import KEEPS_BUFFERS
 from anyshard.plan.names import plain_name
 from anyshard.state import STAND_IN, Form, in_form, parameters_of, sharded_states_in
 from anyshard.training import clipping
@@ -38,6 +44,7 @@ from anyshard.versions.transforms import outside_compiler, skip_frame
 _Torchs: Any = fsdp.FullyShardedDataParallel
 _SIGNATURE = inspect.signature(_Torchs.__init__)
 _WRAPPED = "_fsdp_wrapped_module"
+_FULL_PRECISION_IN_EVAL = "FSDP_USE_FULL_PREC_IN_EVAL"
 _NOT_OPTIONS = ("auto_wrap_policy", "param_init_fn", "ignored_modules", "ignored_states", "ignored_parameters")
 
 
@@ -62,8 +69,13 @@ class _WrapperCall(TorchWrap):
 
     def shard(self, convert: Convert | None = None) -> Sharding:
         sharding = super().shard(convert)
+        if isinstance(view := sharding.sharded.view, LocalView):
+            view.state_dicts.mesh = vars(self.holder)["_device_mesh"]
         for wrap in self.family():  # up to torch 2.1, multi-tensor kernels skip a launch that ends in an empty tensor
             vars(wrap.holder)["params"] = [each for each in wrap.parameters() if each.numel()]
+            if wrap.config.strategy == "hybrid" and "_inter_node_pg" not in vars(wrap.holder):
+                topology = sharding.sharded.topology
+                vars(wrap.holder).update(_hybrid_attributes(topology.shard.group, topology.replicas.group))
         return sharding
 
 
@@ -75,12 +87,19 @@ def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     module, options = given.pop("module"), outer.options if outer else {**INSTALLATION.options, **own}
     if not isinstance(module, nn.Module):
         raise ShardingError(f"FullyShardedDataParallel wraps an nn.Module, and got {module!r}. Pass the model.")
+    if given["mixed_precision"] is not None and os.environ.get(_FULL_PRECISION_IN_EVAL) == "1":
+        raise ShardingError(
+            f"{_FULL_PRECISION_IN_EVAL}=1 has no equivalent here: evaluation runs in param_dtype too. Unset it, and "
+            "use autocast for training in place of mixed_precision."
+        )
     strategy = given["sharding_strategy"] or fsdp.ShardingStrategy.FULL_SHARD
     keeps = strategy.name == "_HYBRID_SHARD_ZERO2"
     asked = {name: value for name, value in given.items() if name not in _NOT_OPTIONS}
     config = ShardConfig.from_fsdp1(
         **{**asked, "sharding_strategy": "HYBRID_SHARD" if keeps else strategy}, parameters="local"
     )
+    if outer is None:
+        borrow_from_other_models(module)
     ignored_modules, ignored = outer[1:3] if outer else _find_ignored(module, given)
     patch_methods()
     nn.Module.__init__(wrapper)
@@ -94,6 +113,7 @@ def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     wrap.keeps_gathered |= keeps
     wrap.syncs_buffers = given["sync_module_states"]
     _materialise(wrap, given["param_init_fn"], ignored_modules)
+    gather_lender_once(module, wrap.members())
     _describe(wrapper, wrap, {**given, "sharding_strategy": strategy})
     if outer is None or outer.is_meta:
         wrap.shard_if_possible()
@@ -106,7 +126,7 @@ def _find_ignored(module: nn.Module, given: Mapping[str, Any]) -> tuple[set[nn.M
     modules -= {each for wrapper in modules if STAND_IN in vars(wrapper) for each in wrapper.modules()}
     parameters = {each for each in listed if isinstance(each, torch.Tensor)}
     for each in modules:
-        vars(each)[KEEPS_PRECISION] = True
+        vars(each).update({KEEPS_PRECISION: True, KEEPS_BUFFERS: True})
         parameters.update(each.parameters(recurse=False))
     inner = (vars(each)[STAND_IN].ignored for each in module.modules() if STAND_IN in vars(each))
     return modules, parameters.union(*inner)
@@ -127,9 +147,18 @@ def _wrap_children(module: nn.Module, given: Mapping[str, Any], outer: _Outer) -
 def _describe(wrapper: Any, wrap: _WrapperCall, given: Mapping[str, Any]) -> None:
     for inner in wrap.family():
         vars(inner.holder)["_is_root"] = inner is wrap
-    group = given["process_group"]
-    group = group[0] if isinstance(group, tuple) else wrap.team.group
-    vars(wrapper).update(fsdp1_attributes(given, group, wrap.device, wrap.parameters()))
+    vars(wrapper).update(fsdp1_attributes(given, wrap.team.group, wrap.device, wrap.parameters()), _handle=Handle(wrap))
+    if isinstance(given["process_group"], tuple):
+        vars(wrapper).update(_hybrid_attributes(*given["process_group"]))
+    elif (mesh := given.get("device_mesh")) is not None and mesh.ndim == 2:
+        vars(wrapper).update(_hybrid_attributes(mesh.get_group(1), mesh.get_group(0)))
+
+
+def _hybrid_attributes(shard: Any, replicas: Any) -> dict[str, Any]:
+    """A hybrid wrapper's own group is the one that it shards over. None stands for a single rank."""
+    if shard is None:
+        return {}
+    return {"process_group": shard, "rank": shard.rank(), "world_size": shard.size(), "_inter_node_pg": replicas}
 
 
 def fsdp1_attributes(given: Mapping[str, Any], group: Any, device: torch.device, params: list[Any]) -> dict[str, Any]:
@@ -158,6 +187,8 @@ def fsdp1_attributes(given: Mapping[str, Any], group: Any, device: torch.device,
 
 def _materialise(wrap: _WrapperCall, initialise: Callable[[nn.Module], object] | None, ignored: set[nn.Module]) -> None:
     """In torch's order, so that an initialiser draws the same numbers."""
+    if initialise is not None and not callable(initialise):
+        raise ShardingError(f"param_init_fn={initialise!r} is not valid: it must be a function of a module.")
     members = {module for module in wrap.members() if module not in ignored}
     tensors = [*wrap.parameters(), *(each for module in members for each in module.buffers(recurse=False))]
     if not any(each.is_meta for each in tensors):
@@ -208,6 +239,10 @@ def _report_plain_names(wrapper: nn.Module, incompatible: Any) -> None:
         keys[:] = map(plain_name, keys)
 
 
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
 def _with_plain_names(wrapper: nn.Module, named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     is_summoned = _wrap_of(wrapper).is_summoned
     return ((name.replace(f"{_WRAPPED}.", "") if is_summoned else name, each) for name, each in named)
@@ -255,10 +290,11 @@ class _WrapperMethods(nn.Module):
         finally:
             _IS_IN_STATE_DICT.reset(token)
         prefix, on_cpu = args[1] if args[1:] else kwargs.get("prefix", ""), getattr(config, "offload_to_cpu", False)
+        staying = {each.data_ptr() for each in (*wrap.ignored, *self.buffers()) if _is_dense(each)}
         for key in [key for key in state if key.startswith(prefix)]:
             value = state.pop(key)
             if form is not Form.FIRST_RANK or wrap.team.rank == 0:
-                is_moved = form is not Form.SHARDED and torch.is_tensor(value)
+                is_moved = form is not Form.SHARDED and _is_dense(value) and value.data_ptr() not in staying
                 value = moved_to_cpu(value) if on_cpu else value.to(wrap.device) if is_moved else value
                 state[key] = value
         return state
@@ -272,6 +308,15 @@ class _WrapperMethods(nn.Module):
             state[f"{prefix}{_WRAPPED}.{key[len(prefix) :]}"] = state.pop(key)
         nn.Module._load_from_state_dict(self, state, prefix, *args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return nn.Module.__getattr__(self, name)
+        except AttributeError:
+            module = _wrap_of(self).module
+        if is_private(name) and not hasattr(module, name):
+            raise MissingMemberError("FullyShardedDataParallel", name)
+        return getattr(module, name)
+
     def register_comm_hook(self, state: object, hook: object) -> NoReturn:
         raise ShardingError("register_comm_hook has no equivalent here. For a narrower reduction, pass reduce_dtype.")
 
@@ -280,6 +325,7 @@ class _WrapperMethods(nn.Module):
 def patch_methods() -> None:
     patch_optimizer_methods()
     patches = Patches()
+    patch_forward_steps(patches)
     for name, ours in vars(_WrapperMethods).items():
         if inspect.isfunction(ours):
             patches.wrap(_Torchs, name, either(_is_ours, ours))

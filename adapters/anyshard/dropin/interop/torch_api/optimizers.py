@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from anyshard.checkpoint.optimizer_state import Groups, by_name, by_position, groups_in, names_in, with_positions
-from anyshard.checkpoint.optimizer_values import exported, finish_loading, moved_to_cpu, own_state
+from anyshard.checkpoint.optimizer_values import exported, finish_loading, moved_to_cpu, own_state, require_same_members
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
 from anyshard.state import STAMP, Form, sharded_states_in
@@ -30,6 +30,8 @@ def named_state(
     with sharded_states_in(model)[0].topology.roll_call.sharing_errors("The optimizer's state dict"):
         numbered = with_positions(groups, names, packed)
     named = by_name(groups, names, exported(groups, numbered, form, on_cpu))
+    # Helpers gather the values in this order, and the ranks' optimizers may each have another.
+    named["state"] = {each[0]: named["state"][each[0]] for each in names.values() if each[0] in named["state"]}
     if "param_groups" not in packed:
         del named["param_groups"]
     return named if form is not Form.FIRST_RANK or team_of(model).rank == 0 else {}
@@ -49,14 +51,21 @@ def state_to_load(model: nn.Module, groups: Groups, named: Any, is_on_first_only
     positions = [key for group in saved_groups for key in group["params"] if isinstance(key, int)]
     for parameter, position in zip(members, positions):
         names.setdefault(parameter, []).append(position)
-    packed, states = by_position(groups, names, {**rest, "state": named.get("state", {})}), {}
-    for position, member in enumerate(members):
+    if "param_groups" not in rest:
+        saved_groups = [{"params": [name for each in group for name in names.get(each, ())]} for group in groups]
+    packed = by_position(groups, names, {**rest, "state": named.get("state", {}), "param_groups": saved_groups})
+    if "param_groups" not in rest:
+        del packed["param_groups"]
+    states, in_order = {}, sorted(enumerate(members), key=lambda pair: str(names[pair[1]][0]))  # the ranks' may differ
+    if is_on_first_only:
+        require_same_members(sharded_states_in(model)[0], [names[member][0] for _, member in in_order])
+    for position, member in in_order:
         state = packed["state"].get(position, {})
         if is_on_first_only:  # one at a time, of which each rank keeps its part
             state = from_first(team, {key: portable(value) for key, value in state.items() if team.rank == 0})
         if state:
             states[position] = own_state(member, state)
-    return finish_loading({**packed, "state": states})
+    return finish_loading({**packed, "state": dict(sorted(states.items()))})
 
 
 def from_first(team: Team, value: Any) -> Any:
