@@ -20,20 +20,15 @@ from pathlib import Path
 import numpy as np
 
 from anyshard.formats.detect import Hints, open_checkpoint
+from tests.downstream.preludes import PLAIN_DRAWS, SEEDED_DATA, ZEROS_FOR_EMPTY
 
 ROOT, BACKENDS = Path(__file__).parent.parent, ["fairscale", "fsdp1", "fsdp2"]
-SEEDED = """
-import os, runpy, sys, torch, torch.distributed.tensor._dispatch as draws
-draws.is_rng_supported_mesh = lambda mesh: False  # the simulated GPU has no generator that a DTensor could offset
-torch.nn.Module.to_empty = lambda self, device, recurse=True: self._apply(  # FSDP2's example trains on what it finds
-    lambda each: torch.zeros_like(each, device=device), recurse
-)
-# FSDP2 draws initial weights shard by shard, and so leaves the generator elsewhere than a plain model does.
-start = torch.utils.data.DataLoader.__iter__
-torch.utils.data.DataLoader.__iter__ = lambda self: torch.manual_seed(int(os.environ["RANK"])) and start(self)
+SEEDED = f"""
+import runpy, sys
+{PLAIN_DRAWS}{ZEROS_FOR_EMPTY}{SEEDED_DATA}
 torch.manual_seed(0)
 sys.argv.pop(0)
-{}
+{{}}
 """
 STOCK = """
 sys.path.insert(0, sys.argv[0].rpartition("/")[0])

@@ -78,6 +78,8 @@ class Job:
     stock_resumes_ours: bool = True
     #: False where, for that reason, we do not take the stock run's either.
     resumes_stock: bool = True
+    #: The arguments of a stock run from whose checkpoint all start, where initial weights are drawn shard by shard.
+    opening: str = ""
     note: str = ""
 
 
@@ -122,6 +124,9 @@ def check(job, work, backends=BACKENDS, crosses=True):
     """`backends` and `crosses` cut it short, as for a quick run, which is not recorded."""
     (work / "data").mkdir(parents=True)
     job.prepare(work / "data")
+    beginning = "opening" if job.opening else "data"
+    if job.opening:
+        run(job, work / "data", work / "opening", job.opening)
 
     def go(start, name, number, backend=None, arguments=None):
         log = run(job, work / start, work / name, arguments or job.arguments[number], backend)
@@ -136,8 +141,8 @@ def check(job, work, backends=BACKENDS, crosses=True):
             assert abs(ours - stock) <= 10 * job.tolerance * max(1, abs(stock)), f"{label}: {ours}, not {stock}"
         return difference
 
-    first = go("data", "stock", 0)
-    second = go("stock", "stock_resumed", 1) if job.stock_resumes else go("data", "stock_whole", 1, None, job.whole)
+    first = go(beginning, "stock", 0)
+    second = go("stock", "stock_resumed", 1) if job.stock_resumes else go(beginning, "stock_whole", 1, None, job.whole)
     floats = [name for name, tensor in first[0].items() if tensor.is_floating_point()]  # a counter always moves
     moved = distance(*({name: weights[name] for name in floats} for weights in (first[0], second[0])))
     assert moved > 10 * job.tolerance, "the second run must move the weights, or a wrong resume would pass"
@@ -145,7 +150,7 @@ def check(job, work, backends=BACKENDS, crosses=True):
     trained, resumed, crossed = {}, {}, {}
     for backend in backends:
         following = BACKENDS[(BACKENDS.index(backend) + 1) % len(BACKENDS)]
-        trained[backend] = compare(backend, go("data", backend, 0, backend), first)
+        trained[backend] = compare(backend, go(beginning, backend, 0, backend), first)
         label = f"{backend} to {following}"
         resumed[label] = compare(label, go(backend, f"{backend}_resumed", 1, following), second)
     if crosses and job.stock_resumes and job.resumes_stock:

@@ -148,6 +148,12 @@ def test_streams_are_dealt_in_turn_from_a_pool_for_each_priority():
     assert len({*normal, *urgent, torch.cuda.default_stream()}) == 65
 
 
+@on_ranks(1)
+def test_torchs_scatter_copies_to_the_gpu_with_no_race():
+    (copy,) = nn.parallel.scatter(torch.arange(4.0), [torch.cuda.current_device()])
+    assert copy.is_cuda and (copy + 1).tolist() == [1, 2, 3, 4]
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs a second GPU")
 @pytest.mark.parametrize("sets_device", [True, False])
 def test_a_thread_that_sets_no_device_makes_a_context_on_gpu_0(sets_device):

@@ -13,6 +13,7 @@ NAME = "simulated GPU"
 _MEMORY = 80 * 2**30
 _resize_storage, _new_storage = torch.UntypedStorage.resize_, torch.UntypedStorage.__new__
 _aten = torch.library.Library("aten", "IMPL")
+_copy_streams = {}
 
 
 def _allocated(device=None):
@@ -71,6 +72,24 @@ def _is_pinned(tensor, device=None):
     return shim.is_pinned_address(tensor.untyped_storage().data_ptr())
 
 
+def _scatter(tensor, devices, sizes, dim, copy_streams):
+    pieces = tensor.split(sizes, dim) if sizes else tensor.chunk(len(devices), dim)
+    copies = []
+    for piece, device, stream in zip(pieces, devices, copy_streams or [None] * len(devices)):
+        with torch.cuda.stream(stream):
+            copies.append(piece.to(torch.device("cuda", device), non_blocking=True))
+    return copies
+
+
+def _copy_stream(device):
+    """torch's own makes a stream of C++, which would misread our events."""
+    if device.type != "cuda":
+        return None
+    if device not in _copy_streams:
+        _copy_streams[device] = streams.Stream(device)
+    return _copy_streams[device]
+
+
 def _fused_lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
     """One of the few operators with no CPU kernel."""
     gates = input_gates + hidden_gates
@@ -120,9 +139,11 @@ def install():
     vars(torch.cuda.random).update(get_rng_state=torch.cuda.get_rng_state, set_rng_state=torch.cuda.set_rng_state)
     torch._C._cuda_clearCublasWorkspaces = lambda: None
     torch._C._cuda_hasPrimaryContext = _has_context
+    torch._C._scatter = _scatter
     if hasattr(torch, "accelerator"):  # its streams would misread our events; dynamo wants functions of its own
         torch.accelerator.current_stream = lambda device=None: streams.current_stream(device)
         torch.accelerator.synchronize = lambda device=None: streams.synchronize(device)
+        torch.nn.parallel._functions._get_stream = _copy_stream
     torch.Tensor.record_stream = streams.record_stream
     torch.UntypedStorage.resize_ = _resize
     torch.UntypedStorage.__new__ = staticmethod(_new)
