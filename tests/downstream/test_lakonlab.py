@@ -17,7 +17,7 @@ with unittest.mock.patch("torch.cuda.is_available", lambda: False):
 SIZES = {
     "in_channels": 12,
     "num_layers": 1,
-    "num_single_layers": 2,
+    "num_single_layers": 1,
     "attention_head_dim": 8,
     "num_attention_heads": 2,
     "joint_attention_dim": 6,
@@ -60,8 +60,10 @@ def config(wrapper, arguments, is_tied):
             "diffusion_grad_clip_begin_iter": 0,
             "num_intermediate_states": 1,
             "nfe": 2,
+            "total_substeps": 4,
+            "window_substeps": 1,
         },
-        "test_cfg": {"nfe": 2},
+        "test_cfg": {"nfe": 2, "total_substeps": 4},
         # With a small eps, Adam would hide a wrong scale of the gradients, and blow their rounding up.
         "optimizer": {"diffusion": {"type": "AdamW", "lr": 0.05, "eps": 0.01}},
         "lr_config": {"warmup": None},
@@ -74,7 +76,7 @@ def config(wrapper, arguments, is_tied):
             "prefetch_factor": None,
         },
         "runner": {"ckpt_fp16": False, "ckpt_fp16_ema": False},
-        "checkpoint_config": {"interval": 3},
+        "checkpoint_config": {"interval": 2},
         "evaluation": [
             {
                 "type": "GenerativeEvalHook",
@@ -119,12 +121,12 @@ def job(name, wrapper, arguments, is_tied, note="", **rest):
         (folder / "config.py").write_text("".join(f"{key} = {value!r}\n" for key, value in settings.items()))
 
     clone = clone_of("Lakonik/LakonLab")
-    flags = "config.py --launcher pytorch --diff_seed --work-dir saved --cfg-options total_iters={}"
+    flags = "config.py --launcher pytorch --work-dir saved --cfg-options total_iters={}"
     return Job(
         name=f"LakonLab, {name}",
         script=clone / "tools/train.py",
-        arguments=(flags.format(3), flags.format(6)),
-        checkpoints=("checkpoints/saved/iter_3.pth", "checkpoints/saved/iter_6.pth"),
+        arguments=(flags.format(2), flags.format(4)),
+        checkpoints=("checkpoints/saved/iter_2.pth", "checkpoints/saved/iter_4.pth"),
         prepare=prepare,
         metric=r"val_contrast: ([\d.]+)",
         packages=("mmcv",),

@@ -25,6 +25,17 @@ def blanks(*shape):
     return torch.empty(shape, device=device())
 
 
+@pytest.mark.skipif(TORCH < (2, 1), reason="a batch gives one work from torch 2.1")
+@on_ranks(2)
+def test_a_scaled_sum_and_a_batch_of_transfers():
+    dist.reduce_scatter_tensor(part := blanks(1), mine(2), dist._make_nccl_premul_sum(0.5))
+    assert part.item() == [5, 6][rank()]
+    transfers = [dist.P2POp(dist.isend, mine(1), 1 - rank()), dist.P2POp(dist.irecv, part, 1 - rank())]
+    (work,) = dist.batch_isend_irecv(transfers)
+    work.wait()
+    assert part.item() == [10, 0][rank()]
+
+
 @on_ranks(3)
 def test_collectives_give_the_right_values():
     for op, expected in [("SUM", [30, 33, 36]), ("AVG", [10, 11, 12]), ("MAX", [20, 21, 22]), ("MIN", [0, 1, 2])]:

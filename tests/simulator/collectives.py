@@ -38,6 +38,9 @@ def _exchange(team, name, inputs, outputs, detail="", sent=None):
 
 def _reduced(team, name, op, inputs, outputs, detail=""):
     kind = name_of_reduction(op)
+    if kind == "PREMUL_SUM":
+        _, factor = team.call.reduction.__getstate__()
+        return (factor * _exchange(team, name, inputs, outputs, f"{kind} {detail}")).sum(0)
     if kind not in _REDUCTIONS:
         raise ValueError(f"Cannot use ReduceOp.{kind} with the simulated NCCL")
     return _REDUCTIONS[kind](_exchange(team, name, inputs, outputs, f"{kind} {detail}"), 0)

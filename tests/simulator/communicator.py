@@ -29,6 +29,7 @@ class Call:
     """What Python asked for. A call from C++, such as DDP's, runs on the current stream."""
 
     is_async: bool = False
+    reduction: Any = None  # an operator's own argument does not tell PREMUL_SUM's factor
     stream: Any = None
     end: Any = None  # the event after a call that ran on NCCL's own stream
     tensors: Any = None
@@ -40,9 +41,9 @@ class Call:
 
 
 @contextlib.contextmanager
-def calling(is_async):
+def calling(is_async, reduction):
     outer = getattr(_thread, "call", None)  # a tensor subclass may make calls of its own within one
-    call = _thread.call = Call(is_async)
+    call = _thread.call = Call(is_async, reduction)
     try:
         yield call
     except BaseException:

@@ -68,6 +68,29 @@ class Work(dist.Work):
         return self._finished.result()
 
 
+class _JoinedWork(dist.Work):
+    def __init__(self, works):
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout=None):
+        return all(work.wait() for work in self._works)
+
+    def is_completed(self):
+        return all(work.is_completed() for work in self._works)
+
+
+def _coalescing(batch_isend_irecv):
+    """NCCL gives one work for the whole batch, and gloo one for each transfer."""
+
+    @functools.wraps(batch_isend_irecv)
+    def run(p2p_op_list):
+        works = batch_isend_irecv(p2p_op_list)
+        return [_JoinedWork(works)] if p2p_op_list[0].tensor.is_cuda else works
+
+    return run
+
+
 def _is_on_host(value):
     return any(map(_is_on_host, value)) if isinstance(value, list) else getattr(value, "is_cpu", False)
 
@@ -88,7 +111,7 @@ def _noting_options(method):
         if "cpu:nccl" in c10d._world.pg_backend_config.get(args[0], "") and _is_on_host(list(arguments)):
             raise RuntimeError("Tensors must be CUDA and dense")  # torch 2.0 leaves this check to NCCL
         is_async = getattr(arguments[-1], "asyncOp", True) and not _has_dispatch(arguments)
-        with communicator.calling(is_async) as call:
+        with communicator.calling(is_async, getattr(arguments[-1], "reduceOp", None)) as call:
             finished = method(*args, **kwargs)
         return finished if call.end is None else Work(call, finished)
 
@@ -121,6 +144,8 @@ def install():
     dist.ProcessGroupGloo.perform_nocolor_split = _split
     for module in (dist, c10d):
         vars(module).update(is_nccl_available=lambda: True, ProcessGroupNCCL=ProcessGroupNCCL)
+    if TORCH >= (2, 1):
+        dist.batch_isend_irecv = c10d.batch_isend_irecv = _coalescing(c10d.batch_isend_irecv)
     c10d.ProcessGroupCudaP2P = ProcessGroupNCCL  # torch 2.4 looks for this kind of NCCL group too
     c10d.default_pg_nccl_timeout = dist.constants.default_pg_nccl_timeout = _TIMEOUT
     torch.cuda.nccl.version = lambda: (2, 28, 9)

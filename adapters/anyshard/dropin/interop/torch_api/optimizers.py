@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,9 +26,10 @@ def team_of(model: nn.Module) -> Team:
 def named_state(
     model: nn.Module, groups: Groups, packed: Mapping[str, Any], form: Form, on_cpu: bool
 ) -> dict[str, Any]:
-    """`packed` is this rank's `optimizer.state_dict()`. Call it on all ranks."""
+    """`packed` is this rank's `optimizer.state_dict()`. Local parameters need the call on all ranks."""
     names = names_in(model)
-    with sharded_states_in(model)[0].topology.roll_call.sharing_errors("The optimizer's state dict"):
+    local = [sharded.topology.roll_call for sharded in sharded_states_in(model) if sharded.config.exposes_shards]
+    with local[0].sharing_errors("The optimizer's state dict") if local else contextlib.nullcontext():
         numbered = with_positions(groups, names, packed)
     named = by_name(groups, names, exported(groups, numbered, form, on_cpu))
     # Helpers gather the values in this order, and the ranks' optimizers may each have another.
