@@ -6,6 +6,8 @@ A test describes a `Job` and calls `check(job, tmp_path)`. Each run has 2 ranks 
     data -> B -> B resumed on the next      for each backend B
             stock -> resumed by us          and our first run resumed by the stock script
 
+A job with an `opening` has that stock run between `data` and the rest.
+
 With DOWNSTREAM_RECORD=1 the result goes to results/, from which table.py writes docs/downstream.md.
 The tox environments that run these tests carry the label `downstream`.
 """
@@ -26,6 +28,8 @@ from anyshard.versions import fsdp2
 
 ROOT, RESULTS = Path(__file__).parents[2], Path(__file__).parent / "results"
 CPU, SIMULATED = "CPU", "simulated GPU"
+#: The simulated GPU's exit status for a run that was right, but for its use of streams.
+RACE = 70
 BACKENDS = ["fairscale", "fsdp1", *["fsdp2"] * (not fsdp2.why_missing())]
 STOCK = """
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
@@ -108,7 +112,8 @@ def run(job, start, folder, arguments, backend=None):
             ranks.send_signal(signal.SIGTERM)  # which torchrun passes on to the ranks
             ranks.wait()
     text = (folder / "log").read_text(errors="replace")
-    assert ranks.returncode == 0, f"{text[-6000:]}\nThe run in {folder} failed."
+    has_ended_well = ranks.returncode == 0 or (ranks.returncode == RACE and not backend)  # torch's FSDP1 has some
+    assert has_ended_well, f"{text[-6000:]}\nThe run in {folder} failed."
     assert not backend or f" on {backend}: " in text, f"{text[-6000:]}\nThe run in {folder} sharded nothing."
     return text
 

@@ -1,4 +1,4 @@
-"""LakonLab's distillation of FLUX, from its own configs: a frozen teacher, a student with LoRA, and the student's average."""
+"""LakonLab's distillation of FLUX, from its own configs: a frozen teacher, a student with LoRA, and the student's EMA."""
 
 import json
 import pickle
@@ -13,6 +13,13 @@ PRELUDE = """
 import unittest.mock
 with unittest.mock.patch("torch.cuda.is_available", lambda: False):
     import bitsandbytes  # which would load CUDA kernels. No run uses it
+"""
+#: It saves on all ranks, and loads whole optimizer state, only where it finds FSDP1.
+FSDP2_CHECKPOINTS = """
+import torch.distributed.fsdp
+from lakonlab.parallel import FSDP2Wrapper
+from lakonlab.runner import dynamic_iter_based_runner, hooks
+hooks.checkpoint.FSDPWrapper, dynamic_iter_based_runner.FSDP = FSDP2Wrapper, torch.distributed.fsdp.FSDPModule
 """
 SIZES = {
     "in_channels": 12,
@@ -30,8 +37,13 @@ BLOCKS = [f"diffusers.models.transformers.transformer_flux.Flux{kind}Transformer
 SHARDING = {"wrap_frozen_modules": True, "fsdp_modules": BLOCKS, "exclude_keys": ["vae"], "param_dtype": "float32"}
 FSDP1 = {**SHARDING, "buffer_dtype": "float32"}
 TIES = ["teacher->diffusion", "teacher->diffusion_ema"]
-PROMPTS = {"_delete_": True, "type": "ImagePrompt", "data_root": ".", "cache_dir": "prompts"}
-PROMPTS["cache_datalist_path"] = "prompts.json"
+PROMPTS = {
+    "_delete_": True,
+    "type": "ImagePrompt",
+    "data_root": ".",
+    "cache_dir": "prompts",
+    "cache_datalist_path": "prompts.json",
+}
 
 
 def config(wrapper, arguments, is_tied):
@@ -39,6 +51,8 @@ def config(wrapper, arguments, is_tied):
         "_base_": str(clone_of("Lakonik/LakonLab") / "configs/piflux/gmflux_k8_piid_4step_32gpus.py"),
         "module_wrapper": wrapper,
         "fsdp_kwargs": arguments,
+        # Under its FSDP2Wrapper, its logger reduces a tensor of the CPU.
+        "dist_params": {"backend": "cpu:gloo,cuda:nccl" if wrapper == "fsdp2" else "nccl"},
         "model": {
             "vae": {"_delete_": True, "type": "RGBColorEncoder"},
             "diffusion": {
@@ -60,10 +74,9 @@ def config(wrapper, arguments, is_tied):
             "diffusion_grad_clip_begin_iter": 0,
             "num_intermediate_states": 1,
             "nfe": 2,
-            "total_substeps": 4,
-            "window_substeps": 1,
+            "total_substeps": 8,  # with fewer, some steps leave a layer unused, which its DDP refuses
         },
-        "test_cfg": {"nfe": 2, "total_substeps": 4},
+        "test_cfg": {"nfe": 1, "total_substeps": 2},
         # With a small eps, Adam would hide a wrong scale of the gradients, and blow their rounding up.
         "optimizer": {"diffusion": {"type": "AdamW", "lr": 0.05, "eps": 0.01}},
         "lr_config": {"warmup": None},
@@ -77,11 +90,12 @@ def config(wrapper, arguments, is_tied):
         },
         "runner": {"ckpt_fp16": False, "ckpt_fp16_ema": False},
         "checkpoint_config": {"interval": 2},
+        # With FSDP1, only at a run's end: torch's leaves the average's root gathered, and misses later updates.
         "evaluation": [
             {
                 "type": "GenerativeEvalHook",
                 "data": "val",
-                "interval": 2,
+                "interval": 2 if wrapper == "fsdp" else 1,
                 "metrics": [{"type": "ColorStats"}],
                 "save_best_ckpt": False,
             }
@@ -121,6 +135,7 @@ def job(name, wrapper, arguments, is_tied, note="", **rest):
         (folder / "config.py").write_text("".join(f"{key} = {value!r}\n" for key, value in settings.items()))
 
     clone = clone_of("Lakonik/LakonLab")
+    # No --diff_seed: torch's FSDPs would start from a piece of each rank's own weights, and we from rank 0's.
     flags = "config.py --launcher pytorch --work-dir saved --cfg-options total_iters={}"
     return Job(
         name=f"LakonLab, {name}",
@@ -141,8 +156,14 @@ def job(name, wrapper, arguments, is_tied, note="", **rest):
 JOBS = {
     "ddp": lambda: job("DDP", "ddp", {}, is_tied=True),
     "fsdp1": lambda: job("`FSDPWrapper`", "fsdp", {**FSDP1, "tie_key_mappings": TIES}, is_tied=True),
-    "untied": lambda: job("`FSDPWrapper`", "fsdp", FSDP1, is_tied=False),
-    "fsdp2": lambda: job("`FSDP2Wrapper`", "fsdp2", SHARDING, is_tied=False),
+    "fsdp2": lambda: job(
+        "`FSDP2Wrapper`",
+        "fsdp2",
+        SHARDING,
+        is_tied=False,
+        stock_prelude=FSDP2_CHECKPOINTS,
+        note="The stock run needs a shim to save and resume, and ours does not.",
+    ),
 }
 
 

@@ -1,5 +1,7 @@
 """timm's train.py, on one of its test networks, which has batch norms."""
 
+import torch
+
 from downstream.clones import clone_of, draw_pictures
 from downstream.harness import SIMULATED, Job, check
 
@@ -16,8 +18,6 @@ def pictures(folder):
 
 
 def weights_and_average(path):
-    import torch
-
     saved = torch.load(path, map_location="cpu", weights_only=False)  # it has the script's argparse namespace
     return {f"{key}.{name}": each for key in ("state_dict", "state_dict_ema") for name, each in saved[key].items()}
 

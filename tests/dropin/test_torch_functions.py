@@ -219,7 +219,7 @@ def test_ranks_that_choose_different_saves_load_nothing(way, tmp_path):
 @needs_dcp
 @on_ranks(2)
 def test_whole_state_of_mixed_wrappers_and_on_one_rank():
-    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, get_optimizer_state_dict
 
     options = StateDictOptions(full_state_dict=True)
     parent = nn.ModuleList(WAYS_IN[way](seeded(Net)) for way in ("fsdp1", "ddp"))
@@ -227,6 +227,14 @@ def test_whole_state_of_mixed_wrappers_and_on_one_rank():
     assert_same(plain(get_model_state_dict(parent, options=options)), plain(twin.state_dict()), 0, "both")
     if rank() == 0:
         assert_same(plain(get_model_state_dict(parent[1], options=options)), plain(twin[1].state_dict()), 0, "alone")
+    pairs = [(each, adam(each)) for each in (parent[1], twin[1].to(device()))]
+    for model, optimizer in pairs:
+        step(model, optimizer, 0)
+    if rank() == 0:
+        options.cpu_offload = True
+        ours, expected = (plain(get_optimizer_state_dict(*each, options=options)) for each in pairs)
+        assert_same(ours, expected, 1e-5, "the optimizer's, alone")
+    torch.distributed.barrier()
 
 
 @on_ranks(2)
