@@ -1,6 +1,7 @@
 """A correct run prints no warning that our own calls cause."""
 
 import gc
+import logging
 import warnings
 
 import pytest
@@ -14,6 +15,7 @@ from ranks import rank, run_on_ranks
 def whole_run(path, **options):
     if TORCH >= (2, 0):  # this warning comes once in a process, and the parent may have had it
         vars(torch.storage._warn_typed_storage_removal).pop("has_warned", None)
+    logging.root.handlers.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model, _ = pair(activation_checkpointing="full", **options)
@@ -28,6 +30,7 @@ def whole_run(path, **options):
         model.load_state_dict(model.state_dict())
         del model, optimizer
         gc.collect()
+    assert not logging.root.handlers, "a logger with a handler of its own would print each line twice"
     # torch 2.4's recomputation warns of its own code, on a plain model too.
     return [str(each.message) for each in caught if each.filename != torch.utils.checkpoint.__file__]
 

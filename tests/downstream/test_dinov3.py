@@ -81,8 +81,8 @@ def job():
         prelude=TINY + SEEDED_DATA,
         stock_prelude=PLAIN_DRAWS + ZEROS_FOR_EMPTY,
         python_path=(clone,),
-        note="Commit 6876159, in bf16. A prelude adds a tiny ViT, seeds the data, and gives the stock run zeros for the "
-        "biases that it never initialises. All runs start from one stock step.",
+        note="Commit 6876159, in bf16. A prelude adds a tiny ViT, seeds the data, and gives the stock run zeros for "
+        "the biases that it never initialises. All runs start from one stock step.",
     )
 
 

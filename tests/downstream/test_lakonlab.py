@@ -1,4 +1,4 @@
-"""LakonLab's distillation of FLUX, from its own configs: a frozen teacher, a student with LoRA, and the student's EMA."""
+"""LakonLab's distillation of FLUX, from its own configs: a frozen teacher, a student with LoRA, and its average."""
 
 import json
 import pickle
@@ -16,10 +16,14 @@ with unittest.mock.patch("torch.cuda.is_available", lambda: False):
 """
 #: It saves on all ranks, and loads whole optimizer state, only where it finds FSDP1.
 FSDP2_CHECKPOINTS = """
-import torch.distributed.fsdp
 from lakonlab.parallel import FSDP2Wrapper
-from lakonlab.runner import dynamic_iter_based_runner, hooks
-hooks.checkpoint.FSDPWrapper, dynamic_iter_based_runner.FSDP = FSDP2Wrapper, torch.distributed.fsdp.FSDPModule
+from lakonlab.runner import dynamic_iter_based_runner as running, hooks
+
+def load_whole(model, optimizers, optim_state_dict, options, load=running.set_optimizer_state_dict):
+    optimizers.param_groups[0]["initial_lr"] = 0  # torch loads only the keys that are there
+    load(model, optimizers, optim_state_dict, options=type(options)(full_state_dict=True))
+
+hooks.checkpoint.FSDPWrapper, running.set_optimizer_state_dict = FSDP2Wrapper, load_whole
 """
 SIZES = {
     "in_channels": 12,

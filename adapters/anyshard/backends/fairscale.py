@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Callable
 
 import torch
@@ -27,6 +28,17 @@ _OURS = (
 def _real(name: str) -> Any:
     """From the module's globals, since its attributes are our drop-ins while those are installed."""
     return vars(importlib.import_module(_MODULE))[name]
+
+
+@contextlib.contextmanager
+def _leaving_logging_alone() -> Iterator[None]:
+    """fairscale calls `logging.debug`, which gives a bare root logger a handler. The user's lines then show twice."""
+    handler = logging.NullHandler()
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
 
 
 class _CastingReducer:
@@ -68,7 +80,7 @@ class _FairscaleHolder(WrapperHolder):
         team, stored = spec.topology.shard, flat.dtype
         module = FlatModule(flat.float())
         self._flat = module.flat
-        with self.device_support, warnings.catch_warnings():
+        with self.device_support, _leaving_logging_alone(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # fairscale's doing. torch says it once
             wrapper = self.wrapper = _real("FullyShardedDataParallel")(
                 module,
