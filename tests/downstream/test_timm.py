@@ -6,15 +6,15 @@ from downstream.clones import clone_of, draw_pictures
 from downstream.harness import SIMULATED, Job, check
 
 FLAGS = (
-    "--data-dir pictures --model test_byobnet --num-classes 2 --img-size 32 --batch-size 2 --workers 1 "
-    "--opt sgd --lr 0.05 --sched step --warmup-epochs 0 --grad-accum-steps 2 --clip-grad 0.5 --mixup 0.2 "
+    "--data-dir pictures --model test_byobnet --num-classes 2 --img-size 32 --batch-size 8 --workers 1 "
+    "--opt sgd --lr 0.01 --sched step --warmup-epochs 0 --grad-accum-steps 2 --clip-grad 0.5 --mixup 0.2 "
     "--model-ema --model-ema-decay 0.5 --output saved --experiment run"
 )
 
 
 def pictures(folder):
     splits = ("train", "validation")
-    draw_pictures(folder / f"pictures/{split}/{number % 2}/{number}.png" for split in splits for number in range(16))
+    draw_pictures(folder / f"pictures/{split}/{number % 2}/{number}.png" for split in splits for number in range(64))
 
 
 def weights_and_average(path):

@@ -11,11 +11,11 @@ from downstream.preludes import PLAIN_DRAWS
 
 FLAGS = (
     "--model.name llama3 --model.flavor debugmodel --model.hf_assets_path tokenizer --debug.seed 0 "
-    "--training.dataset c4_test --training.dataset_path text --training.seq_len 8 --training.local_batch_size 2 "
+    "--training.dataset c4_test --training.dataset_path corpus --training.seq_len 8 --training.local_batch_size 2 "
     "--training.global_batch_size 8 --training.mixed_precision_param float32 --training.max_norm 0.5 "
     "--optimizer.implementation foreach --optimizer.lr 0.01 --optimizer.eps 1e-3 --lr_scheduler.warmup_steps 0 "
     "--lr_scheduler.decay_ratio 0 --checkpoint.enable --checkpoint.no_last_save_model_only "
-    "--validation.enable --validation.dataset c4_test --validation.dataset_path text --validation.freq 1 "
+    "--validation.enable --validation.dataset c4_test --validation.dataset_path corpus --validation.freq 1 "
     "--validation.steps 1 --validation.seq_len 8 --validation.local_batch_size 2 --metrics.disable_color_printing"
 )
 MODES = {
@@ -27,10 +27,10 @@ MODES = {
 def text_and_tokenizer(folder):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    for name in "text", "tokenizer":
+    for name in "corpus", "tokenizer":
         (folder / name).mkdir()
     lines = [" ".join(str((start + number) ** 2 % 61) for number in range(20)) for start in range(64)]
-    (folder / "text/train.json").write_text("\n".join(json.dumps({"text": line}) for line in lines))
+    (folder / "corpus/train.json").write_text("\n".join(json.dumps({"text": line}) for line in lines))
     tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(61)}, unk_token="0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer/tokenizer.json"))
