@@ -246,7 +246,7 @@ def _find_excluded(root: nn.Module, config: ShardConfig) -> set[str]:
 
 
 def _check_parameter(parameter: nn.Parameter, name: str) -> None:
-    if type(parameter) is nn.parameter.UninitializedParameter:  # old releases take any subclass for an instance
+    if issubclass(type(parameter), nn.UninitializedParameter):  # old releases take any subclass for its instance
         raise ShardingError(f"{name!r} is lazy and has no shape yet. Run one forward before wrapping the model.")
     if parameter.layout != torch.strided or type(parameter) is torch.Tensor:
         raise ShardingError(

@@ -202,7 +202,9 @@ def users_of_ties(
 
 
 def _bytes_of(parameters: Iterable[nn.Parameter]) -> int:
-    return sum(each.numel() * each.element_size() for each in parameters if type(each) is not UninitializedParameter)
+    return sum(
+        each.numel() * each.element_size() for each in parameters if not issubclass(type(each), UninitializedParameter)
+    )
 
 
 def _automatic(root: nn.Module, modules: dict[str, nn.Module]) -> set[nn.Module]:
