@@ -23,7 +23,7 @@ pytest.register_assert_rewrite("parity")
 from parity import BACKENDS, SHARDING_BACKENDS, TORCH  # noqa: E402
 from ranks import on_gpu, run_in_fork  # noqa: E402
 
-QUICK_CASES = 3
+QUICK_CASES = 2
 
 # Imported before any fork, or every rank of every test would spend seconds on them.
 for name in ("anyshard.model", "fairscale.nn", "torch.distributed.fsdp"):

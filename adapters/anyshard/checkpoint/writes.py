@@ -21,13 +21,13 @@ from anyshard.tensors.whole import value_of
 Target = Union[ShardedParam, torch.Tensor]
 
 
-class _Part(NamedTuple):
+class _OwnValues(NamedTuple):
     """What this rank writes."""
 
     values: torch.Tensor
 
 
-_Source = Union[StoredTensor, torch.Tensor, _Part]
+_Source = Union[StoredTensor, torch.Tensor, _OwnValues]
 
 
 class Writes:
@@ -55,17 +55,17 @@ class Writes:
             if isinstance(target, ShardedParam):
                 self._tied.pop(target, None)
 
-    def _own_part(self, target: Target, value: GlobalTensor) -> _Part:
+    def _own_part(self, target: Target, value: GlobalTensor) -> _OwnValues:
         storage = storage_behind(value)
         if storage is None or storage.label is not None:  # it may be a weight that we are about to write
             self.flush()
         values = part_of(target, value) if isinstance(target, ShardedParam) else value_of(value, self._call)
-        return _Part(values.clone())
+        return _OwnValues(values.clone())
 
     def read(self) -> None:
         """After this, nothing more is read."""
         if self._reads_first:
-            self._pending = [(target, _Part(_values(target, source))) for target, source in self._pending]
+            self._pending = [(target, _OwnValues(_values(target, source))) for target, source in self._pending]
         else:
             self.flush()
 
@@ -134,7 +134,7 @@ class Writes:
 
 
 def _values(target: Target, source: _Source) -> torch.Tensor:
-    if isinstance(source, _Part):
+    if isinstance(source, _OwnValues):
         return source.values
     if isinstance(source, StoredTensor):
         return source.read(target.start, target.stop) if isinstance(target, ShardedParam) else source.whole()

@@ -18,7 +18,7 @@ from anyshard.state import STAND_IN, ShardedParam, find_param
 from anyshard.versions import fsdp1
 
 
-class _FlatParameter:
+class _FlatParameterFacts:
     """There is none. This answers what is true of all of a wrap's parameters."""
 
     def __init__(self, wrap: TorchWrap) -> None:
@@ -30,15 +30,15 @@ class _FlatParameter:
         raise MissingMemberError("FSDP1's flat parameter", name)
 
 
-class Handle:
+class Fsdp1Handle:
     """What a wrapper's `_handle` is. It is false, so code that asks first finds no flat parameter."""
 
     def __init__(self, wrap: TorchWrap) -> None:
         self._wrap = wrap
 
     @property
-    def flat_param(self) -> _FlatParameter:
-        return _FlatParameter(self._wrap)
+    def flat_param(self) -> _FlatParameterFacts:
+        return _FlatParameterFacts(self._wrap)
 
     def reshard(self, free_unsharded_flat_param: bool) -> None:
         """Nothing is left gathered that a backward will not free."""
@@ -86,7 +86,7 @@ def _post_forward(
 
 
 def _reshard(state: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """As `Handle.reshard`."""
+    """As `Fsdp1Handle.reshard`."""
 
 
 def patch_forward_steps(patches: Patches) -> None:

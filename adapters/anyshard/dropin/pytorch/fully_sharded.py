@@ -25,7 +25,7 @@ from anyshard.dropin.interop.other_wrappers import guard_other_wrappers
 from anyshard.dropin.interop.torch_api.fsdp1 import OPTIMIZER_METHODS, form_for, patch_optimizer_methods
 from anyshard.dropin.interop.torch_api.optimizers import moved_to_cpu
 from anyshard.dropin.pytorch.borrowed import borrow_from_other_models, gather_lender_once
-from anyshard.dropin.pytorch.forward_steps import Handle, patch_forward_steps
+from anyshard.dropin.pytorch.forward_steps import Fsdp1Handle, patch_forward_steps
 from anyshard.dropin.pytorch.wrapper_classes import LikeItsBase, is_a_backends, split_keywords
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
@@ -147,7 +147,9 @@ def _wrap_children(module: nn.Module, given: Mapping[str, Any], outer: _Outer) -
 def _describe(wrapper: Any, wrap: _WrapperCall, given: Mapping[str, Any]) -> None:
     for inner in wrap.family():
         vars(inner.holder)["_is_root"] = inner is wrap
-    vars(wrapper).update(fsdp1_attributes(given, wrap.team.group, wrap.device, wrap.parameters()), _handle=Handle(wrap))
+    vars(wrapper).update(
+        fsdp1_attributes(given, wrap.team.group, wrap.device, wrap.parameters()), _handle=Fsdp1Handle(wrap)
+    )
     if isinstance(given["process_group"], tuple):
         vars(wrapper).update(_hybrid_attributes(*given["process_group"]))
     elif (mesh := given.get("device_mesh")) is not None and mesh.ndim == 2:
