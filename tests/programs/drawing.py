@@ -67,7 +67,7 @@ def has_one_meaning(program):
     resumes = bool(habits & {"resuming", "resuming on another backend"})
     ways_to_backward = {"cached replay", "a checkpointed model", "a reentrant checkpoint", "two forwards"}
     conflicts = [
-        program.backend == "ddp" and "offload" in options,
+        program.backend == "ddp" and ("offload" in options or options.get("strategy") == "hybrid"),
         len(habits & ways_to_backward) > 1,
         # DDP's search for unused parameters sees only the result of the last forward.
         bool(habits & {"a skipped layer", "a layer that one rank skips"})
@@ -85,6 +85,7 @@ def has_one_meaning(program):
         program.optimizer == "hand-written" and "resuming on another backend" in habits,  # a checkpoint names entries
         "an early view in the graph" in habits and ("swapping data" in habits or "buckets" in program.optimizer),
         program.optimizer == "ZeRO with buckets" and bool(habits & {"an early state dict", "removing the pruning"}),
+        program.optimizer == "ZeRO with buckets" and "a new parametrization" in habits,  # the weight leaves its bucket
     ]
     return not any(conflicts)
 
