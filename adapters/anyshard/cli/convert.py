@@ -65,10 +65,15 @@ def command(
         )
     options = {}
     if to == "hf":
-        from anyshard.cli.hub_check import require_loadable  # it needs torch
+        from anyshard.cli.hub_check import find_embedding, require_loadable  # it needs torch
 
         child = hints.outline.modules.get(select) if hints.outline else None
-        options = {"model": child, "dtype_name": new_dtype, "require_loadable": require_loadable}
+        options = {
+            "model": child,
+            "dtype_name": new_dtype,
+            "require_loadable": require_loadable,
+            "find_embedding": find_embedding,
+        }
     size = contents.weight_bytes(FORMATS[to].copies_ties) + contents.optimizer_bytes
     with progress_bar("Converting", size) as advance:
         export(editing.watched(contents, advance), dst, to, **options)

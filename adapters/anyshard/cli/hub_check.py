@@ -44,6 +44,17 @@ def require_loadable(contents: Contents, settings: dict[str, Any], given: Any) -
     contents.notes.append(notes[0])
 
 
+def find_embedding(settings: dict[str, Any]) -> tuple[str, int] | None:
+    """The input embedding's name within the model's trunk, and its length. None if that cannot be told."""
+    try:
+        model = _builders({key: each for key, each in settings.items() if key != "quantization_config"}, None)[0]()
+        embedding = model.get_input_embeddings()
+        name = next(name for name, module in model.base_model.named_modules() if module is embedding)
+        return name, len(embedding.weight)
+    except (ShardingError, NotImplementedError, AttributeError, StopIteration):
+        return None
+
+
 def _fit(model: Any, contents: Contents) -> list[str]:
     """Returns the tensors that it does without."""
     stored = _by_model_name(model, contents.tensors)

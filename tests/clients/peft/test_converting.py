@@ -90,11 +90,12 @@ def test_an_adapter_within_the_model_and_a_layer_unfrozen_by_hand(tmp_path, as_m
     assert_computes_the_same(peft.PeftModel.from_pretrained(tiny("llama"), tmp_path / "out"), model)
 
 
-def test_resized_embeddings_go_with_the_adapter(tmp_path):
+@pytest.mark.parametrize("growth", [1, 1000])  # other layers may be nearer to the first length
+def test_resized_embeddings_go_with_the_adapter(growth, tmp_path):
     def resized(seed):
         base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
         torch.manual_seed(seed)
-        base.resize_token_embeddings(base.config.vocab_size + 1, mean_resizing=False)
+        base.resize_token_embeddings(base.config.vocab_size + growth, mean_resizing=False)
         return base
 
     tiny("llama").save_pretrained(tmp_path / "base")

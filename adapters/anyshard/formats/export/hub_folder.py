@@ -12,7 +12,7 @@ from anyshard.errors import ShardingError
 from anyshard.formats import adapters
 from anyshard.formats.contents import Contents
 from anyshard.formats.export.folder import OutputFolder
-from anyshard.formats.export.peft_adapter import adapter_of, has_adapter
+from anyshard.formats.export.peft_adapter import FindEmbedding, adapter_of, has_adapter
 from anyshard.formats.export.pretrained import write_pretrained, write_safetensors
 from anyshard.formats.manifest import damaged, read_json, reading, refuse_lfs_pointer
 from anyshard.formats.sink import write_file
@@ -36,6 +36,7 @@ def write_hub_folder(
     model: Any,
     dtype_name: str | None,
     require_loadable: Callable[[Contents, dict[str, Any], Any], None],
+    find_embedding: FindEmbedding,
 ) -> None:
     """The weights come last, as their presence is what makes a folder in an object store a model."""
     sources = _beside(contents)
@@ -47,7 +48,7 @@ def write_hub_folder(
         settings = _settings(contents, paths.get(adapters.CONFIG if is_adapter else CONFIG))
         files = {name: _read(path) for name, path in paths.items()}
     if is_adapter:
-        contents = adapter_of(contents, settings, model)
+        contents = adapter_of(contents, settings, model, find_embedding)
     else:
         settings = _edited(settings, model, dtype_name)
         require_loadable(contents, settings, model)

@@ -7,7 +7,7 @@ import dataclasses
 import importlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, Optional
 
 from anyshard.errors import ShardingError, some_of
 from anyshard.formats import adapters
@@ -25,6 +25,8 @@ _METHODS = {
     "PROMPT_TUNING": adapters.PROMPT,
     "PREFIX_TUNING": adapters.PROMPT,
 }
+#: From a model's config, the name of its input embedding within its trunk, and that one's length.
+FindEmbedding = Callable[[dict[str, Any]], Optional[tuple[str, int]]]
 _ASK_PEFT = "Load the checkpoint into the model, and call its save_pretrained()."
 
 
@@ -36,13 +38,13 @@ def has_adapter(contents: Contents) -> bool:
     )
 
 
-def adapter_of(contents: Contents, settings: dict[str, Any], model: Any) -> Contents:
+def adapter_of(contents: Contents, settings: dict[str, Any], model: Any, find_embedding: FindEmbedding) -> Contents:
     """`settings` is the adapter's config. `model` is the one that was trained, or None."""
     names = list(contents.tensors)
     if not _is_pefts_file(contents):
         _require_known_method(names, settings)
         if not adapters.is_adapter_alone(names):
-            names = _without_frozen(contents, settings, model)
+            names = _without_frozen(contents, settings, model, find_embedding)
             contents.notes.append(
                 "The model under the adapter is left out, as peft leaves it out. Load the adapter onto that very model."
             )
@@ -72,7 +74,9 @@ def _require_known_method(names: list[str], settings: dict[str, Any]) -> None:
         )
 
 
-def _without_frozen(contents: Contents, settings: dict[str, Any], model: Any) -> list[str]:
+def _without_frozen(
+    contents: Contents, settings: dict[str, Any], model: Any, find_embedding: FindEmbedding
+) -> list[str]:
     names, bias = list(contents.tensors), str(settings.get("bias"))
     kept = {name for name in names if adapters.is_adapters(name)}
     if bias == "all":
@@ -81,23 +85,33 @@ def _without_frozen(contents: Contents, settings: dict[str, Any], model: Any) ->
         kept.update(name for name in names if name.endswith(".base_layer.bias"))
     if model is not None:  # peft loads whatever its file has, so a layer that was unfrozen by hand can stay
         kept.update(name for name, parameter in model.named_parameters() if parameter.requires_grad)
-    kept.update(_resized_embeddings(contents, settings))
+    if config := _base_config(str(settings.get("base_model_name_or_path") or "")):
+        length = _new_vocabulary(contents, config, find_embedding)
+        # peft saves resized embeddings too.
+        resized = [name for name, tensor in contents.tensors.items() if tensor.shape[:1] == (length,)]
+        kept.update(name for name in resized if ".original_module." not in name)
     return [name for name in names if name in kept]
 
 
-def _resized_embeddings(contents: Contents, settings: dict[str, Any]) -> list[str]:
-    """peft saves those too. They are the tensors whose length is nearest to the first vocabulary's."""
-    vocabulary = _first_vocabulary(str(settings.get("base_model_name_or_path") or ""))
-    lengths = {tensor.shape[0] for tensor in contents.tensors.values() if len(tensor.shape) == 2}
-    if vocabulary is None or not lengths or vocabulary in lengths:
-        return []
-    length = min(lengths, key=lambda each: abs(each - vocabulary))
-    resized = [name for name, tensor in contents.tensors.items() if tensor.shape[:1] == (length,)]
-    return [name for name in resized if ".original_module." not in name]
+def _new_vocabulary(contents: Contents, config: dict[str, Any], find_embedding: FindEmbedding) -> int | None:
+    """None if the embeddings have the length that `config` gives them."""
+    lengths = {name: tensor.shape[0] for name, tensor in contents.tensors.items() if len(tensor.shape) == 2}
+    if embedding := find_embedding(config):
+        layer, first = embedding
+        own = {
+            length for name, length in lengths.items() if f".{layer}." in f".{name}" and not adapters.is_adapters(name)
+        }
+        if own:
+            return None if first in own else max(own)
+    # A model with its own code cannot be built here. The nearest length is the likeliest.
+    size = (config.get("text_config") or config).get("vocab_size")
+    if not isinstance(size, int) or size in lengths.values():
+        return None
+    return min(lengths.values(), key=lambda each: abs(each - size), default=None)
 
 
-def _first_vocabulary(base: str) -> int | None:
-    """From the config of the model under the adapter, if that is in a folder or in the hub's cache."""
+def _base_config(base: str) -> dict[str, Any] | None:
+    """That of the model under the adapter, if it is in a folder or in the hub's cache."""
     if not base:
         return None
     path: object = os.path.join(base, "config.json")
@@ -105,10 +119,7 @@ def _first_vocabulary(base: str) -> int | None:
         with contextlib.suppress(ImportError, ValueError):
             path = importlib.import_module("huggingface_hub").try_to_load_from_cache(base, "config.json")
     config = read_json(Path(path)) if isinstance(path, str) and os.path.isfile(path) else None
-    if isinstance(config, dict):
-        config = config.get("text_config", config)
-    size = config.get("vocab_size") if isinstance(config, dict) else None
-    return size if isinstance(size, int) else None
+    return config if isinstance(config, dict) else None
 
 
 def _require_trained(contents: Contents, model: Any) -> None:
