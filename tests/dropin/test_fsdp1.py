@@ -358,6 +358,12 @@ def test_optimizer_state_keeps_its_parameter_whatever_the_dicts_keys():
     by_names.step()
     by_names.load_state_dict(FSDP.optim_state_dict_to_load(model, by_names, to_named(model, usual), True))
     assert momenta(to_named(model, by_names)) == expected
+    usual.state.clear()
+    saved = to_named(model, by_names)
+    usual.load_state_dict(FSDP.shard_full_optim_state_dict(saved, model, optim_input=model.parameters()))
+    assert momenta(to_named(model, usual)) == expected
+    with pytest.raises(ShardingError, match=r"'module\.z\.weight', which the model lacks"):
+        FSDP.optim_state_dict_to_load(model, usual, {"state": {"module.z.weight": saved["state"]["z.weight"]}})
 
 
 @pytest.mark.parametrize("forgetful", [0, 1])

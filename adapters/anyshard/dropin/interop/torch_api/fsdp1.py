@@ -57,12 +57,13 @@ def _drop_unsaved(model: nn.Module, groups: optimizers.Groups, named: Any, is_on
 
 
 def _to_load(argument: str, is_on_first_only: bool, given: Mapping[str, Any]) -> dict[str, Any]:
-    result = optimizers.state_to_load(given["model"], _groups(given), given[argument], is_on_first_only)
+    groups = _groups(given)  # once, since `optim_input` may be a generator
+    result = optimizers.state_to_load(given["model"], groups, given[argument], is_on_first_only)
     if not (given.get("is_named_optimizer") or given.get("load_directly")):
-        _drop_unsaved(given["model"], _groups(given), given[argument], is_on_first_only, result)
+        _drop_unsaved(given["model"], groups, given[argument], is_on_first_only, result)
     if given.get("is_named_optimizer"):
         keys = {parameter: [key] for key, parameter in given["optim"].named_parameters.items()}
-        result = by_name(_groups(given), keys, result)
+        result = by_name(groups, keys, result)
         own_groups = given["optim"].state_dict()["param_groups"]  # it insists on the same keys
         result["param_groups"] = [{**own, **group} for own, group in zip(own_groups, result["param_groups"])]
     if given.get("load_directly"):

@@ -12,7 +12,7 @@ from torch import nn
 
 from anyshard.checkpoint.optimizer_state import Groups, by_name, by_position, groups_in, names_in, with_positions
 from anyshard.checkpoint.optimizer_values import exported, finish_loading, moved_to_cpu, own_state, require_same_members
-from anyshard.errors import ShardingError
+from anyshard.errors import ShardingError, some_of
 from anyshard.ranks.topology import Team
 from anyshard.state import STAMP, Form, sharded_states_in
 
@@ -55,6 +55,9 @@ def state_to_load(model: nn.Module, groups: Groups, named: Any, is_on_first_only
         names.setdefault(parameter, []).append(position)
     if "param_groups" not in rest:
         saved_groups = [{"params": [name for each in group for name in names.get(each, ())]} for group in groups]
+        keys = from_first(team, list(named.get("state", {}))) if is_on_first_only else list(named.get("state", {}))
+        if keys and {name for each in names.values() for name in each}.isdisjoint(keys):
+            raise ShardingError(f"The optimizer's state is for {some_of(map(str, keys))}, which the model lacks.")
     packed = by_position(groups, names, {**rest, "state": named.get("state", {}), "param_groups": saved_groups})
     if "param_groups" not in rest:
         del packed["param_groups"]
