@@ -109,6 +109,28 @@ class Copying(nn.Linear):
         return super().forward(x) + self.first.to(x.device).sum()
 
 
+class Anchored(nn.Linear):
+    """It keeps a tensor of the state dict once torch has loaded that."""
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        super()._load_from_state_dict(state, prefix, *rest)
+        self.anchor = state[prefix + "weight"]
+
+
+class Edited(Block):
+    """Its hook edits through views, and makes a parameter."""
+
+    def __init__(self):
+        super().__init__()
+        before(self, self.edit)
+
+    @staticmethod
+    def edit(state, prefix):
+        state[prefix + "up.bias"][:2].zero_()
+        state[prefix + "up.weight"].reshape(-1).clamp_(min=0)
+        state[prefix + "down.weight"] = nn.Parameter(state[prefix + "down.weight"])
+
+
 class Taught(Block):
     """One layer takes what the other has just loaded."""
 
@@ -176,6 +198,7 @@ CASES = {
     "an older version": (of(Block), of(Swapped), None),
     "the same version": (tied, tied, None),
     "no version": (of(Swapped), of(Swapped), dict),
+    "edits through views": (of(Block), of(Edited), None),
     "paired hooks": (of(Transposed), of(Transposed), None),
     "its own copying": (of(Copying), of(Copying), None),
     "a live weight": (of(Taught), of(Taught), None),
@@ -231,6 +254,15 @@ def test_a_load_gives_what_load_state_dict_gives(sharding_backend, kind, tmp_pat
             label = f"{name}, from {path.name}, init: {by_init}"
             torch.testing.assert_close(weights(model), weights(plain), msg=lambda text, at=label: f"{at}: {text}")
             torch.testing.assert_close(model(inputs()), plain(inputs()), msg=label)
+
+
+@on_ranks(2)
+def test_a_tensor_that_a_module_keeps_does_not_follow_the_weight(tmp_path):
+    state = seeded(lambda: nn.Linear(5, 5)).state_dict()
+    write(state, tmp_path / "file.pt")
+    model = ShardedModel(module := Anchored(5, 5), init=tmp_path / "file.pt")
+    step(model, torch.optim.SGD(model.parameters(), 0.1))
+    torch.testing.assert_close(module.anchor.cpu(), state["weight"])
 
 
 @pytest.mark.skipif("fsdp2" not in BACKENDS, reason="needs FSDP2")

@@ -70,6 +70,10 @@ def edits_keys(module: nn.Module, prefix: str, keys: Container[str]) -> bool:
     return bool(overrides or pre_hooks(module))
 
 
+def overrides_loading(module: nn.Module) -> bool:
+    return bool(_overrides(module, "_load_from_state_dict"))
+
+
 def sets_extra_state(module: nn.Module) -> bool:
     return type(behind_fronts(module)).set_extra_state is not nn.Module.set_extra_state
 

@@ -13,15 +13,15 @@ _DESCRIBED = frozenset(("shape", "ndim", "dtype", "layout", "requires_grad", "is
 
 
 class Unread(torch.Tensor):
-    """Flattening and slicing it reads that slice. Any other use reads all of it, once."""
+    """Any use of its values reads all of it, once, so that an edit through a view is kept. We use `read_range`."""
 
     stored: StoredTensor
     _read: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, stored: StoredTensor, shape: tuple[int, ...] | None = None) -> Unread:
+    def of(cls, stored: StoredTensor) -> Unread:
         # On the meta device, so that code that gets past us fails instead of finding stray values.
-        unread = torch.empty(shape or stored.shape, dtype=stored.dtype, device="meta").as_subclass(cls)
+        unread = torch.empty(stored.shape, dtype=stored.dtype, device="meta").as_subclass(cls)
         unread.stored = stored
         return unread
 
@@ -34,27 +34,22 @@ class Unread(torch.Tensor):
                 return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
             if attribute in ("device", "is_meta"):
                 return torch.device("cpu") if attribute == "device" else False
-            if name == "detach":
-                return first
-            if name == "reshape" and args[1:] == (-1,):
-                return cls.of(first.stored, (first.stored.numel,))
-            if name == "__getitem__" and first.ndim == 1 and isinstance(args[1], slice) and args[1].step is None:
-                start, stop, _ = args[1].indices(first.stored.numel)
-                return first.read_range(start, max(start, stop))
+        if isinstance(first, cls) and name in ("detach", "requires_grad_"):  # `nn.Parameter` insists on the class
+            return first
         args, kwargs = map_leaves((tuple(args), kwargs), lambda leaf: leaf.whole() if isinstance(leaf, cls) else leaf)
         return func(*args, **kwargs)
 
     def source(self) -> StoredTensor | torch.Tensor:
-        """The tensor on disk, unless it has been read or reshaped."""
-        return self.stored if self._read is None and self.shape == self.stored.shape else self.whole()
+        """The tensor on disk, unless it has been read."""
+        return self.stored if self._read is None else self._read
 
     def read_range(self, start: int, stop: int) -> torch.Tensor:
-        return self.stored.read(start, stop) if self._read is None else self._read.view(-1)[start:stop]
+        return self.stored.read(start, stop) if self._read is None else self._read.reshape(-1)[start:stop]
 
     def whole(self) -> torch.Tensor:
         if self._read is None:
-            self._read = self.stored.whole().view(self.shape)
+            self._read = self.stored.whole()
         return self._read
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return Unread.of(self.stored, tuple(self.shape)) if self._read is None else self._read.clone()
+        return Unread.of(self.stored) if self._read is None else self._read.clone()

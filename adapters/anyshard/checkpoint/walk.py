@@ -159,6 +159,8 @@ class Walk:
                 state[key] = param.parameter
         if params:
             self._writes.flush()
+        if module_code.overrides_loading(module):  # which may go on to keep or edit what the dict has
+            state.update({key: param.parameter.detach().clone() for key, param in params.items() if key in state})
 
     def _metadata(self, module: nn.Module, prefix: str) -> dict[str, Any]:
         saved = self._versions.get(prefix[:-1], {})

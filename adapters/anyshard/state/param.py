@@ -128,6 +128,8 @@ class ShardedParam:
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's elements of a tensor of the parameter's shape."""
+        if read_range := getattr(type(whole), "read_range", None):  # it is still on disk
+            return read_range(whole, self.start, self.stop)  # type: ignore[no-any-return]
         return whole.reshape(-1)[self.start : self.stop]
 
     def gather(self, part: torch.Tensor | None = None) -> torch.Tensor:
