@@ -189,6 +189,26 @@ def test_a_save_restores_payloads_and_scales(sharding_backend, tmp_path):
 
 
 @on_ranks(2)
+def test_an_ignored_weight_is_saved_and_streamed_with_its_scales(tmp_path):
+    def ignoring(form, seed):
+        module = net(form, seed)
+        module._ddp_params_and_buffers_to_ignore = ["1.weight"]
+        return ShardedModel(module)
+
+    for number, form in enumerate((torch.float32, Listed)):
+        saved, model = ignoring(form, 0), ignoring(form, 1)
+        saved.save(tmp_path / str(number))
+        model.load(tmp_path / str(number))
+        for name, each in model.stream_weights("bf16"):
+            for tensor in (each.values, each.scale) if isinstance(each, Listed) else (each,):
+                assert (tensor.dtype == torch.bfloat16) == ("adapter" in name)
+                tensor.zero_()
+        assert torch.equal(output(model), output(saved))
+        with pytest.raises(ShardingError, match="differ between the ranks"):
+            ignoring(form, rank()).save(tmp_path / "unlike")
+
+
+@on_ranks(2)
 def test_what_cannot_be_right_is_refused():
     module = net(torch.float32)
     module[1].weight.requires_grad_()

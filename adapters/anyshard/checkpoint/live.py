@@ -14,8 +14,8 @@ from anyshard.checkpoint.optimizer_values import exported
 from anyshard.errors import ShardingError
 from anyshard.formats.foreign.records import as_versions
 from anyshard.plan.ignored import is_ignored
-from anyshard.plan.packed import is_packed
-from anyshard.state import Form, ShardedParam, ShardedState, parameters_by_name
+from anyshard.plan.packed import is_packed, packed_in
+from anyshard.state import Form, ShardedParam, ShardedState, packed_modules, parameters_by_name
 
 
 def _prefixed(sharded: ShardedState) -> list[tuple[str, nn.Module]]:
@@ -33,8 +33,11 @@ def buffers_of(sharded: ShardedState) -> dict[str, torch.Tensor]:
 
 
 def ignored_of(sharded: ShardedState) -> dict[str, torch.Tensor]:
-    """The parameters that each rank holds for itself, under every name that they have."""
-    return {name: parameter for name, parameter in parameters_by_name(sharded.root).items() if is_ignored(parameter)}
+    """The parameters that each rank holds for itself, under every name that they have. Not quantised ones."""
+    ignored = {name: each for name, each in parameters_by_name(sharded.root).items() if is_ignored(each)}
+    modules = packed_modules(sharded.root, with_ignored=True) if ignored else ()
+    with_scales = {id(each) for _, module in modules for each in packed_in(module).values()}
+    return {name: each for name, each in ignored.items() if id(each) not in with_scales}
 
 
 def stateful_modules(sharded: ShardedState) -> dict[str, nn.Module]:

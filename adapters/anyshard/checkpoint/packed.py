@@ -14,8 +14,13 @@ from anyshard.errors import ShardingError, some_of
 from anyshard.formats.contents import PACKED_SETTINGS, Contents, StoredTensor
 from anyshard.formats.storage import Location
 from anyshard.plan import packed
+from anyshard.plan.ignored import is_ignored
 from anyshard.plan.names import plain_name
 from anyshard.state import packed_modules, param_behind
+
+
+def _saved_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return packed_modules(root, with_ignored=True)
 
 
 def _tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -33,12 +38,12 @@ def _settings_of(module: nn.Module) -> dict[str, str]:
 
 def packed_names(root: nn.Module) -> list[str]:
     """For a save that leaves them out."""
-    return [plain_name(prefix + name) for prefix, module in packed_modules(root) for name in packed.packed_in(module)]
+    return [plain_name(prefix + name) for prefix, module in _saved_modules(root) for name in packed.packed_in(module)]
 
 
 def packed_tensors(root: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """With all else that their layers put in a state dict, so that a converted save opens in their library."""
-    for prefix, module in packed_modules(root):
+    for prefix, module in _saved_modules(root):
         for name, weight in packed.packed_in(module).items():
             if packed.find_payload(weight) is None and not packed.shows_its_tensors(weight):
                 raise ShardingError(
@@ -49,14 +54,21 @@ def packed_tensors(root: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
             yield plain_name(prefix + name), tensor
 
 
+def ignored_tensors(root: nn.Module) -> dict[str, torch.Tensor]:
+    """The payloads and scales that each rank has for itself."""
+    modules = (pair for pair in _saved_modules(root) if any(map(is_ignored, packed.packed_in(pair[1]).values())))
+    tensors = {prefix + name: each for prefix, module in modules for name, each in _tensors_of(module).items()}
+    return {name: each for name, each in tensors.items() if param_behind(each) is None}
+
+
 def packed_settings(root: nn.Module) -> dict[str, Any]:
     """For the modules' state."""
-    return {plain_name(prefix + PACKED_SETTINGS): _settings_of(module) for prefix, module in packed_modules(root)}
+    return {plain_name(prefix + PACKED_SETTINGS): _settings_of(module) for prefix, module in _saved_modules(root)}
 
 
 def take_packed(root: nn.Module, contents: Contents, path: Location) -> tuple[Contents, list[tuple[Target, Any]]]:
     """Returns the rest of the checkpoint, and what is to be written where."""
-    modules = list(packed_modules(root))
+    modules = list(_saved_modules(root))
     if not modules:
         return contents, []
     tensors = {plain_name(name): each for name, each in contents.tensors.items()}

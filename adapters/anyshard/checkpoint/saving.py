@@ -23,7 +23,7 @@ from anyshard.checkpoint.live import (
     stateful_modules,
 )
 from anyshard.checkpoint.optimizer_state import by_name, groups_in, packed_state
-from anyshard.checkpoint.packed import packed_names, packed_settings, packed_tensors
+from anyshard.checkpoint.packed import ignored_tensors, packed_names, packed_settings, packed_tensors
 from anyshard.checkpoint.sameness import require_same_ignored
 from anyshard.config import class_path
 from anyshard.errors import ShardingError
@@ -63,7 +63,8 @@ def _save_together(
         sharded.settle()
         folder, digest = as_location(path), _digest(extra)
         request = f"blocking={bool(blocking)}, trained_only={bool(trained_only)}, optimizer={sorted(by_key(optimizer))}"
-    require_same_ignored(roll_call, _CALL, ignored_of(sharded))
+        ignored = ignored_of(sharded) | ({} if trained_only else ignored_tensors(sharded.root))
+    require_same_ignored(roll_call, _CALL, ignored)
     save_id = None if roll_call.rank else writer.new_save_id()
     save_ids, digests, requests = zip(*roll_call.exchange(_CALL, (save_id, digest, request)))
     with roll_call.sharing_errors(_CALL):

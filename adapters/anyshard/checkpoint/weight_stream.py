@@ -10,8 +10,9 @@ from anyshard.checkpoint.live import buffers_of, ignored_of
 from anyshard.plan import packed
 from anyshard.plan.build import is_castable
 from anyshard.plan.names import plain_name
-from anyshard.state import FlatGroup, ShardedParam, ShardedState, packed_modules, param_behind, whole_copy
+from anyshard.state import FlatGroup, ShardedParam, ShardedState, packed_modules, param_behind, separate_copy
 from anyshard.versions.autograd import outside_autograd
+from anyshard.versions.subclasses import as_plain_tensors, read_data
 
 CALL = "stream_weights()"
 _Wholes = list[tuple[ShardedParam, torch.Tensor]]
@@ -20,8 +21,9 @@ _Wholes = list[tuple[ShardedParam, torch.Tensor]]
 def stream_weights(sharded: ShardedState, dtype: torch.dtype | None, limit: int) -> Iterator[tuple[str, torch.Tensor]]:
     sharded.refuse_while_summoned(CALL)
     sharded.settle()
+    device, modules = sharded.topology.device, list(packed_modules(sharded.root, with_ignored=True))
     named, shells = set(sharded.params), dict[object, tuple[str, torch.Tensor]]()
-    for prefix, module in packed_modules(sharded.root):
+    for prefix, module in modules:
         for name, weight in packed.packed_in(module).items():
             shells.setdefault(param_behind(packed.stored_tensor(weight)) or id(weight), (prefix + name, weight))
     for bucket in _buckets(sharded.groups, dtype, limit):
@@ -34,14 +36,25 @@ def stream_weights(sharded: ShardedState, dtype: torch.dtype | None, limit: int)
                 yield plain_name(param.name), whole
             elif param in shells:
                 name, weight = shells.pop(param)
-                yield plain_name(name), whole_copy(weight, whole) if packed.is_wrapper(weight) else whole
+                yield plain_name(name), separate_copy(weight, whole)
             del whole
-    yield from ((plain_name(name), weight) for name, weight in shells.values())
-    for prefix, module in packed_modules(sharded.root):
-        yield from ((plain_name(prefix + name), each.clone()) for name, each in packed.further_state(module).items())
+    for name, weight in shells.values():  # which every rank has whole
+        yield plain_name(name), _copy_of_whole(weight, device)
+    for prefix, module in modules:
+        for name, tensor in packed.further_state(module).items():
+            yield plain_name(prefix + name), tensor.to(device, copy=True)
     for name, tensor in (buffers_of(sharded) | ignored_of(sharded)).items():
         wanted = dtype if dtype is not None and is_castable(tensor.dtype) else tensor.dtype
-        yield plain_name(name), tensor.detach().to(sharded.topology.device, wanted, copy=True)
+        yield plain_name(name), tensor.detach().to(device, wanted, copy=True)
+
+
+def _copy_of_whole(weight: torch.Tensor, device: torch.device) -> torch.Tensor:
+    payload = packed.find_payload(weight)
+    if payload is None:  # only its library could copy it
+        return weight
+    with as_plain_tensors():
+        plain = read_data(payload.value).to(device, copy=True)
+    return separate_copy(weight, plain)
 
 
 def _sent_dtype(param: ShardedParam, dtype: torch.dtype | None) -> torch.dtype:

@@ -5,10 +5,11 @@ Checkpoints, training helpers, verification, views and drop-ins use only the nam
 
 from anyshard.state.build import LISTENERS, Prepared, broadcast_buffers
 from anyshard.state.deferred import can_defer, defer
+from anyshard.state.gather_hooks import unwrap_blanks
 from anyshard.state.global_parameter import replace_gradient, weight_of
 from anyshard.state.normalised import normalising_hooks
 from anyshard.state.optimizer import STAMP, WHOLE_STATE, as_global, has_shape, part_of, split_entries
-from anyshard.state.packed import move_to, packed_modules, param_behind, set_payload, whole_copy
+from anyshard.state.packed import move_to, packed_modules, param_behind, separate_copy, set_payload, whole_copy
 from anyshard.state.param import ShardedParam, find_param, param_of
 from anyshard.state.releasing import release
 from anyshard.state.sharded import (
@@ -65,6 +66,7 @@ __all__ = [
     "read_grad",
     "release",
     "replace_gradient",
+    "separate_copy",
     "set_payload",
     "shard_what_waits",
     "sharded_state_of",
@@ -73,6 +75,7 @@ __all__ = [
     "skeleton_of",
     "split_entries",
     "state_of_param",
+    "unwrap_blanks",
     "weight_of",
     "whole_copy",
 ]  # fmt: skip

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from anyshard.errors import ShardingError
-from anyshard.plan.packed import GATHER_HOOKS
+from anyshard.plan.ignored import managed_parameters
+from anyshard.plan.packed import GATHER_HOOKS, check_subclass, has_gather_hooks
 from anyshard.versions import fsdp2
 from anyshard.versions.subclasses import hollow, try_swapping
 
@@ -68,3 +69,11 @@ def unwrap(weight: Any, name: str, module: nn.Module) -> None:
     if not try_swapping(weight, nn.Parameter(getattr(weight, inner_name))):
         raise ShardingError(f"torch holds on to {name!r}, so it cannot leave its class. Wrap the model before it runs.")
     weight.__class__, weight.__dict__ = nn.Parameter, {GATHER_HOOKS: hooks}
+
+
+def unwrap_blanks(root: nn.Module) -> None:
+    """Those on the meta device. Memory that they got before this would not reach the tensor that they wrap."""
+    for name, weight in managed_parameters(root).items():
+        if weight.is_meta and has_gather_hooks(weight) and GATHER_HOOKS not in vars(weight):
+            check_subclass(weight, name)
+            unwrap(weight, name, root.get_submodule(name.rpartition(".")[0]))

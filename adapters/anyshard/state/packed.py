@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import nn
 
 from anyshard.patching import Function
 from anyshard.plan import packed
-from anyshard.plan.ignored import managed_parameters
+from anyshard.plan.ignored import is_ignored, managed_parameters
 from anyshard.plan.packed import PACKED
 from anyshard.state.global_parameter import turn_global, weight_of
 from anyshard.state.param import ShardedParam
@@ -21,7 +21,7 @@ from anyshard.tensors import protocols, whole
 from anyshard.tensors.dispatch import DESCRIBING
 from anyshard.tensors.expressions import checksum, name_of
 from anyshard.tensors.tensor import Args, Cell, GlobalTensor, GlobalView, Kwargs, make, replaced, tensors_in
-from anyshard.versions.subclasses import as_plain_tensors, read_data, try_swapping, write_data
+from anyshard.versions.subclasses import as_plain_tensors, is_dtensor, read_data, try_swapping, write_data
 
 #: Packed weights, each with the modules that have it.
 Owners = dict[torch.Tensor, list[nn.Module]]
@@ -106,7 +106,8 @@ def whole_copy(weight: Any, payload: torch.Tensor | None = None, device: str | N
     if payload is None:
         payload = whole.value_of(found.value, "Copying a weight").to(device, copy=True)
     if found.owner is not None:
-        return nn.Parameter(_rewrapped(weight, found.value, payload), requires_grad=False)
+        rewrapped = _rewrapped(weight, lambda inner: payload if inner is found.value else inner)
+        return nn.Parameter(rewrapped, requires_grad=False)
     result = torch.Tensor._make_subclass(weight.__class__, payload, False)
     copies: dict[int, Any] = {id(weight): result}
     for each in packed.attributes_of(weight):  # its `to` may change the objects that it has
@@ -120,18 +121,33 @@ def whole_copy(weight: Any, payload: torch.Tensor | None = None, device: str | N
     return result
 
 
-def _rewrapped(tensor: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
+def separate_copy(weight: torch.Tensor, payload: torch.Tensor) -> torch.Tensor:
+    """That payload, in a wrapper's class if the weight has one. The scales are then copied to its device."""
+    if not packed.is_wrapper(weight):
+        return payload
+    old = packed.stored_tensor(weight)
+    copied = _rewrapped(weight, lambda inner: payload if inner is old else inner.to(payload.device, copy=True))
+    return nn.Parameter(copied, requires_grad=False)
+
+
+def _rewrapped(tensor: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
     if not packed.is_wrapper(tensor):
-        return new if tensor is old else tensor
+        return convert(tensor)
     names, context = tensor.__tensor_flatten__()
-    inner = {name: _rewrapped(getattr(tensor, name), old, new) for name in names}
+    inner = {name: _rewrapped(getattr(tensor, name), convert) for name in names}
     return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
 
 
-def packed_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Of a sharded model, each after the prefix of its names."""
+def _has_ignored_with_scales(module: nn.Module) -> bool:
+    weights = packed.packed_in(module).values()
+    return any(is_ignored(each) and not is_dtensor(each) for each in weights) and bool(packed.scales_of(module))
+
+
+def packed_modules(root: nn.Module, with_ignored: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    """Of a sharded model, each after the prefix of its names. An ignored weight too is nothing without its scales."""
     for path, module in root.named_modules(remove_duplicate=False):
-        if any(map(packed.is_packed, packed.packed_in(module).values())):
+        has_packed = any(map(packed.is_packed, packed.packed_in(module).values()))
+        if has_packed or (with_ignored and _has_ignored_with_scales(module)):
             yield f"{path}.".lstrip("."), module
 
 

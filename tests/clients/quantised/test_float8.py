@@ -19,10 +19,11 @@ from ranks import device, on_ranks, rank
 WIDTH = 32
 
 
-def net():
+def net(place=None):
     blocks = (nn.Sequential(nn.Linear(WIDTH, 48), nn.Tanh(), nn.Linear(48, WIDTH)) for _ in range(3))
     config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
-    return float8.convert_to_float8_training(seeded(lambda: nn.Sequential(*blocks)).to(device()), config=config)
+    model = seeded(lambda: nn.Sequential(*blocks)).to(place or device())
+    return float8.convert_to_float8_training(model, config=config)
 
 
 def with_fsdp2(shard, model, **options):
@@ -63,6 +64,20 @@ def test_it_gives_the_result_of_fsdp2(sharding_backend):
     assert_close(train(ShardedModel(net(), backend=sharding_backend, param_dtype="bf16")), in_bf16, 1e-6)
     assert_close(train(ShardedModel(net(), backend=sharding_backend, activation_checkpointing="full")), expected, 1e-6)
     assert_close(train(with_fsdp2(fsdp2.fully_shard, net(), backend=sharding_backend)), expected, 1e-6)
+
+
+@on_ranks(2)
+def test_a_model_from_the_meta_device():
+    def filled(shard):
+        with torch.device("meta"):
+            model = net("meta")
+        with_fsdp2(shard, model).to_empty(device=device())
+        with torch.no_grad():
+            for number, each in enumerate(model.parameters()):
+                each.fill_(0.01 * (number % 5 - 1))
+        return model
+
+    assert_close(train(filled(fsdp2.fully_shard)), train(filled(fully_shard)), 1e-6)
 
 
 @on_ranks(3)

@@ -26,6 +26,7 @@ from anyshard.state import (
     find_param,
     mark_uninitialised,
     parameters_of,
+    unwrap_blanks,
     weight_of,
 )
 from anyshard.tensors.tensor import GlobalTensor
@@ -76,6 +77,7 @@ class FullyShardCall(TorchWrap):
         blank = [(table, name, buffer) for table, name, buffer in buffers if buffer is not None and buffer.is_meta]
         for table, name, buffer in blank:
             table[name] = mark_uninitialised(torch.empty_like(buffer, device=self.device))
+        unwrap_blanks(self.module)
         for each in (each for wrap in self.family() for each in wrap.parameters()):
             as_dtensor.forget_waiting(each)
             if each.is_meta:
