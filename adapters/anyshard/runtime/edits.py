@@ -15,7 +15,7 @@ from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.tensors.whole import value_of
 from anyshard.versions.autograd import outside_autograd
-from anyshard.versions.subclasses import as_plain_tensors, read_data, write_data
+from anyshard.versions.subclasses import as_plain_tensors, outside_modes, read_data, write_data
 
 
 class Edits:
@@ -62,6 +62,7 @@ class Edits:
             version, self._versions[place] = self._versions[place], param.unsharded._version
             return self._take_edit(place, version)
 
+    @outside_modes
     def keep(self, block: slice) -> None:
         """Write the edits of those weights to the global parameters."""
         edited = []

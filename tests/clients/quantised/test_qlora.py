@@ -125,6 +125,13 @@ def test_wrappers_under_the_compiler_and_on_rank_0():
         assert torch.equal(state["1.base.weight"].quantized_data, net(Nf4Linear)[1].base.weight.quantized_data)
 
 
+@on_ranks(2)
+def test_selective_checkpointing_of_a_layer_that_casts_its_bias():
+    base = BASES["4 bits as bf16, with a bias that it casts"]
+    model = ShardedModel(net(base), device=device(), activation_checkpointing="selective")
+    assert_close(train(model), train(averaged(net(base))), 1e-6)
+
+
 def bits_of(model):
     torch.save(model.state_dict(), file := io.BytesIO())
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
