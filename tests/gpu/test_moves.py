@@ -138,6 +138,21 @@ def test_one_rank_moves_alone_and_what_others_hold_stays_true(backend, tmp_path)
         assert_close(output(model.cpu().to(device())), output(net(form)))
 
 
+@on_ranks(2)
+def test_a_state_dict_from_before_a_move_keeps_its_values():
+    for options in {}, {"strategy": "none"}, {"offload": True}:
+        model = ShardedModel(blocks(), **options)
+        on_device, on_host = model.state_dict(), model.cpu().state_dict()
+        backward(model.to(device()), 0)
+        torch.optim.SGD(model.parameters(), lr=10).step()
+        for state in on_device, on_host:
+            assert_close(plain(state), dict(blocks().state_dict()), 0, str(options))
+        model.load_state_dict(on_host)
+        assert_close(plain(model.state_dict()), dict(blocks().state_dict()), 0)
+    model.module.register_buffer("late", torch.ones(1, dtype=torch.float64))
+    assert model.module.float().late.dtype == torch.float32 and model.module.to(device()).late.is_cuda
+
+
 @pytest.mark.skipif("fsdp2" not in BACKENDS, reason="needs FSDP2")
 @on_ranks(2)
 def test_the_fsdp2_drop_in_moves_too():
@@ -210,6 +225,12 @@ def edits_a_state_dict_from_before(model):
     return state["1.base.weight"].sum().item()
 
 
+def edits_what_it_has_assigned(model):
+    wide = model[0].base.weight.data = model[0].base.weight.double()
+    wide.mul_(2)
+    model.float()
+
+
 USES = (
     lambda model: model(vectors(0, 0, (2, WIDTH))).tolist(),
     lambda model: (torch.manual_seed(1), nn.init.normal_(model[0].base.weight, std=0.1))[1].is_cuda,
@@ -219,7 +240,9 @@ USES = (
     lambda model: model.half().float().to(memory_format=torch.channels_last) is model,
     lambda model: (model[0].gain * 2).backward(),
     lambda model: torch.save(model, io.BytesIO()),
+    lambda model: torch.func.grad(lambda x: model[0](x).sum())(vectors(0, 0, (WIDTH,))).tolist(),
     edits_a_state_dict_from_before,
+    edits_what_it_has_assigned,
 )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,11 +22,25 @@ from anyshard.tensors.expressions import name_of
 from anyshard.tensors.tensor import Args, GlobalTensor, Kwargs, tensors_in
 from anyshard.versions.autograd import outside_autograd
 from anyshard.versions.storages import count_users, is_borrowed, storage_id
-from anyshard.versions.subclasses import as_plain_tensors, hollow, read_data, write_data
+from anyshard.versions.subclasses import (
+    as_plain_tensors,
+    hollow,
+    outside_modes,
+    outside_transforms,
+    read_data,
+    write_data,
+)
 
 _HOST = "_anyshard_on_host"
 _NEED_NO_VALUES = DESCRIBING | {"grad", "__set__", "__hash__", "register_hook", "register_post_accumulate_grad_hook"}
 _CONVERSIONS = frozenset(("to", "cuda", "cpu", "half", "bfloat16", "float", "double"))
+
+
+@dataclasses.dataclass
+class _Values:
+    """Tensors that would share memory share these, also once one of them has moved."""
+
+    tensor: torch.Tensor
 
 
 class _Deferred(torch.Tensor):
@@ -42,7 +57,7 @@ class _Deferred(torch.Tensor):
             if name in _CONVERSIONS and len(tensors_in(args, kwargs)) == 1:
                 return first._converted(func, args[1:], kwargs)
             if name == "copy_" and len(args) == 2 and type(args[1]) in (torch.Tensor, nn.Parameter):  # as in loading
-                vars(first)[_HOST].copy_(args[1])
+                vars(first)[_HOST].tensor.copy_(args[1])
                 return first
         for tensor in tensors_in(args, kwargs):
             if isinstance(tensor, _Deferred):
@@ -51,19 +66,22 @@ class _Deferred(torch.Tensor):
 
     def _converted(self, function: Function, args: Args, kwargs: Kwargs) -> torch.Tensor:
         """A cast gives the same values on the host."""
-        host, blank = vars(self)[_HOST], torch.empty([0] * self.dim(), dtype=self.dtype, device=self.device)
+        host, blank = vars(self)[_HOST].tensor, torch.empty([0] * self.dim(), dtype=self.dtype, device=self.device)
         result = function(blank, *args, **kwargs)
         layout = kwargs.get("memory_format", torch.preserve_format)
         if result.device.type == "cuda":
             converted = host.to(dtype=result.dtype, memory_format=layout, copy=kwargs.get("copy", False))
             if converted is host and result.device == self.device:
                 return self
-            return _defer(torch.empty(0), converted.clone() if converted is host else converted, result.device)
+            return _defer(torch.empty(0), _Values(converted.clone() if converted is host else converted), result.device)
         return host.to(result.device, result.dtype, copy=True, memory_format=layout)  # type: ignore[no-any-return]
 
+    @outside_modes
     def _become_plain(self, device: torch.device) -> None:
-        with outside_autograd():
-            self._take(vars(self)[_HOST].to(device))
+        values = vars(self)[_HOST]
+        with outside_transforms(), outside_autograd():
+            values.tensor = values.tensor.to(device)
+            self._take(values.tensor)
 
     def _take(self, data: torch.Tensor) -> None:
         self.__class__ = self._plain_class
@@ -92,9 +110,8 @@ class _Deferred(torch.Tensor):
         """As for an average of the model."""
         plain = nn.Parameter(torch.empty(0)) if isinstance(self, nn.Parameter) else torch.empty(0)
         vars(plain).update(copy.deepcopy({name: each for name, each in vars(self).items() if name != _HOST}, memo))
-        return _defer(plain.requires_grad_(False), vars(self)[_HOST].clone(), self.device).requires_grad_(
-            self.requires_grad
-        )
+        values = _Values(vars(self)[_HOST].tensor.clone())
+        return _defer(plain.requires_grad_(False), values, self.device).requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._become_plain(self.device)
@@ -109,10 +126,11 @@ class _DeferredParameter(_Deferred, nn.Parameter):  # type: ignore[misc]
     _plain_class = nn.Parameter
 
 
-def _defer(tensor: torch.Tensor, host: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _defer(tensor: torch.Tensor, values: _Values, device: torch.device) -> torch.Tensor:
+    host = values.tensor
     with as_plain_tensors():
         write_data(tensor, hollow(GlobalTensor, host.shape, host.stride(), host.dtype, device))
-    vars(tensor)[_HOST] = host
+    vars(tensor)[_HOST] = values
     tensor.__class__ = _DeferredParameter if isinstance(tensor, nn.Parameter) else _Deferred
     return tensor
 
@@ -124,12 +142,12 @@ def can_defer(parameter: torch.Tensor) -> bool:
 
 def defer(parameter: torch.Tensor, device: torch.device) -> None:
     host = read_data(parameter)
-    _defer(parameter, host, device)
+    _defer(parameter, _Values(host), device)
     # A move ends all sharing of memory, as with a state dict from before it. It also closes gaps between elements.
     is_dense = torch.empty_like(host, device="meta").stride() == host.stride()
     if not is_dense or count_users(storage_id(host)) > _users_when_alone() or is_borrowed(host):
         parameter.__class__ = nn.Parameter
-        _defer(parameter, host.clone(), device)
+        _defer(parameter, _Values(host.clone()), device)
 
 
 def _users_when_alone() -> int:

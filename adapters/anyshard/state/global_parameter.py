@@ -147,6 +147,7 @@ class GlobalWeight:
         self.later_hooks: dict[int, Any] = collections.OrderedDict()
         self._is_hooked = self._is_in_hook = False
         self._gradient: Any = None
+        self._detached: list[weakref.ref[torch.Tensor]] = []
         #: The gradient is this rank's own, for the next backward to average. Whether it was None before that.
         self.has_own_gradient = self._had_no_gradient = False
         if self._synchronizer is None:
@@ -180,6 +181,19 @@ class GlobalWeight:
         else:
             self.storage.part = self._param.shard
             self._synchronizer.commit(self.storage)
+
+    def note_detached(self, alias: torch.Tensor) -> None:
+        self._detached = [*(each for each in self._detached if each() is not None), weakref.ref(alias)]
+
+    def before_move(self) -> None:
+        """A move ends all sharing of memory, so a state dict from before it keeps its values."""
+        if self._synchronizer is not None:
+            protocols.leave_aliases(self._param.parameter._anyshard_view)  # type: ignore[attr-defined]
+            return
+        for alias in (alias for each in self._detached if (alias := each()) is not None):
+            self._param.track_alias(alias)
+        self._detached = []
+        self._param.leave_memory()
 
     def follow_move(self) -> None:
         """The shard and its gradient are on another device now."""

@@ -52,8 +52,8 @@ class Parking:
                 return target, f"as {dtype} on {device}, and cannot change to {result.dtype} on {target}"
         return target, None
 
-    def apply(self, convert: Convert) -> None:
-        """`to`, `cuda`, `half` and the like."""
+    def apply(self, convert: Convert, always_to_others: bool = False) -> None:
+        """`to`, `cuda`, `half` and the like. Buffers follow if the weights move, or `always_to_others`."""
         sharded = self._sharded
         target, problem = self._target(convert)
         if problem is not None:
@@ -61,8 +61,10 @@ class Parking:
                 f"The model is sharded {problem}. Convert the module before wrapping, or use the param_dtype and "
                 "device options."
             )
-        if sharded.is_parked == (target == sharded.topology.device):
+        moves = sharded.is_parked == (target == sharded.topology.device)
+        if moves:
             self._move(target)
+        if moves or always_to_others:
             _apply_to_others(sharded.root, convert)
 
     def _move(self, target: torch.device) -> None:
@@ -74,6 +76,8 @@ class Parking:
             sharded.settle()
             sharded.scheduler.finish_gradients()
             sharded.scheduler.reshard_all()
+            for param in sharded.params:
+                weight_of(param).before_move()
             sharded.is_parked = target != sharded.topology.device
             for group in () if sharded.config.offload else sharded.groups:
                 (self._park if sharded.is_parked else self._bring_back)(group)
@@ -142,7 +146,7 @@ class _Applying:
         self._parking, self._root = parking, root
 
     def __call__(self, convert: Convert, recurse: bool = True) -> nn.Module:
-        self._parking.apply(convert)
+        self._parking.apply(convert, always_to_others=True)
         return self._root
 
     def __reduce__(self) -> Any:

@@ -30,7 +30,10 @@ def alias(tensor: GlobalTensor, keeps_version: bool) -> torch.Tensor:
     is_whole = view.cell.storage.synchronizer is None and view.cell.lend is None  # on every rank, so it can be plain
     if view.plain is not None or is_whole:
         plain = whole.value_of(tensor, "detach()")
-        return plain.detach() if keeps_version else plain.data
+        plain = plain.detach() if keeps_version else plain.data
+        if view.weight is not None:
+            view.weight.note_detached(plain)
+        return plain
     return make(GlobalView(view.cell, view.shape, view.window, view.base if keeps_version else None))
 
 
@@ -262,11 +265,7 @@ def assign_in_place(tensor: GlobalTensor, value: torch.Tensor) -> None:
             f"{storage.label} is a packed weight, and cannot be assigned other .data once it is sharded. Write to it "
             "with copy_()."
         )
-    storage.take_in_mirrors()
-    former = storage.part_with_mirrors()
-    old_cell = weakref.ref(view.cell)  # it outlives the next line only if there are aliases
-    view.cell = Cell(storage)
-    detach_aliases(old_cell(), former)
+    leave_aliases(view)
     with torch.no_grad():
         tensor.data.copy_(value)
     adopt_aliases(view, value)
@@ -276,6 +275,16 @@ def assign_in_place(tensor: GlobalTensor, value: torch.Tensor) -> None:
     source = storage_behind(value)
     if source is not None and source is not storage and source.label is not None:
         Follower(make(GlobalView(Cell(source), view.shape)), source, tensor)
+
+
+def leave_aliases(view: GlobalView) -> None:
+    """`view` keeps its storage, and all that shared it gets a copy."""
+    storage = view.cell.storage
+    storage.take_in_mirrors()
+    former = storage.part_with_mirrors()
+    old_cell = weakref.ref(view.cell)  # it outlives the next line only if there are aliases
+    view.cell = Cell(storage)
+    detach_aliases(old_cell(), former)
 
 
 def detach_aliases(cell: Cell | None, mirrored: Iterable[torch.Tensor] = ()) -> None:

@@ -66,6 +66,9 @@ class Weight(Protocol):
 
     def start_backward(self) -> None: ...
 
+    def note_detached(self, alias: torch.Tensor) -> None:
+        """A plain alias, as a weight that every rank has whole gives to a state dict."""
+
     def count_write(self) -> None: ...
 
     def version(self) -> int: ...
