@@ -75,3 +75,9 @@ def test_a_failure_shrinks_to_a_small_script():
     assert small == Program(options={"broadcast_buffers": False}, layers=(("buffer", None),))
     with pytest.raises(AssertionError, match="not close"):
         exec(search.script_for(small), {})
+
+
+def test_ranks_with_different_numbers_of_micro_batches():
+    uneven, layers = "uneven micro-batches", (("plain", "data"), ("plain", None))
+    budgeted = Program(options={"memory_budget": "1GiB"}, layers=layers, habits=(uneven,))
+    assert_all_same([budgeted, Program(habits=("a gradient penalty", uneven))])

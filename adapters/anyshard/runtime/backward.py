@@ -173,11 +173,12 @@ class Backward:
 
     def _find_participants(self) -> Participants:
         """Under `no_sync` a pass needs no other rank's gradients, so the ranks may make different numbers of them."""
+        call = "backward()" if self._accumulates else "autograd.grad()"  # the two must not pair up
         if self.syncs or self._sharded.config.exposes_shards:
-            return participants.for_backward(self._sharded, "backward()", is_optional=not self._is_full)
+            return participants.for_backward(self._sharded, call, is_optional=not self._is_full)
         if self.needs_no_rank and not self._collectives.order.is_open:
             return Participants.ALONE
-        return participants.for_backward(self._sharded, "backward() in no_sync()", is_optional=True)
+        return participants.for_backward(self._sharded, f"{call} in no_sync()", is_optional=True)
 
     @property
     def needs_no_rank(self) -> bool:

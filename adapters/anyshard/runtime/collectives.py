@@ -187,7 +187,10 @@ class Collectives:
             self._drop_unused_gradients()
             return
         handle, action = self._meaning(wish)
-        stays = handle.is_unsharded or is_mine
+        stays = is_mine or handle.residence in (
+            Residence.UNSHARDED,
+            Residence.FETCHED,
+        )  # an idle one is suspended again
         self._unshard(handle)
         if action == _REDUCE:
             self._reduce(handle, is_mine)
