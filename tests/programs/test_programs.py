@@ -77,6 +77,10 @@ def test_a_failure_shrinks_to_a_small_script():
         exec(search.script_for(small), {})
 
 
+def test_early_aliases_of_a_whole_weight_stay_together():
+    assert_all_same([Program(backend="ddp", habits=("an early view in the graph", "early views"))])
+
+
 def test_ranks_with_different_numbers_of_micro_batches():
     uneven, layers = "uneven micro-batches", (("plain", "data"), ("plain", None))
     budgeted = Program(options={"memory_budget": "1GiB"}, layers=layers, habits=(uneven,))

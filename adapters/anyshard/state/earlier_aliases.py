@@ -40,7 +40,7 @@ def keep_earlier_aliases(sharded: ShardedState, leaves: Mapping[ShardedParam, to
         if param.is_split:
             Mirror(storage, old.view(-1) if old.is_contiguous() else old, is_behind=True).follow()
         else:
-            param.assign(old.copy_(param.local))
+            param.assign_with_aliases(old.copy_(param.local))
     for param, (_, gradient) in former.items():
         if param in leaves and leaves[param].requires_grad and is_held_by_torch(leaves[param]):
             _follow_graphs(param, leaves[param], shared.get(param))

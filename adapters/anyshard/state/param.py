@@ -256,6 +256,12 @@ class ShardedParam:
         if self.on_move is not None:
             self.on_move()
 
+    def assign_with_aliases(self, data: torch.Tensor) -> None:
+        """`data` has the same values, and so its aliases come along."""
+        aliases, self._aliases = [alias for each in self._aliases if (alias := each()) is not None], []
+        self.assign(data)
+        _point_at(aliases, self._home, self.shard)
+
     def _move_aliases(self) -> None:
         """The flat shard is about to hold other values, and one of these may be a backup of the weight."""
         aliases = [alias for each in self._aliases if (alias := each()) is not None]

@@ -45,6 +45,8 @@ class _Changes(NamedTuple):
     is_irregular: bool
     key: Any
     scalars: Values
+    #: Ranks at one point may differ in this.
+    only_reads: bool
 
 
 class Synchronizer:
@@ -321,7 +323,15 @@ class Synchronizer:
         dead = sorted(self._dead[: len(self._dead)])
         written = {name: storage.expression.id for name, storage in self._written.items()}
         scalars = self.assumed_equal.arrived()
-        changes = _Changes(written, [each.identity for each in new], dead, self.is_irregular, key, scalars)
+        changes = _Changes(
+            written,
+            [each.identity for each in new],
+            dead,
+            self.is_irregular,
+            key,
+            scalars,
+            point.urgency == Urgency.READ,
+        )
         answers = self._rendezvous.meet(point, tuple(changes), self.timeout)
         if answers is None:
             return False
@@ -330,7 +340,7 @@ class Synchronizer:
         self.is_irregular = any(report.is_irregular for report in reports)
         self.keys_agree = all(report.key == key for report in reports)
         shared = self._reconcile(reports, new) if len(reports) > 1 else new
-        if point.urgency > Urgency.READ and self._diverged:
+        if self._diverged and not any(report.only_reads for report in reports):
             self._share_again()  # it reads, which needs the last round's parts
         self._agree(shared)
         self._forget_dead(answers)
