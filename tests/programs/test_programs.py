@@ -81,6 +81,10 @@ def test_early_aliases_of_a_whole_weight_stay_together():
     assert_all_same([Program(backend="ddp", habits=("an early view in the graph", "early views"))])
 
 
+def test_a_shared_copy_keeps_the_old_values_of_a_weight_that_is_set():
+    assert_all_same([Program(habits=("a new parametrization", "an early state dict", "saving on rank 0"))])
+
+
 def test_ranks_with_different_numbers_of_micro_batches():
     uneven, layers = "uneven micro-batches", (("plain", "data"), ("plain", None))
     budgeted = Program(options={"memory_budget": "1GiB"}, layers=layers, habits=(uneven,))

@@ -93,7 +93,8 @@ def _run_and_notify(
     writes_before = [storage.writes for storage in storages]
     result = way(function, name, args, kwargs)
     for mirror in mirrors:
-        mirror.follow()
+        if any(mirror in storage.mirrors for storage in storages):  # `set_` leaves it with the old values
+            mirror.follow()
     for storage, writes in zip(storages, writes_before):
         if storage.writes != writes and storage.after_write is not None:
             storage.after_write()
