@@ -1,6 +1,7 @@
 """What one rank does alone, while the others are in the next forward, in a barrier, or finished."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -226,3 +227,17 @@ def test_the_forms_for_rank_0_and_our_own_checkpoints(sharding_backend, tmp_path
     for each in (job, resumed, local):
         each.train()
         torch.testing.assert_close(plain(each.model.state_dict()), plain(job.model.state_dict()))
+
+
+@on_ranks(2)
+def test_a_model_that_only_one_rank_still_has_disturbs_no_other():
+    old = anyshard.ShardedModel(torch.nn.Linear(4, 4), timeout=10)
+    if rank() == 0:
+        old.weight.data.fill_(1)
+    else:
+        del old
+        gc.collect()
+    model = anyshard.ShardedModel(torch.nn.Linear(4, 4), timeout=10)
+    model(torch.ones(4, device=device())).sum().backward()
+    assert model.bias.grad.tolist() == [1] * 4
+    assert rank() == 1 or old.weight.tolist() == [[1] * 4] * 4

@@ -115,7 +115,7 @@ def outcomes_of(programs):
         if done < len(left):
             last = [log[done] for log in logs if len(log) > done]
             is_refused = collections.Counter(kind for kind, _ in last) == {REFUSED: left[0].ranks}
-            reason = next((reason for kind, reason in last if kind != SAME), crash)
+            reason = crash or next(reason for kind, reason in last if kind != SAME)  # the first failure is the cause
             found.append((REFUSED if is_refused else FAILED, reason))
     return found
 

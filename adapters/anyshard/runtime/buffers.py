@@ -126,7 +126,7 @@ class BufferSync:
 
     def _try_fetching(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> bool:
         stretch, first_rank = self._stretch, self._sharded.topology.everyone.ranks[:1]
-        question = (stretch.broadcasts, stretch.forwards == 0, self._sharded.topology.watchdog.marks())
+        question = (stretch.start, stretch.broadcasts, stretch.forwards == 0, self._sharded.topology.watchdog.marks())
         ((has_come, firsts),) = synchronizer.ask(first_rank, self._name, *question)
         if not has_come:
             return False
@@ -142,14 +142,17 @@ class BufferSync:
             buffer.copy_(first)
         return True
 
-    def answer(self, broadcast: int, is_first_forward: bool, marks: Marks) -> tuple[bool, list[torch.Tensor] | None]:
+    def answer(
+        self, start: int, broadcast: int, is_first_forward: bool, marks: Marks
+    ) -> tuple[bool, list[torch.Tensor] | None]:
         """On the first rank: whether it has come to that broadcast or never will, and its buffers for it."""
         synchronizer = self._sharded.synchronizer
         assert synchronizer is not None
         # Read first: if it is stuck now, it has kept all that it is going to.
         is_stuck = self._sharded.topology.roll_call.is_stuck_without(marks)
         stretch = self._stretch
-        is_current = stretch.start == synchronizer.last_required_round
+        # A handler's save can make all ranks meet while the one that asks is still in its stretch.
+        is_current = stretch.start in (start, synchronizer.last_required_round)
         if is_current and broadcast in stretch.kept:
             return True, stretch.kept[broadcast]
         if is_stuck or (is_current and is_first_forward and stretch.skips_first):

@@ -427,12 +427,15 @@ class Synchronizer:
                 storage_or_none.whole = self.read_alone(storage_or_none)
         if differing:
             self._compare(None)  # all have read by then
-        for name in differing:
-            self._part_ways(name)
+        for name, is_dead_somewhere in differing.items():
+            self._part_ways(name, is_dead_somewhere)
         return shared
 
-    def _differing(self, storages: dict[int, GlobalStorage | None]) -> list[int]:
-        """Different expressions may still give one value, as when a rank has put a backup back."""
+    def _differing(self, storages: dict[int, GlobalStorage | None]) -> dict[int, bool]:
+        """Each with whether a rank has dropped it.
+
+        Different expressions may still give one value, as when a rank has put a backup back.
+        """
         mine = [
             "dead"
             if each is None
@@ -440,16 +443,18 @@ class Synchronizer:
             for each in storages.values()
         ]
         everyones = self._compare(mine)
-        return [name for name, *values in zip(storages, *everyones) if len(set(values)) > 1 or "dead" in values]
+        found = {name: set(values) for name, *values in zip(storages, *everyones)}
+        return {name: "dead" in values for name, values in found.items() if len(values) > 1 or "dead" in values}
 
     def _compare(self, report: Any) -> list[Any]:
         reports = self._rendezvous.meet(Point(Urgency.REQUIRED, "Comparing tensors"), report, self.timeout)
         return [each for each, _ in reports or ()]
 
-    def _part_ways(self, name: int) -> None:
+    def _part_ways(self, name: int, is_dead_somewhere: bool) -> None:
         storage = self._named.get(name)
         self._written.pop(name, None)
-        if storage is not None and storage.label is not None:
+        # All ranks must find the same ones diverged, and a dropped model is collected at a different time on each.
+        if storage is not None and storage.label is not None and not is_dead_somewhere:
             self._diverged[name] = storage
             return
         self._server.parts.pop(name, None)
