@@ -8,7 +8,7 @@ from anyshard.errors import ShardingError
 from anyshard.versions import fsdp2
 
 
-class _PrivateState:
+class _ReadOnly:
     """Of one call of `fully_shard`. Each read gives the present value."""
 
     #: By name, how to read it from the wrap.
@@ -33,7 +33,7 @@ def _is_unsharded(wrap: Any) -> bool:
     return bool(wrap.is_unsharded or (is_in_call and any(param.is_in_use for param in wrap.params())))
 
 
-class _ParamGroup(_PrivateState):
+class _ParamGroup(_ReadOnly):
     _READS = {  # noqa: RUF012
         "modules": lambda wrap: tuple(each.module for each in wrap.group),
         "device": lambda wrap: wrap.device,
@@ -58,7 +58,7 @@ def _groups(wrap: Any) -> list[_ParamGroup]:
     return [_ParamGroup(wrap)] if any(each.parameters() for each in wrap.group) else []
 
 
-class PrivateState(_PrivateState):
+class PrivateState(_ReadOnly):
     _READS = {  # noqa: RUF012
         "_modules": _ParamGroup._READS["modules"],
         "_device": lambda wrap: wrap.device,
