@@ -110,7 +110,7 @@ CALLS = {
     "save": lambda model, folder: model.save(folder / "next"),
     "background save": lambda model, folder: model.save(folder / "next", blocking=False).result(),
     "load": lambda model, folder: model.load(folder / "first"),
-    "state_dict": lambda model, folder: model.state_dict(),
+    "state_dict": lambda model, folder: model.state_dict(rank0_only=True),
     "gathered": lambda model, folder: model.gathered().__enter__(),
     "clip": lambda model, folder: model.clip_grad_norm_(1),
     "evaluation": lambda model, folder: torch.no_grad()(loss_of)(model.eval(), 0),
