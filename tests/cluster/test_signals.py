@@ -120,6 +120,7 @@ def test_a_save_after_ctrl_c(sharding_backend, way, optimizer, tmp_path):
     ("way", "number"),
     [pytest.param("model.save", signal.SIGTERM, marks=pytest.mark.core), ("torch.save", signal.SIGUSR1)],
 )
+@pytest.mark.not_quick_on("ddp")  # at rare moments its ranks wait for the whole timeout, a fault that is still open
 @on_ranks(3)
 def test_a_handler_saves_and_training_goes_on(backend, way, number, tmp_path):
     """The loop has a collective of its own, in which a rank may be stuck when its signal comes."""
