@@ -279,7 +279,7 @@ class ShardedModel(Front):
 
     def reshard(self) -> None:
         """Free every gathered weight. A backward that needs them gathers again."""
-        self._runtime.reshard_idle(even_budgeted=True)
+        self._runtime.reshard_all()
 
     def state_dict(self, *args: Any, rank0_only: bool = False, **kwargs: Any) -> Any:
         """The plain model's state dict. With `rank0_only` the other ranks get {}.

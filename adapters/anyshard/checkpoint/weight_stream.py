@@ -9,6 +9,7 @@ import torch
 from anyshard.checkpoint.live import buffers_of, ignored_of
 from anyshard.plan import packed
 from anyshard.plan.build import is_castable
+from anyshard.plan.layout import item_size
 from anyshard.plan.names import plain_name
 from anyshard.state import FlatGroup, ShardedParam, ShardedState, packed_modules, param_behind, separate_copy
 from anyshard.versions.autograd import outside_autograd
@@ -68,7 +69,7 @@ def _buckets(
     """Runs of flat parameters. One that is too large, or that each rank has whole, goes weight by weight."""
     run, filled = list[FlatGroup](), 0
     for group in groups:
-        size = group.layout.length * torch.empty(0, dtype=_sent_dtype(group.params[0], dtype)).element_size()
+        size = group.layout.length * item_size(_sent_dtype(group.params[0], dtype))
         if size > limit or group.layout.shard_size == 1:
             yield from group.params
             continue

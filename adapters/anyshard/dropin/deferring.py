@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from anyshard.patching import Function, Patches
+from anyshard.plan.layout import item_size
 from anyshard.state import can_defer, defer
 from anyshard.tracing import LOG
 
@@ -18,8 +19,9 @@ def _defer_parameters(module: nn.Module, device: Any, dtype: torch.dtype | None,
     if not waiting:
         return
     device = torch.empty(0, device=device).device
-    widths = (torch.empty(0, dtype=dtype if each.is_floating_point() and dtype else each.dtype) for each in waiting)
-    size = sum(each.numel() * width.element_size() for each, width in zip(waiting, widths))
+    size = sum(
+        each.numel() * item_size(dtype if each.is_floating_point() and dtype else each.dtype) for each in waiting
+    )
     if is_asked or size > _room_on(device):
         LOG.info("%s stays on the host until it is wrapped or used.", type(module).__name__)
         for parameter in waiting:
