@@ -175,7 +175,7 @@ def check_subclass(weight: torch.Tensor, name: str) -> None:
         if stored_tensor(weight).is_meta:
             raise ShardingError(
                 f"{name!r} is a {kind} on the meta device, and only its own library can fill it. Load the weights "
-                "first, or use anyshard.from_pretrained with a quantization_config."
+                "first, or use anyshard.dropin.transformers.from_pretrained with a quantization_config."
             )
         return
     inner = [each.value for each in inner_tensors(weight)] if is_wrapper(weight) and has_gather_hooks(weight) else []
