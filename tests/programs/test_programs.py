@@ -89,3 +89,8 @@ def test_ranks_with_different_numbers_of_micro_batches():
     uneven, layers = "uneven micro-batches", (("plain", "data"), ("plain", None))
     budgeted = Program(options={"memory_budget": "1GiB"}, layers=layers, habits=(uneven,))
     assert_all_same([budgeted, Program(habits=("a gradient penalty", uneven))])
+
+
+def test_a_weight_that_differs_for_a_moment_has_one_shared_copy():
+    habits = ("a picture of a weight", "an early view in the graph")
+    assert_all_same([Program(layers=(("positions", "a slice"),), optimizer="ZeRO", habits=habits)])

@@ -254,16 +254,18 @@ def _is_within(plain: torch.Tensor, whole: torch.Tensor) -> bool:
 def shared_copy(tensor: GlobalTensor, on_device: bool) -> torch.Tensor:
     """A plain tensor that shares its value from now on."""
     view, storage = tensor._anyshard_view, tensor._anyshard_view.cell.storage
-    if view.plain is not None or storage.whole is not None:
+    if view.plain is not None or storage.synchronizer is None:
         return value_of(tensor, "Reading a tensor's memory")
     device = storage.device if on_device else torch.device("cpu")
-    for mirror in storage.mirrors:
+    for mirror in storage.mirrors:  # also while it is whole, since two copies learn of each other's edits late
         flat = mirror.memory()
         if flat is not None and flat.device == device and flat.dim() == 1:
             return view.of(flat)
     with storage.synchronizer.undisturbed([storage]):
         storage = view.cell.storage  # it may have been replaced meanwhile
-        flat = read([storage], "Reading a tensor's memory")[storage].to(device)
+        flat = read([storage], "Reading a tensor's memory")[storage]
         if storage.whole is None:
+            Mirror(storage, flat := flat.to(device))
+        elif storage.mirrors:  # they must hear of edits
             Mirror(storage, flat)
     return view.of(flat)
