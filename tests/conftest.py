@@ -53,7 +53,6 @@ def pytest_configure(config):
         "markers", "unforked: uses CUDA only on ranks, so it may cache and record in pytest's process"
     )
     config.addinivalue_line("markers", "simulated: needs the simulated GPU, and is deselected without it")
-    config.addinivalue_line("markers", "not_quick_on(backend): --quick leaves out the cases on that backend")
     config.addinivalue_line("markers", "gpu: needs a GPU, real or simulated, and is deselected without one")
 
 
@@ -68,9 +67,6 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         unfit |= _on_further_backends([item for item in items if item not in unfit])
         unfit |= _further_cases([item for item in items if item not in unfit])
-        unfit |= {
-            item for item in items for mark in item.iter_markers("not_quick_on") if _backend_of(item) in mark.args
-        }
     config.hook.pytest_deselected(items=list(unfit))
     items[:] = [item for item in items if item not in unfit]
 

@@ -120,7 +120,6 @@ def test_a_save_after_ctrl_c(sharding_backend, way, optimizer, tmp_path):
     ("way", "number"),
     [pytest.param("model.save", signal.SIGTERM, marks=pytest.mark.core), ("torch.save", signal.SIGUSR1)],
 )
-@pytest.mark.not_quick_on("ddp")  # at rare moments its ranks wait for the whole timeout, a fault that is still open
 @on_ranks(3)
 def test_a_handler_saves_and_training_goes_on(backend, way, number, tmp_path):
     """The loop has a collective of its own, in which a rank may be stuck when its signal comes."""
@@ -133,6 +132,22 @@ def test_a_handler_saves_and_training_goes_on(backend, way, number, tmp_path):
         while min(from_all(len(handled))) == moment:
             training.step(reduces_loss=True)
         training.assert_saved_one_step(way, tmp_path / f"{moment}", first)
+
+
+@pytest.mark.parametrize("early", [0, 2])
+@on_ranks(3)
+def test_a_handler_saves_on_either_side_of_the_buffers_broadcast(backend, early, tmp_path):
+    """One rank has its signal before a forward, and the others within it."""
+    training = Training(backend, timeout=600)  # longer than the test may take
+    signal.signal(signal.SIGUSR1, lambda *_: training.save("model.save", tmp_path))
+    training.step()
+    if rank() == early:
+        time.sleep(0.6)
+        signal.raise_signal(signal.SIGUSR1)
+    else:
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    training.step()
+    training.assert_saved_one_step("model.save", tmp_path, 2)
 
 
 @on_ranks(2)

@@ -35,6 +35,8 @@ class Signals:
         self.is_recent = False
         #: A handler is running, or has raised, since then. Otherwise it has at most set a flag.
         self.is_interrupting = False
+        #: One is running. Afterwards the rank goes on from wherever it was.
+        self.is_handling = False
         #: Some rank has had one that warns or ends a job.
         self.has_warned = False
         #: Of those that would end the process, the ones for which the script has a handler.
@@ -86,12 +88,14 @@ class Signals:
 
     def _run(self, handler: Handler, number: int, frame: FrameType | None) -> None:
         was_interrupting, self.is_recent, self.is_interrupting = self.is_interrupting, True, True
+        was_handling, self.is_handling = self.is_handling, True
         self.has_warned |= number in _ENDING
         try:
             with Patches() as patches:
                 patches.wrap(signal, "signal", _set_handler_within_one)
                 handler(number, frame)
         finally:
+            self.is_handling = was_handling
             for each in _ENDING:
                 if _signal.getsignal(each) is _die:
                     _signal.signal(each, _signal.SIG_DFL)

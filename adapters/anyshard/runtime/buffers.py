@@ -146,13 +146,10 @@ class BufferSync:
         self, start: int, broadcast: int, is_first_forward: bool, marks: Marks
     ) -> tuple[bool, list[torch.Tensor] | None]:
         """On the first rank: whether it has come to that broadcast or never will, and its buffers for it."""
-        synchronizer = self._sharded.synchronizer
-        assert synchronizer is not None
         # Read first: if it is stuck now, it has kept all that it is going to.
         is_stuck = self._sharded.topology.roll_call.is_stuck_without(marks)
         stretch = self._stretch
-        # A handler's save can make all ranks meet while the one that asks is still in its stretch.
-        is_current = stretch.start in (start, synchronizer.last_required_round)
+        is_current = stretch.start == start
         if is_current and broadcast in stretch.kept:
             return True, stretch.kept[broadcast]
         if is_stuck or (is_current and is_first_forward and stretch.skips_first):

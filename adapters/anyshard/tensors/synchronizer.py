@@ -47,6 +47,7 @@ class _Changes(NamedTuple):
     scalars: Values
     #: Ranks at one point may differ in this.
     only_reads: bool
+    is_in_handler: bool
 
 
 class Synchronizer:
@@ -71,7 +72,7 @@ class Synchronizer:
         #: Keeps the mirrors' memory until its last edits have been taken in, and while only a pointer leads to it.
         self.shared_copies: list[torch.Tensor] = []
         self.keeps_moves_sharded = False
-        #: That of the last meeting that needed all ranks.
+        #: That of the last meeting that found all ranks at one line. Signal handlers interrupt them at different ones.
         self.last_required_round = 0
         self._direct_writes = self._reductions = 0
         self.keys_agree = True
@@ -331,6 +332,7 @@ class Synchronizer:
             key,
             scalars,
             point.urgency == Urgency.READ,
+            SIGNALS.is_handling,
         )
         answers = self._rendezvous.meet(point, tuple(changes), self.timeout)
         if answers is None:
@@ -344,7 +346,7 @@ class Synchronizer:
             self._share_again()  # it reads, which needs the last round's parts
         self._agree(shared)
         self._forget_dead(answers)
-        if point.urgency >= Urgency.REQUIRED:
+        if point.urgency >= Urgency.REQUIRED and not any(report.is_in_handler for report in reports):
             self.last_required_round = self.round
         if error := self.assumed_equal.compare(scalars, [report.scalars for report in reports]):
             raise error
