@@ -53,6 +53,7 @@ class BufferSync:
         self._name = ("buffers", number)
         if sharded.synchronizer is not None:
             sharded.synchronizer.responders[self._name] = self
+            sharded.topology.roll_call.barrier("ShardedModel()")  # so that none asks before the first can answer
         self._stretch = _Stretch(-1)
 
     @outside_modes
