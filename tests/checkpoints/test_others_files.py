@@ -45,6 +45,8 @@ def test_each_tools_weights_make_the_folder_ambiguous_and_other_files_do_not(tmp
     for name in (
         *("pytorch_model.bin", "model-00001-of-00002.safetensors", "model.safetensors.index.json", ".metadata"),
         *("adapter_model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model_fsdp.bin"),
+        *("model.fp16.safetensors", "model.v1.5-00001-of-00002.safetensors", "model.safetensors.index.non_ema.json"),
+        *("pytorch_model.fp16.bin", "diffusion_pytorch_model-00001-of-00002.fp16.safetensors"),
     ):
         (folder / name).touch()
         for path in (folder, folder / "config.json"):

@@ -17,6 +17,12 @@ from anyshard.formats.hints import Hints
 from anyshard.formats.manifest import MANIFEST, reading
 from anyshard.formats.storage import Location
 
+# As `save_pretrained(variant=...)` names the weights, their parts and their index.
+_VARIANT = re.compile(
+    r"(adapter_model|model|(diffusion_)?pytorch_model)(-[0-9]+-of-[0-9]+)?"
+    r"\.(.+\.(safetensors|bin)|(safetensors|bin)\.index\..+\.json)",
+    re.IGNORECASE,
+)
 # Those of torch's distributed checkpoint, its Hugging Face shards, accelerate's FSDP and verl.
 _OTHER_WEIGHTS = re.compile(
     r"(__[0-9]+)?\.metadata|shard-[0-9]+-model-.*\.safetensors|pytorch_model_fsdp(_0|(_rank[0-9]+)?\.bin)"
@@ -35,7 +41,7 @@ def starts_a_checkpoint(name: str) -> bool:
     """Whether a tool that is given only a folder saves its weights there under this name."""
     if match := WEIGHTS.fullmatch(name):
         return match[2] is None  # a number is a script's step, or a second model's
-    return bool(_OTHER_WEIGHTS.fullmatch(name))
+    return bool(_VARIANT.fullmatch(name) or _OTHER_WEIGHTS.fullmatch(name))
 
 
 def target_of(path: Location, hints: Hints) -> Target:
