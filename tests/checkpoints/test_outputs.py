@@ -326,6 +326,22 @@ def test_small_floats_are_compared_and_cast(tmp_path):
         assert "float4" in name or torch.equal(cast, bits.view(getattr(torch, name)).t().float())
 
 
+def test_a_cast_refuses_quantised_weights_and_no_others(tmp_path):
+    codes, scales = torch.arange(8).view(2, 4), torch.full((2,), 1.001)
+    quantised = [
+        {"a.weight": codes.to(torch.int8), "a.SCB": scales},
+        {"a.qweight": codes.int(), "a.scales": scales.half()},
+        {"a.weight": codes.to(torch.uint8), "a.quantiser.step": scales},
+        {"a.weight": codes.float(), "a.weight.absmax": scales},
+        *({"a.weight": codes.to(getattr(torch, name)), "a.scale": scales} for name in SMALL_FLOATS[-1:]),
+    ]
+    plain = {"a.mask": (codes > 2).to(torch.uint8), "a.index": codes, "a.counts": codes[0].int(), "a.weight": scales}
+    for number, tensors in enumerate([plain, *quantised]):
+        save_file(tensors, source := tmp_path / f"{number}.safetensors")
+        said = cli("convert", source, tmp_path / f"{number}.pt", "--dtype", "bf16", status=2 if number else 0)
+        assert ("quantised weights" in said) == bool(number)
+
+
 def test_a_long_conversion_shows_progress_in_a_log(tmp_path, monkeypatch):
     assert "Converting" not in cli("convert", SAMPLE.folder, tmp_path / "a.pt")
     monkeypatch.setattr(output, "LOG_SECONDS", 0)

@@ -6,11 +6,12 @@ import dataclasses
 from typing import Any, Callable
 
 from anyshard.errors import ShardingError, did_you_mean, some_of
-from anyshard.formats.contents import PACKED_SETTINGS, Contents, StoredTensor, map_leaves
+from anyshard.formats.contents import Contents, StoredTensor, map_leaves
 from anyshard.formats.dtypes import PACKED
 from anyshard.formats.equality import same_bits
 from anyshard.formats.hints import Outline, is_within
 from anyshard.formats.memory import memory_of
+from anyshard.formats.quantised import find_quantised
 
 
 def tie_as_model(contents: Contents, outline: Outline) -> None:
@@ -69,8 +70,10 @@ class _Cast(StoredTensor):
 
 def cast(contents: Contents, dtype_name: str) -> Contents:
     """Float weights and buffers, as `model.to(dtype)` does. Optimizer state keeps its precision."""
-    if any(name.endswith(PACKED_SETTINGS) for name in contents.module_state):
-        raise ShardingError("The checkpoint has quantised weights, which a cast would spoil. Drop --dtype.")
+    if quantised := find_quantised(contents):
+        raise ShardingError(
+            f"The checkpoint has quantised weights, such as {quantised!r}, which a cast would spoil. Drop --dtype."
+        )
     tensors: dict[str, StoredTensor] = {}
     for name, first in contents.first_names().items():
         tensor = contents.tensors[name]
