@@ -1,6 +1,7 @@
 """The parts of torch.cuda, and of tensors and storages, that a CPU build lacks."""
 
 import collections
+import ctypes
 import types
 import warnings
 
@@ -140,6 +141,10 @@ def install():
     torch._C._cuda_clearCublasWorkspaces = lambda: None
     torch._C._cuda_hasPrimaryContext = _has_context
     torch._C._scatter = _scatter
+    if hasattr(shim, "refuse_storage"):
+        torch._C._set_storage_access_error_msg = lambda tensor, message: shim.refuse_storage(
+            ctypes.c_void_p(tensor._cdata), message.encode()
+        )
     if hasattr(torch, "accelerator"):  # its streams would misread our events; dynamo wants functions of its own
         torch.accelerator.current_stream = lambda device=None: streams.current_stream(device)
         torch.accelerator.synchronize = lambda device=None: streams.synchronize(device)

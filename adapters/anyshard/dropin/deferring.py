@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.plan.layout import item_size
 from anyshard.state import can_defer, defer
 from anyshard.tracing import LOG
+from anyshard.versions.subclasses import can_refuse_memory
 
 
 def _defer_parameters(module: nn.Module, device: Any, dtype: torch.dtype | None, is_asked: bool) -> None:
@@ -22,7 +24,13 @@ def _defer_parameters(module: nn.Module, device: Any, dtype: torch.dtype | None,
     size = sum(
         each.numel() * item_size(dtype if each.is_floating_point() and dtype else each.dtype) for each in waiting
     )
-    if is_asked or size > _room_on(device):
+    if not can_refuse_memory():  # code that gets past a parameter's class would end the process
+        if is_asked:
+            raise ShardingError(
+                f"torch {torch.__version__} cannot guard a parameter whose move waits. Drop --defer-to-device, and "
+                "wrap the model before it is moved, or upgrade torch."
+            )
+    elif is_asked or size > _room_on(device):
         LOG.info("%s stays on the host until it is wrapped or used.", type(module).__name__)
         for parameter in waiting:
             defer(parameter, device)

@@ -1,7 +1,7 @@
 """Parameters whose move to a GPU waits, so that a model which does not fit one can still be wrapped.
 
 Such a parameter is on the GPU by all that it says of itself, but has no memory there. Its values are on the host until
-sharding takes them, or until any function needs them and it moves for real. Code that gets past both finds no memory.
+sharding takes them, or until any function needs them and it moves for real. Code that gets past both is an error.
 """
 
 from __future__ import annotations
@@ -28,10 +28,15 @@ from anyshard.versions.subclasses import (
     outside_modes,
     outside_transforms,
     read_data,
+    refuse_memory,
     write_data,
 )
 
 _HOST = "_anyshard_on_host"
+_NO_MEMORY = (
+    "anyshard: this parameter's move to the GPU waits until its model is wrapped, and it was taken in a way that "
+    "cannot move it, such as torch.tensor(p), x.data = p or a native extension. Use p.detach() there, which moves it."
+)
 _NEED_NO_VALUES = DESCRIBING | {"grad", "__set__", "__hash__", "register_hook", "register_post_accumulate_grad_hook"}
 _CONVERSIONS = frozenset(("to", "cuda", "cpu", "half", "bfloat16", "float", "double"))
 
@@ -129,7 +134,9 @@ class _DeferredParameter(_Deferred, nn.Parameter):  # type: ignore[misc]
 def _defer(tensor: torch.Tensor, values: _Values, device: torch.device) -> torch.Tensor:
     host = values.tensor
     with as_plain_tensors():
-        write_data(tensor, hollow(GlobalTensor, host.shape, host.stride(), host.dtype, device))
+        blank = hollow(GlobalTensor, host.shape, host.stride(), host.dtype, device)
+        refuse_memory(blank, _NO_MEMORY)
+        write_data(tensor, blank)
     vars(tensor)[_HOST] = values
     tensor.__class__ = _DeferredParameter if isinstance(tensor, nn.Parameter) else _Deferred
     return tensor

@@ -34,6 +34,16 @@ def hollow(cls: Any, shape: Sequence[int], stride: Sequence[int] | None, dtype: 
     return tensor
 
 
+def can_refuse_memory() -> bool:
+    """Only builds for GPUs can, and not the oldest releases."""
+    return hasattr(torch._C, "_set_storage_access_error_msg")
+
+
+def refuse_memory(tensor: torch.Tensor, message: str) -> None:
+    """Any access to its storage then raises, also from C++, and from a tensor that gets it as its `.data`."""
+    torch._C._set_storage_access_error_msg(tensor, message)
+
+
 def can_swap() -> bool:
     return hasattr(torch._C, "_swap_tensor_impl")
 

@@ -40,7 +40,7 @@ static void add_span(Numbers& numbers, const Tensor& tensor, bool writes) {
   if (!tensor.numel()) return;
   int64_t item = tensor.itemsize(), first = tensor.storage_offset(), end = first + 1;
   for (int dim = 0; dim < tensor.dim(); dim++) end += (tensor.size(dim) - 1) * tensor.stride(dim);
-  auto* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  auto* storage = tensor.storage().unsafeGetStorageImpl();
   TORCH_CHECK(size_t(end * item) <= storage->nbytes(), "CUDA error: an illegal memory access (freed storage)");
   numbers.insert(numbers.end(), {int64_t(storage->data()), first * item, end * item, writes});
 }

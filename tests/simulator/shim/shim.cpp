@@ -66,6 +66,12 @@ void resize_storage(c10::StorageImpl* storage, size_t bytes) {
   storage->set_nbytes(bytes);
 }
 
+#if RELEASE >= 202
+void refuse_storage(c10::TensorImpl* tensor, const char* message) {
+  tensor->release_storage_and_set_meta_custom_data_ptr_error_msg_(std::string(message));
+}
+#endif
+
 void alias_on_host(c10::TensorImpl* tensor, c10::TensorImpl* out) {
   auto alias = on_host(Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor)));
   out->set_storage_keep_dtype(alias.storage());
