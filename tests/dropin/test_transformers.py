@@ -188,3 +188,10 @@ def test_load_hooks_and_old_keys_are_treated_as_by_transformers(kind, tmp_path):
     ours, theirs = (dict(each.state_dict(), top=each.wte.top) for each in (model, plain))
     for key in theirs.keys() - {"norm.num_batches_tracked"}:  # which transformers may leave without a value
         assert_close(ours[key].cpu(), theirs[key], name=key)
+
+    class Overriding(Hooked):
+        def load_state_dict(self, state):
+            return super().load_state_dict(state, strict=False)
+
+    with pytest.raises(ShardingError, match="Overriding overrides load_state_dict"):
+        from_pretrained(tmp_path, Overriding)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,12 +16,12 @@ from anyshard.errors import ShardingError
 from anyshard.model import ShardedModel
 from anyshard.plan.ignored import is_ignored
 from anyshard.plan.packed import is_packed
+from anyshard.state import Convert as Convert
 from anyshard.state import ShardedParam, ShardedState, find_param, param_of, release, sharded_state_of
 
 _ABSENT = object()
 _SHARDING = "_dropin_sharding"
 
-Convert = Callable[[torch.Tensor], torch.Tensor]
 #: Hollow parameters, each with the `ShardedParam` whose shards still hold its values.
 Parked = Mapping[nn.Parameter, ShardedParam]
 

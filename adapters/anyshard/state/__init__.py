@@ -11,6 +11,7 @@ from anyshard.state.normalised import normalising_hooks
 from anyshard.state.optimizer import STAMP, WHOLE_STATE, as_global, has_shape, part_of, split_entries
 from anyshard.state.packed import move_to, packed_modules, param_behind, separate_copy, set_payload, whole_copy
 from anyshard.state.param import ShardedParam, find_param, param_of
+from anyshard.state.parking import Convert
 from anyshard.state.releasing import release
 from anyshard.state.sharded import (
     FOLLOWS_FSDP2,
@@ -38,6 +39,7 @@ __all__ = [
     "STAMP",
     "STAND_IN",
     "WHOLE_STATE",
+    "Convert",
     "FlatGroup",
     "Form",
     "ParameterTable",

@@ -31,6 +31,20 @@ def _loads_one_by_one() -> bool:
     return is_before_5 and not hasattr(modeling_utils, "_load_state_dict_into_model")
 
 
+def refuse_overrides(model: nn.Module, library: str) -> None:
+    """The library's own `from_pretrained` passes over the root's `load_state_dict`, so there are two right results."""
+    owners = [each for each in model.modules() if each._parameters or each._buffers] if _loads_one_by_one() else []
+    for module in (model, *owners):
+        # The library's own overrides repeat what its `from_pretrained` does.
+        packages = {getattr(code, "__module__", "").partition(".")[0] for code in module_code.entry_overrides(module)}
+        if packages - {library}:
+            raise ShardingError(
+                f"{type(module).__name__} overrides load_state_dict, which from_pretrained() would not run. To run it, "
+                "build the model on the meta device, and pass the folder to ShardedModel as init. Or load the model "
+                "with its own from_pretrained, and pass the result to ShardedModel."
+            )
+
+
 def through_modules(model: nn.Module, stored: _Stored, versions: Mapping[str, dict[str, Any]]) -> _Stored:
     """Before transformers 5. The parameters are still on the meta device."""
     stored, one_by_one = dict(stored), _loads_one_by_one()

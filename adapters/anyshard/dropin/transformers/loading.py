@@ -18,7 +18,7 @@ from torch import nn
 from anyshard.config import ShardConfig
 from anyshard.dropin.hollow import hollow
 from anyshard.dropin.transformers import diffusion, quantising
-from anyshard.dropin.transformers.hooks import run_post_hooks, with_post_hooks
+from anyshard.dropin.transformers.hooks import refuse_overrides, run_post_hooks, with_post_hooks
 from anyshard.dropin.transformers.preparing import ReadingOnUse
 from anyshard.dropin.transformers.stored import by_model_name, open_weights
 from anyshard.errors import ShardingError, did_you_mean, some_of
@@ -57,7 +57,7 @@ def from_pretrained(
     config = ShardConfig(**{key: options.pop(key) for key in _SHARD_OPTIONS if key in options})
     team = topology.find_team(config)
     roll_call = topology.roll_call_of(team, config)
-    checksums: dict[str, str | None] = {}
+    checksums: dict[str, str | None] | None = None
     with roll_call.sharing_errors(_CALL):
         if config.init is not None:
             raise ShardingError("from_pretrained() fills the model itself. Drop init.")
@@ -67,6 +67,7 @@ def from_pretrained(
         stored_as: Any = ShardConfig(param_dtype=dtype).param_dtype
         if (saved := diffusion.saved_config(name, hub)) is None:
             module = _build(name, model_class, stored_as, hub, options)
+            refuse_overrides(module, "transformers")
             device = find_device(config, team.group, module)
             quantiser = quantising.find_quantiser(module.config, quantization_config, device)
             if quantiser is None:
@@ -83,13 +84,12 @@ def from_pretrained(
             )
         else:
             module = diffusion.build(name, saved, model_class, stored_as, options)
+            refuse_overrides(module, "diffusers")
             sources, hooked = _match(name, module, diffusion.open_by_model_name(name, module, hub)), []
         if prepare is not None:
             module, sources = _prepared(prepare, module, sources)
-    firsts = roll_call.from_first(_CALL, checksums)
-    with roll_call.sharing_errors(_CALL):
-        for key in (key for key, each in checksums.items() if firsts.get(key) != each):
-            raise quantising.refuse_random(key)
+    if checksums is not None:
+        quantising.require_same_payloads(roll_call, _CALL, checksums)
     model = ShardedModel(module, config)
     with roll_call.sharing_errors(_CALL), torch.no_grad():
         for parameter, source in sources.items():

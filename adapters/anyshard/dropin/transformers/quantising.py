@@ -16,13 +16,14 @@ import torch
 from torch import nn
 
 from anyshard.dropin.hollow import hollow
-from anyshard.dropin.transformers.converted import Conversion, ConverterInput
-from anyshard.dropin.transformers.stored import by_model_name, placing
+from anyshard.dropin.transformers.converted import Conversion
+from anyshard.dropin.transformers.stored import by_model_name, find_conversions
 from anyshard.errors import ShardingError, some_of
 from anyshard.formats.contents import StateDict, StoredTensor
 from anyshard.formats.dtypes import name_of
 from anyshard.formats.memory import memory_of, plain
 from anyshard.plan import packed
+from anyshard.ranks.rollcall import RollCall
 from anyshard.state import set_payload, whole_copy
 from anyshard.tensors.expressions import checksum
 
@@ -60,11 +61,18 @@ class _Payload(StoredTensor):
     def fill(self, target: memoryview, start: int) -> None:
         payload = plain(self._make())
         if checksum(payload) != self.checksum:
-            raise refuse_random(self._name)
+            raise _refuse_random(self._name)
         target[:] = memory_of(payload)[start : start + len(target)]
 
 
-def refuse_random(name: str) -> ShardingError:
+def require_same_payloads(roll_call: RollCall, call: str, checksums: Mapping[str, str | None]) -> None:
+    firsts = roll_call.from_first(call, checksums)
+    with roll_call.sharing_errors(call):
+        if differing := [name for name, each in checksums.items() if firsts.get(name) != each]:
+            raise _refuse_random(differing[0])
+
+
+def _refuse_random(name: str) -> ShardingError:
     return ShardingError(
         f"Quantising {name!r} twice gave different results, so its ranges would not fit its scales. Quantise the model "
         "once, save it, and load that."
@@ -100,21 +108,15 @@ class Quantising:
         return rest
 
     def _split_quantised(self, stored: StateDict) -> dict[str, StoredTensor]:
-        from transformers import conversion_mapping, core_model_loading
+        from transformers import conversion_mapping
 
         steps = conversion_mapping.get_model_conversion_mapping(self._model, hf_quantizer=self._quantiser)
-        renamings = [step for step in steps if isinstance(step, core_model_loading.WeightRenaming)]
-        converters = [step for step in steps if isinstance(step, core_model_loading.WeightConverter)]
-        converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
-        place, rest, conversions = placing(self._model), StateDict(), dict[str, Conversion]()
-        for key, tensor in stored.items():
-            renamed, pattern = core_model_loading.rename_source_key(key, renamings, converters)  # type: ignore[arg-type]
-            if pattern is None or (name := place(renamed)) not in self._wanted_names:
-                rest[key] = tensor
-                continue
-            conversion = conversions.setdefault(name, Conversion(self._model, converter_of[pattern], name))
-            conversion.sources.append(ConverterInput(key, pattern, tensor))
-        self.recipes = {name: functools.partial(self._deserialise, each) for name, each in conversions.items()}
+        rest = StateDict(stored)
+        for name, conversion in find_conversions(self._model, stored, steps)[0].items():
+            if name in self._wanted_names:
+                self.recipes[name] = functools.partial(self._deserialise, conversion)
+                for source in conversion.sources:
+                    del rest[source.key]
         return by_model_name(self._model, rest)
 
     def _quantise(self, source: StoredTensor, model: Any, name: str) -> None:

@@ -44,7 +44,7 @@ def open_weights(name: str, hub: Mapping[str, Any], files: Sequence[str] = _FILE
     raise ShardingError(f"{name!r} has none of {', '.join(files)}. Pass a model that has PyTorch weights.")
 
 
-def placing(model: Any) -> Callable[..., Any]:
+def _placing(model: Any) -> Callable[..., Any]:
     """A function that gives the first of some names that the model has a place for."""
     known, prefix = model.state_dict(keep_vars=True), f"{model.base_model_prefix}."
 
@@ -58,20 +58,26 @@ def placing(model: Any) -> Callable[..., Any]:
 
 def by_model_name(model: Any, stored: StateDict) -> dict[str, StoredTensor]:
     """A name that the model has no place for stays as it is."""
-    place = placing(model)
     if importlib.util.find_spec("transformers.conversion_mapping") is None:  # before transformers 5
+        place = _placing(model)
         placed = {place(_with_new_ending(key), key) or key: tensor for key, tensor in stored.items()}
         return through_modules(model, placed, stored.versions)
-    return _converted(model, stored, place)
+    steps = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
+    conversions, tensors = find_conversions(model, stored, steps)
+    # save_pretrained goes by these to write the names that it read.
+    model._weight_conversions = [step for step in steps if not hasattr(step, "was_used") or step.was_used()]
+    return tensors | {name: each for conversion in conversions.values() for name, each in conversion.results().items()}
 
 
 def _with_new_ending(key: str) -> str:
     return next((key.replace(old, new) for old, new in _OTHER_ENDINGS.items() if key.endswith(old)), key)
 
 
-def _converted(model: Any, stored: Mapping[str, StoredTensor], place: Callable[..., Any]) -> dict[str, StoredTensor]:
-    loading = importlib.import_module("transformers.core_model_loading")
-    steps = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
+def find_conversions(
+    model: Any, stored: Mapping[str, StoredTensor], steps: Sequence[Any]
+) -> tuple[dict[str, Conversion], dict[str, StoredTensor]]:
+    """What those steps of transformers 5 convert, and the other tensors. Both are by their names in the model."""
+    loading, place = importlib.import_module("transformers.core_model_loading"), _placing(model)
     renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
     converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
     converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
@@ -83,6 +89,4 @@ def _converted(model: Any, stored: Mapping[str, StoredTensor], place: Callable[.
             conversion.sources.append(ConverterInput(key, pattern, stored[key]))
         else:
             tensors[place(renamed, key) or key] = stored[key]
-    # save_pretrained goes by these to write the names that it read.
-    model._weight_conversions = [step for step in steps if not hasattr(step, "was_used") or step.was_used()]
-    return tensors | {name: each for conversion in conversions.values() for name, each in conversion.results().items()}
+    return conversions, tensors
