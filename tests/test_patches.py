@@ -41,6 +41,10 @@ def exercise(folder):
     if TORCH >= (2, 1):
         alone, _ = torch.distributed.new_subgroups(1)
         groups.split(alone, [[rank()]], torch.device("cpu"), f"rank{rank()}")
+    model.save(folder / "save")
+    overriding = torch.nn.Linear(2, 2)
+    overriding.load_state_dict = lambda state: torch.nn.Module.load_state_dict(overriding, state)
+    anyshard.shard(overriding, init=folder / "save")
     signal.signal(signal.SIGUSR1, lambda *_: None)
     model(torch.ones(2))
     signal.raise_signal(signal.SIGUSR1)

@@ -289,15 +289,17 @@ class ShardedModel(Front):
         """
         return statedict.state_dict(self._sharded, rank0_only, *args, **kwargs)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any] | None, strict: bool = True, assign: bool = False) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, Any] | None, strict: bool = _UNSET, assign: bool = False) -> Any:
         """Call it on all ranks, with the plain model's state dict on each, or on rank 0 alone.
 
+        It is strict by default, unless the module overrides this method in another way.
         The values are copied, also with `assign`, which therefore needs the model's dtypes.
         """
         if assign:
             with self._sharded.topology.roll_call.sharing_errors("load_state_dict()"):
                 refuse_other_dtypes(parameters_of(self.module), state_dict or {})
-        return statedict.load_state_dict(self._sharded, state_dict, strict)
+        options = {} if strict is _UNSET else {"strict": strict}
+        return statedict.load_state_dict(self._sharded, state_dict, **options)
 
     def save(
         self,

@@ -139,6 +139,43 @@ class Taught(Block):
         before(self, lambda state, prefix: state.update({prefix + "down.weight": self.up.weight}))
 
 
+class Listing(nn.Linear):
+    """It lists its parameters, and reads the dict after torch has."""
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        for name, parameter in self.named_parameters():
+            state[prefix + name] = state[prefix + name].reshape(parameter.shape) + parameter.numel() / 100
+        super()._load_from_state_dict(state, prefix, *rest)
+        self.bias.data.add_(state[prefix + "weight"].sum(0) + next(self.parameters()).detach()[1])
+
+
+class Overriding(nn.Sequential):
+    """Its `load_state_dict` drops the versions, forgives a key, and edits afterwards."""
+
+    def load_state_dict(self, state):
+        result = super().load_state_dict({key: each for key, each in state.items() if key != "0.up.bias"}, strict=False)
+        self[1].up.weight.data.mul_(2)
+        self[0].down.bias.data.fill_(len(result.missing_keys))
+        return result
+
+
+class ByChildren(nn.Sequential):
+    """Its state dict has the children in the other order."""
+
+    def state_dict(self, *args, **kwargs):
+        return {f"{1 - int(key[0])}{key[1:]}": each for key, each in super().state_dict(*args, **kwargs).items()}
+
+    def load_state_dict(self, state):
+        for number, child in enumerate(reversed(self)):
+            child.load_state_dict({key[2:]: each for key, each in state.items() if key[0] == str(number)})
+
+
+class IntoItsOwnDict(nn.Sequential):
+    def load_state_dict(self, state):
+        for key, own in self.state_dict().items():
+            own.copy_(-state[key])
+
+
 class Quantised(Block):
     def __init__(self):
         super().__init__()
@@ -164,6 +201,11 @@ def flattened():
     model = net(Block)
     before(model, lambda state, prefix: rename(state, prefix, "old.", ""))
     return model
+
+
+class Flattening(nn.Sequential):
+    def load_state_dict(self, state):
+        return super().load_state_dict({key.removeprefix("old."): each for key, each in state.items()})
 
 
 def forgiving():
@@ -202,6 +244,10 @@ CASES = {
     "paired hooks": (of(Transposed), of(Transposed), None),
     "its own copying": (of(Copying), of(Copying), None),
     "a live weight": (of(Taught), of(Taught), None),
+    "listed parameters": (of(lambda: nn.Linear(5, 5)), of(lambda: Listing(5, 5)), None),
+    "an override of load_state_dict": (of(Swapped), lambda: Overriding(Swapped(), Swapped()), None),
+    "paired overrides": (*[lambda: ByChildren(Block(), Block())] * 2, None),
+    "an override that copies": (of(Block), lambda: IntoItsOwnDict(Block(), Block()), None),
     "growing buffers": (of(Quantised), of(Quantised), None),
     "the root renames": (nested, flattened, None),
     "the root forgives": (lambda: nn.Sequential(Block(), Block(), Block()), forgiving, None),
@@ -246,7 +292,8 @@ def test_a_load_gives_what_load_state_dict_gives(sharding_backend, kind, tmp_pat
         for path, by_init in ((file, False), (file, True), (folder, False), (folder, True))[: 2 if change else 4]:
             plain = seeded(new, 1).to(device())
             plain.load_state_dict(state)
-            with parameters_on_meta() if by_init and "norm" not in name else contextlib.nullcontext():
+            is_blank = by_init and "norm" not in name and "of load_state_dict" not in name  # those keep some values
+            with parameters_on_meta() if is_blank else contextlib.nullcontext():
                 module = seeded(new, 1)
             model = ShardedModel(module, init=path if by_init else None, **options)
             if not by_init:
@@ -254,6 +301,18 @@ def test_a_load_gives_what_load_state_dict_gives(sharding_backend, kind, tmp_pat
             label = f"{name}, from {path.name}, init: {by_init}"
             torch.testing.assert_close(weights(model), weights(plain), msg=lambda text, at=label: f"{at}: {text}")
             torch.testing.assert_close(model(inputs()), plain(inputs()), msg=label)
+
+
+@on_ranks(2)
+def test_load_state_dict_runs_the_same_code(kind):
+    for name in ("post-hooks", "listed parameters", "an override of load_state_dict", "an override that copies"):
+        old, new, _ = CASES[name]
+        (plain := seeded(new, 1).to(device())).load_state_dict(state := seeded(old).to(device()).state_dict())
+        for is_direct in False, True:
+            model = ShardedModel(seeded(new, 1), parameters=kind)
+            (model.module if is_direct else model).load_state_dict(state)
+            torch.testing.assert_close(weights(model), weights(plain), msg=name)
+            torch.testing.assert_close(model(inputs()), plain(inputs()), msg=name)
 
 
 @on_ranks(2)
@@ -289,7 +348,7 @@ def test_init_within_fully_shard(tmp_path):
 @on_ranks(2)
 def test_renamed_weights_are_read_in_ranges_and_keep_their_state(sharding_backend, kind, tmp_path):
     options = {"backend": sharding_backend, "parameters": kind}
-    for old, new in ((of(Block), of(Swapped)), (nested, flattened)):
+    for old, new in ((of(Block), of(Swapped)), (nested, lambda: Flattening(Block(), Block())), (nested, flattened)):
         saved = ShardedModel(seeded(old), **options)
         step(saved, optimizer := torch.optim.Adam(saved.parameters(), 0.1))
         saved.save(tmp_path, optimizer=optimizer)

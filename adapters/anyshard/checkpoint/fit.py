@@ -7,7 +7,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from anyshard.checkpoint.module_code import COUNTER, edits_keys, plain_modules, post_hooks, sets_extra_state
+from anyshard.checkpoint.module_code import (
+    COUNTER,
+    edits_keys,
+    entry_overrides,
+    plain_modules,
+    post_hooks,
+    sets_extra_state,
+)
 from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.formats.contents import Contents
 from anyshard.formats.storage import Location
@@ -21,6 +28,8 @@ class Reach:
         modules = list(plain_modules(root))
         keys = {plain_name(name) for name in contents.tensors if name.endswith(COUNTER)}  # no other matters here
         self._prefixes = tuple(prefix for prefix, module in modules if edits_keys(module, prefix, keys))
+        if entry_overrides(root):
+            self._prefixes = ("",)
         #: Such a hook may forgive any missing or unexpected key.
         self.has_post_hooks = any(post_hooks(module) for _, module in modules)
         self.edits_keys = bool(self._prefixes)

@@ -74,6 +74,11 @@ def overrides_loading(module: nn.Module) -> bool:
     return bool(_overrides(module, "_load_from_state_dict"))
 
 
+def entry_overrides(module: nn.Module) -> list[_Code]:
+    """Of `load_state_dict` itself. torch runs only those of the module that it is called on."""
+    return _overrides(module, "load_state_dict")
+
+
 def sets_extra_state(module: nn.Module) -> bool:
     return type(behind_fronts(module)).set_extra_state is not nn.Module.set_extra_state
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard.checkpoint.module_code import entry_overrides
 from anyshard.checkpoint.sameness import require_same_weights
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
@@ -45,7 +46,10 @@ def state_dict(sharded: ShardedState, rank0_only: bool, *args: Any, **kwargs: An
     return state if is_first else collections.OrderedDict()
 
 
-def load_state_dict(sharded: ShardedState, state: Mapping[str, Any] | None, strict: bool) -> Any:
+def load_state_dict(
+    sharded: ShardedState, state: Mapping[str, Any] | None, runs_override: bool = True, **options: bool
+) -> Any:
+    """`options` are only those that the user gave, since the module's override may have other defaults, or none."""
     sharded.require_all(LOAD)
     has_state = sharded.topology.roll_call.exchange(LOAD, bool(state))
     if has_state[0] and not all(has_state):
@@ -58,7 +62,9 @@ def load_state_dict(sharded: ShardedState, state: Mapping[str, Any] | None, stri
         sharded.summoned.writes_back = True
     with sharded.view.loading(), sharded.topology.roll_call.sharing_errors(LOAD):
         try:
-            return nn.Module.load_state_dict(sharded.root, state or {}, strict)
+            if runs_override and entry_overrides(sharded.root):
+                return sharded.root.load_state_dict(state or {}, **options)
+            return nn.Module.load_state_dict(sharded.root, state or {}, **options)
         except RuntimeError as error:
             raise ShardingError(
                 f"{error}\nPass the whole state dict of this model on every rank, or on rank 0 alone."

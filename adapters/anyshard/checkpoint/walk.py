@@ -2,6 +2,7 @@
 
 A module without code of its own only has its tensors noted for writing. Before any other's code runs, those are
 written, so that it finds the model as it would in torch. It gets tensors that stay on disk until it uses them.
+A root that overrides `load_state_dict` runs first, and each call that it makes of torch's method becomes a walk.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import collections
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,16 +19,18 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from anyshard.checkpoint import module_code
+from anyshard.checkpoint.assigning import refuse_other_dtypes
 from anyshard.checkpoint.fit import Reach, fits, other_shape, own_buffers, refuse_misfit
 from anyshard.checkpoint.module_code import plain_modules
 from anyshard.checkpoint.unread import Unread
 from anyshard.checkpoint.writes import Target, Writes
 from anyshard.formats.contents import Contents, StoredTensor
 from anyshard.formats.storage import Location
+from anyshard.patching import Function, Patches
 from anyshard.plan.ignored import is_ignored
 from anyshard.plan.names import WRAPPED, plain_name
 from anyshard.plan.packed import is_packed
-from anyshard.state import ShardedParam, ShardedState, state_of_param
+from anyshard.state import ShardedParam, ShardedState, parameters_of, state_of_param
 
 _State = dict[str, Any]
 _EXTRA_STATE = "_extra_state"
@@ -46,24 +49,80 @@ class Walk:
         self._errors: list[str] = []
         #: Keys that may be missing or unexpected.
         self._optional = set(map(plain_name, (*contents.omitted, *contents.module_state)))
+        #: Those of the state dict that an override has passed on, in place of the checkpoint's.
+        self._passed_versions: Mapping[str, dict[str, Any]] | None = None
+        self._named = {plain_name(name): param for param in sharded.params for name in param.slot.names}
         self._lent: list[weakref.ref[Unread]] = []
         #: The parameters that were given a value, each with the stored tensor that it is, if it is one.
         self.origins: dict[ShardedParam, StoredTensor | None] = {}
 
     def run(self, path: Location) -> None:
-        root, contents = self._sharded.root, self._contents
-        params = {plain_name(name): param for param in self._sharded.params for name in param.slot.names}
+        root, contents, params = self._sharded.root, self._contents, self._named
         # Hooks that fill in missing keys must leave alone what a save has left out on purpose.
         state: _State = {key: params[key].parameter for key in map(plain_name, contents.omitted) if key in params}
         state.update({plain_name(name): value for name, value in (contents.tensors | contents.module_state).items()})
-        self._visit(root, state, "", contents.is_raw and self._reach.edits_keys)
-        # A tied weight may be stored under any one of its names.
-        missing = [key for key in self._missing if params.get(key) not in self.origins and self._counts(key)]
-        unexpected = [key for key in self._unexpected if self._counts(key)]
-        refuse_misfit(path, [*dict.fromkeys(missing)], unexpected, self._errors)
+        if module_code.entry_overrides(root):
+            self._run_override(path, state)
+        else:
+            self._visit(root, state, "", contents.is_raw and self._reach.edits_keys)
+            refuse_misfit(path, *self._incompatible_keys(""), self._errors)
         del state
         if self._lent:
             self._read_what_is_kept()
+
+    def _incompatible_keys(self, start: str) -> tuple[list[str], list[str]]:
+        """Missing and unexpected ones, of a walk that began at that prefix."""
+        # A tied weight may be stored under any one of its names.
+        missing = [key for key in self._missing if self._named.get(start + key) not in self.origins]
+        return [*dict.fromkeys(filter(self._counts, missing))], [*filter(self._counts, self._unexpected)]
+
+    def _run_override(self, path: Location, state: _State) -> None:
+        root = self._sharded.root
+        if self._contents.is_raw and any(map(module_code.edits_state_dict, root.modules())):
+            state = self._as_saved_by(root, state, "")
+        given: Any = collections.OrderedDict(state)
+        self._lend_all(root, given, "")
+        modules = list(plain_modules(root))
+        versions = {prefix[:-1]: self._metadata(module, prefix) for prefix, module in modules}
+        if any(versions.values()):
+            given._metadata = {**self._versions, **versions}
+        starts = {module_code.behind_fronts(module): prefix for prefix, module in modules}
+
+        def load(stock: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            start = starts.get(module_code.behind_fronts(module))
+            if start is None:
+                return stock(module, *args, **kwargs)
+            return self._load_state_dict(path, module, start, *args, **kwargs)
+
+        with self._running_code_of(root), Patches() as patches:
+            patches.wrap(nn.Module, "load_state_dict", load)
+            root.load_state_dict(given)
+
+    def _load_state_dict(
+        self,
+        path: Location,
+        module: nn.Module,
+        start: str,
+        state_dict: Mapping[str, Any],
+        strict: bool = True,
+        assign: bool = False,
+    ) -> _IncompatibleKeys:
+        """torch's method, for the module at the prefix `start`. Its keys are that module's own."""
+        if assign:
+            refuse_other_dtypes(parameters_of(module), state_dict)
+        outer = self._missing, self._unexpected, self._errors, self._optional, self._passed_versions
+        self._missing, self._unexpected, self._errors = [], [], []
+        self._optional = {key.removeprefix(start) for key in self._optional if key.startswith(start)}
+        self._passed_versions = getattr(state_dict, "_metadata", {})
+        try:
+            self._writes.forget_ties(self._sharded.params)
+            self._visit(module, {plain_name(key): value for key, value in state_dict.items()}, "", False)
+            self._writes.flush()  # the caller may go on to use the weights
+            missing, unexpected = self._incompatible_keys(start)
+            refuse_misfit(path, missing if strict else [], unexpected if strict else [], self._errors)
+            return _IncompatibleKeys(missing, unexpected)
+        finally:
+            self._missing, self._unexpected, self._errors, self._optional, self._passed_versions = outer
 
     def _counts(self, key: str) -> bool:
         return key not in self._optional and key.rpartition(".")[2] != _EXTRA_STATE
@@ -133,11 +192,14 @@ class Walk:
                 stack.enter_context(view.showing_plain_shapes())
             yield
 
-    def _run_own_code(self, module: nn.Module, state: _State, prefix: str) -> None:
+    def _lend_all(self, module: nn.Module, state: _State, prefix: str) -> None:
         buffers = {path + name for path, each in plain_modules(module, prefix) for name in each._buffers}
         for key, value in state.items():
             if isinstance(value, StoredTensor):
                 state[key] = value.whole() if key in buffers else self._lend(value)
+
+    def _run_own_code(self, module: nn.Module, state: _State, prefix: str) -> None:
+        self._lend_all(module, state, prefix)
         self._optional.update(prefix + name for name, each in self._targets(module).items() if _is_ignored(each))
         arguments = state, prefix, self._metadata(module, prefix), True, self._missing, self._unexpected, self._errors
         with self._running_code_of(module):
@@ -167,6 +229,8 @@ class Walk:
         if not self._versions and self._contents.has_current_versions:
             saved = {"version": module_code.behind_fronts(module)._version}
         metadata = {**self._notes.get(prefix, {}), **saved}
+        if self._passed_versions is not None:
+            metadata = dict(self._passed_versions.get(prefix[:-1], {}))
         metadata.pop("assign_to_params_buffers", None)  # torch leaves it in a state dict that it has loaded
         return metadata
 

@@ -10,14 +10,13 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
-from anyshard.checkpoint import boxes
-from anyshard.checkpoint.module_code import REPLACES
+from anyshard.checkpoint import boxes, module_code
 from anyshard.local.handed_out import HandedOut
 from anyshard.state import Form, ParameterTable, ShardedParam, ShardedState, find_param, part_of
 
 
 class _LoadableTable(ParameterTable):
-    """While a module loads, torch copies into its pieces, and the module's own code finds the plain shapes."""
+    """While a module loads, its code and torch's find the global parameters, however they ask."""
 
     state_dicts: WholeStateDicts
 
@@ -31,12 +30,31 @@ class _LoadableTable(ParameterTable):
         return super().__getitem__(name)
 
     def items(self) -> Any:
-        return dict.items(self) if self.state_dicts.is_loading else super().items()
+        return ((name, self[name]) for name in self) if self.state_dicts.is_loading else super().items()
 
 
-def _hook(method: Callable[..., None], *first: Any) -> Callable[..., None]:
+def _hook(method: Callable[..., Any], *first: Any) -> Callable[..., Any]:
     """Not a partial: old compilers deep-copy a module with its hooks, and only functions are left alone."""
     return lambda *rest, **keywords: method(*first, *rest, **keywords)
+
+
+def _replace(module: nn.Module, name: str, method: Callable[..., Any], *first: Any) -> None:
+    """`method` gets the module's own after `first`."""
+    ours = _hook(method, *first, getattr(module, name))
+    vars(ours)[module_code.REPLACES] = vars(module).get(name)
+    vars(module)[name] = ours
+
+
+def _with_plain_shapes(owner: weakref.ref[WholeStateDicts], hook: Callable[..., Any]) -> Callable[..., Any]:
+    """It still counts as the user's, and may outlive the sharding."""
+
+    def run(*args: Any) -> Any:
+        state_dicts = owner()
+        with contextlib.nullcontext() if state_dicts is None else state_dicts.showing_plain_shapes():
+            return hook(*args)
+
+    run.__module__ = getattr(hook, "__module__", "")
+    return run
 
 
 class WholeStateDicts:
@@ -54,16 +72,11 @@ class WholeStateDicts:
             if params:
                 module._parameters.__class__ = _LoadableTable
                 vars(module._parameters)["state_dicts"] = self
-            has_own_code = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
-            if params or has_own_code or module._load_state_dict_pre_hooks:
-                load = _hook(self._load_module, module._load_from_state_dict)
-                vars(load)[REPLACES] = vars(module).get("_load_from_state_dict")
-                vars(module)["_load_from_state_dict"] = load
+            self._watch_loading(module, params)
             if params or (module._buffers and sharded.config.buffer_dtype):
-                # The user's hooks must see whole tensors: ours go first when saving, and last when loading.
+                # The user's hooks must see whole tensors, so ours goes first.
                 handle = module._register_state_dict_hook(_hook(self._make_whole, name, params))
                 module._state_dict_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
-                module._register_load_state_dict_pre_hook(_hook(self._cut, params))
 
     def warn_of_edits(self) -> None:
         self._handed_out.warn_of_edits()
@@ -71,6 +84,8 @@ class WholeStateDicts:
     # Saving
 
     def _make_whole(self, path: str, params: Mapping[str, ShardedParam], *hook_arguments: Any) -> None:
+        if self.is_loading:  # such code may copy into a state dict, which so keeps the global tensors
+            return
         module, destination, prefix, _ = hook_arguments
         for name in module._buffers:
             dtype = self._sharded.buffer_dtypes.get(f"{path}.{name}".lstrip("."))
@@ -116,11 +131,37 @@ class WholeStateDicts:
         finally:
             self.is_loading = was_loading
 
-    def _load_module(self, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _watch_loading(self, module: nn.Module, params: Mapping[str, ShardedParam]) -> None:
+        has_own_code = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+        if params or has_own_code or module._load_state_dict_pre_hooks:
+            _replace(module, "_load_from_state_dict", self._load_module, module, params)
+        if module_code.entry_overrides(module):
+            _replace(module, "load_state_dict", self._run_override)
+        hooks, users = module._load_state_dict_post_hooks, module_code.post_hooks(module)
+        hooks.update({key: _with_plain_shapes(weakref.ref(self), each) for key, each in hooks.items() if each in users})
+
+    def _run_override(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.showing_plain_shapes():
+            return load(*args, **kwargs)
+
+    def _load_module(
+        self,
+        module: nn.Module,
+        params: Mapping[str, ShardedParam],
+        load: Callable[..., None],
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        write = _hook(self._write_pieces, module, params)  # after all other hooks, whenever those were added
+        with self.showing_plain_shapes(), module._register_load_state_dict_pre_hook(write):  # type: ignore[no-untyped-call]
             load(*args, **kwargs)
 
-    def _cut(self, params: Mapping[str, ShardedParam], state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _write_pieces(
+        self, module: nn.Module, params: Mapping[str, ShardedParam], state: dict[str, Any], prefix: str, *rest: Any
+    ) -> None:
+        """torch then finds each weight as its own value, and copies no other."""
+        if not params:
+            return
         self._sharded.version += 1
         self._handed_out.forget()
         for name, param in params.items():
@@ -128,8 +169,15 @@ class WholeStateDicts:
             # torch also loads stand-ins for tensors, such as those that read a file when they are used.
             if torch.overrides.is_tensor_like(value) and not isinstance(value, torch.Tensor):
                 value = torch.detach(value)  # type: ignore[arg-type]
-            if isinstance(value, torch.Tensor):
-                state[prefix + name] = param.shaped(self._own_elements(prefix + name, param, value, errors=rest[-1]))
+            if not isinstance(value, torch.Tensor):
+                continue
+            elements = self._own_elements(prefix + name, param, value, errors=rest[-1])
+            with torch.no_grad():
+                param.shown.copy_(param.shaped(elements))
+            weight = module._parameters[name]
+            assert weight is not None
+            # An override may go on to keep or edit what the dict has.
+            state[prefix + name] = weight.detach().clone() if module_code.overrides_loading(module) else weight
 
     def _own_elements(self, key: str, param: ShardedParam, value: torch.Tensor, errors: list[str]) -> torch.Tensor:
         summoned = self._sharded.summoned
@@ -157,7 +205,8 @@ class WholeStateDicts:
         tensors = [*(param.shard for param in sharded.params), *sharded.root.buffers()]
         copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
         try:
-            yield
+            with self.showing_plain_shapes():
+                yield
         except Exception:
             for tensor, copy in zip(tensors, copies):
                 tensor.detach().copy_(copy)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from anyshard import nested
+from anyshard.checkpoint import statedict
 from anyshard.config import ShardConfig
 from anyshard.dropin.fairscale import local_state, optimizer_state
 from anyshard.dropin.fairscale.front import FairscaleFront, FlattenParamsWrapper, without_fronts
@@ -190,9 +191,12 @@ class FullyShardedDataParallel(FairscaleFront):
         return _into(destination, state if keeps else type(state)())
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:  # type: ignore[override]
+        runs_override = not self.flatten_parameters  # fairscale calls the method of its flattening wrapper
         with without_fronts(self._plain):
             if self._wrap.outer is None and self._sharding is not None:
-                return self._sharding.model.load_state_dict(state_dict, strict)
+                return statedict.load_state_dict(self._sharding.sharded, state_dict, runs_override, strict=strict)
+            if runs_override:
+                return self._plain.load_state_dict(state_dict, strict)
             return nn.Module.load_state_dict(self._plain, state_dict, strict)
 
     def local_state_dict(self, *args: Any, **kwargs: Any) -> Any:
