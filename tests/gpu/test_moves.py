@@ -105,7 +105,8 @@ def test_weights_and_state_leave_the_gpu_and_stay_sharded(sharding_backend):
     expected = phases(Averaged(), evaluate)
     assert_close(phases(ShardedModel(blocks(), backend=sharding_backend), check), expected, 1e-4)
     ddp.install(sharding_backend)
-    assert_close(phases(DistributedDataParallel(blocks().to(device())), check), expected, 1e-4)
+    assert_close(phases(wrapper := DistributedDataParallel(blocks().to(device())), check), expected, 1e-4)
+    assert_close(plain(dict(wrapper.stream_weights())), plain(dict(wrapper.module.state_dict())), 0)
     assert_close(outputs[3:], outputs[:3] * 2, 1e-4)
 
 
@@ -257,6 +258,24 @@ def test_whatever_is_done_first_the_result_is_the_same():
         for number, (ours, theirs) in enumerate(zip(results(), expected)):
             assert ours[0] == theirs[0], number
             assert_close(ours[1], theirs[1], name=str(number))
+
+
+@on_ranks(1)
+def test_code_that_gets_past_a_deferred_parameters_class_is_an_error():
+    def assigned(weight):
+        (other := torch.empty(0, device=device())).data = weight
+        return other + 1
+
+    def native(weight):
+        with torch._C.DisableTorchFunction():
+            return weight @ weight
+
+    with defer_moves(is_asked=True):
+        weight = blocks().to(device())[0].base.weight
+    for use in torch.tensor, lambda each: torch.as_tensor(each, dtype=torch.float64), assigned, native:
+        with pytest.raises(RuntimeError, match=r"Use p\.detach\(\) there"):
+            use(weight)
+    assert_close(assigned(weight.detach()).cpu(), blocks()[0].base.weight + 1)
 
 
 @on_ranks(1)

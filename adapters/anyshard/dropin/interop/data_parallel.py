@@ -190,6 +190,14 @@ def _set_state(stock: Function, wrapper: Any, state: dict[str, Any]) -> None:
     stock(wrapper, state)
 
 
+def _stream_weights(wrapper: Any) -> Function:
+    """Any other wrapper lacks the attribute, as in torch."""
+    states = sharded_states_in(wrapper.module)
+    if len(states) != 1 or wrapper.module not in (states[0].root, states[0].front):
+        raise AttributeError("stream_weights")
+    return states[0].front.stream_weights  # type: ignore[no-any-return]
+
+
 def _is_ours(wrapper: Any) -> bool:
     return isinstance(vars(wrapper).get("reducer"), SyncingReducer)
 
@@ -202,3 +210,4 @@ def patch_methods() -> None:
     patches.wrap(DistributedDataParallel, "_register_builtin_comm_hook", either(_is_ours, _register_builtin_comm_hook))
     patches.wrap(DistributedDataParallel, "join_hook", either(_is_ours, lambda wrapper, **_: _EvenInputs(wrapper)))
     patches.wrap(DistributedDataParallel, "__setstate__", _set_state)
+    patches.set(DistributedDataParallel, "stream_weights", property(_stream_weights))
