@@ -29,6 +29,7 @@ from anyshard.runtime.install import Installed
 from anyshard.sizes import parse_bytes
 from anyshard.state import build, copies
 from anyshard.state.deferred import on_the_host
+from anyshard.state.dtensors import without_dtensors
 from anyshard.state.earlier_aliases import keep_earlier_aliases
 from anyshard.state.global_parameter import make_global
 from anyshard.state.packed import attach_payloads
@@ -78,8 +79,8 @@ class ShardedModel(Front):
         limit_all_gathers: Where a GPU gets freed memory back late, wait rather than gather far ahead. On by default.
         reshard_root: Free the root's weights between forward and backward too.
         device: This rank's device. It is inferred.
-        process_group: The ranks that train this model, by default all.
-        mesh: The same as one axis of a device mesh, such as `mesh["dp"]`.
+        process_group: The ranks that train this model on different batches, by default all.
+        mesh: The same as one axis of a device mesh, such as `mesh["dp"]`. A model with `DTensor`s needs one of the two.
         timeout: The seconds that our own calls wait for a missing rank, by default 540.
         backend_options: Keywords for the backend's own wrapper.
         parameters: "global", or "local" for scripts written for flat shards: `parameters()` gives this rank's pieces.
@@ -134,7 +135,7 @@ class ShardedModel(Front):
             raise ShardingError(f"config={config!r} is not a ShardConfig. Pass options by name, as in backend='fsdp2'.")
         given = vars(config) if isinstance(config, ShardConfig) else config or {}
         options = {**given, **options}
-        with _without_full_collections(), on_the_host(module) as meant_for:
+        with _without_full_collections(), without_dtensors(module), on_the_host(module) as meant_for:
             if options.get("device") is None:
                 options["device"] = meant_for
             self._shard(module, options, is_short_of_memory=meant_for is not None)

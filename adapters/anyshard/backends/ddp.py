@@ -24,7 +24,7 @@ _NOTHING_TO_GATHER = Support(Level.IGNORED, "ddp gathers nothing")
 
 def _reduce_in_other_dtype(spec: HolderSpec, bucket: Any) -> Any:
     done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-    done.set_result(bucket.buffer().copy_(average(bucket.buffer(), spec.topology.everyone, spec)))
+    done.set_result(bucket.buffer().copy_(average(bucket.buffer(), spec.topology.holders, spec)))
     return done
 
 
@@ -43,7 +43,7 @@ class _DdpHolder(WholeHolder):
         # Its constructor broadcasts, which would bump the version of weights that autograd has saved.
         module = FlatModule(self.shard.float() if wide else self.shard.data)
         with torch.enable_grad():
-            wrapper = DistributedDataParallel(module, process_group=spec.topology.everyone.group, **spec.options)
+            wrapper = DistributedDataParallel(module, process_group=spec.topology.holders.group, **spec.options)
         if spec.reduce_dtype != module.flat.dtype:
             wrapper.register_comm_hook(spec, _reduce_in_other_dtype)
         return wrapper

@@ -38,4 +38,4 @@ class WholeHolder(Holder):
 
     def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         self.free()
-        return beside(self.shard, average(gradients.pop(), self.spec.topology.everyone, self.spec))
+        return beside(self.shard, average(gradients.pop(), self.spec.topology.holders, self.spec))

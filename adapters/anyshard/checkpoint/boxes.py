@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Callable
 
 import torch
@@ -15,8 +17,10 @@ from torch.distributed._shard.sharding_spec.api import EnumerableShardingSpec
 
 from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Team
+from anyshard.slicing import Slicing, within
 from anyshard.state import ShardedParam
 from anyshard.tensors.dispatch import gathered_if_dtensor
+from anyshard.tensors.storage import Split
 from anyshard.versions.subclasses import as_dtensor, is_dtensor
 
 #: The offsets, and the sizes.
@@ -37,15 +41,34 @@ def boxes_of(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
             start += end - within
 
 
-def in_boxes(part: torch.Tensor, shape: torch.Size, spans: Iterable[tuple[int, int, int]], team: Team) -> Any:
-    """It shares the memory of `part`. `spans` says which elements each of the team's ranks has."""
+def _boxes_in_slice(slicing: Slicing, start: int, stop: int) -> Iterator[Box]:
+    index = bisect.bisect_right(slicing.starts, start) - 1
+    for offsets, sizes in boxes_of(
+        slicing.shape_of(index), start - slicing.starts[index], stop - slicing.starts[index]
+    ):
+        runs = [within(each, at, at + size) for each, at, size in zip(slicing.slices[index], offsets, sizes)]
+        # A box's elements must lie together in the part, so one that has a gap goes row by row up to there.
+        gap = max((dim for dim, each in enumerate(runs) if len(each) > 1), default=0)
+        rows = [[(at, at + 1) for low, high in each for at in range(low, high)] for each in runs[:gap]]
+        for box in itertools.product(*rows, *runs[gap:]):
+            yield [low for low, _ in box], [high - low for low, high in box]
+
+
+def _boxes_by_rank(split: Split, shape: Sequence[int]) -> Iterator[tuple[int, list[int], list[int]]]:
+    """The ranks are the job's."""
+    for rank, start, stop in split.spans:
+        boxes = boxes_of(shape, start, stop) if split.order is None else _boxes_in_slice(split.order, start, stop)
+        yield from ((split.team.ranks[rank], *box) for box in boxes)
+
+
+def in_boxes(part: torch.Tensor, shape: torch.Size, split: Split) -> Any:
+    """It shares the memory of `part`."""
     everyones, own, rest = [], [], part.detach().view(-1)
-    for rank, start, stop in spans:
-        for offsets, sizes in boxes_of(shape, start, stop):
-            everyones.append(ShardMetadata(offsets, sizes, f"rank:{team.ranks[rank]}/{part.device}"))
-            if rank == team.rank:
-                own.append(Shard(rest[: math.prod(sizes)].view(sizes), everyones[-1]))
-                rest = rest[math.prod(sizes) :]
+    for rank, offsets, sizes in _boxes_by_rank(split, shape):
+        everyones.append(ShardMetadata(offsets, sizes, f"rank:{rank}/{part.device}"))
+        if rank == split.team.ranks[split.team.rank]:
+            own.append(Shard(rest[: math.prod(sizes)].view(sizes), everyones[-1]))
+            rest = rest[math.prod(sizes) :]
     return _assembled(own, everyones, shape, part.dtype, group=None, are_rows=False)
 
 
@@ -103,9 +126,7 @@ def own_elements(param: ShardedParam, value: Any) -> torch.Tensor:
     """This rank's range of a tensor with the parameter's shape. One that is spread otherwise needs all ranks."""
     if not isinstance(value, ShardedTensor):
         return param.cut(gathered_if_dtensor(value).detach())
-    ranks = param.topology.shard.ranks
-    spans = list(param.layout.spans(param.slot)) if param.is_split else []
-    ours = [(ranks[rank], *box) for rank, start, stop in spans for box in boxes_of(param.shape, start, stop)]
+    ours = list(_boxes_by_rank(param.split, param.shape)) if param.is_split else []
     boxes: Any = value.metadata().shards_metadata
     if ours != [(box.placement.rank(), box.shard_offsets, box.shard_sizes) for box in boxes]:
         return param.cut(gathered(value, param.topology.device))

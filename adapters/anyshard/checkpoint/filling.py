@@ -68,7 +68,7 @@ def _open(prepared: Prepared, path: Location) -> Contents:
     warn_of_notes(contents, everyone.rank)
     if any(map(packed_in, root.modules())):
         raise ShardingError("init cannot fill a model with quantised weights. Wrap it, and call model.load().")
-    shapes = {slot.names: slot.shape for bucket in prepared.plan.buckets() for slot in bucket.slots}
+    shapes = {slot.names: slot.whole_shape for bucket in prepared.plan.buckets() for slot in bucket.slots}
     managed = {name for names in shapes for name in names}
     shapes |= {(name,): each.shape for name, each in parameters_by_name(root).items() if name not in managed}
     for prefix, module in root.named_modules(remove_duplicate=False):

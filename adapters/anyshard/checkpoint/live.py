@@ -16,6 +16,7 @@ from anyshard.formats.foreign.records import as_versions
 from anyshard.plan.ignored import is_ignored
 from anyshard.plan.packed import is_packed, packed_in
 from anyshard.state import Form, ShardedParam, ShardedState, packed_modules, parameters_by_name
+from anyshard.versions.subclasses import local_of
 
 
 def _prefixed(sharded: ShardedState) -> list[tuple[str, nn.Module]]:
@@ -25,7 +26,7 @@ def _prefixed(sharded: ShardedState) -> list[tuple[str, nn.Module]]:
 def buffers_of(sharded: ShardedState) -> dict[str, torch.Tensor]:
     """The persistent buffers, under every name that they have."""
     return {
-        prefix + name: buffer
+        prefix + name: local_of(buffer)
         for prefix, module in _prefixed(sharded)
         for name, buffer in module._buffers.items()
         if buffer is not None and name not in module._non_persistent_buffers_set

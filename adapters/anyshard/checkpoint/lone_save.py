@@ -17,6 +17,7 @@ from anyshard.formats.dtypes import name_of, width_of
 from anyshard.formats.manifest import writing
 from anyshard.formats.storage import Location
 from anyshard.plan.names import plain_name
+from anyshard.slicing import Slicing
 from anyshard.state import has_shape, parameters_of
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.tensor import storage_behind
@@ -76,11 +77,14 @@ class LoneSave:
             self._check_destination(folder, storages)
             self._share.write(folder)
             if storages:
-                spans, synchronizer = [storage.split.spans for storage in storages], storages[0].synchronizer
-                holders = storages[0].split.topology.shard.ranks
+                spans, synchronizer = (
+                    [(each.split.spans, each.split.order) for each in storages],
+                    storages[0].synchronizer,
+                )
+                holders = storages[0].split.team.ranks
                 arguments = (folder.absolute(), self._id, [*self._sharded], spans)
                 synchronizer.run_on(holders, _write_parts, *arguments, storages=storages)
-            writer.commit(folder, self._id, 1 + (storages[0].split.topology.shard.size if storages else 0))
+            writer.commit(folder, self._id, 1 + (storages[0].split.team.size if storages else 0))
 
     def _check_destination(self, folder: Location, storages: list[GlobalStorage]) -> None:
         sizes: collections.Counter[int] = collections.Counter()
@@ -89,7 +93,7 @@ class LoneSave:
                 sizes[holder] += (stop - start) * width_of(name_of(storage.dtype))
         destination.require_room(folder, self._share.nbytes + sum(sizes.values()))
         if storages:
-            holders, synchronizer = storages[0].split.topology.shard.ranks, storages[0].synchronizer
+            holders, synchronizer = storages[0].split.team.ranks, storages[0].synchronizer
             synchronizer.run_on(holders, _mark, folder.absolute(), self._id, max(sizes.values(), default=0))
             try:
                 destination.require_marks(folder, self._id, holders)
@@ -133,13 +137,15 @@ def _write_parts(
     spans: Any,
 ) -> None:
     share = writer.Share(save_id, 1 + holder)
-    for part, place, its_spans in zip(parts, places, spans):
-        _add_range(share, place, next((start for rank, start, _ in its_spans if rank == holder), 0), part)
+    for part, place, (its_spans, order) in zip(parts, places, spans):
+        _add_range(share, place, next((start for rank, start, _ in its_spans if rank == holder), 0), part, order)
     share.write(folder)
 
 
-def _add_range(share: writer.Share, place: _ManifestKey, start: int, part: torch.Tensor) -> None:
-    entry = share.add_range("/".join(filter(None, place[:3])), place.shape, start, part)
+def _add_range(
+    share: writer.Share, place: _ManifestKey, start: int, part: torch.Tensor, order: Slicing | None = None
+) -> None:
+    entry = share.add_range("/".join(filter(None, place[:3])), place.shape, start, part, order)
     if place.optimizer is None:
         share.index["tensors"][place.name] = entry
     else:

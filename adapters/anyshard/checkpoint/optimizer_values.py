@@ -89,7 +89,7 @@ def _own_value(param: ShardedParam | None, key: str, value: Any, repair: str) ->
     if isinstance(value, GlobalTensor) and param.shown is param.parameter:
         return value
     if is_stored and value.shape == param.shape:
-        return _OwnElements(param, value.read(param.start, param.stop).to(param.shard.device))
+        return _OwnElements(param, param.read(value).to(param.shard.device))
     if has_shape(key, value, param.shape):
         return _OwnElements(param, boxes.own_elements(param, value).to(param.shard.device, copy=True))
     needs_shape = param.is_split and param.shown is param.local and torch.Size(value.shape).numel() > 1

@@ -150,7 +150,7 @@ def _add_model(share: writer.Share, sharded: ShardedState, trained_only: bool) -
 def _add_shard(share: writer.Share, name: str, param: ShardedParam) -> None:
     # The first rank lists all. With many ranks, each other one has few of them.
     if param.is_first_copy and (param.shard.numel() or param.topology.everyone.rank == 0):
-        share.index["tensors"][name] = share.add_range(name, param.shape, param.start, param.shard)
+        share.index["tensors"][name] = share.add_range(name, param.shape, param.start, param.shard, param.split.order)
 
 
 def _optimizer_entry(share: writer.Share, sharded: ShardedState, optimizer: Any, key: str) -> dict[str, Any]:
@@ -165,7 +165,7 @@ def _optimizer_entry(share: writer.Share, sharded: ShardedState, optimizer: Any,
             states[name] = {
                 "values": share.encode({field: value for field, value in state.items() if field not in parts}, where),
                 "tensors": {
-                    field: share.add_range(f"{where}/{name}/{field}", param.shape, param.start, part)
+                    field: share.add_range(f"{where}/{name}/{field}", param.shape, param.start, part, param.split.order)
                     for field, part in parts.items()
                 },
             }

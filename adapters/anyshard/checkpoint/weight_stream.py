@@ -66,11 +66,11 @@ def _sent_dtype(param: ShardedParam, dtype: torch.dtype | None) -> torch.dtype:
 def _buckets(
     groups: Sequence[FlatGroup], dtype: torch.dtype | None, limit: int
 ) -> Iterator[list[FlatGroup] | ShardedParam]:
-    """Runs of flat parameters. One that is too large, or that each rank has whole, goes weight by weight."""
+    """Runs of flat parameters. One that is too large, or is not plainly sharded, goes weight by weight."""
     run, filled = list[FlatGroup](), 0
     for group in groups:
         size = group.layout.length * item_size(_sent_dtype(group.params[0], dtype))
-        if size > limit or group.layout.shard_size == 1:
+        if size > limit or group.layout.shard_size == 1 or group.layout.slice_indices:
             yield from group.params
             continue
         if filled + size > limit:

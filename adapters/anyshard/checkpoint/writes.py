@@ -137,7 +137,7 @@ def _values(target: Target, source: _Source) -> torch.Tensor:
     if isinstance(source, _OwnValues):
         return source.values
     if isinstance(source, StoredTensor):
-        return source.read(target.start, target.stop) if isinstance(target, ShardedParam) else source.whole()
+        return target.read(source) if isinstance(target, ShardedParam) else source.whole()
     return target.cut(source.detach()) if isinstance(target, ShardedParam) else source.detach()
 
 

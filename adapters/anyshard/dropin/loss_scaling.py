@@ -32,5 +32,5 @@ class ShardedGradScaler(GradScaler):
             team = topology.find_team(self._config)
             device = launch.find_device(self._config, team.group, nn.Module())
             roll_call = topology.roll_call_of(team, self._config)
-            self._topology = topology.arrange(team, team.size, device, roll_call)
+            self._topology = topology.arrange(team, team, team.size, device, roll_call)
         super().unscale_(optimizer)

@@ -12,6 +12,7 @@ from anyshard.errors import ShardingError, some_of
 from anyshard.formats.dtypes import dtype_named, name_of, width_of
 from anyshard.formats.memory import memory_of, plain
 from anyshard.formats.storage import Location
+from anyshard.slicing import Slicing
 
 if TYPE_CHECKING:
     import torch
@@ -84,6 +85,30 @@ class HeldTensor(StoredTensor):
 
     def fill(self, target: memoryview, start: int) -> None:
         target[:] = self.memory()[start : start + len(target)]
+
+
+class SlicedTensor(StoredTensor):
+    """One that is stored in slice order."""
+
+    def __init__(self, in_slice_order: StoredTensor, slicing: Slicing) -> None:
+        self.shape, self.dtype_name = in_slice_order.shape, in_slice_order.dtype_name
+        self.in_slice_order, self.slicing = in_slice_order, slicing
+
+    def fill(self, target: memoryview, start: int) -> None:
+        first, last = start // self.width, (start + len(target)) // self.width
+        target[:] = memory_of(self.slicing.read_in_own_order(self.in_slice_order.read, first, last))
+
+    def parts(self, length: int = PART_ELEMENTS) -> Iterator[bytearray]:
+        """Each row is read once, however long it is."""
+        row = max(math.prod(self.shape[1:]), 1)
+        rest = bytearray()
+        for block in super().parts(math.ceil(length / row) * row):
+            rest += block
+            while len(rest) >= length * self.width:
+                yield rest[: length * self.width]
+                del rest[: length * self.width]
+        if rest:
+            yield rest
 
 
 def as_stored(tensor: StoredTensor | torch.Tensor) -> StoredTensor:

@@ -13,10 +13,10 @@ import zlib
 from typing import Any
 
 from anyshard.formats.checksums import BLOCK_BYTES
-from anyshard.formats.manifest import MANIFEST, VERSION, damaged, read_manifest, reading, require_readable
+from anyshard.formats.manifest import MANIFEST, damaged, read_manifest, reading, require_readable
 from anyshard.formats.storage import Location
 
-#: What version 2 added. A save without them is marked as version 1, so that earlier releases open it.
+#: What version 2 added. A save is marked with the lowest version that it needs, so that earlier releases open it.
 _SINCE_VERSION_2 = ("versions", "metadata")
 _FIRST_LINE = re.compile(rb'\{"format":"anyshard","version":(\d+),"crc32":\d+,"index":\[(\d+),(\d+),(\d+)\],\n')
 _FIRST_LINE_BYTES = 256
@@ -43,9 +43,17 @@ def seal(contents: dict[str, Any]) -> bytes:
     text += b',\n"outline":'
     outline["blocks"] = [zlib.crc32(text[at : at + BLOCK_BYTES]) for at in range(0, len(text), BLOCK_BYTES)]
     pointer = _append(text, outline)
-    version = VERSION if any(key in contents for key in _SINCE_VERSION_2) else 1
-    first_line = _compact({"format": "anyshard", "version": version, "crc32": checksum, "index": pointer})[:-1]
+    first_line = _compact(
+        {"format": "anyshard", "version": _version_of(contents), "crc32": checksum, "index": pointer}
+    )[:-1]
     return b"".join((first_line, b",\n", text, b"}"))
+
+
+def _version_of(contents: dict[str, Any]) -> int:
+    states = (state for optimizer in contents["optimizers"].values() for state in optimizer["state"].values())
+    if any("slices" in entry for owner in (contents, *states) for entry in owner["tensors"].values()):
+        return 3
+    return 2 if any(key in contents for key in _SINCE_VERSION_2) else 1
 
 
 def _append(text: bytearray, value: Any) -> Pointer:
@@ -81,7 +89,7 @@ def _outline_of(contents: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str
                 runs[-1][3] += 1
             else:
                 runs.append([part["start"], length, number, 1])
-        return {"dtype": entry["dtype"], "shape": entry["shape"], "key": key, "runs": runs}
+        return {**{name: value for name, value in entry.items() if name != "ranges"}, "key": key, "runs": runs}
 
     def with_runs(owner: dict[str, Any]) -> dict[str, Any]:
         return {**owner, "tensors": {name: outlined(entry) for name, entry in owner["tensors"].items()}}

@@ -17,7 +17,7 @@ from anyshard.formats.storage import Location, Readable, Url
 
 MANIFEST = "anyshard.json"
 OUR_FILE = re.compile(r"anyshard-[0-9a-f]{16}-(rank\d+\.(safetensors|json)|manifest\.json)")
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 1 << 30
 _MAX_JSON_BYTES = 100_000_000
 _LFS_POINTER = re.compile(rb"version https://(git-lfs|hawser)\.")

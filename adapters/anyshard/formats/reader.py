@@ -13,12 +13,14 @@ from typing import Any, Callable, TypeVar
 
 from anyshard.formats import values
 from anyshard.formats.checksums import BLOCK_BYTES
-from anyshard.formats.contents import Contents, OptimizerRecord, StoredTensor
+from anyshard.formats.contents import Contents, OptimizerRecord, SlicedTensor, StoredTensor
 from anyshard.formats.index import Index, read_index
 from anyshard.formats.manifest import MANIFEST, beside, damaged, inside, read_manifest, reading
 from anyshard.formats.storage import Location
+from anyshard.slicing import Slicing
 
 _Item = TypeVar("_Item")
+_MOST_SLICES = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +140,21 @@ class _IndexedTensor(_RangedTensor):
                     yield self._files.range(self._files.names[file + step], at, at + size, offset, checksums)
 
 
+def _in_own_order(tensor: StoredTensor, entry: dict[str, Any]) -> StoredTensor:
+    if "slices" not in entry:
+        return tensor
+    parts = tuple(
+        tuple(tuple((_count(start), _count(stop)) for start, stop in runs) for runs in each) for each in entry["slices"]
+    )
+    if len(parts) != len(tensor.shape) or not 0 < math.prod(map(len, parts)) <= _MOST_SLICES:
+        raise ValueError("a tensor's slices do not fit its shape")
+    for length, each in zip(tensor.shape, parts):
+        runs = sorted(run for runs in each for run in runs)
+        if [0, *(stop for _, stop in runs)] != [*(start for start, _ in runs), length] or any(a >= b for a, b in runs):
+            raise ValueError("a tensor's slices do not cover it once")
+    return SlicedTensor(tensor, Slicing(tensor.shape, parts))
+
+
 class _OnDemand(Sequence[_Item]):
     """For what a save has one of for each rank."""
 
@@ -177,9 +194,10 @@ def _contents_of(folder: Location, turn: slice) -> Contents:
         index.check_blocks(turn)
 
     def stored(entries: dict[str, Any]) -> dict[str, StoredTensor]:
-        if index:
-            return {name: _IndexedTensor(entry, files, index) for name, entry in entries.items()}
-        return {name: _ListedTensor(entry, files) for name, entry in entries.items()}
+        return {
+            name: _in_own_order(_IndexedTensor(entry, files, index) if index else _ListedTensor(entry, files), entry)
+            for name, entry in entries.items()
+        }
 
     def decoded(tree: Any) -> Any:
         return values.decode(tree, lambda entry: _ListedTensor(entry, files).whole())

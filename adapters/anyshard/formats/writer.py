@@ -20,6 +20,7 @@ from anyshard.formats.manifest import MANIFEST, MAX_BYTES, OUR_FILE, read_json
 from anyshard.formats.sink import publish, write_file
 from anyshard.formats.storage import Location, names_in
 from anyshard.formats.tensorfile import write_tensors
+from anyshard.slicing import Slicing
 
 if TYPE_CHECKING:
     import torch
@@ -45,12 +46,22 @@ class Share:
         self.index: dict[str, Any] = {"tensors": {}, "optimizers": {}, "extras": []}
 
     def add_range(
-        self, key: str, shape: Sequence[int], start: int, data: StoredTensor | torch.Tensor
+        self,
+        key: str,
+        shape: Sequence[int],
+        start: int,
+        data: StoredTensor | torch.Tensor,
+        order: Slicing | None = None,
     ) -> dict[str, Any]:
-        """The manifest's entry for a tensor of `shape`, of which this rank has `data` from element `start` on."""
+        """The manifest's entry for a tensor of `shape`, of which this rank has `data` from element `start` on.
+
+        With an `order`, the elements are counted in slice order.
+        """
         if not isinstance(data, StoredTensor):
             data = HeldTensor(data.detach().to("cpu", copy=True) if self._copies else data)
-        entry = {"dtype": data.dtype_name, "shape": list(shape), "ranges": []}
+        entry: dict[str, Any] = {"dtype": data.dtype_name, "shape": list(shape), "ranges": []}
+        if order is not None:
+            entry["slices"] = order.parts
         while key in self._pending or key == "__metadata__":
             key += "+"
         if count := math.prod(data.shape):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from anyshard.plan import packed
 from anyshard.plan.ignored import managed_parameters
 from anyshard.plan.layout import BucketPlan, Plan, Slot, UnitPlan, item_size
 from anyshard.plan.neighbours import group_neighbours
+from anyshard.plan.outer import Outer, Partition, room_for, sliced_outer_of
 from anyshard.plan.units import bounds_units, choose_units, has_forward, matching, size_limit, users_of_ties
 
 # Fast GPU kernels want each weight to start at a multiple of this many bytes.
@@ -43,6 +44,7 @@ class _Kind(NamedTuple):
     is_packed: bool
     #: The name of a weight with gather hooks, which shares its flat parameter with no other.
     hooked: str | None
+    partition: Partition | None
 
 
 def keeps_precision(module: nn.Module) -> bool:
@@ -79,6 +81,7 @@ def make_plan(
     shard_size: int,
     notes: Sequence[str] = (),
     may_group: bool = True,
+    partitions: Mapping[Outer, Partition] | None = None,
 ) -> Plan:
     _check_layers(root)
     roots = _find_roots(root, config)
@@ -94,7 +97,9 @@ def make_plan(
         _check_parameter(parameter, place.names[0])
     opaque = {each: found.pop(each) for each in list(found) if _is_opaque(each)}
     for parameter, place in found.items():
-        kind = _kind_of(parameter, place, config, not excluded.isdisjoint(place.names))
+        outer = sliced_outer_of(parameter)
+        partition = partitions[outer] if partitions and outer else None
+        kind = _kind_of(parameter, place, config, not excluded.isdisjoint(place.names), partition)
         members[place.units[-1]].setdefault(kind, []).append(parameter)
     _check_overlaps(found)
     groups: dict[nn.Module, list[nn.Module]] = {}
@@ -144,7 +149,8 @@ def _scale_bytes(root: nn.Module) -> int:
 
 
 def _size_of(parameter: nn.Parameter) -> int:
-    return packed.size_of(packed.stored_tensor(parameter))
+    stored = packed.stored_tensor(parameter)
+    return room_for(stored) * stored.element_size()
 
 
 def _spread_ties(root: nn.Module, found: dict[nn.Parameter, _Found], limit: float) -> set[nn.Module]:
@@ -270,7 +276,9 @@ def _check_overlaps(found: dict[nn.Parameter, _Found]) -> None:
             )
 
 
-def _kind_of(parameter: nn.Parameter, place: _Found, config: ShardConfig, excluded: bool) -> _Kind:
+def _kind_of(
+    parameter: nn.Parameter, place: _Found, config: ShardConfig, excluded: bool, partition: Partition | None
+) -> _Kind:
     stored, is_packed = packed.stored_tensor(parameter), packed.will_be_packed(parameter)
     reasons = {
         "excluded": excluded,
@@ -282,16 +290,18 @@ def _kind_of(parameter: nn.Parameter, place: _Found, config: ShardConfig, exclud
     compute_dtype = config.param_dtype if is_cast and config.param_dtype else stored.dtype
     why = next((reason for reason, holds in reasons.items() if holds), None)
     hooked = place.names[0] if packed.has_gather_hooks(parameter) and why is None else None
-    return _Kind(stored.dtype, compute_dtype, parameter.requires_grad, why, is_packed, hooked)
+    return _Kind(stored.dtype, compute_dtype, parameter.requires_grad, why, is_packed, hooked, partition)
 
 
 def _lay_out(kind: _Kind, parameters: list[nn.Parameter], found: dict[nn.Parameter, _Found], ranks: int) -> BucketPlan:
     step = max(_ALIGNMENT // item_size(kind.compute_dtype), 1)
     slots, end = [], 0
     for parameter in parameters:
-        shape, count = packed.stored_tensor(parameter).shape, packed.count_of(parameter) if kind.is_packed else None
-        slots.append(Slot(tuple(found[parameter].names), shape, math.ceil(end / step) * step, count))
-        end = slots[-1].offset + shape.numel()
+        stored, count = packed.stored_tensor(parameter), packed.count_of(parameter) if kind.is_packed else None
+        outer, offset = sliced_outer_of(parameter), math.ceil(end / step) * step
+        slots.append(Slot(tuple(found[parameter].names), stored.shape, offset, count, outer.slicing if outer else None))
+        end = offset + room_for(stored)
+    indices, ranks = kind.partition or ((), ranks)
     shard_size = 1 if kind.whole_because else ranks
     # Backends hold only floats, so other dtypes travel as the bytes of fp32 values.
     multiple = shard_size * (1 if is_castable(kind.dtype) else max(4 // item_size(kind.dtype), 1))
@@ -300,5 +310,13 @@ def _lay_out(kind: _Kind, parameters: list[nn.Parameter], found: dict[nn.Paramet
         multiple *= parameters[0].shape[1:].numel()
     length = math.ceil(max(end, 1) / multiple) * multiple
     return BucketPlan(
-        tuple(slots), length, kind.dtype, kind.compute_dtype, kind.trainable, shard_size, kind.whole_because, has_hooks
+        tuple(slots),
+        length,
+        kind.dtype,
+        kind.compute_dtype,
+        kind.trainable,
+        shard_size,
+        kind.whole_because,
+        has_hooks,
+        indices,
     )

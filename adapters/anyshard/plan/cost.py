@@ -51,7 +51,7 @@ def memory_of(plan: Plan, config: ShardConfig, buffers: int, state_size: Callabl
 
     def gathered(bucket: BucketPlan) -> int:
         is_copied = bucket.shard_size > 1 or bucket.compute_dtype != bucket.dtype or config.offload
-        return _whole_bytes(bucket) * is_copied
+        return _whole_bytes(bucket) * (is_copied or bool(bucket.slice_indices))
 
     kept, passing, stays = 0, {}, _staying(plan, config)
     for unit in plan.units:

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from anyshard.config import dtype_name
+from anyshard.slicing import Slicing
 
 
 @functools.cache
@@ -23,13 +24,19 @@ def item_size(dtype: torch.dtype) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """One parameter. It has several names if it is tied."""
+    """One parameter, or this rank's outer slice of one. It has several names if it is tied."""
 
     names: tuple[str, ...]
     shape: torch.Size
     offset: int
     #: For the payload of a packed weight, how many weights it stands for.
     packs: int | None = None
+    #: How the whole parameter is cut, if this is a slice.
+    slicing: Slicing | None = None
+
+    @property
+    def whole_shape(self) -> torch.Size:
+        return self.shape if self.slicing is None else torch.Size(self.slicing.shape)
 
     @property
     def count(self) -> int:
@@ -64,6 +71,20 @@ class Spans:
 
 
 @dataclasses.dataclass(frozen=True)
+class SlicedSpans:
+    """The same for all slices of a parameter. The ranks are those of a whole copy, and the elements in slice order."""
+
+    slicing: Slicing
+    #: For each slice: its own, and the ranks of its shard group.
+    spans: tuple[Spans, ...]
+    rows: tuple[tuple[int, ...], ...]
+
+    def __iter__(self) -> Iterator[tuple[int, int, int]]:
+        for spans, row, offset in zip(self.spans, self.rows, self.slicing.starts):
+            yield from ((row[rank], offset + start, offset + stop) for rank, start, stop in spans)
+
+
+@dataclasses.dataclass(frozen=True)
 class BucketPlan:
     """A unit's parameters that are treated alike, in one flat buffer of `shard_size` equal ranges."""
 
@@ -77,6 +98,8 @@ class BucketPlan:
     whole_because: str | None
     #: It is one weight with FSDP2's gather hooks, and each range is whole rows.
     has_hooks: bool = False
+    #: If it has outer slices, which one each of the model's ranks has.
+    slice_indices: tuple[int, ...] = ()
 
     @property
     def range_length(self) -> int:
@@ -88,9 +111,18 @@ class BucketPlan:
         return min(max(first, 0), slot.numel), min(max(first + self.range_length, 0), slot.numel)
 
     def spans(self, slot: Slot) -> Spans:
-        rank, before = divmod(slot.offset, self.range_length)
-        first = min(self.range_length - before, slot.numel)
-        return Spans(slot.numel, rank, first, min(self.range_length, slot.numel - first))
+        return self._spans(slot.offset, slot.numel)
+
+    def sliced_spans(self, slot: Slot, rows: tuple[tuple[int, ...], ...]) -> SlicedSpans:
+        assert slot.slicing is not None
+        starts = slot.slicing.starts
+        spans = tuple(self._spans(slot.offset, stop - start) for start, stop in zip(starts, starts[1:]))
+        return SlicedSpans(slot.slicing, spans, rows)
+
+    def _spans(self, offset: int, numel: int) -> Spans:
+        rank, before = divmod(offset, self.range_length)
+        first = min(self.range_length - before, numel)
+        return Spans(numel, rank, first, min(self.range_length, numel - first))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +168,8 @@ class Plan:
             for bucket in unit.buckets:
                 held = "sharded" if bucket.shard_size > 1 else f"whole ({bucket.whole_because or 'not sharded'})"
                 held = "packed, " * (bucket.slots[0].packs is not None) + held + ", by its hooks" * bucket.has_hooks
+                if bucket.slice_indices:
+                    held = f"one of {max(bucket.slice_indices) + 1} slices, {held}"
                 held += ", kept gathered" * (unit.name in self.budgeted and bucket.shard_size > 1)
                 cells = (
                     unit.label or "(root)",

@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from anyshard.errors import ShardingError
-from anyshard.versions.subclasses import is_dtensor
 
 #: A sharded model sets this attribute on its packed weights.
 PACKED = "_anyshard_packed"
@@ -61,7 +60,7 @@ def inner_tensors(wrapper: Any, prefix: str = "") -> Iterator[Attribute]:
         inner = getattr(wrapper, name)
         if is_wrapper(inner):
             yield from inner_tensors(inner, f"{prefix}{name}.")
-        else:
+        elif isinstance(inner, torch.Tensor):  # a DTensor also lists its mesh
             yield Attribute(prefix + name, wrapper, name, inner)
 
 
@@ -169,8 +168,6 @@ def count_of(weight: torch.Tensor) -> int:
 
 def check_subclass(weight: torch.Tensor, name: str) -> None:
     kind = type(weight).__name__
-    if is_dtensor(weight):
-        raise ShardingError(f"{name!r} is a DTensor. Wrap the model before anything else distributes it.")
     if not weight.requires_grad:
         if stored_tensor(weight).is_meta:
             raise ShardingError(

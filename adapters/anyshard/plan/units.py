@@ -14,6 +14,7 @@ from torch.nn.parameter import UninitializedParameter
 
 from anyshard.config import ShardConfig, class_path
 from anyshard.errors import ShardingError, did_you_mean, some_of
+from anyshard.plan.outer import room_for
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -125,10 +126,10 @@ def _by_size(
 
     def left_over(module: nn.Module) -> int:
         if enter is not None:
-            total = sum(parameter.numel() for parameter in module.parameters())
+            total = sum(map(room_for, module.parameters()))
             if not enter(module, total):
                 return total
-        size = sum(p.numel() for p in module.parameters(recurse=False)) + sum(map(left_over, module.children()))
+        size = sum(map(room_for, module.parameters(recurse=False))) + sum(map(left_over, module.children()))
         if module is not root and has_forward(module) and accept(module, size):
             chosen.add(module)
             return 0
@@ -203,7 +204,9 @@ def users_of_ties(
 
 def _bytes_of(parameters: Iterable[nn.Parameter]) -> int:
     return sum(
-        each.numel() * each.element_size() for each in parameters if not issubclass(type(each), UninitializedParameter)
+        room_for(each) * each.element_size()
+        for each in parameters
+        if not issubclass(type(each), UninitializedParameter)
     )
 
 

@@ -14,6 +14,7 @@ from anyshard.errors import ShardingError
 from anyshard.plan import packed
 from anyshard.plan.ignored import managed_buffers, managed_parameters
 from anyshard.plan.layout import Plan
+from anyshard.plan.outer import outer_of
 from anyshard.ranks.rollcall import RollCall
 
 CALL = "ShardedModel()"
@@ -29,10 +30,14 @@ def describe_options(config: ShardConfig) -> Iterator[str]:
     return (f"{name}={_spell(value)}" for name, value in options.items() if name not in LOCAL_OPTIONS)
 
 
-def describe_model(root: nn.Module, plan: Plan) -> Iterator[str]:
+def describe_model(root: nn.Module) -> Iterator[str]:
     for name, parameter in managed_parameters(root).items():
         state = "trainable" if parameter.requires_grad else "frozen"
-        yield f"{state} parameter {name!r} of shape {tuple(parameter.shape)} in {parameter.dtype}"
+        outer = outer_of(parameter)
+        yield f"{state} parameter {name!r} of shape {tuple((outer or parameter).shape)} in {parameter.dtype}"
+        if outer is not None:
+            place = "the meta device" if parameter.is_meta else f"a mesh of shape {tuple(outer.mesh.shape)}"
+            yield f"{name!r} with placements {outer.placements} on {place}"
         if packed.will_be_packed(parameter):
             yield f"{name!r} as a {parameter.__class__.__name__}"
             yield from (f"{name}.{key}={value}" for key, value in sorted(packed.settings_of(parameter).items()))
@@ -41,6 +46,9 @@ def describe_model(root: nn.Module, plan: Plan) -> Iterator[str]:
             yield f"{prefix}.{name} of shape {tuple(scale.shape)} in {scale.dtype}"
     for name, buffer in managed_buffers(root).items():
         yield f"buffer {name!r} of shape {tuple(buffer.shape)} in {buffer.dtype}"
+
+
+def describe_plan(plan: Plan) -> Iterator[str]:
     for unit in plan.units:
         for slot in (slot for bucket in unit.buckets for slot in bucket.slots):
             yield f"{' = '.join(slot.names)!r} in unit {unit.name!r} on {plan.backend}"

@@ -20,8 +20,10 @@ class Urgency(enum.IntEnum):
     EVALUATION = 1
     #: It waits as long as most ranks do.
     TRAINING = 2
-    REQUIRED = 3
-    EXIT = 4
+    #: It needs some ranks, whose bits are the first item of its key.
+    AMONG_SOME = 3
+    REQUIRED = 4
+    EXIT = 5
 
 
 class Wish(enum.IntEnum):
@@ -46,6 +48,8 @@ class Attendance(enum.IntEnum):
     #: The wait for the others has run out.
     ABSENT = 3
     LEFT = 4
+    #: Those that need each other are at one point.
+    ENOUGH = 5
 
 
 #: How far a rank has come: the length of its trail, and the collectives that it has begun on each process group.
@@ -121,6 +125,9 @@ class Referee:
             counts = [each for marks in parties[0].marks for each in marks.items()]
             self._uneven |= {name for name, count in counts if first.setdefault(name, count) != count}
             return Verdict(present, Attendance.TOGETHER, waiting)
+        for (_, key), party in by_point.items():
+            if party.urgency == Urgency.AMONG_SOME and party.ranks == key[0]:
+                return Verdict(party.ranks, Attendance.ENOUGH, {})
         for party in parties:
             if self._has_given_up(party):
                 if party.urgency < Urgency.REQUIRED:
@@ -142,7 +149,7 @@ class Referee:
         most_urgent = Urgency.READ if has_grace else Urgency.TRAINING
         able = [party for party in parties if party.urgency <= most_urgent and Wish.GRACE not in party.wishes]
         able.sort(key=lambda party: (party.urgency, count_of(party.ranks), party.ranks))
-        is_one_stuck = any(party.urgency >= Urgency.REQUIRED or Wish.GRACE in party.wishes for party in parties)
+        is_one_stuck = any(party.urgency >= Urgency.AMONG_SOME or Wish.GRACE in party.wishes for party in parties)
         for party in able:
             if is_full or is_one_stuck or self._overdue or self._is_behind(party, furthest):
                 return party

@@ -104,6 +104,17 @@ class Rendezvous:
                 return [(report, sum(waiting.values()))]
             return self._compare(point, list(arrivals_in(waiting)))
 
+    def meet_some(self, point: Point, patience: float) -> Attendance:
+        """For `Urgency.AMONG_SOME`. The other ranks need not hear of it."""
+        with SIGNALS, self._turn:
+            self._channel.check()
+            waiter = Waiter(self._channel, self._arrivals, self._arrival_at(point, Wish.STAY, None), self._moving_marks)
+            verdict = waiter.wait(True, Wait(point.call), GRACE, patience, math.inf)
+        outcome = Attendance.DIFFER if verdict is None else Attendance(verdict[0])
+        if outcome is Attendance.LEFT:
+            SIGNALS.deliver()
+        return {Attendance.ENOUGH: Attendance.TOGETHER, Attendance.LEFT: Attendance.ABSENT}.get(outcome, outcome)
+
     def maxima(self, call: str, values: Sequence[int], timeout: float) -> list[int]:
         """Within a stretch that all ranks have begun: the highest value that any has in each position."""
         reports = self.meet(Point(Urgency.REQUIRED, call, advice="", is_midway=True), list(values), timeout) or []

@@ -6,12 +6,13 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import socket
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -106,12 +107,23 @@ class Team:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Topology:
-    """`everyone` trains one model; `shard` holds one copy of it; `replicas` hold the same range."""
+    """`everyone` trains one model; `shard` holds one copy of it; `replicas` hold the same range.
+
+    A weight that tensor or expert parallelism has cut has a topology of its own, whose `shard` holds one slice.
+    """
 
     device: torch.device
     everyone: Team
+    #: Those that get different batches. Only under tensor parallelism are they fewer than all.
+    data: Team
+    #: Those that have the same slice, and average its gradient.
+    holders: Team
     shard: Team
     replicas: Team
+    #: The shard groups that have one copy of the whole weight between them.
+    copy: Team
+    #: Each of those, by its slice, as places within `copy`. Empty if the weight is not cut.
+    rows: tuple[tuple[int, ...], ...]
     roll_call: RollCall
     watchdog: Watchdog
 
@@ -127,8 +139,8 @@ def find_team(config: ShardConfig, module: object = None) -> Team:
         return Team.of(group)
     if getattr(mesh, "ndim", None) != 1:
         raise ShardingError(
-            f"mesh={mesh!r} must be one axis of a device mesh, such as mesh['dp']. "
-            "For hybrid sharding on that axis add strategy='hybrid' and shard_size."
+            f"mesh={mesh!r} must be one axis of a device mesh: that of the ranks that get different batches, such as "
+            "mesh['dp'], or mesh['dp', 'ep']._flatten(). For hybrid sharding add strategy='hybrid' and shard_size."
         )
     return Team.of(groups.group_of_mesh(mesh))
 
@@ -140,16 +152,17 @@ def roll_call_of(team: Team, config: ShardConfig, call: str = "ShardedModel()") 
     return RollCall(connection_of(team.group, team.ranks, team.rank, call, timeout), timeout)
 
 
-def find_shard_size(config: ShardConfig, team: Team, roll_call: RollCall) -> int:
+def find_shard_size(config: ShardConfig, team: Team, data: Team, roll_call: RollCall) -> int:
+    """For an ordinary weight, which all of `team` have. The option counts data-parallel ranks."""
     if config.strategy != "hybrid":
         return 1 if config.strategy == "none" else team.size
     if config.shard_size is not None:
-        if team.size % config.shard_size:
-            sizes = [size for size in range(1, team.size + 1) if team.size % size == 0]
+        if data.size % config.shard_size:
+            sizes = [size for size in range(1, data.size + 1) if data.size % size == 0]
             raise ShardingError(
-                f"shard_size={config.shard_size} does not divide {team.size} ranks. Use one of {sizes}."
+                f"shard_size={config.shard_size} does not divide {data.size} ranks. Use one of {sizes}."
             )
-        return config.shard_size
+        return config.shard_size * team.size // data.size
     # torchrun numbers its hosts; names alone can repeat across containers.
     hosts = roll_call.exchange("ShardedModel()", f"{os.environ.get('GROUP_RANK', '')}@{socket.gethostname()}")
     counts = list(collections.Counter(hosts).values())
@@ -163,22 +176,43 @@ def find_shard_size(config: ShardConfig, team: Team, roll_call: RollCall) -> int
     return size
 
 
-def arrange(team: Team, shard_size: int, device: torch.device, roll_call: RollCall) -> Topology:
-    alone = Team.of(None)
-    watchdog = roll_call.connection.watchdog
-    if shard_size == team.size:
-        return Topology(device, team, team, alone, roll_call, watchdog)
-    if shard_size == 1:
-        return Topology(device, team, alone, team, roll_call, watchdog)
-    splits: dict[int, tuple[Any, Any]] = roll_call.connection.shared("splits", dict)
-    if shard_size not in splits:
-        rows = [team.ranks[start : start + shard_size] for start in range(0, team.size, shard_size)]
+def arrange(
+    everyone: Team, data: Team, shard_size: int, device: torch.device, roll_call: RollCall, indices: Sequence[int] = ()
+) -> Topology:
+    """On all ranks. For a weight that is cut into slices, `indices` says which each of them has."""
+    by_slice: list[list[int]] = [[] for _ in range(max(indices, default=0) + 1)]
+    for rank, index in zip(everyone.ranks, indices or itertools.repeat(0)):
+        by_slice[index].append(rank)
+    starts = range(0, len(by_slice[0]), shard_size)
+    copies = [[ranks[start : start + shard_size] for ranks in by_slice] for start in starts]
+    team_among = functools.partial(_team_among, everyone, device, roll_call)
+    copy = team_among([sorted(itertools.chain(*rows)) for rows in copies])
+    rows = next(rows for rows in copies if copy.ranks[0] in itertools.chain(*rows))
+    places = {rank: place for place, rank in enumerate(copy.ranks)}
+    return Topology(
+        device=device,
+        everyone=everyone,
+        data=data,
+        holders=team_among(by_slice),
+        shard=team_among([row for rows in copies for row in rows]),
+        replicas=team_among([ranks[first::shard_size] for ranks in by_slice for first in range(shard_size)]),
+        copy=copy,
+        rows=tuple(tuple(places[rank] for rank in row) for row in rows) if indices else (),
+        roll_call=roll_call,
+        watchdog=roll_call.connection.watchdog,
+    )
+
+
+def _team_among(everyone: Team, device: torch.device, roll_call: RollCall, parts: Sequence[Sequence[int]]) -> Team:
+    """The one of these equally large parts that has this rank."""
+    if len(parts) == 1:
+        return everyone
+    if len(parts[0]) == 1:
+        return Team.of(None)
+    made: dict[Any, Team] = roll_call.connection.shared("splits", dict)
+    key = tuple(sorted(map(tuple, parts)))
+    if key not in made:
         name = roll_call.from_first("ShardedModel()", f"anyshard-{uuid.uuid4().hex}")
-        splits[shard_size] = (
-            groups.split(team.group, rows, device, f"{name}-shard"),
-            groups.split(team.group, list(zip(*rows)), device, f"{name}-replicas"),
-        )
-    shard, replicas = splits[shard_size]
-    watchdog.cover(shard)
-    watchdog.cover(replicas)
-    return Topology(device, team, Team.of(shard), Team.of(replicas), roll_call, watchdog)
+        made[key] = Team.of(groups.split(everyone.group, key, device, name))
+        roll_call.connection.watchdog.cover(made[key].group)
+    return made[key]

@@ -19,6 +19,7 @@ from anyshard.runtime.collectives import Collectives
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.participants import Participants
 from anyshard.runtime.unused import Usage
+from anyshard.state import slices
 from anyshard.state.global_parameter import GlobalWeight, weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
@@ -119,7 +120,8 @@ class Backward:
             return view
         flat = torch.empty_like(handle.buffer.flat)  # someone looks into the graph
         for param in handle.params:
-            flat[param.slot.offset :][: param.slot.numel] = value_of(param.parameter, "A saved tensor").view(-1)
+            own = param.own_slice(value_of(param.parameter, "A saved tensor"))
+            flat[param.slot.offset :][: param.slot.numel] = own.reshape(-1)
         return flat.view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
 
     @outside_modes
@@ -215,6 +217,8 @@ class Backward:
             for param in handle.params
             if param in handle.used and (not only_plain or self._weights[param].has_plain_gradient)
         }
+        for param in (param for param in weights if param.is_sliced):
+            raise slices.refuse(param, "So gradients cannot be used after no_sync(), until a backward outside it.")
         values = GlobalWeight.read_gradients(weights.values())
         for handle in self._handles:
             for param in handle.params:
@@ -415,9 +419,11 @@ class Backward:
         """The parameter object itself is in a graph, as the argument of a custom autograd function."""
         if gradient is None:
             return None
-        hooked = weight_of(param).run_hooks(gradient)
+        own = slices.slice_of_gradient(param, gradient) if param.is_sliced else gradient
+        hooked = weight_of(param).run_hooks(own)
         after_backward(functools.partial(_drop_gradient, param.parameter))
-        return self.divert_gradient(param, gradient if hooked is None else hooked)
+        self.divert_gradient(param, own if hooked is None else hooked)
+        return torch.zeros_like(gradient)
 
     def divert_gradient(self, param: ShardedParam, gradient: torch.Tensor) -> torch.Tensor:
         """A hook for a whole gradient that came by no unit. It is reduced at the end of the pass."""

@@ -17,7 +17,7 @@ from anyshard.state.sharded import ShardedState
 from anyshard.tensors.synchronizer import Synchronizer
 from anyshard.tensors.tensor import GlobalTensor
 from anyshard.versions.autograd import outside_autograd
-from anyshard.versions.subclasses import outside_modes
+from anyshard.versions.subclasses import local_of, outside_modes
 
 _CALL = "The broadcast of the buffers before forward()"
 #: What the first rank keeps on the host for late ranks, at most.
@@ -59,7 +59,7 @@ class BufferSync:
     @outside_modes
     def before_forward(self, syncs_gradients: bool) -> None:
         synchronizer = self._sharded.synchronizer
-        if not self._sharded.broadcasts_buffers or self._sharded.topology.everyone.size == 1:
+        if not self._sharded.broadcasts_buffers or self._sharded.topology.data.size == 1:
             return
         buffers = self._buffers() if self._is_due else []
         with outside_autograd():
@@ -102,7 +102,7 @@ class BufferSync:
                 raise _refuse_other_shapes()
             self._broadcast(buffers)
             return True
-        if self._sharded.topology.everyone.rank == 0:
+        if self._sharded.topology.data.rank == 0:
             self._keep(buffers)
             return True
         return self._try_fetching(buffers, synchronizer)
@@ -114,8 +114,8 @@ class BufferSync:
         with topology.watchdog.communicating:
             for members in by_dtype.values():
                 flat = torch.cat([each.reshape(-1).to(topology.device) for each in members])
-                topology.everyone.broadcast(flat, 0, topology.device)
-                if topology.everyone.rank > 0:
+                topology.data.broadcast(flat, 0, topology.device)
+                if topology.data.rank > 0:
                     for buffer, part in zip(members, flat.split([each.numel() for each in members])):
                         buffer.copy_(part.view(buffer.shape))
 
@@ -126,7 +126,7 @@ class BufferSync:
         stretch.bytes_kept += sum(each.numel() * each.element_size() for each in _memory_of(buffers))
 
     def _try_fetching(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> bool:
-        stretch, first_rank = self._stretch, self._sharded.topology.everyone.ranks[:1]
+        stretch, first_rank = self._stretch, self._sharded.topology.data.ranks[:1]
         question = (stretch.start, stretch.broadcasts, stretch.forwards == 0, self._sharded.topology.watchdog.marks())
         ((has_come, firsts),) = synchronizer.ask(first_rank, self._name, *question)
         if not has_come:
@@ -167,7 +167,7 @@ def _memory_of(buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     found = []
     for buffer in buffers:
         if not isinstance(buffer, GlobalTensor):
-            found.append(buffer.data)
+            found.append(local_of(buffer).data)
         elif (storage := buffer._anyshard_view.cell.storage).whole is not None and storage.label is None:
             found.append(buffer._anyshard_view.of(storage.whole).data)
     return found

@@ -32,6 +32,8 @@ class Method:
     is_routine: bool = False
     #: It is the call of the wrapper itself, and not of its module.
     is_wrappers: bool = False
+    #: Until a call within `gathered()` has shown that it has no collectives of its own.
+    may_communicate: bool = True
 
     @property
     def is_units_forward(self) -> bool:

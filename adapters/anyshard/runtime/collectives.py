@@ -13,6 +13,7 @@ from anyshard.runtime.handle import Handle, Residence
 from anyshard.runtime.hooked import HookedHandle
 from anyshard.runtime.order import order_of
 from anyshard.runtime.participants import Participants
+from anyshard.runtime.peers import require_same_gradients
 from anyshard.runtime.streams import CpuStreams, CudaStreams
 from anyshard.runtime.unused import Usage
 from anyshard.state.global_parameter import weight_of
@@ -42,12 +43,14 @@ class Collectives:
         #: Those of whose buffers other code may still have views.
         self._followed: dict[Handle, None] = {}
         self.usage = Usage()
+        has_peers = topology.data.size < topology.everyone.size
+        self._unchecked = {handle for handle in self.handles if has_peers and not handle.layout.slice_indices}
         #: The wish that ends a backward pass.
         self._last_wish = 2 * len(_WISHES) * len(self.handles)
 
     def unshard(self, handle: Handle, in_backward: bool = False) -> None:
         """Forward needs the newest weights. Backward takes those that it finds."""
-        is_alone = self.order.participants is Participants.ALONE and handle.layout.shard_size > 1
+        is_alone = self.order.participants is Participants.ALONE and handle.is_spread
         is_usable = handle.is_unsharded and (is_alone or not handle.is_fetched)
         if is_usable and (in_backward or handle.suits_forward(self._sharded.version)):
             handle.resume()
@@ -167,10 +170,13 @@ class Collectives:
         with self._communicating("reduce", handle), self._traced("reduce", handle):
             self._keep_edits(handle)
             gradients, used = handle.take_gradients(self.streams.gradient_buffer(handle), is_mine)
-            receivers, everyone = self.usage.note_reduction(handle, used), self.topology.everyone
-            if handle.layout.shard_size < everyone.size and self.topology.device.type == "cpu":
+            if handle in self._unchecked:
+                self._unchecked.remove(handle)
+                require_same_gradients(handle, gradients[0])
+            receivers, holders = self.usage.note_reduction(handle, used), handle.params[0].topology.holders
+            if handle.layout.shard_size < holders.size and self.topology.device.type == "cpu":
                 # gloo's own all-reduce follows, which would pair up with any other.
-                gloo.exchange(torch.zeros(1, device="cpu"), everyone.group, f"line up {self.number} {handle.index}")
+                gloo.exchange(torch.zeros(1, device="cpu"), holders.group, f"line up {self.number} {handle.index}")
             if not handle.is_resident:
                 self._suspend(handle)
                 handle.residence = Residence.SHARDED  # the backend frees it

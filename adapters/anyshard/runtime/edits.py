@@ -11,6 +11,7 @@ from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
 from anyshard.runtime.former_views import FormerViews
 from anyshard.runtime.gathered import GatheredBuffer
+from anyshard.state import slices
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.tensors.whole import value_of
@@ -41,7 +42,7 @@ class Edits:
         if not param.is_split:
             param.before_edits = param.shard.to(view, copy=True)
         elif can_read_alone:
-            param.before_edits = storage.synchronizer.read_alone(storage).to(view, copy=True)
+            param.before_edits = param.own_slice(storage.synchronizer.read_alone(storage)).to(view, copy=True)
         else:
             param.expect_unseen_edits()
             is_counted = _versions_of([param]) != [self._versions[self._params.index(param)]]
@@ -76,6 +77,8 @@ class Edits:
             if param.computes_on_shard:  # only an assignment needs passing on
                 param.parameter.data = _take_assigned(param, param.shard.view(param.shape)).to(param.shard)
                 continue
+            if param.is_sliced:
+                raise slices.refuse(param, "A forward cannot edit that. Edit the parameter between steps.")
             data, now = param.parameter.data, view.to(param.shard.device)
             if view.dtype != data.dtype:  # what has not changed keeps its precision
                 changed = now != value_of(data, "An edit").to(now.dtype)
@@ -98,7 +101,7 @@ class Edits:
                     "from outside, and one edit would be lost. Edit it through the module only."
                 )
             if is_copy:
-                view.copy_(value_of(param.parameter, "An edit") if param.is_split else param.shard.view(param.shape))
+                view.copy_(param.own_slice(value_of(param.parameter, "An edit") if param.is_split else param.shard))
             if param.before_edits is not None:
                 param.before_edits = view.clone()
             param.pass_on_version()
@@ -107,9 +110,12 @@ class Edits:
     def _take_edit(self, place: int, version: int) -> bool:
         """Whether a call has edited the unsharded weight, in a way that has not reached the shard."""
         param, view = self._params[place], self._views[place]
+        lent, param.lent = param.lent, []
         if param.computes_on_shard:
             return param.unsharded.data_ptr() != param.shard.data_ptr()
         is_edited = param.unsharded._version != version
+        if lent:
+            is_edited |= any(not each.is_inference() and each._version for each in lent)
         if param.unsharded.data_ptr() != view.data_ptr():
             assigned = _take_assigned(param, view).clone()  # it may be a view of the same weight
             self.former_views.move(place)

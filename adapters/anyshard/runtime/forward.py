@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from anyshard.runtime.collectives import Collectives
 from anyshard.runtime.handle import EVERY, Handle
 from anyshard.runtime.inputs import run_for_inputs
 from anyshard.runtime.outputs import Outputs
+from anyshard.runtime.own_collectives import OwnCollectives
 from anyshard.runtime.participants import Participants
 from anyshard.runtime.saved_weights import Saving
 from anyshard.runtime.transformed import Transformed
@@ -58,6 +60,7 @@ class Runtime(Scheduler):
         self._transformed = Transformed(sharded, self.run, self.collectives.handle_of)
         for param in sharded.params:
             self.backward.watch(param)
+        self._own_collectives = OwnCollectives(sharded, self.collectives.number)
         self.buffers = BufferSync(sharded, self.collectives.number)
         self.collectives.find_buffers()
         sharded.scheduler = self
@@ -67,7 +70,7 @@ class Runtime(Scheduler):
         if method.casts_inputs and self.config.param_dtype is not None:
             args, kwargs = nested.cast_floats((args, kwargs), self.config.param_dtype)
         if self.sharded.summoned is not None:
-            return _run_summoned(self.sharded.summoned, method, args, kwargs)
+            return self._run_summoned(self.sharded.summoned, method, args, kwargs)
         if self.sharded.is_parked:
             if torch.is_grad_enabled() and self.root.training:
                 raise self.sharded.refuse_while_parked()
@@ -143,7 +146,11 @@ class Runtime(Scheduler):
         if records:
             order.note_forward()
         try:
-            result = self._run_call(call, args, kwargs)
+            if found is Participants.ALONE and not self.backward.needs_no_rank:
+                with self._own_collectives.watching(method.label, key):
+                    result = self._run_call(call, args, kwargs)
+            else:
+                result = self._run_call(call, args, kwargs)
         except BaseException as error:
             self.sharded.topology.watchdog.note_mishap(method.label, error)
             order.abandon(call)
@@ -155,6 +162,21 @@ class Runtime(Scheduler):
         if not call.is_in_graph:
             self.backward.expect_unseen_backward()
             self.reshard_idle(keeping_awaited=True)
+        return result
+
+    def _run_summoned(self, summoned: Summoned, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        casts, summoned.casts = summoned.casts, summoned.casts or method.is_forward
+        # Watching slows each operator, so it ends once a call has had no collective.
+        is_watched = method.may_communicate and summoned.is_all_open and not (casts or self._is_other_thread())
+        count = self._own_collectives.count
+        try:
+            cache_weights(method.module)
+            with self._own_collectives.watching(method.label, ()) if is_watched else contextlib.nullcontext():
+                result = method.function(*args, **kwargs)
+        finally:
+            summoned.casts = casts
+        if is_watched:
+            method.may_communicate = self._own_collectives.count > count
         return result
 
     def share_buffers(self) -> None:
@@ -369,7 +391,9 @@ class Runtime(Scheduler):
 
     def unreduced_gradient(self, param: ShardedParam) -> torch.Tensor | None:
         pending = self.collectives.handle_of[param].pending
-        return None if pending is None else pending.narrow(0, param.slot.offset, param.slot.numel).view(param.shape)
+        return (
+            None if pending is None else pending.narrow(0, param.slot.offset, param.slot.numel).view(param.slot.shape)
+        )
 
     def finish_gradients(self, averages: bool = False) -> None:
         if averages or not self._is_other_thread():
@@ -384,12 +408,3 @@ class Runtime(Scheduler):
             self.backward.recover()
         self.collectives.free_unused_buffers()
         self.collectives.streams.wait_for_uploads()
-
-
-def _run_summoned(summoned: Summoned, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    casts, summoned.casts = summoned.casts, summoned.casts or method.is_forward
-    try:
-        cache_weights(method.module)
-        return method.function(*args, **kwargs)
-    finally:
-        summoned.casts = casts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import enum
 import functools
 from collections.abc import Sequence
@@ -42,6 +43,8 @@ class Handle:
         self._sharded, self.unit = sharded, group.unit
         self.layout, self.holder, self.shard, self.params = group.layout, group.holder, group.shard, group.params
         self.reduce_dtype = reduce_dtype_of(group.layout, sharded.config)
+        #: Whether other ranks have what this one needs to compute with it, or to read it whole.
+        self.is_spread = self.layout.shard_size > 1 or bool(self.layout.slice_indices)
         #: Casting while the gradients are flattened saves the backend a copy.
         wide = torch.promote_types(self.layout.compute_dtype, self.reduce_dtype)
         self.gradient_dtype = wide if self.holder.takes_wide_gradients else self.layout.compute_dtype
@@ -70,7 +73,8 @@ class Handle:
         self._kept_views: list[KeptView] = []
         self._is_keeping_edits = False
         self._edits = Edits(self.buffer, (), ())
-        ends = [slot.offset for slot in self.layout.slots[1:]] + [self.layout.length]
+        self._offsets = [slot.offset for slot in self.layout.slots]
+        ends = [*self._offsets[1:], self.layout.length]
         self._gaps = [end - slot.offset - slot.numel for slot, end in zip(self.layout.slots, ends)]
         self._lengths, self._places = _cut_into_pieces(self.params, self.layout.range_length)
 
@@ -102,7 +106,10 @@ class Handle:
 
     def look_up(self, param: ShardedParam) -> torch.Tensor:
         """What its module computes with."""
-        return param.unsharded if param.hooks is None else param.hooks.around(param.unsharded)  # type: ignore[no-any-return]
+        shown = param.in_own_class(param.unsharded)
+        if param.outer is not None:
+            param.lent.append(shown)
+        return shown
 
     def suits_forward(self, version: int) -> bool:
         """A call that is using it goes on with the values that it has."""
@@ -134,7 +141,8 @@ class Handle:
         self.residence, flat = Residence.FETCHED, self.buffer.flat
         for param in self.params:
             storage = weight_of(param).storage
-            flat.narrow(0, param.slot.offset, param.slot.numel).copy_(storage.synchronizer.read_alone(storage))
+            own = param.own_slice(storage.synchronizer.read_alone(storage))
+            flat.narrow(0, param.slot.offset, param.slot.numel).view(own.shape).copy_(own)
         self._show(flat)
 
     def _show(self, flat: torch.Tensor) -> None:
@@ -195,11 +203,14 @@ class Handle:
         """It is out of use, and other code had views of it when we last looked."""
         return bool(self._kept_views)
 
-    def expect_unseen_edits_of(self, view: torch.Tensor) -> None:
+    def param_at(self, view: torch.Tensor) -> ShardedParam:
+        """The one in whose place a view of the buffer starts."""
         offset = (view.data_ptr() - self.buffer.flat.data_ptr()) // self.buffer.flat.element_size()
-        for param in self.params:
-            if param.is_in_use and 0 <= offset - param.slot.offset < param.slot.numel:
-                param.expect_unseen_edits()
+        return self.params[max(bisect.bisect_right(self._offsets, offset) - 1, 0)]
+
+    def expect_unseen_edits_of(self, view: torch.Tensor) -> None:
+        if (param := self.param_at(view)).is_in_use:
+            param.expect_unseen_edits()
 
     def _start_following(self) -> None:
         self._edits.take_snapshots()

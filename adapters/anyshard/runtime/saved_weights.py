@@ -21,9 +21,10 @@ from anyshard.runtime.calls import Call
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.hooked import HookedHandle
 from anyshard.tensors.bypasses import DATA_LISTENERS
-from anyshard.versions import saved_tensors
+from anyshard.versions import dtensors, saved_tensors
 from anyshard.versions.saved_tensors import Hooks
 from anyshard.versions.storages import storage_id
+from anyshard.versions.subclasses import as_plain_tensors, is_dtensor, local_of
 from anyshard.versions.transforms import skip_frame
 
 
@@ -50,6 +51,22 @@ class _SavedWeight:
         self.handle.buffer.saved_views.discard(id(self.view))
 
 
+class _SavedDTensor(_SavedWeight):
+    """A weight that is a `DTensor` to its module, or a view of that. Its own memory does not count the edits."""
+
+    __slots__ = ("leaf", "spec")
+
+    def __init__(self, tensor: Any, call: Call, handle: Handle) -> None:
+        super().__init__(torch.detach(tensor._local_tensor), call, handle)
+        self.spec, self.leaf = tensor._spec, handle.param_at(self.view).unsharded
+        self.version = _version_of(self.leaf)
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    with as_plain_tensors():
+        return tensor._version  # type: ignore[no-any-return]
+
+
 class _SavedHooked:
     """What a weight's gather hooks have made, or a view of that."""
 
@@ -65,11 +82,16 @@ class _SavedHooked:
 def _save(tensor: torch.Tensor, call: Call, handle: Handle) -> _SavedWeight | _SavedHooked:
     if isinstance(handle, HookedHandle):
         return _SavedHooked(tensor, call, handle)
+    if is_dtensor(tensor):
+        return _SavedDTensor(tensor, call, handle)
     return _SavedWeight(torch.detach(tensor), call, handle)
 
 
 def _reader_of(tensor: torch.Tensor) -> tuple[Call, Handle] | None:
     if type(tensor) is not torch.Tensor and is_wrapper(tensor):
+        if is_dtensor(tensor):
+            local = local_of(tensor)
+            return None if is_wrapper(local) else _reader_of(local)
         readers = (_reader_of(each.value) for each in inner_tensors(tensor))
         return next((each for each in readers if each is not None and isinstance(each[1], HookedHandle)), None)
     try:
@@ -88,17 +110,23 @@ def _pack(tensor: torch.Tensor) -> Any:
 
 def _unpack(saved: Any) -> torch.Tensor:
     if type(saved) is _SavedWeight:
-        tensor, watched, version = saved.call.provide(saved.call, saved.handle, saved.view), saved.view, saved.version
+        tensor, now, version = (
+            saved.call.provide(saved.call, saved.handle, saved.view),
+            saved.view._version,
+            saved.version,
+        )
+    elif type(saved) is _SavedDTensor:
+        tensor = dtensors.build(saved.call.provide(saved.call, saved.handle, saved.view), saved.spec)
+        now, version = _version_of(saved.leaf), saved.version
     elif type(saved) is _SavedHooked:
         saved.call.provide(saved.call, saved.handle, saved.view)
-        tensor, watched, version = saved.rebuild(), saved.view, saved.version
+        tensor, now, version = saved.rebuild(), saved.view._version, saved.version
     else:
-        tensor = watched = saved[0]
-        version = saved[1]
-    if watched._version != version:  # autograd leaves this check to the hooks
+        tensor, now, version = saved[0], saved[0]._version, saved[1]
+    if now != version:  # autograd leaves this check to the hooks
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"[{watched.dtype} {list(watched.shape)}] is at version {watched._version}; expected version {version} "
+            f"[{tensor.dtype} {list(tensor.shape)}] is at version {now}; expected version {version} "
             "instead. To find the operation, use torch.autograd.set_detect_anomaly(True)."
         )
     return tensor
@@ -113,13 +141,13 @@ def _pack_within(outer: Hooks, scope: Call, tensor: torch.Tensor) -> Any:
 
 
 def _unpack_within(outer: Hooks, saved: Any) -> torch.Tensor:
-    return _unpack(saved) if type(saved) in (_SavedWeight, _SavedHooked) else outer[1](saved)
+    return _unpack(saved) if isinstance(saved, (_SavedWeight, _SavedHooked)) else outer[1](saved)
 
 
 def _on_data(tensor: torch.Tensor) -> None:
     """As in `self.weight[0].data.zero_()`."""
     if _RUNNING.readers and (reader := _reader_of(tensor)) is not None:
-        reader[1].expect_unseen_edits_of(tensor)
+        reader[1].expect_unseen_edits_of(local_of(tensor))
 
 
 @functools.cache

@@ -25,8 +25,8 @@ class Unit:
         self.name, self.modules, self.is_root = name, modules, is_root
         tables = {module: table for module in modules if isinstance(table := module._parameters, ParameterTable)}
         self._params = {param for table in tables.values() for param in table.sharded_params()}
-        # A table with gather hooks stays in place, since it gives a new tensor each time.
-        self._tables = [(vars(module), table) for module, table in tables.items() if not table.has_hooks]
+        # A table with gather hooks or a DTensor stays in place, since it gives a new tensor each time.
+        self._tables = [(vars(module), table) for module, table in tables.items() if not table.has_wrappers]
         #: Its own, and those of outer units that hold weights tied to these.
         self.handles: list[Handle] = sorted(
             {handle_of[param] for param in self._params}, key=lambda handle: handle.index

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, Callable
@@ -29,22 +31,26 @@ from anyshard.plan.ignored import (
     managed_parameters,
 )
 from anyshard.plan.layout import BucketPlan, Plan, Slot
+from anyshard.plan.outer import outer_of
 from anyshard.plan.packed import GATHER_HOOKS, has_gather_hooks
-from anyshard.ranks.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, require_same
+from anyshard.ranks import axes
+from anyshard.ranks.agreement import CALL, LOCAL_OPTIONS, describe_model, describe_options, describe_plan, require_same
 from anyshard.ranks.launch import find_device
-from anyshard.ranks.topology import Topology, arrange, find_shard_size, find_team, roll_call_of
+from anyshard.ranks.rollcall import RollCall
+from anyshard.ranks.topology import Team, Topology, arrange, find_shard_size, find_team, roll_call_of
 from anyshard.state import gather_hooks, packed
 from anyshard.state.normalised import guard_normalised_weights
 from anyshard.state.param import ShardedParam, find_param, refuse_hook
 from anyshard.state.sharded import STAND_IN, FlatGroup, Former, ShardedState
 from anyshard.state.tables import give_tables
 from anyshard.state.uninitialised import mark_uninitialised
+from anyshard.tensors.expressions import checksum
 from anyshard.tensors.shared_memory import Watch, mirrors_in, watch_memory
 from anyshard.tracing import LOG
 from anyshard.versions import gloo
 from anyshard.versions.autograd import outside_autograd
 from anyshard.versions.storages import storage_of, watch_storage
-from anyshard.versions.subclasses import read_data
+from anyshard.versions.subclasses import is_dtensor, local_of, read_data
 from anyshard.versions.wrappers import wrapper_name
 
 #: Each hears of every model that is sharded.
@@ -58,14 +64,19 @@ class Prepared:
     backend: Backend
     plan: Plan
     topology: Topology
+    #: Those of the flat parameters that have outer slices, by their slice indices and shard size.
+    sliced: Mapping[tuple[tuple[int, ...], int], Topology]
     #: The parameters and buffers that the first rank has on the meta device.
     blank: Collection[str]
+
+    def topology_of(self, layout: BucketPlan) -> Topology:
+        return self.sliced[layout.slice_indices, layout.shard_size] if layout.slice_indices else self.topology
 
 
 def prepare(root: nn.Module, options: Mapping[str, Any], is_short_of_memory: bool) -> Prepared:
     # These come first, so that a mistake in any other is raised on every rank.
     where = ShardConfig(**{name: options[name] for name in LOCAL_OPTIONS if name in options})
-    team = find_team(where, root)
+    team = data = find_team(where, root)
     roll_call = roll_call_of(team, where)
     with roll_call.sharing_errors(CALL):
         config = ShardConfig(**options)
@@ -76,19 +87,34 @@ def prepare(root: nn.Module, options: Mapping[str, Any], is_short_of_memory: boo
         notes = features.check(type(backend), config)
         backend.check_options(config.backend_options)
         device = find_device(config, team.group, root)
+        outers = {name: outer for name, each in managed_parameters(root).items() if (outer := outer_of(each))}
+        if outers:
+            axes.require_data_axis(config, outers)
         packed.move_to(root, device)
-    shard_size = find_shard_size(config, team, roll_call) if backend.shards else 1
+    if outers:
+        require_same(roll_call, describe_model(root))
+        team = axes.find_everyone(data, roll_call, outers.values(), device)
+        roll_call = roll_call_of(team, where)
+        require_same(roll_call, itertools.chain(describe_options(config), describe_model(root)))
+    shard_size = find_shard_size(config, team, data, roll_call) if backend.shards else 1
+    partitions = axes.find_partitions(roll_call, outers, shard_size)
     may_group = not any(roll_call.exchange(CALL, is_short_of_memory))
     with roll_call.sharing_errors(CALL):
-        plan = make_plan(root, config, backend.name, team.size, shard_size, notes, may_group)
+        plan = make_plan(root, config, backend.name, team.size, shard_size, notes, may_group, partitions)
         plan = spend_budget(plan, config, buffer_bytes(root, config))
-    require_same(roll_call, describe_model(root, plan))
+    require_same(roll_call, itertools.chain(describe_model(root), describe_plan(plan)))
+    if data.size < team.size:
+        _require_same_frozen(root, roll_call, data)
     named = [*managed_parameters(root).items(), *root.named_buffers()]
     blank = roll_call.from_first(CALL, [index for index, (_, tensor) in enumerate(named) if tensor.is_meta])
-    topology = arrange(team, shard_size, device, roll_call)
+    topology = arrange(team, data, shard_size, device, roll_call)
+    kinds = dict.fromkeys((each.slice_indices, each.shard_size) for each in plan.buckets() if each.slice_indices)
+    sliced = {(indices, size): arrange(team, data, size, device, roll_call, indices) for indices, size in kinds}
     if device.type == "cpu" and team.size > 1:
         gloo.stop_spinning()
-    prepared = Prepared(root, config, backend, plan, topology, dict.fromkeys(named[index][0] for index in blank))
+    prepared = Prepared(
+        root, config, backend, plan, topology, sliced, dict.fromkeys(named[index][0] for index in blank)
+    )
     _try_backend(prepared)
     return prepared
 
@@ -107,6 +133,22 @@ def _check_module(root: nn.Module) -> None:
         has_hooks = parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None)
         if has_hooks and parameter.is_meta:
             raise refuse_hook(name)
+    for name, buffer in managed_buffers(root).items():
+        if is_dtensor(buffer) and not all(each.is_replicate() for each in buffer.placements):  # type: ignore[attr-defined]
+            raise ShardingError(f"The buffer {name!r} is a DTensor that is cut. Make it a frozen parameter.")
+
+
+def _require_same_frozen(root: nn.Module, roll_call: RollCall, data: Team) -> None:
+    """No gradient would show that ranks have cut one by hand, and the first rank's would replace the others'."""
+    named = managed_parameters(root).items()
+    plain = {name: each for name, each in named if type(each) is nn.Parameter and outer_of(each) is None}
+    own = {name: checksum(each) for name, each in plain.items() if not (each.requires_grad or each.is_meta)}
+    for first, firsts, rank, others in axes.values_of_peers(roll_call, data, CALL, own):
+        for name in (name for name, value in others.items() if firsts.get(name, value) != value):
+            raise ShardingError(
+                f"Ranks {first} and {rank} work on one batch, and have different values of the frozen {name!r}. Seed "
+                "them alike, or make it a DTensor if each has a slice."
+            )
 
 
 def _try_backend(prepared: Prepared) -> None:
@@ -125,10 +167,12 @@ def shard(prepared: Prepared) -> ShardedState:
             for layout in unit.buckets:
                 originals = {slot.name: _plain(root, slot.name, weights[slot.name], owners) for slot in layout.slots}
                 holder = _hold(prepared, layout, originals)
-                if sharded.splits_in_one and not layout.whole_because and isinstance(holder, WholeHolder):
+                is_split = layout.slice_indices or (sharded.splits_in_one and not layout.whole_because)
+                if is_split and isinstance(holder, WholeHolder):
                     holder.gather_into_copy()  # no call computes on the memory of a split parameter
                 flat_shard = holder.shard.view(layout.dtype)
-                params = [_take_over(sharded, layout, slot, flat_shard, originals[slot.name]) for slot in layout.slots]
+                take_over = functools.partial(_take_over, sharded, prepared.topology_of(layout), layout, flat_shard)
+                params = [take_over(slot, originals[slot.name]) for slot in layout.slots]
                 label = f"unit {unit.label!r}" if unit.name else "the root unit"
                 sharded.groups.append(FlatGroup(label, layout, holder, flat_shard, params, unit.name))
                 if not prepared.config.offload and all(slot.name in prepared.blank for slot in layout.slots):
@@ -170,12 +214,17 @@ def _plain(root: nn.Module, name: str, weight: nn.Parameter, owners: packed.Owne
 
 
 def _take_over(
-    sharded: ShardedState, layout: BucketPlan, slot: Slot, flat_shard: torch.Tensor, original: nn.Parameter
+    sharded: ShardedState,
+    topology: Topology,
+    layout: BucketPlan,
+    flat_shard: torch.Tensor,
+    slot: Slot,
+    original: nn.Parameter,
 ) -> ShardedParam:
     if sharded.config.exposes_shards or FOLLOWS_FSDP in vars(sharded.root) or original.is_meta:
-        return ShardedParam(sharded, layout, slot, flat_shard, original)
+        return ShardedParam(sharded, topology, layout, slot, flat_shard, original)
     former = Former(_watch(read_data(original), flat_shard.device, sharded.topology.device), original.grad)
-    param = ShardedParam(sharded, layout, slot, flat_shard, original)
+    param = ShardedParam(sharded, topology, layout, slot, flat_shard, original)
     sharded.former[param] = former
     return param
 
@@ -190,16 +239,16 @@ def _watch(data: torch.Tensor, stored_on: torch.device, computed_on: torch.devic
 
 
 def _hold(prepared: Prepared, layout: BucketPlan, originals: Mapping[str, nn.Parameter]) -> Holder:
-    topology, config, backend = prepared.topology, prepared.config, prepared.backend
+    topology, config, backend = prepared.topology_of(layout), prepared.config, prepared.backend
     flat = torch.zeros(layout.length, dtype=layout.dtype, device=topology.device)
     for slot in layout.slots:
         place = flat.narrow(0, slot.offset, slot.numel)
         if slot.name in prepared.blank:
             mark_uninitialised(place)
-        elif topology.everyone.rank == 0:
+        elif topology.holders.rank == 0:
             place.view(slot.shape).copy_(originals[slot.name])
     if any(slot.name not in prepared.blank for slot in layout.slots):
-        topology.everyone.broadcast(flat, 0, topology.device)
+        topology.holders.broadcast(flat, 0, topology.device)
     spec = HolderSpec(
         topology, layout.compute_dtype, reduce_dtype_of(layout, config), config.offload, config.backend_options
     )
@@ -208,7 +257,7 @@ def _hold(prepared: Prepared, layout: BucketPlan, originals: Mapping[str, nn.Par
     if layout.shard_size > 1 and not is_castable(layout.dtype):
         as_floats = dataclasses.replace(spec, compute_dtype=torch.float32, reduce_dtype=torch.float32)
         return backend.hold(flat.view(torch.float32), as_floats)
-    replicates = not backend.shards and topology.everyone.size > 1 and is_castable(layout.dtype)
+    replicates = not backend.shards and topology.holders.size > 1 and is_castable(layout.dtype)
     return backend.hold(flat, spec) if layout.shard_size > 1 or replicates else WholeHolder(flat, spec)
 
 
@@ -247,7 +296,7 @@ def _swap_buffers(root: nn.Module, replacements: Mapping[torch.Tensor, torch.Ten
 def broadcast_buffers(root: nn.Module, topology: Topology) -> None:
     for buffer in managed_buffers(root).values():
         if buffer.layout == torch.strided:
-            topology.everyone.broadcast(buffer, 0, topology.device)
+            topology.data.broadcast(local_of(buffer), 0, topology.device)
 
 
 def cast_buffers(sharded: ShardedState) -> None:

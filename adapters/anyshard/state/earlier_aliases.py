@@ -16,6 +16,7 @@ from anyshard.errors import ShardingError
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import Former, ShardedState, state_of_param
+from anyshard.state.slices import SliceMirror
 from anyshard.tensors.protocols import try_becoming_global
 from anyshard.tensors.shared_memory import Mirror, bytes_reached, mirrors_in, overlap
 from anyshard.tensors.tensor import GlobalView, Window
@@ -37,7 +38,9 @@ def keep_earlier_aliases(sharded: ShardedState, leaves: Mapping[ShardedParam, to
         if old is None:
             continue
         shared[param] = old
-        if param.is_split:
+        if param.is_sliced:
+            SliceMirror(param, storage, old).follow()
+        elif param.is_split:
             Mirror(storage, old.view(-1) if old.is_contiguous() else old, is_behind=True).follow()
         else:
             param.assign_with_aliases(old.copy_(param.local))
@@ -82,7 +85,12 @@ def _convert_aliases(former: Mapping[ShardedParam, Former]) -> list[ShardedParam
         reach = bytes_reached(old)
         aliases = [each for each in tensors[storage_id(old)] if overlap(bytes_reached(each), reach)]
         # The whole copy stays anyway, and some of these may be the insides of another sharded model.
-        if is_borrowed(old) or mirrors_in(old) or any(isinstance(each, torch.nn.Parameter) for each in aliases):
+        if (
+            param.outer is not None
+            or is_borrowed(old)
+            or mirrors_in(old)
+            or any(isinstance(each, torch.nn.Parameter) for each in aliases)
+        ):
             left.append(param)
             continue
         converted = [_try_converting(alias, old, param) for alias in aliases]

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from anyshard.plan.ignored import managed_buffers
 from anyshard.ranks.signals import SIGNALS
+from anyshard.state import slices
 from anyshard.state.param import PARAM, ShardedParam, param_of
 from anyshard.state.sharded import ShardedState
 from anyshard.state.unsharded import UnshardedParameter
@@ -26,7 +27,15 @@ from anyshard.tensors.synchronizer import synchronizer_of
 from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, GlobalView, make, show_device
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.optim import allow_foreach
-from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad, try_swapping, write_data, write_grad
+from anyshard.versions.subclasses import (
+    as_plain_tensors,
+    is_dtensor,
+    read_data,
+    read_grad,
+    try_swapping,
+    write_data,
+    write_grad,
+)
 
 #: Where a `GlobalWeight` keeps each kind of hook, and where torch does.
 HOOKS = (("hooks", "_backward_hooks"), ("later_hooks", "_post_accumulate_grad_hooks"))
@@ -98,11 +107,12 @@ class GlobalParameter(GlobalTensor, nn.Parameter):  # type: ignore[misc]
         """A leaf does so anyway."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        hooks = param_of(self).hooks
-        if hooks is None:
+        param = param_of(self)
+        if (wrapper := param.outer or param.hooks) is None:
             return super().__deepcopy__(memo)
         # A copy has no unit to give it its class, which may compute in a way of its own.
-        return nn.Parameter(hooks.wrap(whole.value_of(self, "Copying a weight").clone()), self.requires_grad)
+        own = param.own_slice(whole.value_of(self, "Copying a weight")).clone(memory_format=torch.contiguous_format)
+        return nn.Parameter(wrapper.wrap(own), self.requires_grad)
 
     __hash__ = nn.Parameter.__hash__
 
@@ -218,6 +228,14 @@ class GlobalWeight:
             self._sharded.synchronizer.is_irregular = True
         return self._param.unsharded
 
+    def whole_leaf(self) -> torch.Tensor:
+        leaf = self.leaf()
+        return slices.whole_leaf(self._param) if self._param.is_sliced else leaf
+
+    def as_own_gradient(self, gradient: Any) -> Any:
+        outer = self._param.outer
+        return gradient if outer is None or gradient is None else outer.around(gradient)
+
     def start_backward(self) -> None:
         self._sharded.scheduler.start_gradients()
 
@@ -248,7 +266,7 @@ class GlobalWeight:
     def gradient(self) -> torch.Tensor | None:
         param, storage = self._param, self._gradient_storage
         if self._is_in_hook or (is_backward_running() and read_grad(param.unsharded) is not None):
-            return read_grad(param.unsharded)  # type: ignore[no-any-return]
+            return self.as_own_gradient(read_grad(param.unsharded))  # type: ignore[no-any-return]
         self._sharded.scheduler.finish_gradients()
         if self._synchronizer is None:
             return read_grad(param.local)  # type: ignore[no-any-return]
@@ -261,11 +279,18 @@ class GlobalWeight:
     def set_gradient(self, value: torch.Tensor | None) -> None:
         param = self._param
         if self._is_in_hook:
-            write_grad(param.unsharded, value if value is None else whole.value_of(value, ".grad").to(param.unsharded))
+            write_grad(
+                param.unsharded, value if value is None else self._for_leaf(value, ".grad").detach().to(param.unsharded)
+            )
             return
         self._sharded.scheduler.finish_gradients()
         self._replace_gradient(value)
         self.has_own_gradient &= value is not None
+
+    def _for_leaf(self, gradient: torch.Tensor, call: str) -> torch.Tensor:
+        if is_dtensor(gradient) and self._param.outer is not None:
+            return self._param.outer.unwrap(gradient)
+        return self._param.own_slice(whole.value_of(gradient, call)) if isinstance(gradient, GlobalTensor) else gradient
 
     def _replace_gradient(self, value: torch.Tensor | None) -> None:
         param, storage, synchronizer = self._param, self._gradient_storage, self._synchronizer
@@ -285,7 +310,12 @@ class GlobalWeight:
             self._gradient._anyshard_view.is_fixed = False
             cell, self._gradient = weakref.ref(self._gradient._anyshard_view.cell), None
             protocols.detach_aliases(cell())
-        is_plain = value is not None and not isinstance(value, GlobalTensor) and value.layout == torch.strided
+        is_plain = (
+            value is not None
+            and not is_dtensor(value)
+            and not isinstance(value, GlobalTensor)
+            and value.layout == torch.strided
+        )
         self._reset_gradient(None if value is None else torch.zeros_like(param.shard))
         storage.part_with_mirrors()
         if value is not None and is_plain:  # it may differ between the ranks, and be averaged under either name
@@ -396,11 +426,8 @@ class GlobalWeight:
             return None
         edited = gradient.to(self._param.shard.dtype)
         for hook in list(self.hooks.values()):
-            result = hook(edited)
-            if isinstance(result, GlobalTensor):
-                edited = whole.value_of(result, "A hook")
-            elif result is not None:
-                edited = result
+            if (result := hook(self.as_own_gradient(edited))) is not None:
+                edited = self._for_leaf(result, "A hook")
         return edited.to(gradient.dtype)
 
     def _run_later_hooks(self, leaf: torch.Tensor) -> None:
@@ -422,7 +449,8 @@ class GlobalWeight:
             averaged = (
                 part if self._synchronizer is None else whole.read([self._gradient_storage], "A hook").popitem()[1]
             )
-            earlier = averaged.view(leaf.shape).to(leaf.device) + (0 if earlier is None else earlier)
+            averaged = self._param.own_slice(averaged) / (self._param.gradient_scale if self._param.is_sliced else 1)
+            earlier = averaged.to(leaf.device) + (0 if earlier is None else earlier)
         if earlier is not None:
             read_grad(leaf).add_(earlier)
         self._is_in_hook = True
@@ -443,13 +471,13 @@ def make_global(sharded: ShardedState) -> dict[ShardedParam, torch.Tensor]:
     allow_foreach(GlobalParameter, also_in_clipping=True)
     params = [*sharded.params, *sharded.payloads]
     topology, split_params = sharded.topology, [param for param in params if param.is_split]
-    shares_buffers = sharded.config.broadcast_buffers and topology.everyone.size > 1 and managed_buffers(sharded.root)
+    shares_buffers = sharded.config.broadcast_buffers and topology.data.size > 1 and managed_buffers(sharded.root)
     synchronizer = sharded.synchronizer = synchronizer_of(topology) if split_params or shares_buffers else None
     with sharded.writing_shards("ShardedModel()"):
         leaves = {param: leaf for param in params if (leaf := _convert(sharded, param)) is not None}
     if synchronizer is not None:
         synchronizer.slow_path.add_model(
-            sharded, sum(param.slot.numel * param.shard.element_size() for param in split_params)
+            sharded, sum(param.shape.numel() * param.shard.element_size() for param in split_params)
         )
     return leaves
 

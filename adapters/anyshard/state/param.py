@@ -21,7 +21,9 @@ import torch
 from torch import nn
 
 from anyshard.errors import ShardingError
+from anyshard.formats.contents import SlicedTensor, StoredTensor
 from anyshard.plan.layout import BucketPlan, Slot
+from anyshard.plan.outer import outer_of
 from anyshard.plan.packed import GATHER_HOOKS
 from anyshard.ranks.topology import Topology
 from anyshard.state.retired import retire
@@ -37,7 +39,6 @@ PARAM = "_anyshard_param"
 class Owner(Protocol):
     """The model's state."""
 
-    topology: Topology
     splits_in_one: bool
 
 
@@ -72,19 +73,34 @@ def refuse_change(name: str) -> ShardingError:
     )
 
 
+def _share_of_batches(topology: Topology) -> float:
+    """A slice's gradient has what all ranks that send it tokens have added, so it is divided by all batches."""
+    return len(set(topology.data.ranks).intersection(topology.holders.ranks)) / topology.data.size
+
+
 class ShardedParam:
     def __init__(
-        self, owner: Owner, layout: BucketPlan, slot: Slot, flat_shard: torch.Tensor, original: nn.Parameter
+        self,
+        owner: Owner,
+        topology: Topology,
+        layout: BucketPlan,
+        slot: Slot,
+        flat_shard: torch.Tensor,
+        original: nn.Parameter,
     ) -> None:
-        self.owner, self.topology, self.layout = owner, owner.topology, layout
-        self.slot, self.name, self.shape = slot, slot.name, slot.shape
+        self.owner, self.topology, self.layout = owner, topology, layout
+        self.slot, self.name, self.shape = slot, slot.name, slot.whole_shape
+        #: If it has come out of a `DTensor`, how that was laid out, and whether this rank has only a slice.
+        self.outer, self.is_sliced = outer_of(original), slot.slicing is not None
         rank = self.topology.shard.rank
-        #: The elements of the flattened parameter that this rank holds.
-        self.start, self.stop = layout.span(slot, rank)
-        self.is_split = layout.shard_size > 1 or (owner.splits_in_one and not layout.whole_because)
+        start, stop = layout.span(slot, rank)
+        before = self.outer.slicing.starts[self.outer.index] if self.outer else 0
+        #: The elements of the flattened parameter that this rank holds. If it is cut, they are in slice order.
+        self.start, self.stop = before + start, before + stop
+        self.is_split = self.is_sliced or layout.shard_size > 1 or (owner.splits_in_one and not layout.whole_because)
         first = slot.offset - (rank % layout.shard_size) * layout.range_length
-        self.start_in_flat_shard = max(first + self.start, 0)
-        self._home = flat_shard[self.start_in_flat_shard : max(first + self.stop, 0)].data
+        self.start_in_flat_shard = max(first + start, 0)
+        self._home = flat_shard[self.start_in_flat_shard : max(first + stop, 0)].data
         #: It is `_home`, unless an assignment to `.data` has pointed it elsewhere.
         self.shard = self._home
         #: Whether `unsharded` is that very memory, so that nothing is gathered or copied for a call.
@@ -100,7 +116,7 @@ class ShardedParam:
         #: Its `GatherHooks`, if it has come out of such a subclass.
         self.hooks: Any = vars(original).get(GATHER_HOOKS)
         #: What the average gradient is multiplied by.
-        self.gradient_scale = 1.0
+        self.gradient_scale = _share_of_batches(topology) if self.is_sliced else 1.0
         self.local = nn.Parameter(self.shard.view(-1 if self.is_split else self.shape).data, self.trainable)
         self._local_version: int = self.local._version
         self.parameter = self.shown = self._take_over(original)
@@ -111,16 +127,28 @@ class ShardedParam:
         #: Once a unit has reached for the `.data` of `unsharded`, its value when we last looked for edits.
         self.before_edits: torch.Tensor | None = None
         self.unsharded_aliases: list[weakref.ref[torch.Tensor]] = []
+        #: The `DTensor`s around it that the running call has got. Each counts its own edits.
+        self.lent: list[torch.Tensor] = []
 
     @property
     def is_first_copy(self) -> bool:
         """Of the ranks that hold this shard, one writes it to files."""
-        return self.topology.everyone.rank < self.layout.shard_size
+        return self.topology.holders.rank < self.layout.shard_size
 
     @functools.cached_property
     def split(self) -> Split:
-        spans, topology = self.layout.spans(self.slot), self.topology
-        return Split(self.slot.numel, spans, self.start, self.stop, topology, topology.shard.id)
+        layout, topology = self.layout, self.topology
+        spans = layout.sliced_spans(self.slot, topology.rows) if self.is_sliced else layout.spans(self.slot)
+        return Split(self.shape.numel(), spans, self.start, self.stop, topology, topology.copy.id)
+
+    def own_slice(self, whole: torch.Tensor) -> torch.Tensor:
+        """What this rank computes with, of a tensor of the parameter's size."""
+        return whole.reshape(self.shape) if self.outer is None else self.outer.slicing.take(whole, self.outer.index)
+
+    def in_own_class(self, weight: torch.Tensor) -> torch.Tensor:
+        """What its module gets, for the plain tensor that this rank computes with."""
+        wrapper = self.outer or self.hooks
+        return weight if wrapper is None else wrapper.around(weight)  # type: ignore[no-any-return]
 
     def shaped(self, elements: torch.Tensor) -> torch.Tensor:
         """This rank's elements in the shape of `local`."""
@@ -129,8 +157,15 @@ class ShardedParam:
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's elements of a tensor of the parameter's shape."""
         if read_range := getattr(type(whole), "read_range", None):  # it is still on disk
-            return read_range(whole, self.start, self.stop)  # type: ignore[no-any-return]
-        return whole.reshape(-1)[self.start : self.stop]
+            return self.split.read(functools.partial(read_range, whole))
+        return self.split.cut(whole)
+
+    def read(self, stored: StoredTensor) -> torch.Tensor:
+        """The same, from a file."""
+        order = self.split.order
+        if order is not None and isinstance(stored, SlicedTensor) and stored.slicing == order:
+            return stored.in_slice_order.read(self.start, self.stop)
+        return self.split.read(stored.read)
 
     def gather(self, part: torch.Tensor | None = None) -> torch.Tensor:
         """The whole parameter, or the whole of a tensor that is split alike from each rank's `part`. On all ranks."""
@@ -138,11 +173,7 @@ class ShardedParam:
         with outside_autograd():
             if not self.is_split:
                 return part.to(topology.device, copy=True).view(self.shape)
-            whole = torch.empty(self.slot.numel, dtype=part.dtype, device=topology.device)
-            whole[self.start : self.stop] = part.reshape(-1)
-            for rank, start, stop in self.layout.spans(self.slot):
-                topology.shard.broadcast(whole[start:stop], rank, topology.device)
-            return whole.view(self.shape)
+            return self.split.gather(part.reshape(-1).to(topology.device)).view(self.shape)
 
     def stand_in(self, data: torch.Tensor) -> nn.Parameter:
         """A plain parameter that carries the user's attributes, and leads back here."""

@@ -86,7 +86,7 @@ class Summoned:
             if not self._has_met:
                 self._topology.roll_call.barrier(self._call)
                 self._has_met = True
-            size = param.slot.numel * param.shard.element_size()
+            size = param.shape.numel() * param.shard.element_size()
             if self._open_bytes + size > self._limit:
                 self._close_unreferenced()
             self._keep(param, param.gather())
@@ -97,7 +97,7 @@ class Summoned:
         if not self.casts:
             return parameter
         cast = parameter.to(param.layout.compute_dtype)
-        return cast if param.hooks is None else param.hooks.around(cast)  # type: ignore[no-any-return]
+        return param.in_own_class(param.own_slice(cast).contiguous() if param.is_sliced else cast)
 
     def assign(self, param: ShardedParam, value: torch.Tensor) -> None:
         self.look_up(param)
@@ -149,5 +149,5 @@ class Summoned:
                 blank = torch.empty(param.shape, dtype=param.shard.dtype, device=self._topology.device)
                 self._keep(param, blank if survivor is None else survivor)
         self._stored.clear()
-        self._open_bytes = sum(param.slot.numel * param.shard.element_size() for param in self._open)
+        self._open_bytes = sum(param.shape.numel() * param.shard.element_size() for param in self._open)
         self._limit = max(2 * self._open_bytes, _MIN_OPEN_BYTES)

@@ -33,8 +33,8 @@ class ParameterTable(dict):  # type: ignore[type-arg]
         return [param for param in found if param is not None]
 
     @property
-    def has_hooks(self) -> bool:
-        return any(param is not None and param.hooks is not None for param in self.params.values())
+    def has_wrappers(self) -> bool:
+        return any(param is not None and (param.outer or param.hooks) for param in self.params.values())
 
     def unsharded(self, name: str) -> Any:
         param = self.params.get(name)

@@ -101,7 +101,7 @@ class _Term:
         self._awaited = AwaitedBackward()
 
     def leaves(self) -> list[torch.Tensor]:
-        return [weight.leaf() for weight in self.weights]
+        return [weight.whole_leaf() for weight in self.weights]
 
     def _versions_now(self) -> list[int]:
         views = (tensor._anyshard_view for tensor in self._tensors)

@@ -16,16 +16,13 @@ from anyshard.tensors import protocols, whole
 from anyshard.tensors.operators import refuse_transform
 from anyshard.tensors.tensor import GlobalTensor, global_tensors_in
 from anyshard.versions import works
+from anyshard.versions.collective_calls import COLLECTIVES
 from anyshard.versions.optim import allow_foreach
 from anyshard.versions.subclasses import as_builtin, read_data, write_data
 from anyshard.versions.transforms import skip_frame
 
 #: Each hears of every tensor whose `.data` is taken.
 DATA_LISTENERS: list[Function] = []
-_COLLECTIVES = (
-    *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "allgather", "_allgather_base", "gather", "scatter"),
-    *("reduce_scatter", "_reduce_scatter_base", "alltoall", "alltoall_base", "send", "recv"),
-)
 
 
 @functools.cache
@@ -50,7 +47,7 @@ def patch_for_missing_dispatch() -> None:
 @functools.cache
 def _patch_collectives() -> None:
     patches = Patches()
-    for name in _COLLECTIVES:
+    for name in (*COLLECTIVES, "send", "recv"):
         if hasattr(dist.ProcessGroup, name):
             patches.wrap(dist.ProcessGroup, name, functools.partial(_collective, name))
 

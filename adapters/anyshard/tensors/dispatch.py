@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any, Callable
 
@@ -25,6 +26,7 @@ from anyshard.tensors.tensor import (
     storage_behind,
     tensors_in,
 )
+from anyshard.versions import fsdp2
 from anyshard.versions.subclasses import as_plain_tensors, is_dtensor
 
 #: These need no elements, so the tensor object answers them itself.
@@ -135,6 +137,8 @@ def _run_on_values(function: Function, name: str, args: Args, kwargs: Kwargs) ->
     if tensors[0] is ours[0] and any(map(is_dtensor, tensors[1:])):  # as FSDP2 code loads weights
         args = replaced(tuple(args), gathered_if_dtensor, torch.Tensor)
         tensors = tensors_in(args, kwargs)
+    elif is_dtensor(tensors[0]):
+        function = _beside_dtensor(function, tensors[0])
     records = torch.is_grad_enabled() and any(map(requires_grad, tensors))
     in_place = _is_in_place(name)
     target = None
@@ -182,6 +186,22 @@ def gathered_if_dtensor(tensor: Any) -> Any:
     if not is_dtensor(tensor):
         return tensor
     return tensor.to(tensor.device_mesh.device_type).full_tensor().to(tensor.device)
+
+
+def _beside_dtensor(function: Function, first: Any) -> Function:
+    """A DTensor computes only with its own kind, so whole values count as replicated on its mesh."""
+    package, mesh = fsdp2.dtensors(), first.device_mesh
+
+    def replicated(tensor: torch.Tensor) -> Any:
+        if is_dtensor(tensor) or not tensor.dim():
+            return tensor
+        return package.DTensor.from_local(tensor, mesh, [package.Replicate()] * mesh.ndim, run_check=False)
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return function(*replaced(args, replicated, torch.Tensor), **replaced(kwargs, replicated, torch.Tensor))
+
+    return run
 
 
 def _agreeing_on_random(function: Function, name: str, like: GlobalTensor) -> Function:

@@ -59,10 +59,14 @@ def _differentiate(function: Function, outputs: Any, inputs: Any, *rest: Any, **
     """The gradients are this rank's own and whole, as under DDP."""
     inputs = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
     found = function(_as_plain(outputs), [graph_input(each) for each in inputs], *_as_plain(rest), **_as_plain(kwargs))
-    return tuple(
-        gradient.to(each.device, each.dtype) if gradient is not None and isinstance(each, GlobalTensor) else gradient
-        for gradient, each in zip(found, inputs)
-    )
+    return tuple(map(_as_gradient_of, inputs, found))
+
+
+def _as_gradient_of(tensor: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is None or not isinstance(tensor, GlobalTensor):
+        return gradient
+    gradient, weight = gradient.to(tensor.device, tensor.dtype), tensor._anyshard_view.weight
+    return gradient if weight is None else weight.as_own_gradient(gradient)
 
 
 def _backward(function: Function, *args: Any, inputs: Any = None, **kwargs: Any) -> None:
@@ -206,7 +210,7 @@ def _copy_from_disk(function: Function, tensor: Any, source: Any = None, *args: 
     storage.synchronizer.meet(Point(Urgency.REQUIRED, _LOADING), [storage])  # earlier writes may have differed by rank
     if storage_behind(tensor) is None:
         return UNHANDLED
-    part = source.read_range(storage.split.start, storage.split.stop)
+    part = storage.split.read(source.read_range)
     storage.announce_write()
     storage.synchronizer.try_writing(_LOADING, [storage], None, Urgency.REQUIRED)
     storage.part.copy_(part)

@@ -70,14 +70,14 @@ def _norm_of_order(name: str, order: object) -> Reduction | None:
 
 
 def compute(reduction: Reduction, storages: Sequence[GlobalStorage], call: str) -> Totals:
-    """The storages have one dtype, device and shard group."""
-    synchronizer, topology = storages[0].synchronizer, storages[0].split.topology
+    """The storages have one dtype, device and team."""
+    synchronizer, team, device = storages[0].synchronizer, storages[0].split.team, storages[0].split.topology.device
     have_all_met = synchronizer.try_meeting(call, storages, reduction)
     with outside_autograd():
         if have_all_met:
-            table = torch.zeros(topology.shard.size, len(storages), dtype=torch.float64, device=topology.device)
-            table[topology.shard.rank] = _of_parts(reduction, [storage.part for storage in storages])
-            table = topology.shard.all_reduce(table).to(storages[0].device)
+            table = torch.zeros(team.size, len(storages), dtype=torch.float64, device=device)
+            table[team.rank] = _of_parts(reduction, [storage.part for storage in storages])
+            table = team.all_reduce(table).to(storages[0].device)
         else:
             table = torch.stack([_alone(reduction, storage) for storage in storages], 1)
         totals = _join(reduction, table)
@@ -87,8 +87,8 @@ def compute(reduction: Reduction, storages: Sequence[GlobalStorage], call: str) 
 
 
 def _alone(reduction: Reduction, storage: GlobalStorage) -> torch.Tensor:
-    whole = storage.synchronizer.read_alone(storage)
-    parts = [whole[:0]] * storage.split.topology.shard.size
+    whole = storage.split.to_span_order(storage.synchronizer.read_alone(storage))
+    parts = [whole[:0]] * storage.split.team.size
     for rank, start, stop in storage.split.spans:
         parts[rank] = whole[start:stop]
     return _of_parts(reduction, parts)

@@ -93,7 +93,7 @@ class Server:
     # Asking
 
     def fetch(self, source: Agreed, split: Split, timeout: float) -> torch.Tensor:
-        whole, shard = torch.empty(split.numel, dtype=source.dtype, device="cpu"), split.topology.shard
+        whole, shard = torch.empty(split.numel, dtype=source.dtype, device="cpu"), split.team
         unfilled = {
             self._index_of[shard.ranks[rank]]: whole[start:stop].view(torch.uint8)
             for rank, start, stop in split.spans
@@ -116,7 +116,7 @@ class Server:
                 rest[: len(data)] = torch.frombuffer(data, dtype=torch.uint8)
                 if len(rest) > len(data):
                     unfilled[peer] = rest[len(data) :]
-        return whole.to(source.device)
+        return split.from_span_order(whole).to(source.device)
 
     def run_on(
         self, ranks: Sequence[int], job: Job | Hashable, storages: Sequence[GlobalStorage], args: Any, timeout: float

@@ -8,8 +8,9 @@ from typing import Any, Callable, Protocol
 
 import torch
 
-from anyshard.plan.layout import Spans, item_size
-from anyshard.ranks.topology import Topology
+from anyshard.plan.layout import SlicedSpans, Spans, item_size
+from anyshard.ranks.topology import Team, Topology
+from anyshard.slicing import Read, Slicing
 from anyshard.tensors.expressions import Expression, digest
 
 
@@ -18,28 +19,52 @@ class Split:
     """Who holds which elements. Tensors with equal splits can be combined part by part."""
 
     numel: int
-    spans: Spans
+    spans: Spans | SlicedSpans
     #: This rank's.
     start: int = dataclasses.field(compare=False)
     stop: int = dataclasses.field(compare=False)
     topology: Topology = dataclasses.field(compare=False)
-    #: Stands for the shard group.
+    #: Stands for the `team`.
     group_id: int
 
     @functools.cached_property
     def id(self) -> bytes:
         return digest((self.numel, self.spans))
 
+    @property
+    def team(self) -> Team:
+        """The ranks that the spans count."""
+        return self.topology.copy
+
+    @functools.cached_property
+    def order(self) -> Slicing | None:
+        """Set if the spans count the elements in another order than the tensor's own."""
+        is_permuted = isinstance(self.spans, SlicedSpans) and not self.spans.slicing.keeps_order
+        return self.spans.slicing if is_permuted else None  # type: ignore[union-attr]
+
+    def to_span_order(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.reshape(-1) if self.order is None else self.order.to_slice_order(whole)
+
+    def from_span_order(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat if self.order is None else self.order.from_slice_order(flat)
+
+    def read(self, read: Read) -> torch.Tensor:
+        """This rank's part of what `read` gives ranges of."""
+        if self.order is None:
+            return read(self.start, self.stop)
+        return self.order.read_in_slice_order(read, self.start, self.stop)
+
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole.reshape(-1)[self.start : self.stop]
+        flat = whole.reshape(-1)
+        return self.read(lambda start, stop: flat[start:stop])
 
     def gather(self, part: torch.Tensor) -> torch.Tensor:
         """On all ranks."""
         whole = torch.empty(self.numel, dtype=part.dtype, device=part.device)
         whole[self.start : self.stop] = part
         for rank, start, stop in self.spans:
-            self.topology.shard.broadcast(whole[start:stop], rank, self.topology.device)
-        return whole
+            self.team.broadcast(whole[start:stop], rank, self.topology.device)
+        return self.from_span_order(whole)
 
 
 class SharedMemory(Protocol):

@@ -59,7 +59,13 @@ class Weight(Protocol):
     def has_hooks(self) -> bool: ...
 
     def leaf(self) -> torch.Tensor:
-        """The tensor through which autograd gives the parameter a whole gradient of this rank's."""
+        """The tensor through which autograd gives the parameter a gradient of this rank's."""
+
+    def whole_leaf(self) -> torch.Tensor:
+        """The same, or for a parameter of which a rank computes with a slice, one that takes the whole gradient."""
+
+    def as_own_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        """That of `leaf`, in the class that it would have unsharded."""
 
     def add_averaged(self, part: torch.Tensor) -> None:
         """Add to this rank's part of the gradient."""

@@ -85,7 +85,7 @@ def in_graph(tensor: GlobalTensor, whole: torch.Tensor) -> torch.Tensor:
     view = tensor._anyshard_view
     if view.weight is None and tensor.is_leaf:  # a leaf of the user's own, such as a copy of a parameter
         return stand_for_plain(tensor, whole)
-    return _Gather.apply(tensor if view.weight is None else view.weight.leaf(), [whole])  # type: ignore[no-untyped-call, no-any-return]
+    return _Gather.apply(tensor if view.weight is None else view.weight.whole_leaf(), [whole])  # type: ignore[no-untyped-call, no-any-return]
 
 
 def stand_for_plain(tensor: GlobalTensor, whole: torch.Tensor) -> torch.Tensor:

@@ -20,19 +20,20 @@ def global_norm(
     """One collective. A gradient that every rank holds whole counts once."""
     if not order > 0:
         raise ShardingError(f"norm_type={order} is not a norm. Pass a number above 0, or float('inf').")
-    is_first = topology.shard.rank == 0
-    counted = [gradient for param, gradient in gradients if gradient.numel() and (param.is_split or is_first)]
+    if any(param.is_sliced for param, _ in gradients):
+        team, counted = topology.everyone, [each for param, each in gradients if each.numel() and param.is_first_copy]
+    else:
+        team, is_first = topology.shard, topology.shard.rank == 0
+        counted = [gradient for param, gradient in gradients if gradient.numel() and (param.is_split or is_first)]
     is_wide = any(param.shard.dtype in (torch.float64, torch.complex128) for param, _ in gradients)
     dtype = torch.float64 if is_wide else torch.float32
     norms = optim.norms(counted, order) or [torch.zeros((), dtype=dtype)]
     local = torch.stack(norms).to(topology.device, dtype)
     if order != math.inf:
-        return topology.shard.all_reduce(local.pow(order).sum()).pow(1 / order)
+        return team.all_reduce(local.pow(order).sum()).pow(1 / order)
     # A collective's maximum may pass over NaN, so that travels as a flag.
     largest = local.max()
-    found = topology.shard.all_reduce(
-        torch.stack([largest.nan_to_num(0, math.inf), largest.isnan()]), dist.ReduceOp.MAX
-    )
+    found = team.all_reduce(torch.stack([largest.nan_to_num(0, math.inf), largest.isnan()]), dist.ReduceOp.MAX)
     return found[0].masked_fill(found[1] > 0, math.nan)
 
 

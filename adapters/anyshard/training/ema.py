@@ -15,6 +15,7 @@ from anyshard.state import (
     parameters_of,
     sharded_states_among,
 )
+from anyshard.tensors.dispatch import gathered_if_dtensor
 from anyshard.tensors.tensor import GlobalTensor
 
 _Pairs = list[tuple[ShardedParam, "ShardedParam | None", torch.Tensor]]
@@ -22,10 +23,7 @@ _Pairs = list[tuple[ShardedParam, "ShardedParam | None", torch.Tensor]]
 
 def _lies_alike(ours: ShardedParam, theirs: ShardedParam) -> bool:
     """Decided from the plans, so that every rank gives the same answer."""
-    a, b = ours.layout, theirs.layout
-    if ours.topology.shard.ranks != theirs.topology.shard.ranks or a.shard_size != b.shard_size:
-        return False
-    return a.spans(ours.slot) == b.spans(theirs.slot)
+    return ours.layout.shard_size == theirs.layout.shard_size and ours.split == theirs.split
 
 
 @torch.no_grad()
@@ -52,7 +50,7 @@ def _update(sharded: ShardedState, source: nn.Module, pairs: _Pairs, decay: floa
     if not all(is_local):
         sharded.announce("update_ema()")
     for (ours, theirs, parameter), needs_nothing in zip(pairs, is_local):
-        new = parameter.detach() if theirs is None else theirs.shard
+        new = gathered_if_dtensor(parameter.detach()) if theirs is None else theirs.shard
         if theirs is not None and not needs_nothing:
             new = theirs.gather(new)
         is_cut = theirs is not None and theirs.is_split and needs_nothing

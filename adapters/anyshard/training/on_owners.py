@@ -60,7 +60,7 @@ def _may_change(local: torch.Tensor) -> bool:
 
 def _rounds(params: Sequence[ShardedParam]) -> Iterator[dict[ShardedParam, int]]:
     """The costliest first, each to the rank with the least work so far."""
-    ranks, owners, room = params[0].topology.shard.size, dict[ShardedParam, int](), 0
+    ranks, owners, room = params[0].topology.copy.size, dict[ShardedParam, int](), 0
     loads: list[tuple[int, int]] = []
     for param in sorted(params, key=_cost, reverse=True):
         if room <= 0 and len(owners) % ranks == 0:
@@ -69,14 +69,14 @@ def _rounds(params: Sequence[ShardedParam]) -> Iterator[dict[ShardedParam, int]]
             owners, room, loads = {}, ranks * _BYTES_AT_ONCE, [(0, rank) for rank in range(ranks)]
         load, owners[param] = loads[0]
         heapq.heapreplace(loads, (load + _cost(param), owners[param]))
-        room -= param.slot.numel * param.shard.element_size()
+        room -= param.shape.numel() * param.shard.element_size()
     yield owners
 
 
 def _cost(param: ShardedParam) -> int:
     """That of multiplying the matrix by its transpose."""
     rows = max(param.shape[0], 1)
-    return param.slot.numel * min(rows, param.slot.numel // rows)
+    return param.shape.numel() * min(rows, param.shape.numel() // rows)
 
 
 def _run_round(optimizer: Any, step: Any, owners: Mapping[ShardedParam, int], others: Mapping[Any, Any]) -> None:
@@ -92,10 +92,10 @@ def _run_round(optimizer: Any, step: Any, owners: Mapping[ShardedParam, int], ot
     wholes = {
         param: {key: part.new_empty(param.shape) for key, part in parts[param].items()}
         for param, owner in owners.items()
-        if owner == topology.shard.rank
+        if owner == topology.copy.rank
     }
     _move(topology, owners, parts, wholes, to_owners=True)
-    outcomes: Any = [None] * topology.shard.size
+    outcomes: Any = [None] * topology.copy.size
     mine: Any = "optimizer.step() was interrupted."
     try:
         mine = _step_own(optimizer, step, wholes, others)
@@ -103,8 +103,8 @@ def _run_round(optimizer: Any, step: Any, owners: Mapping[ShardedParam, int], ot
         mine = f"optimizer.step() failed on rank {dist.get_rank()}: {type(error).__name__}: {error}"
         raise
     finally:
-        with topology.shard.explaining("step an optimizer"):
-            dist.all_gather_object(outcomes, mine, group=topology.shard.group)
+        with topology.copy.explaining("step an optimizer"):
+            dist.all_gather_object(outcomes, mine, group=topology.copy.group)
     for failure in (each for each in outcomes if isinstance(each, str)):
         raise ShardingError(failure)
     by_owner = list(map(iter, outcomes))
@@ -186,13 +186,16 @@ def _move(
     topology: Topology, owners: Mapping[ShardedParam, int], parts: _Tensors, wholes: _Tensors, to_owners: bool
 ) -> None:
     """One all-to-all, of bytes."""
-    team = topology.shard
+    team = topology.copy
     of_parts, of_wholes = ([list[torch.Tensor]() for _ in team.ranks] for _ in range(2))
+    permuted = [(param.split, each) for param in wholes if param.split.order for each in wholes[param].values()]
+    flats = {id(whole): split.to_span_order(whole.detach()) for split, whole in permuted}
     for param, owner in owners.items():
         for key, part in parts[param].items():
             of_parts[owner] += [part.detach().view(-1).view(torch.uint8)] if part.numel() else []
             for rank, start, stop in param.split.spans if param in wholes else ():
-                of_wholes[rank].append(wholes[param][key].detach().reshape(-1)[start:stop].view(torch.uint8))
+                whole = flats.get(id(wholes[param][key]), wholes[param][key])
+                of_wholes[rank].append(whole.detach().reshape(-1)[start:stop].view(torch.uint8))
     sources, targets = (of_parts, of_wholes) if to_owners else (of_wholes, of_parts)
     sent_sizes, received_sizes = ([sum(map(len, row)) for row in rows] for rows in (sources, targets))
     nothing = torch.empty(0, dtype=torch.uint8, device=topology.device)
@@ -203,3 +206,5 @@ def _move(
     flat_targets = [each for row in targets for each in row]
     for target, arrived in zip(flat_targets, received.split(list(map(len, flat_targets)))):
         target.copy_(arrived)
+    for split, whole in permuted if to_owners else ():
+        whole.view(-1).copy_(split.from_span_order(flats[id(whole)]))

@@ -206,7 +206,7 @@ def _step(optimizer: Any, step: Callable[[Any], object], way: Way) -> None:
         sharded.scheduler.finish_gradients()
         sharded.scheduler.before_step()
     synchronizers = {sharded.synchronizer for sharded in states if sharded.synchronizer is not None}
-    teams = {sharded.topology.shard.id for sharded in states} if way is step_on_owners else ()
+    teams = {param.split.group_id for param in params.values() if param.is_split} if way is step_on_owners else ()
     has_copies = len(params) < len(members) and any(isinstance(m, GlobalTensor) for m in members if m not in params)
     if len(synchronizers) > 1 or len(teams) > 1 or has_copies:
         step(optimizer)

@@ -146,11 +146,19 @@ def nccl_records_streams() -> bool:
 
 def split(group: Any, parts: Sequence[Sequence[int]], device: torch.device, name: str) -> Any:
     """Make a group of each part's ranks, and return the one that this rank is in. `name` is new, and alike on all."""
-    options: dict[str, Any] = {"backend": dist.get_backend(group), "timeout": timeout_of(group, device)}
     mine = next(index for index, part in enumerate(parts) if dist.get_rank() in part)
     if group.size() == dist.get_world_size():
-        made = [dist.new_group(list(part), **options) for part in parts]
+        made = [dist.new_group(list(part), **_options_of(group, device)) for part in parts]
         return made[mine]
+    return among(parts[mine], group, device, f"{name}-{mine}")
+
+
+def _options_of(group: Any, device: torch.device) -> dict[str, Any]:
+    return {"backend": dist.get_backend(group), "timeout": timeout_of(group, device)}
+
+
+def among(ranks: Sequence[int], like: Any, device: torch.device, name: str) -> Any:
+    """A group that only its own ranks make."""
     if "use_local_synchronization" not in inspect.signature(dist.new_group).parameters:
         raise ShardingError(
             f"strategy='hybrid' within a given process group needs torch 2.1, and this is {torch.__version__}, "
@@ -158,10 +166,10 @@ def split(group: Any, parts: Sequence[Sequence[int]], device: torch.device, name
         )
     with Patches() as patches:
         # torch's names come from a count of groups, which may differ between the members, and must not move on.
-        patches.set(dist.distributed_c10d, "_process_group_name", lambda *args, **kwargs: f"{name}-{mine}")
+        patches.set(dist.distributed_c10d, "_process_group_name", lambda *args, **kwargs: name)
         if TORCH >= (2, 3):  # with a bound device it would split the world's communicator, which needs all ranks
             patches.set(dist.distributed_c10d, "_get_split_source", lambda *args, **kwargs: None)
-        return dist.new_group(list(parts[mine]), use_local_synchronization=True, **options)
+        return dist.new_group(list(ranks), use_local_synchronization=True, **_options_of(like, device))
 
 
 def needs_wider_reduction(dtype: torch.dtype, device: torch.device) -> bool:

@@ -133,3 +133,8 @@ def as_dtensor(rows: torch.Tensor, mesh: Any, shape: torch.Size) -> Any:
 def is_dtensor(value: object) -> bool:
     package = sys.modules.get(DTENSORS)
     return issubclass(type(value), getattr(package, "DTensor", ()))  # ours can pass `isinstance` too
+
+
+def local_of(tensor: Any) -> torch.Tensor:
+    """The memory of a `DTensor`, or else the tensor itself."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]

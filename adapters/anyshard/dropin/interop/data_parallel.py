@@ -155,7 +155,7 @@ def wrap_sharded(stock: Function, wrapper: Any, sharded: ShardedState, *args: An
     arguments = arguments_by_name(*args, **kwargs)
     module, options = arguments.pop("module"), ddp.options_for(arguments)
     start_wrapper(stock, wrapper, module, arguments, sharded.topology.device)
-    ours, its = sharded.topology.everyone.ranks, Team.of(wrapper.process_group).ranks
+    ours, its = sharded.topology.data.ranks, Team.of(wrapper.process_group).ranks
     if ours != its:
         raise ShardingError(
             f"The model is sharded for ranks {ours}, and DistributedDataParallel is for ranks {its}. Give both the "
@@ -163,7 +163,7 @@ def wrap_sharded(stock: Function, wrapper: Any, sharded: ShardedState, *args: An
         )
     for frozen in parameters_of(module).values():
         if not (find_param(frozen) or is_ignored(frozen) or is_packed(frozen)):
-            sharded.topology.everyone.broadcast(frozen.detach(), 0, sharded.topology.device)
+            sharded.topology.data.broadcast(frozen.detach(), 0, sharded.topology.device)
     for each in sharded_states_in(module) if options["find_unused_parameters"] else ():
         each.front._find_unused_parameters()
     vars(wrapper).update({_FOUND_SHARDED: True}, reducer=SyncingReducer(wrapper, sharded.front))

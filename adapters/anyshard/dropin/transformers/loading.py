@@ -94,7 +94,7 @@ def from_pretrained(
     with roll_call.sharing_errors(_CALL), torch.no_grad():
         for parameter, source in sources.items():
             param = param_behind(stored_tensor(parameter)) or param_of(parameter)
-            param.shard.copy_(source.read(param.start, param.stop))
+            param.shard.copy_(param.split.read(source.read))
     run_post_hooks(sharded_state_of(model), hooked, _CALL)
     return model.train(False)
 

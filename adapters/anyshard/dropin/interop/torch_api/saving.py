@@ -81,7 +81,8 @@ def _as_boxes(leaf: object, synchronizers: Collection[Any]) -> Any:
     if storage is None or storage.synchronizer not in synchronizers or not isinstance(leaf, GlobalTensor):
         return None
     split = storage.split
-    return in_boxes(storage.part, leaf.shape, split.spans, split.topology.shard) if leaf.dim() and split.numel else None
+    is_reshaped = split.order is not None and split.order.shape != leaf.shape
+    return in_boxes(storage.part, leaf.shape, split) if leaf.dim() and split.numel and not is_reshaped else None
 
 
 def _save(call: str, stock: Function, *args: Any, **kwargs: Any) -> Any:

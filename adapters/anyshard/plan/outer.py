@@ -1,0 +1,98 @@
+"""Parameters that are `DTensor`s when the model is wrapped. What is sharded of one is this rank's *outer slice*."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from anyshard.errors import ShardingError
+from anyshard.slicing import Runs, Slicing, chunks
+from anyshard.versions import dtensors
+
+#: Where a parameter that has been taken out of a `DTensor` keeps its `Outer`.
+OUTER = "_anyshard_outer"
+
+
+class Partition(NamedTuple):
+    """The ranks by their slices. Parameters with equal ones can share a flat parameter."""
+
+    #: The slice of each of the model's ranks.
+    indices: tuple[int, ...]
+    #: How many of the ranks that have one slice share a copy of it.
+    shard_size: int
+
+
+class Outer:
+    """How the user's code has laid out a tensor."""
+
+    def __init__(self, spec: Any) -> None:
+        self.mesh, self.placements, self.shape = spec.mesh, tuple(spec.placements), torch.Size(spec.shape)
+        self.slicing, self.index = slicing_of(self.shape, self.mesh, self.placements)
+        self.is_sliced = len(self.slicing.slices) > 1
+        self._spec, self._specs = spec, dict[torch.dtype, Any]()
+
+    def wrap(self, local: torch.Tensor) -> Any:
+        if local.dtype not in self._specs:
+            self._specs[local.dtype] = dtensors.spec_in(self._spec, local.dtype)
+        return dtensors.build(local, self._specs[local.dtype])
+
+    def around(self, leaf: torch.Tensor) -> torch.Tensor:
+        """As `wrap`, within the graph."""
+        return _AsDTensor.apply(leaf, self)  # type: ignore[no-untyped-call, no-any-return]
+
+    def unwrap(self, gradient: Any) -> torch.Tensor:
+        """That of a replicated weight may still need its sum over the mesh."""
+        if tuple(gradient.placements) != self.placements:
+            gradient = gradient.redistribute(self.mesh, self.placements)
+        return dtensors.arrived(gradient.to_local() if gradient.requires_grad else gradient._local_tensor)
+
+
+class _AsDTensor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, outer: Outer) -> Any:
+        ctx.outer = outer
+        ctx.set_materialize_grads(False)
+        return outer.wrap(torch.detach(leaf))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[torch.Tensor | None, None]:
+        return None if gradient is None else ctx.outer.unwrap(gradient), None
+
+
+def slicing_of(shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> tuple[Slicing, int]:
+    """With the index of this rank's slice."""
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        raise ShardingError(f"This rank is not on {mesh}. Build each DTensor on a mesh that has it.")
+    parts: list[list[Runs]] = [[((0, length),)] for length in shape]
+    own = [0] * len(shape)
+    for axis, placement in enumerate(placements):
+        if (cut := dtensors.cut_of(placement)) is not None:
+            (dim, packed), count = cut, mesh.size(axis)
+            parts[dim] = [each for runs in parts[dim] for each in _cut_packed(runs, packed, count)]
+            own[dim] = own[dim] * count + coordinate[axis]
+    index = sum(part * math.prod(map(len, parts[dim + 1 :])) for dim, part in enumerate(own))
+    return Slicing(tuple(shape), tuple(map(tuple, parts))), index
+
+
+def _cut_packed(runs: Runs, packed: int, count: int) -> list[Runs]:
+    """Each part has its chunk of each of the packed weights."""
+    return [sum(pieces, ()) for pieces in zip(*(chunks(each, count) for each in chunks(runs, packed)))]
+
+
+def outer_of(parameter: torch.Tensor) -> Outer | None:
+    return vars(parameter).get(OUTER)
+
+
+def sliced_outer_of(parameter: torch.Tensor) -> Outer | None:
+    outer = outer_of(parameter)
+    return outer if outer is not None and outer.is_sliced else None
+
+
+def room_for(parameter: torch.Tensor) -> int:
+    """The elements of its largest slice, so that all ranks plan alike."""
+    outer = outer_of(parameter)
+    return parameter.numel() if outer is None else outer.slicing.largest

@@ -1,0 +1,44 @@
+"""What we need of `DTensor`'s inner workings."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from typing import Any
+
+import torch
+
+from anyshard.versions import fsdp2
+from anyshard.versions.release import TORCH
+
+#: Before, a `DTensor` is made from other arguments than a spec.
+CAN_BUILD = TORCH >= (2, 4)
+
+
+def spec_in(spec: Any, dtype: torch.dtype) -> Any:
+    """The same layout, of a contiguous tensor in that dtype."""
+    spec, meta = copy.copy(spec), spec.tensor_meta
+    spec.tensor_meta = meta._replace(stride=torch.empty(meta.shape, device="meta").stride(), dtype=dtype)
+    return spec
+
+
+@functools.cache
+def dtensor_class() -> Any:
+    return fsdp2.dtensors().DTensor
+
+
+def build(local: torch.Tensor, spec: Any) -> Any:
+    """Over that very tensor, and in no graph."""
+    return dtensor_class()(local, spec, requires_grad=False)
+
+
+def cut_of(placement: Any) -> tuple[int, int] | None:
+    """The dimension that it cuts, and into how many packed weights it parts that first. None if it cuts none."""
+    if not hasattr(placement, "dim"):
+        return None
+    return placement.dim, int(getattr(placement, "split_factor", 1))
+
+
+def arrived(local: Any) -> torch.Tensor:
+    """A functional collective gives a wrapper, which waits when it is used."""
+    return local.trigger_wait() if hasattr(local, "trigger_wait") else local  # type: ignore[no-any-return]

@@ -1,0 +1,227 @@
+"""Sequence, expert and tensor parallelism give the plain model's result on all batches."""
+
+import copy
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import anyshard
+from anyshard import ShardingError
+from anyshard.ranks import rendezvous
+from meshes.layers import LAYOUTS, Net, Pair, loss_of, mesh_of, spread, spread_experts
+from parity import assert_close, gathered_bytes, held, seeded
+from ranks import device, from_all, on_ranks, rank
+
+BOTH = ["experts", "tensor with norms"]
+
+
+@pytest.mark.parametrize("layout", [pytest.param(each, marks=[pytest.mark.core] * (each in BOTH)) for each in LAYOUTS])
+@on_ranks(4)
+def test_gradients_clipping_and_weights(backend, layout):
+    pair = Pair(layout, backend=backend)
+    for clip in pair.model.clip_grad_norm_, lambda most: nn.utils.clip_grad_norm_(pair.model.parameters(), most):
+        pair.backward()
+        pair.assert_same_gradients()
+        assert_close(clip(0.1), nn.utils.clip_grad_norm_(pair.plain.parameters(), 0.1))
+        pair.step()
+        assert gathered_bytes(pair.model) == 0
+    pair.assert_same()
+    if backend != "ddp":
+        assert sum(from_all(held(pair.model))) == sum(each.numel() for each in pair.plain.parameters())
+
+
+@pytest.mark.parametrize("layout", BOTH)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"strategy": "hybrid", "shard_size": 1},
+        {"strategy": "hybrid", "shard_size": 2},
+        {"strategy": "grad_op", "exclude": ["blocks.0"]},
+        {"activation_checkpointing": "full", "find_unused_parameters": True},
+        {"memory_budget": "1GiB", "units": ["Linear", "Experts"]},
+        {"offload": True},
+    ],
+    ids=str,
+)
+@on_ranks(4)
+def test_options(sharding_backend, layout, options):
+    pair = Pair(layout, backend=sharding_backend, **options)
+    pair.backward()
+    assert_close(pair.model.clip_grad_norm_(0.1), nn.utils.clip_grad_norm_(pair.plain.parameters(), 0.1))
+    pair.step()
+    pair.train()
+    pair.assert_same()
+
+
+@pytest.mark.parametrize("layout", BOTH)
+@on_ranks(4)
+def test_low_precision(sharding_backend, layout):
+    pair = Pair(layout, backend=sharding_backend, param_dtype="bf16")
+    pair.backward()
+    pair.assert_same_gradients(0.02)
+
+
+@pytest.mark.parametrize("layout", BOTH)
+@on_ranks(4)
+def test_an_overflow_in_one_slice_skips_the_step_on_all_ranks(sharding_backend, layout):
+    pair = Pair(layout, backend=sharding_backend)
+    block = pair.model.blocks[1]
+    weight = block.experts.weight if layout == "experts" else block.mlp.down.weight
+    for scaler in pair.model.grad_scaler(init_scale=8.0), torch.amp.GradScaler(device().type, init_scale=8.0):
+        for overflows in True, False:
+            hook = weight.register_hook(lambda gradient, bad=overflows: gradient / (not bad or rank() < 3))
+            pair.optimizer.zero_grad()
+            scaler.scale(pair.loss()).backward()
+            scaler.step(pair.optimizer)
+            scaler.update()
+            hook.remove()
+        assert scaler.get_scale() == 4
+        pair.plain_optimizer.zero_grad()
+        pair.plain_loss().backward()
+        pair.plain_optimizer.step()
+        pair.assert_same()
+
+
+@pytest.mark.parametrize("layout", [*BOTH, "one expert each"])
+@on_ranks(4)
+def test_ordinary_code_on_the_parameters(sharding_backend, layout):
+    pair = Pair(layout, backend=sharding_backend)
+    pair.backward(lambda model: 0.01 * sum(each.square().sum() for each in model.parameters()))
+    pair.backward(
+        lambda model: sum((each[..., :2] @ each[..., :2].mT).mean() for each in model.parameters() if each.dim() > 1)
+    )
+    pair.assert_same_gradients()
+    pair.step()
+    with pair.model.no_sync():
+        pair.backward()
+    pair.backward()
+    pair.step()
+    for model in pair.model, pair.plain:
+        with torch.no_grad():
+            for each in model.parameters():
+                each.mul_(torch.linspace(0.5, 1, each.shape[-1], device=each.device)).clamp_(-0.4, 0.4)
+                each[-1] = each[0] / each.norm()
+    if rank() == 1:
+        pair.assert_same()
+        pair.assert_same(lambda each: each.detach().abs().sum(), 1e-4)
+    dist.barrier()
+    for name, whole in pair.model.stream_weights():
+        assert_close(whole, pair.plain.state_dict()[name], name=name)
+    with pair.model.gathered(), torch.no_grad():
+        pair.assert_same()
+        assert_close(pair.loss(), loss_of(pair.plain, pair.steps, pair.layout.index))
+    pair.train(1)
+    pair.assert_same()
+
+
+@pytest.mark.parametrize("layout", BOTH)
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor"])
+@on_ranks(4)
+def test_optimizers(sharding_backend, layout, name):
+    if not hasattr(torch.optim, name):
+        pytest.skip(f"this torch has no {name}")
+    settings = {"eps": 0.1} if name == "AdamW" else {}
+    pair = Pair(layout, lambda parameters: getattr(torch.optim, name)(parameters, **settings), backend=sharding_backend)
+    pair.train()
+    pair.assert_same(tolerance=1e-4)
+
+
+@on_ranks(4)
+def test_what_code_has_from_before_the_wrap():
+    module, plain = (seeded(Net).to(device()) for _ in range(2))
+    layout = spread(module, "experts")
+    optimizer, early = torch.optim.SGD(module.parameters(), lr=0.1), module.state_dict()["blocks.0.experts.weight"]
+    model = anyshard.ShardedModel(module, mesh=layout.data)
+    loss_of(model, 0, rank()).backward()
+    with pytest.raises(ShardingError, match="adopt"):
+        optimizer.zero_grad()
+    model.adopt(optimizer).step()
+    (sum(loss_of(plain, 0, index) for index in range(4)) / 4).backward()
+    weight = plain.blocks[0].experts.weight
+    assert_close(early.full_tensor(), weight - 0.1 * weight.grad)
+
+
+@pytest.mark.parametrize("layout", BOTH)
+@on_ranks(4)
+def test_a_copy_as_a_moving_average(layout):
+    pair = Pair(layout)
+    groups = {id(each.group): each.group for each in pair.model.modules() if getattr(each, "group", None)}
+    averages = [copy.deepcopy(pair.model.module, groups), copy.deepcopy(pair.plain)]
+    pair.train(1)
+    with torch.no_grad():
+        for average, model in zip(averages, (pair.model, pair.plain)):
+            for mean, parameter in zip(average.parameters(), model.parameters()):
+                mean.lerp_(parameter, 0.5)
+        assert_close(*(loss_of(average, 5, pair.layout.index) for average in averages))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("others", ["barrier", "train", "gathered"])
+@pytest.mark.parametrize("layout", ["sequence", "tensor"])
+@on_ranks(4)
+def test_a_forward_with_collectives_on_one_rank_is_an_error(layout, others):
+    pair = Pair(layout)
+    pair.train(1)
+    with pair.model.gathered() if others == "gathered" else torch.enable_grad():
+        if rank() == 0 or others == "train":
+            with pytest.raises(ShardingError), torch.set_grad_enabled(rank() > 0):
+                pair.loss().backward()
+        if others != "train":
+            dist.barrier()
+
+
+@pytest.mark.parametrize("layout", ["sequence", "tensor", "experts"])
+@on_ranks(4)
+def test_ranks_that_need_only_each_other_evaluate_alone_and_may_be_late(sharding_backend, layout):
+    rendezvous.PATIENCE, pair = 0.2, Pair(layout, backend=sharding_backend)
+    with torch.no_grad():
+        expected = pair.loss()
+        pair.model.eval()
+        if rank() < 2:
+            time.sleep(1.5 * rank())
+            assert_close(pair.loss(), expected)
+    dist.barrier()
+    pair.model.train()
+    time.sleep(1.5 * (rank() > 0))
+    pair.train()
+    pair.assert_same()
+
+
+@on_ranks(4)
+def test_a_mesh_that_is_missing_or_too_small_is_an_error():
+    module, mesh = seeded(Net).to(device()), mesh_of(dp=2, ep=2)
+    spread_experts(module, mesh["ep"])
+    before = list(module.parameters())
+    for options, message in ({}, "say which ranks get different batches"), ({"mesh": mesh}, "must be one axis"):
+        with pytest.raises(ShardingError, match=message):
+            anyshard.ShardedModel(module, **options)
+        assert all(ours is theirs for ours, theirs in zip(module.parameters(), before))
+    model = anyshard.ShardedModel(module, mesh=mesh["dp"])
+    with pytest.raises(ShardingError, match="though by the mesh they work on one batch"):
+        loss_of(model, 0, rank()).backward()
+
+
+@pytest.mark.parametrize("edit", [lambda weight: weight, lambda weight: weight.data, lambda weight: weight.to_local()])
+@on_ranks(4)
+def test_an_edit_of_a_slice_in_a_forward_is_an_error(edit):
+    def halve(module, args):
+        with torch.no_grad():
+            edit(module.weight).mul_(0.5)
+
+    pair = Pair("experts")
+    pair.model.blocks[0].experts.register_forward_pre_hook(halve)
+    with pytest.raises(ShardingError, match="A forward cannot edit that"):
+        pair.loss()
+
+
+@on_ranks(4)
+def test_a_step_before_the_backward_is_an_error_as_unsharded():
+    pair = Pair("tensor")
+    loss = pair.loss()
+    with torch.no_grad():
+        pair.model.blocks[1].mlp.up.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
