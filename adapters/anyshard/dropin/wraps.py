@@ -22,9 +22,11 @@ from anyshard.errors import ShardingError
 from anyshard.plan.build import KEEPS_PRECISION, keeps_precision
 from anyshard.plan.ignored import FOLLOWS_FSDP, KEEPS_BUFFERS, ignore, is_ignored
 from anyshard.plan.names import plain_name
+from anyshard.plan.outer import outer_of
 from anyshard.plan.units import has_forward
 from anyshard.ranks import launch, topology
 from anyshard.state import ShardedState, find_param, parameters_of, sharded_states_in
+from anyshard.versions.subclasses import is_dtensor
 
 #: Where a `ShardedState` keeps the outermost wrap, which has made it.
 _MADE_BY = "_dropin_wrap"
@@ -87,6 +89,11 @@ class Wrap(abc.ABC):
         """Those that no inner wrap has, in the order in which the library would have flattened them."""
         found = (each for module in self.members() for each in own_parameters(module))
         return [each for each in dict.fromkeys(found) if each not in self.ignored]
+
+    def has_only_dtensors(self) -> bool:
+        """Their meshes say which ranks hold what, so it joins an outer wrap whatever its own ranks are."""
+        parameters = self.parameters()
+        return bool(parameters) and all(outer_of(each) is not None or is_dtensor(each) for each in parameters)
 
     def _adopt_inner(self) -> None:
         self._inner = list(self._outermost_among(self.contents()))
@@ -227,7 +234,8 @@ class Wrap(abc.ABC):
         deciding = [wrap for wrap in owning if wrap.decides_precision()] or [self]
         splitting = [wrap for wrap in owning if wrap.config.strategy != "none"] or owning
         casting = [wrap for wrap in deciding if wrap._casts()]
-        _require_same(wraps, "process_group or mesh", operator.attrgetter("team.ranks"))
+        plain = [wrap for wrap in wraps if wrap is self or not wrap.has_only_dtensors()]
+        _require_same(plain, "process_group or mesh", operator.attrgetter("team.ranks"))
         for option, words in self.SHARED_OPTIONS.items():
             _require_same(deciding, words, operator.attrgetter(f"config.{option}"))
         _require_same(splitting, "hybrid sharding", lambda w: (w.config.strategy == "hybrid", w.config.shard_size))
