@@ -94,3 +94,7 @@ def test_ranks_with_different_numbers_of_micro_batches():
 def test_a_weight_that_differs_for_a_moment_has_one_shared_copy():
     habits = ("a picture of a weight", "an early view in the graph")
     assert_all_same([Program(layers=(("positions", "a slice"),), optimizer="ZeRO", habits=habits)])
+
+
+def test_weights_that_differ_in_a_dropped_model_do_not_stop_the_next():
+    assert_all_same([Program(habits=("a hook that edits weights", "evaluation on rank 0")), Program()])

@@ -108,7 +108,7 @@ def publish(optimizer: Any, call: str) -> None:
     notes = synchronizer.responders[_RESPONDER] = _NOTES.setdefault(synchronizer, _Notes())
     known = _NUMBERS.pop(optimizer, None)
     key = known and known[1], digest([(position, param.name) for position, param in params.items()])
-    with synchronizer.writing_shards(call, key, needs_gradients=False) as are_alike:
+    with synchronizer.writing_shards(call, [each.number for each in models], key, needs_gradients=False) as are_alike:
         if known is not None:
             del notes.noted[known[1]]
         if are_alike:

@@ -161,7 +161,7 @@ class ShardedState:
         if not needs_gradients:
             self.scheduler.expect_writes()
             self.synchronizer.assumed_equal.wait()
-        return self.synchronizer.writing_shards(call, needs_gradients=needs_gradients)
+        return self.synchronizer.writing_shards(call, [self.number], needs_gradients=needs_gradients)
 
     def require_all(self, call: str) -> None:
         """Before code that all ranks run and that reads the shards."""

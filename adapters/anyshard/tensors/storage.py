@@ -94,6 +94,7 @@ class GlobalStorage:
     __slots__ = (
         *("__weakref__", "synchronizer", "split", "expression", "dtype", "device", "part", "whole", "name", "agreed"),
         *("label", "is_gradient", "before_write", "after_write", "on_death", "writes", "mirrors", "is_state"),
+        "model",
     )
 
     def __init__(self, synchronizer: Any, split: Split, part: torch.Tensor, expression: Expression) -> None:
@@ -112,6 +113,8 @@ class GlobalStorage:
         #: What it is to the user, for a model's own weights and gradients. Those have to stay shared.
         self.label: str | None = None
         self.is_gradient = False
+        #: For those, the number that this rank has for their model.
+        self.model: int | None = None
         #: It is an optimizer's, or a copy of that. It stays sharded when it is moved to another device.
         self.is_state = False
         self.before_write: Callable[[], None] | None = None

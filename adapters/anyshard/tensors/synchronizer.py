@@ -11,7 +11,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Hashable, Iterator, MutableMapping, Sequence
+from collections.abc import Container, Hashable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +50,15 @@ class _Changes(NamedTuple):
     is_in_handler: bool
 
 
+class _Diverged(NamedTuple):
+    """A weight or gradient that differs between the ranks. It must not keep a dropped model alive."""
+
+    storage: weakref.ref[GlobalStorage]
+    model: int | None
+    label: str
+    is_gradient: bool
+
+
 class Synchronizer:
     """One for all models on a process group."""
 
@@ -81,7 +90,7 @@ class Synchronizer:
         self._new: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
         self._written: dict[int, GlobalStorage] = {}
         self._preserved: set[int] = set()
-        self._diverged: dict[int, GlobalStorage] = {}
+        self._diverged: dict[int, _Diverged] = {}
         self._dead: list[int] = []
         self._deaths: collections.Counter[int] = collections.Counter()
         self._kept = 0
@@ -357,8 +366,11 @@ class Synchronizer:
         self.turns.end_meeting()
 
     @contextlib.contextmanager
-    def writing_shards(self, call: str, key: Any = None, needs_gradients: bool = True) -> Iterator[bool]:
-        """All ranks must come, with the same weights and gradients. In this block they may write the parts directly.
+    def writing_shards(
+        self, call: str, models: Container[int | None], key: Any = None, needs_gradients: bool = True
+    ) -> Iterator[bool]:
+        """All ranks must come, with the same weights and gradients of those models. In this block they may write the
+        parts directly.
 
         It gives whether their keys are equal.
         """
@@ -369,8 +381,7 @@ class Synchronizer:
         with SIGNALS:
             self.meet(Point(Urgency.REQUIRED, call), publishes=False, key=key)
             try:
-                if needs_gradients or self.has_diverged_weights:
-                    self.refuse_diverged(call)
+                self.refuse_diverged(call, models, needs_gradients)
                 self._direct_writes += 1
                 yield self.keys_agree
             finally:
@@ -386,17 +397,13 @@ class Synchronizer:
         for mirror in self._each_mirror() if self.mirrored else ():
             mirror.follow()
 
-    @property
-    def has_diverged(self) -> bool:
-        return bool(self._diverged)
+    def diverged(self, models: Container[int | None], with_gradients: bool) -> list[str]:
+        """The labels of what differs between the ranks."""
+        found = (each for _, each in sorted(self._diverged.items()) if each.model in models) if self._diverged else ()
+        return [each.label for each in found if with_gradients or not each.is_gradient]
 
-    @property
-    def has_diverged_weights(self) -> bool:
-        return any(not storage.is_gradient for storage in self._diverged.values())
-
-    def refuse_diverged(self, call: str) -> None:
-        if self._diverged:
-            labels = [storage.label for _, storage in sorted(self._diverged.items())]
+    def refuse_diverged(self, call: str, models: Container[int | None], with_gradients: bool) -> None:
+        if labels := self.diverged(models, with_gradients):
             raise ShardingError(
                 f"{call} finds that the ranks have different values of {some_of(labels, show=str)}, and a sharded "
                 "model has only one. Make the same edits with the same seed on every rank, or follow them with "
@@ -457,17 +464,23 @@ class Synchronizer:
         self._written.pop(name, None)
         # All ranks must find the same ones diverged, and a dropped model is collected at a different time on each.
         if storage is not None and storage.label is not None and not is_dead_somewhere:
-            self._diverged[name] = storage
+            self._diverged[name] = _Diverged(weakref.ref(storage), storage.model, storage.label, storage.is_gradient)
             return
+        self._diverged.pop(name, None)
         self._server.parts.pop(name, None)
         if storage is not None:
             del self._named[name]
             storage.name = storage.part = None
 
     def _share_again(self) -> None:
-        diverged = dict(sorted(self._diverged.items()))
-        for name in diverged.keys() - set(self._differing(dict(diverged))):
-            self._written[name] = self._diverged.pop(name)
+        storages = {name: each.storage() for name, each in sorted(self._diverged.items())}
+        differing = self._differing(storages)
+        for name, storage in storages.items():
+            if name in differing:
+                self._part_ways(name, differing[name])
+            elif storage is not None:
+                del self._diverged[name]
+                self._written[name] = storage
 
     def _share(self, storage: GlobalStorage) -> None:
         if storage.whole is not None:

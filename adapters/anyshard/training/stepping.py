@@ -222,7 +222,8 @@ def _step(optimizer: Any, step: Callable[[Any], object], way: Way) -> None:
         for group in optimizer.param_groups
     ]
     scalars = scalars_of(optimizer, synchronizer)
-    with synchronizer.writing_shards("optimizer.step()", digest((key, settings, scalars))) as is_alike:
+    models = [sharded.number for sharded in states]
+    with synchronizer.writing_shards("optimizer.step()", models, digest((key, settings, scalars))) as is_alike:
         if is_alike and all(map(storage_behind, tensors)):
             way(optimizer, step, params)
             return

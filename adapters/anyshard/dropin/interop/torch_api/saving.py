@@ -71,7 +71,9 @@ def _meeting(call: str, arguments: Mapping[str, Any]) -> Iterator[Collection[Any
     }
     with contextlib.ExitStack() as stack:
         for synchronizer in met:
-            stack.enter_context(synchronizer.writing_shards(call, needs_gradients=False))
+            stack.enter_context(
+                synchronizer.writing_shards(call, {each.model for each in storages}, needs_gradients=False)
+            )
         yield met
 
 
