@@ -77,6 +77,9 @@ class Slicing:
     def take(self, whole: torch.Tensor, index: int) -> torch.Tensor:
         return _take(whole.reshape(self.shape), self.slices[index])
 
+    def put(self, whole: torch.Tensor, index: int, values: torch.Tensor) -> None:
+        _put(whole, self.slices[index], values)
+
     def to_slice_order(self, whole: torch.Tensor) -> torch.Tensor:
         import torch
 

@@ -16,7 +16,7 @@ if TORCH < (2, 4):
 import torch.distributed.checkpoint as dcp
 from torch.distributed._composable import fsdp as old_path
 from torch.distributed._composable.replicate import replicate
-from torch.distributed._tensor import DTensor, Shard, distribute_tensor
+from torch.distributed._tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.checkpoint import state_dict as api
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -542,7 +542,7 @@ def test_reads_of_the_private_state_give_stock_values(sharding_backend):
 def test_what_cannot_be_honoured_is_refused_by_name():
     fsdp2.install()
     with pytest.raises(ShardingError, match="shard_placement_fn"):
-        by_block(shard_placement_fn=lambda parameter: Shard(0))
+        by_block(shard_placement_fn=lambda parameter: Replicate())
     with pytest.raises(ShardingError, match="set_all_reduce_hook"):
         by_block().set_all_reduce_hook(print)
     with pytest.raises(ShardingError, match="_comm_ctx"):

@@ -188,11 +188,11 @@ def _refusal(name, known):
 
 FSDP2_ARGUMENTS = {
     "module": honoured(REQUIRED),
-    **dict.fromkeys(("mesh", "ignored_params"), honoured(None)),
+    **dict.fromkeys(("mesh", "ignored_params", "shard_placement_fn"), honoured(None)),
     "reshard_after_forward": tuning(True, None, tried=2),
     "mp_policy": honoured("MixedPrecisionPolicy"),
     "offload_policy": honoured("OffloadPolicy"),
-    **dict.fromkeys(("shard_placement_fn", "dp_mesh_dims"), refused(None, tried=print)),
+    "dp_mesh_dims": refused(None, tried=print),
 }
 FSDP2_PRECISION = {
     **dict.fromkeys(("param_dtype", "reduce_dtype", "output_dtype"), honoured(None)),

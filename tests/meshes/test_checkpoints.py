@@ -129,7 +129,7 @@ def layouts_of_a_cube():
 
 
 def cube(whole, mesh, placements):
-    slicing, index = slicing_of(whole.shape, mesh, placements)
+    slicing, index = slicing_of(whole.shape, (mesh, placements))
     local = slicing.take(whole, index).clone()
     tensor = DTensor.from_local(local, mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride())
     return nn.ParameterDict({"cube": nn.Parameter(tensor)})

@@ -136,9 +136,7 @@ def test_what_code_has_from_before_the_wrap():
     optimizer, early = torch.optim.SGD(module.parameters(), lr=0.1), module.state_dict()["blocks.0.experts.weight"]
     model = anyshard.ShardedModel(module, mesh=layout.data)
     loss_of(model, 0, rank()).backward()
-    with pytest.raises(ShardingError, match="adopt"):
-        optimizer.zero_grad()
-    model.adopt(optimizer).step()
+    optimizer.step()
     (sum(loss_of(plain, 0, index) for index in range(4)) / 4).backward()
     weight = plain.blocks[0].experts.weight
     assert_close(early.full_tensor(), weight - 0.1 * weight.grad)
@@ -194,11 +192,11 @@ def test_ranks_that_need_only_each_other_evaluate_alone_and_may_be_late(sharding
 def test_a_mesh_that_is_missing_or_too_small_is_an_error():
     module, mesh = seeded(Net).to(device()), mesh_of(dp=2, ep=2)
     spread_experts(module, mesh["ep"])
-    before = list(module.parameters())
+    before = loss_of(module, 0, rank()).item()
     for options, message in ({}, "say which ranks get different batches"), ({"mesh": mesh}, "must be one axis"):
         with pytest.raises(ShardingError, match=message):
             anyshard.ShardedModel(module, **options)
-        assert all(ours is theirs for ours, theirs in zip(module.parameters(), before))
+        assert loss_of(module, 0, rank()).item() == before
     model = anyshard.ShardedModel(module, mesh=mesh["dp"])
     with pytest.raises(ShardingError, match="though by the mesh they work on one batch"):
         loss_of(model, 0, rank()).backward()

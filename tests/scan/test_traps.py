@@ -130,7 +130,7 @@ CASES = {
         MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)  #> default
         MixedPrecisionPolicy(param_dtype=torch.float32)
         FSDP(m, ignored_params=mine)
-        FSDP(m, shard_placement_fn=mine)  #> no-equivalent
+        FSDP(m, dp_mesh_dims=mine)  #> no-equivalent
         """,
     ),
 }

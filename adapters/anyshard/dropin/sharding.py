@@ -128,7 +128,7 @@ class Sharding:
             buffers: Any = sharded.root.get_submodule(owner)._buffers
             buffers[name] = buffers[name].to(dtype)
         for param in sharded.params:
-            release(param, hollow(param.shape, param.shard.dtype, sharded.topology.device))
+            release(param, hollow(param.slot.shape, param.shard.dtype, sharded.topology.device))
         return {param.shown: param for param in sharded.params}
 
 
@@ -143,7 +143,7 @@ def refill(parked: Parked) -> None:
     for parameter, old in parked.items():
         whole = old.gather()
         if find_param(parameter) is None:
-            parameter.data = whole.to(parameter.dtype)
+            parameter.data = old.own_slice(whole).to(parameter.dtype)
         else:
             new = param_of(parameter)
             new.shard.copy_(new.cut(whole))

@@ -238,7 +238,10 @@ class Wrap(abc.ABC):
         _require_same(plain, "process_group or mesh", operator.attrgetter("team.ranks"))
         for option, words in self.SHARED_OPTIONS.items():
             _require_same(deciding, words, operator.attrgetter(f"config.{option}"))
-        _require_same(splitting, "hybrid sharding", lambda w: (w.config.strategy == "hybrid", w.config.shard_size))
+        splitting_plainly = [wrap for wrap in splitting if wrap in plain] or [self]
+        _require_same(
+            splitting_plainly, "hybrid sharding", lambda w: (w.config.strategy == "hybrid", w.config.shard_size)
+        )
         _require_same(casting, "param_dtype", operator.attrgetter("config.param_dtype"))
         precision = (casting or deciding)[0].config
         for wrap in owning:
@@ -251,8 +254,8 @@ class Wrap(abc.ABC):
             **vars(self.config),
             "units": (lambda module: module in units) if units else [],
             "exclude": [name for name, each in parameters_of(self.module).items() if each in whole],
-            "strategy": splitting[0].config.strategy,
-            "shard_size": splitting[0].config.shard_size,
+            "strategy": splitting_plainly[0].config.strategy,
+            "shard_size": splitting_plainly[0].config.shard_size,
             "offload": deciding[0].config.offload,
             "param_dtype": precision.param_dtype,
             "buffer_dtype": precision.buffer_dtype,

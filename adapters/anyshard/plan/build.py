@@ -20,6 +20,7 @@ from anyshard.plan.layout import BucketPlan, Plan, Slot, UnitPlan, item_size
 from anyshard.plan.neighbours import group_neighbours
 from anyshard.plan.outer import Outer, Partition, room_for, sliced_outer_of
 from anyshard.plan.units import bounds_units, choose_units, has_forward, matching, size_limit, users_of_ties
+from anyshard.versions.subclasses import class_of
 
 # Fast GPU kernels want each weight to start at a multiple of this many bytes.
 _ALIGNMENT = 16
@@ -259,7 +260,7 @@ def _check_parameter(parameter: nn.Parameter, name: str) -> None:
             f"{name!r} is a {type(parameter).__name__} with layout {parameter.layout}, and only dense parameters can "
             "be sharded. Make it one, or a buffer."
         )
-    if type(parameter) is not nn.Parameter:
+    if class_of(parameter) is not nn.Parameter:
         packed.check_subclass(parameter, name)
 
 

@@ -30,7 +30,7 @@ class Outer:
 
     def __init__(self, spec: Any) -> None:
         self.mesh, self.placements, self.shape = spec.mesh, tuple(spec.placements), torch.Size(spec.shape)
-        self.slicing, self.index = slicing_of(self.shape, self.mesh, self.placements)
+        self.slicing, self.index = slicing_of(self.shape, (self.mesh, self.placements))
         self.is_sliced = len(self.slicing.slices) > 1
         self._spec, self._specs = spec, dict[torch.dtype, Any]()
 
@@ -62,18 +62,18 @@ class _AsDTensor(torch.autograd.Function):
         return None if gradient is None else ctx.outer.unwrap(gradient), None
 
 
-def slicing_of(shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> tuple[Slicing, int]:
-    """With the index of this rank's slice."""
-    coordinate = mesh.get_coordinate()
-    if coordinate is None:
-        raise ShardingError(f"This rank is not on {mesh}. Build each DTensor on a mesh that has it.")
+def slicing_of(shape: Sequence[int], *layouts: tuple[Any, Sequence[Any]]) -> tuple[Slicing, int]:
+    """With the index of this rank's slice. Each mesh, with its placements, cuts what those before it have left."""
     parts: list[list[Runs]] = [[((0, length),)] for length in shape]
     own = [0] * len(shape)
-    for axis, placement in enumerate(placements):
-        if (cut := dtensors.cut_of(placement)) is not None:
-            (dim, packed), count = cut, mesh.size(axis)
-            parts[dim] = [each for runs in parts[dim] for each in _cut_packed(runs, packed, count)]
-            own[dim] = own[dim] * count + coordinate[axis]
+    for mesh, placements in layouts:
+        if (coordinate := mesh.get_coordinate()) is None:
+            raise ShardingError(f"This rank is not on {mesh}. Build each DTensor on a mesh that has it.")
+        for axis, placement in enumerate(placements):
+            if (cut := dtensors.cut_of(placement)) is not None:
+                (dim, packed), count = cut, mesh.size(axis)
+                parts[dim] = [each for runs in parts[dim] for each in _cut_packed(runs, packed, count)]
+                own[dim] = own[dim] * count + coordinate[axis]
     index = sum(part * math.prod(map(len, parts[dim + 1 :])) for dim, part in enumerate(own))
     return Slicing(tuple(shape), tuple(map(tuple, parts))), index
 

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from anyshard.errors import ShardingError
+from anyshard.versions.subclasses import class_of
 
 #: A sharded model sets this attribute on its packed weights.
 PACKED = "_anyshard_packed"
@@ -36,7 +37,7 @@ def is_packed(weight: torch.Tensor) -> bool:
 
 
 def will_be_packed(weight: torch.Tensor) -> bool:
-    return type(weight) not in (nn.Parameter, torch.Tensor, nn.UninitializedParameter) and not weight.requires_grad
+    return not weight.requires_grad and class_of(weight) not in (nn.Parameter, torch.Tensor, nn.UninitializedParameter)
 
 
 def has_gather_hooks(weight: torch.Tensor) -> bool:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import collections
 import math
-import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
@@ -18,9 +16,6 @@ from anyshard.ranks.agreement import CALL
 from anyshard.ranks.rollcall import RollCall
 from anyshard.ranks.topology import Team
 from anyshard.versions import groups
-
-#: For each job, the groups that we have made of some of its ranks.
-_MADE: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
 
 
 def require_data_axis(config: ShardConfig, outers: Mapping[str, Outer]) -> None:
@@ -39,14 +34,7 @@ def find_everyone(data: Team, roll_call: RollCall, outers: Iterable[Outer], devi
     """The data-parallel ranks, and all that share a mesh with one of them. `roll_call` is that of the former."""
     own = {rank for mesh in {outer.mesh for outer in outers} for rank in mesh.mesh.flatten().tolist()}
     ranks = tuple(sorted(set(data.ranks).union(*roll_call.exchange(CALL, sorted(own)))))
-    if len(ranks) == data.size:
-        return data
-    if len(ranks) == dist.get_world_size():
-        return Team.of(dist.group.WORLD)
-    made = _MADE.setdefault(dist.group.WORLD, {})
-    if ranks not in made:
-        made[ranks] = groups.among(ranks, data.group, device, f"anyshard-{hash(ranks)}")
-    return Team.of(made[ranks])
+    return data if len(ranks) == data.size else Team.of(groups.of_ranks(ranks, data.group, device))
 
 
 def find_partitions(roll_call: RollCall, outers: Mapping[str, Outer], shard_size: int) -> dict[Outer, Partition]:

@@ -156,6 +156,7 @@ class Runtime(Scheduler):
             order.abandon(call)
             raise
         order.close(call, self.collectives)
+        self.sharded.refuse_swapped()
         self.backward.follows_joint_forward |= (
             found is Participants.ALL and method.is_wrappers and call.is_in_graph and self.root.training
         )

@@ -184,7 +184,6 @@ REFUSED_ARGUMENTS = {
     "fsdp1": _each({"keep_low_precision_grads _module_classes_to_ignore": "drop it"}),
     "fsdp2": _each(
         {
-            "shard_placement_fn": "drop it",
             "dp_mesh_dims": "pass the data-parallel axis as mesh",
             "param_dtype_override_fn": "cast in the module's forward",
         }

@@ -5,6 +5,7 @@ Checkpoints, training helpers, verification, views and drop-ins use only the nam
 
 from anyshard.state.build import LISTENERS, Prepared, broadcast_buffers
 from anyshard.state.deferred import can_defer, defer
+from anyshard.state.dtensors import unwrap_dtensor
 from anyshard.state.gather_hooks import unwrap_blanks
 from anyshard.state.global_parameter import replace_gradient, weight_of
 from anyshard.state.normalised import normalising_hooks
@@ -78,6 +79,7 @@ __all__ = [
     "split_entries",
     "state_of_param",
     "unwrap_blanks",
+    "unwrap_dtensor",
     "weight_of",
     "whole_copy",
 ]  # fmt: skip

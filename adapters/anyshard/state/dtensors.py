@@ -1,10 +1,10 @@
-"""Takes a model's parameters out of their `DTensor`s. Such an object cannot change its class, so it is replaced."""
+"""Takes a model's parameters out of their `DTensor`s. The objects stay, so that an optimizer from before keeps them."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Callable
 
 import torch
 from torch import nn
@@ -13,40 +13,45 @@ from anyshard.errors import ShardingError
 from anyshard.plan.ignored import managed_parameters
 from anyshard.plan.outer import OUTER, Outer
 from anyshard.state.global_parameter import HOOKS
-from anyshard.state.param import PARAM, find_param
-from anyshard.state.retired import retire
-from anyshard.state.sharded import parameters_by_name
+from anyshard.state.param import find_param
 from anyshard.versions import dtensors
-from anyshard.versions.subclasses import is_dtensor
-
-
-def unwrap_dtensors(root: nn.Module, named: Mapping[str, Any]) -> dict[Any, nn.Parameter]:
-    """Of those parameters. Returns what has taken the place of each."""
-    new = {each: _unwrapped(name, each) for name, each in named.items() if is_dtensor(each)}
-    _replace(root, new)
-    return new
+from anyshard.versions.subclasses import is_dtensor, try_swapping, with_dtensors_slots
 
 
 @contextlib.contextmanager
 def without_dtensors(root: object) -> Iterator[None]:
-    """Around a wrap. If that is refused, the model gets them back."""
-    if not isinstance(root, nn.Module):
+    """Around a wrap. If that is refused, they are `DTensor`s again."""
+    with contextlib.ExitStack() as undo:
+        for name, parameter in managed_parameters(root).items() if isinstance(root, nn.Module) else ():
+            if is_dtensor(parameter):
+                undo.callback(unwrap_dtensor(name, parameter))
         yield
-        return
-    new = unwrap_dtensors(root, managed_parameters(root))
-    names = {each: name for name, each in parameters_by_name(root).items()} if new else {}
-    try:
-        yield
-    except BaseException:
-        _replace(root, {plain: old for old, plain in new.items() if find_param(plain) is None})
-        raise
-    now = parameters_by_name(root) if new else {}
-    for old, plain in new.items():
-        vars(old)[PARAM] = find_param(now[names[plain]])
-        retire(old)
+        undo.pop_all()
 
 
-def _unwrapped(name: str, parameter: Any) -> nn.Parameter:
+def unwrap_dtensor(name: str, parameter: Any) -> Callable[[], None]:
+    """It becomes a plain parameter over its local tensor. Returns a function that undoes this."""
+    outer, local = _check(name, parameter)
+    cls, attributes, spec = type(parameter), vars(parameter), parameter._spec
+    hooks = {name: registered for _, name in HOOKS if (registered := getattr(parameter, name, None))}
+    other: Any = nn.Parameter(local.detach(), parameter.requires_grad)
+    if not try_swapping(parameter, other):
+        raise ShardingError(f"torch holds on to {name!r}, so it cannot leave its class. Wrap the model before it runs.")
+    del parameter._local_tensor, parameter._spec
+    parameter.__class__ = with_dtensors_slots(nn.Parameter)
+    parameter.__dict__ = {**{key: value for key, value in attributes.items() if key != "_is_param"}, OUTER: outer}
+    for kind, registered in hooks.items():
+        setattr(parameter, kind, registered)
+
+    def undo() -> None:
+        if find_param(parameter) is None and try_swapping(parameter, other):
+            parameter.__class__, parameter.__dict__ = cls, attributes
+            parameter._local_tensor, parameter._spec = local, spec
+
+    return undo
+
+
+def _check(name: str, parameter: Any) -> tuple[Outer, torch.Tensor]:
     if not dtensors.CAN_BUILD:
         raise ShardingError(f"{name!r} is a DTensor, which needs torch 2.4, and this is {torch.__version__}.")
     local, outer = dtensors.arrived(parameter._local_tensor), Outer(parameter._spec)
@@ -60,16 +65,4 @@ def _unwrapped(name: str, parameter: Any) -> nn.Parameter:
         )
     if parameter.grad is not None:
         raise ShardingError(f"{name!r} is a DTensor that has a gradient. Call zero_grad() before wrapping.")
-    plain = nn.Parameter(local.detach(), parameter.requires_grad)
-    vars(plain).update({key: value for key, value in vars(parameter).items() if key != "_is_param"}, **{OUTER: outer})
-    for _, hooks in HOOKS:
-        if registered := getattr(parameter, hooks, None):
-            setattr(plain, hooks, registered)
-    return plain
-
-
-def _replace(root: nn.Module, new: Mapping[Any, Any]) -> None:
-    for table in (module._parameters for module in root.modules()) if new else ():
-        for name, parameter in list(dict.items(table)):
-            if parameter is not None and parameter in new:
-                table[name] = new[parameter]
+    return outer, local

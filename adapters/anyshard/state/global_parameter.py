@@ -32,6 +32,7 @@ from anyshard.versions.subclasses import (
     is_dtensor,
     read_data,
     read_grad,
+    set_class,
     try_swapping,
     write_data,
     write_grad,
@@ -495,7 +496,9 @@ def _convert(sharded: ShardedState, param: ShardedParam) -> torch.Tensor | None:
             weight.hook_the_leaf()
     leaf = turn_global(parameter, view)
     vars(parameter)[PARAM] = param
-    parameter.__class__ = GlobalParameter
+    set_class(parameter, GlobalParameter)
+    if param.outer is not None:
+        allow_foreach(type(parameter), also_in_clipping=True)
     parameter.requires_grad = param.local.requires_grad
     param.unsharded.__dict__ = vars(parameter)
     param.unsharded.__class__ = param.unsharded_class = UnshardedParameter

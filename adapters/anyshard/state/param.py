@@ -34,6 +34,8 @@ from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad,
 
 #: The attribute by which a parameter, in any of its forms, leads to its `ShardedParam`.
 PARAM = "_anyshard_param"
+#: The same for a wrapper that a module gets in its place.
+LENT_BY = "_anyshard_lent_by"
 
 
 class Owner(Protocol):
@@ -148,7 +150,11 @@ class ShardedParam:
     def in_own_class(self, weight: torch.Tensor) -> torch.Tensor:
         """What its module gets, for the plain tensor that this rank computes with."""
         wrapper = self.outer or self.hooks
-        return weight if wrapper is None else wrapper.around(weight)  # type: ignore[no-any-return]
+        if wrapper is None:
+            return weight
+        shown = wrapper.around(weight)
+        vars(shown)[LENT_BY] = self
+        return shown
 
     def shaped(self, elements: torch.Tensor) -> torch.Tensor:
         """This rank's elements in the shape of `local`."""

@@ -10,7 +10,7 @@ from torch import nn
 from anyshard.state.global_parameter import HOOKS, weight_of
 from anyshard.state.param import PARAM, ShardedParam
 from anyshard.tensors.tensor import VIEW
-from anyshard.versions.subclasses import as_plain_tensors, try_swapping, write_data, write_grad
+from anyshard.versions.subclasses import as_plain_tensors, set_class, try_swapping, write_data, write_grad
 
 
 def release(param: ShardedParam, data: torch.Tensor) -> None:
@@ -18,7 +18,7 @@ def release(param: ShardedParam, data: torch.Tensor) -> None:
     parameter: Any = param.shown
     trains = parameter.requires_grad
     hooks = {theirs: getattr(weight_of(param), ours) for ours, theirs in HOOKS}
-    parameter.__class__ = nn.Parameter
+    set_class(parameter, nn.Parameter)
     with as_plain_tensors():
         (parameter._backward_hooks or {}).clear()
         write_grad(parameter, None)

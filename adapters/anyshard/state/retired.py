@@ -1,15 +1,13 @@
-"""Parameters that have outlived their use: those from the meta device, `DTensor`s, and the copies of `gathered()`."""
+"""Parameters that have outlived their use: those from the meta device, and the copies of `gathered()`."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NoReturn
 
 from torch import nn
 
 from anyshard.errors import ShardingError
-from anyshard.state.uninitialised import mark_uninitialised
-from anyshard.versions.subclasses import is_dtensor
+from anyshard.versions.subclasses import set_class
 
 
 class _Retired(nn.Parameter):
@@ -26,15 +24,5 @@ class _Retired(nn.Parameter):
         )
 
 
-def retire(parameter: Any) -> None:
-    if is_dtensor(parameter):
-        local = parameter._local_tensor
-        parameter._local_tensor = mark_uninitialised(local.new_empty(())).expand(local.shape)
-        parameter.__class__ = _with_slots_of(type(parameter))  # type: ignore[arg-type]
-    else:
-        parameter.__class__ = _Retired
-
-
-@functools.cache
-def _with_slots_of(cls: type) -> type:
-    return type(_Retired.__name__, (cls, _Retired), {"__slots__": ()})
+def retire(parameter: nn.Parameter) -> None:
+    set_class(parameter, _Retired)

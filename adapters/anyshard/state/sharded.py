@@ -88,6 +88,8 @@ class ShardedState:
         self.shown_cast: set[ShardedParam] = set()
         #: These get a gradient of zeros from a backward in which no rank has used them.
         self.zeros_if_unused: set[ShardedParam] = set()
+        #: The tables in which the running call has swapped a `DTensor` for something else.
+        self.swapping: list[Any] = []
         #: While it is being built: what other code may have of each parameter.
         self.former: dict[ShardedParam, Former] = {}
         #: Each is called once, before the model first runs.
@@ -102,6 +104,7 @@ class ShardedState:
     def settle(self) -> None:
         """Take in whatever happened to the model since the last call."""
         self.scheduler.settle()
+        self.refuse_swapped()
         self.view.settle()
         self.version += 1
         self.shown_cast.clear()
@@ -115,6 +118,10 @@ class ShardedState:
         for param in self.params:
             if param.local.data_ptr() != param.shard.data_ptr() and param.stop > param.start:
                 param.assign(param.local)  # moved by `set_`, say
+
+    def refuse_swapped(self) -> None:
+        while self.swapping and not self.scheduler.is_busy:
+            self.swapping.pop().refuse_swapped()
 
     @property
     def modules(self) -> list[nn.Module]:

@@ -10,7 +10,7 @@ from typing import Any
 from anyshard.plan.ignored import is_ignored
 from anyshard.plan.packed import PACKED, is_packed, stored_tensor, will_be_packed
 from anyshard.state.packed import param_behind
-from anyshard.state.param import ShardedParam, find_param, refuse_change
+from anyshard.state.param import LENT_BY, ShardedParam, find_param, refuse_change
 from anyshard.state.sharded import ShardedState, parameters_by_name
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.transforms import is_compiling
@@ -25,6 +25,8 @@ class ParameterTable(dict):  # type: ignore[type-arg]
         super().__init__((name, param.shown if param else parameters[name]) for name, param in self.params.items())
         #: What a unit puts in this table's place while it runs.
         self.plain: dict[str, Any] = _OpenTable(self)
+        #: What a running call has put in place of a `DTensor`, such as its local tensor. It must put that back.
+        self.swapped: dict[str, Any] = {}
 
     def sharded_params(self) -> list[ShardedParam]:
         """With the payloads of its packed weights."""
@@ -44,6 +46,8 @@ class ParameterTable(dict):  # type: ignore[type-arg]
         param = self.params[name]
         if param is None:
             return super().__getitem__(name)
+        if name in self.swapped and get_ident() == self.sharded.scheduler.thread:
+            return self.swapped[name]
         if self.sharded.summoned is not None:
             return self.sharded.summoned.look_up(param)
         if param in self.sharded.shown_cast:
@@ -64,10 +68,14 @@ class ParameterTable(dict):  # type: ignore[type-arg]
 
     def __setitem__(self, name: str, parameter: Any) -> None:
         param, given = self.params.get(name), find_param(parameter)
-        if param is not None and given is param:
-            return
         summoned = self.sharded.summoned
-        if param is None and parameter is super().get(name):
+        is_running = self.sharded.scheduler.is_busy if summoned is None else summoned.casts
+        if param is not None and (given is param or getattr(parameter, LENT_BY, None) is param):
+            self.swapped.pop(name, None)
+        elif param is not None and param.outer is not None and is_running:
+            self.swapped[name] = parameter
+            self.sharded.swapping.append(self)
+        elif param is None and parameter is super().get(name):
             self._put(name, None, parameter)
         elif param is None and given is None and _replaces_packed(parameter, super().get(name)):
             vars(parameter)[PACKED] = True
@@ -79,6 +87,16 @@ class ParameterTable(dict):  # type: ignore[type-arg]
             raise refuse_change(param.name if param else name)
         else:
             summoned.assign(param, parameter)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for name, parameter in dict(*args, **kwargs).items():
+            self[name] = parameter
+
+    def refuse_swapped(self) -> None:
+        """When the call has ended."""
+        swapped, self.swapped = self.swapped, {}
+        for name in swapped:
+            raise refuse_change(param.name if (param := self.params[name]) else name)
 
     def _put(self, name: str, param: ShardedParam | None, shown: Any) -> None:
         self.params[name] = param

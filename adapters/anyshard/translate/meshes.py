@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from anyshard.errors import ShardingError
-from anyshard.versions.groups import global_ranks
+from anyshard.versions.groups import global_ranks, of_ranks
 
 
 def options_for_mesh(mesh: Any) -> dict[str, Any]:
     """Two axes mean (replicate, shard)."""
     if getattr(mesh, "ndim", 1) == 1:
         return {"mesh": mesh}
-    if mesh.ndim != 2 or mesh.mesh.flatten().tolist() != list(range(dist.get_world_size())):
+    ranks = mesh.mesh.flatten().tolist()
+    if mesh.ndim != 2 or ranks != sorted(ranks):
         raise ShardingError(
-            f"{mesh!r} is not two axes over all ranks in order. Pass one axis that spans the data-parallel ranks as "
+            f"{mesh!r} is not two axes with their ranks in order. Pass one axis that spans the data-parallel ranks as "
             "mesh, with strategy='hybrid' and shard_size."
         )
-    return {"strategy": "hybrid", "shard_size": mesh.size(1), "device": mesh.device_type}
+    options = {"strategy": "hybrid", "shard_size": mesh.size(1), "device": mesh.device_type}
+    if len(ranks) < dist.get_world_size():
+        options["process_group"] = of_ranks(tuple(ranks), mesh.get_group(1), torch.device(mesh.device_type))
+    return options
 
 
 def options_for_groups(shard: Any, replicas: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from anyshard.versions import fsdp2
-from anyshard.versions.release import TORCH
+from anyshard.versions.release import TORCH, private
 
 #: Before, a `DTensor` is made from other arguments than a spec.
 CAN_BUILD = TORCH >= (2, 4)
@@ -42,3 +42,20 @@ def cut_of(placement: Any) -> tuple[int, int] | None:
 def arrived(local: Any) -> torch.Tensor:
     """A functional collective gives a wrapper, which waits when it is used."""
     return local.trigger_wait() if hasattr(local, "trigger_wait") else local  # type: ignore[no-any-return]
+
+
+def strided_shard(dim: int, count: int) -> Any:
+    """FSDP2's placement along a dimension that tensor parallelism has cut into `count` parts before it."""
+    if TORCH < (2, 5):
+        return fsdp2.dtensors().Shard(dim)
+    return private(fsdp2.dtensors(), "placement_types._StridedShard")(dim, split_factor=count)
+
+
+def joined(first: Any, second: Any) -> Any:
+    """One mesh with the axes of both."""
+    if hasattr(first, "_concatenate"):
+        return first._concatenate([first, second])
+    find_root = private(
+        "torch.distributed.device_mesh", "_mesh_resources.get_root_mesh", "_mesh_resources.get_parent_mesh"
+    )
+    return find_root(first)[first.mesh_dim_names + second.mesh_dim_names]

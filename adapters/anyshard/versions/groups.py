@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import os
 import re
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ _LOST_PEER = re.compile(
     r"gloo.transport|pair closure|ncclRemoteError|remote process exited|communicator was aborted|before timing out"
 )
 _GPU = torch.device("cuda")
+#: For each job, the groups that `of_ranks` has made.
+_MADE: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
 
 
 def default_store() -> Any:
@@ -150,14 +153,24 @@ def split(group: Any, parts: Sequence[Sequence[int]], device: torch.device, name
     if group.size() == dist.get_world_size():
         made = [dist.new_group(list(part), **_options_of(group, device)) for part in parts]
         return made[mine]
-    return among(parts[mine], group, device, f"{name}-{mine}")
+    return _among(parts[mine], group, device, f"{name}-{mine}")
 
 
 def _options_of(group: Any, device: torch.device) -> dict[str, Any]:
     return {"backend": dist.get_backend(group), "timeout": timeout_of(group, device)}
 
 
-def among(ranks: Sequence[int], like: Any, device: torch.device, name: str) -> Any:
+def of_ranks(ranks: tuple[int, ...], like: Any, device: torch.device) -> Any:
+    """All of them must ask for it, and no others need to. They are in ascending order."""
+    if len(ranks) == dist.get_world_size():
+        return dist.group.WORLD
+    made = _MADE.setdefault(dist.group.WORLD, {})
+    if ranks not in made:
+        made[ranks] = _among(ranks, like, device, f"anyshard-{hash(ranks)}")
+    return made[ranks]
+
+
+def _among(ranks: Sequence[int], like: Any, device: torch.device, name: str) -> Any:
     """A group that only its own ranks make."""
     if "use_local_synchronization" not in inspect.signature(dist.new_group).parameters:
         raise ShardingError(

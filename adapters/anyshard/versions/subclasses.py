@@ -21,6 +21,7 @@ _ARE_TRANSFORMS_ACTIVE: Callable[[], bool] = getattr(torch._C, "_are_functorch_t
 _ARE_SAVED_TENSOR_HOOKS_ALLOWED: Callable[[], bool] = getattr(
     torch._C._autograd, "_saved_tensors_hooks_is_enabled", lambda: True
 )
+_STANDS_FOR = "_anyshard_stands_for"
 _GRAD: Any = torch.Tensor.grad
 read_grad, write_grad = _GRAD.__get__, _GRAD.__set__
 _DATA: Any = torch.Tensor.data
@@ -138,3 +139,23 @@ def is_dtensor(value: object) -> bool:
 def local_of(tensor: Any) -> torch.Tensor:
     """The memory of a `DTensor`, or else the tensor itself."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
+
+
+@functools.cache
+def with_dtensors_slots(cls: type) -> type:
+    """For an object that was made as a `DTensor`. Python lets it take only a class with the same slots."""
+    return type(cls.__name__, (cls, _slotted()), {"__slots__": (), _STANDS_FOR: cls, "__module__": cls.__module__})
+
+
+@functools.cache
+def _slotted() -> type:
+    return type("Slotted", (torch.Tensor,), {"__slots__": sys.modules[DTENSORS].DTensor.__slots__})
+
+
+def class_of(tensor: object) -> type:
+    """Its type, whether or not it was once a `DTensor`."""
+    return vars(type(tensor)).get(_STANDS_FOR, type(tensor))  # type: ignore[no-any-return]
+
+
+def set_class(tensor: object, cls: type) -> None:
+    tensor.__class__ = with_dtensors_slots(cls) if _STANDS_FOR in vars(type(tensor)) else cls

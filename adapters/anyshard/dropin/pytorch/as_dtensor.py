@@ -22,15 +22,16 @@ from typing import Any, Callable
 
 import torch
 
-from anyshard.dropin.pytorch.local_rows import LocalRows, whole_copy
+from anyshard.dropin.pytorch.layouts import Layout, layout_of
+from anyshard.dropin.pytorch.local_rows import LocalRows, RowSplit, whole_copy
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
-from anyshard.ranks.topology import Team, Topology
+from anyshard.ranks.topology import Topology
+from anyshard.state import ShardedState
 from anyshard.tensors import dispatch, reductions
 from anyshard.tensors.expressions import name_of
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.tensor import (
-    VIEW,
     Args,
     Dispatch,
     GlobalTensor,
@@ -53,10 +54,10 @@ PLAIN_RESULTS: list[None] = []
 _UNSHARDED: weakref.WeakKeyDictionary[GlobalStorage, Callable[[], bool]] = weakref.WeakKeyDictionary()
 
 
-def register(topology: Topology, mesh: Any) -> None:
+def register(sharded: ShardedState, mesh: Any) -> None:
     _install()
-    _MESHES[topology] = mesh
-    dispatch.RANDOM_FROM_FIRST_RANK.add(topology)
+    _MESHES[sharded.topology] = mesh
+    dispatch.RANDOM_FROM_FIRST_RANK.update(param.topology for param in sharded.params)
 
 
 def set_unsharded(tensors: Iterable[Any], condition: Callable[[], bool]) -> None:
@@ -72,10 +73,8 @@ def _is_unsharded(tensor: GlobalTensor) -> bool:
     return condition is not None and condition()
 
 
-def show_waiting(parameters: Iterable[torch.Tensor], mesh: Any) -> None:
-    """For those that are still on the meta device."""
-    for parameter in parameters:
-        vars(parameter).update(device_mesh=mesh, placements=_placements(mesh))
+def show_waiting(parameter: torch.Tensor, layout: Layout) -> None:
+    vars(parameter).update(device_mesh=layout.mesh, placements=layout.placements)
 
 
 def forget_waiting(parameter: torch.Tensor) -> None:
@@ -83,16 +82,16 @@ def forget_waiting(parameter: torch.Tensor) -> None:
         vars(parameter).pop(name, None)
 
 
-def _placements(mesh: Any) -> tuple[Any, ...]:
-    return *[_TORCHS.Replicate()] * (mesh.ndim - 1), _TORCHS.Shard(0)
-
-
 def _mesh_of(tensor: torch.Tensor) -> Any:
     """None unless it passes for a DTensor."""
-    view = vars(tensor).get(VIEW)
-    if view is None or not tensor.dim():
-        return None
-    return _MESHES.get(view.cell.storage.split.topology)
+    layout = layout_of(tensor)
+    return None if layout is None else layout.mesh
+
+
+def _layout(tensor: torch.Tensor) -> Layout:
+    layout = layout_of(tensor)
+    assert layout is not None
+    return layout
 
 
 def _full_tensor(tensor: torch.Tensor, *, grad_placements: Sequence[Any] | None = None) -> torch.Tensor:
@@ -115,10 +114,9 @@ def _refuse_placements(call: str, placements: object) -> ShardingError:
 
 
 def _to_local(tensor: torch.Tensor, *, grad_placements: Sequence[Any] | None = None) -> torch.Tensor:
-    mesh = _mesh_of(tensor)
-    if grad_placements is not None and tuple(grad_placements) != _placements(mesh):
+    if grad_placements is not None and tuple(grad_placements) != _layout(tensor).placements:
         raise _refuse_placements("to_local", grad_placements)
-    return LocalRows.of(tensor, Team.of(mesh.get_group(mesh.ndim - 1)))
+    return LocalRows.of(tensor, _layout(tensor))
 
 
 def _replicated(whole: torch.Tensor, mesh: Any) -> Any:
@@ -126,14 +124,15 @@ def _replicated(whole: torch.Tensor, mesh: Any) -> Any:
 
 
 def _real_dtensor(tensor: torch.Tensor) -> Any:
-    mesh = _mesh_of(tensor)
-    whole = _replicated(whole_copy(tensor), mesh)
-    return whole.redistribute(mesh, _placements(mesh)).to(tensor.device)  # an offloaded one goes back
+    layout, stride = _layout(tensor), torch.empty(tensor.shape, device="meta").stride()
+    rows = RowSplit(tensor, layout).read()
+    real = _TORCHS.DTensor.from_local(rows, layout.mesh, layout.placements, shape=tensor.shape, stride=stride)
+    return real.to(tensor.device)  # an offloaded one goes back
 
 
 _MEMBERS: dict[str, Callable[[Any], Any]] = {
     "device_mesh": _mesh_of,
-    "placements": lambda tensor: _placements(_mesh_of(tensor)),
+    "placements": lambda tensor: _layout(tensor).placements,
     "full_tensor": lambda tensor: functools.partial(_full_tensor, tensor),
     "to_local": lambda tensor: functools.partial(_to_local, tensor),
     "_local_tensor": lambda tensor: _to_local(tensor.detach()),
@@ -176,20 +175,21 @@ def _property_for_plain_tensors(name: str) -> property:
     return property(lambda tensor: _attribute(tensor, name), lambda tensor, value: vars(tensor).update({name: value}))
 
 
-def _as_partial(total: torch.Tensor, reduction: reductions.Reduction, mesh: Any) -> Any:
+def _as_partial(total: torch.Tensor, reduction: reductions.Reduction, layout: Layout) -> Any:
     """Scripts add up the ranks' parts of a sum or a norm themselves, so each rank gets an equal share."""
-    size, value = mesh.size(mesh.ndim - 1), total.detach()
+    mesh, size, value = layout.mesh, layout.count, total.detach()
     if reduction.kind == "norm" and reduction.order < math.inf:
         placement, share = fsdp2.norm_partial(reduction.order), value / size ** (1 / reduction.order)
     elif reduction.kind in ("sum", "count"):
         placement = _TORCHS.Partial()
-        is_first = mesh.get_local_rank(mesh.ndim - 1) == 0
+        is_first = not any(map(mesh.get_local_rank, layout.cutting))
         share = value / size if value.is_floating_point() else value * is_first  # a count cannot be divided
     else:  # all ranks' parts may be the result
         return _mark(total, mesh)
     if total.requires_grad:
         share = share + (total - value)  # adds zero, and the graph
-    return _TORCHS.DTensor.from_local(share, mesh, [*_placements(mesh)[:-1], placement], run_check=False)
+    placements = [placement if axis in layout.cutting else _TORCHS.Replicate() for axis in range(mesh.ndim)]
+    return _TORCHS.DTensor.from_local(share, mesh, placements, run_check=False)
 
 
 def _run_with_dtensors(run: Dispatch, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -221,8 +221,9 @@ def _run_function(function: Function, args: Args, kwargs: Kwargs) -> Any:
     if name in reductions.NAMES:
         reduction = reductions.parse(name, args[1:], kwargs, tensors[0].dtype)
         if reduction is not None:
-            mesh = _mesh_of(tensors[0])
-            return replaced(result, lambda total: _as_partial(total, reduction, mesh), torch.Tensor)
+            if isinstance(result, torch.Tensor):
+                return _as_partial(result, reduction, _layout(tensors[0]))
+            return type(result)(_as_partial(total, reduction, _layout(each)) for total, each in zip(result, tensors))
     return _mark(result) if type(result) is torch.Tensor else result
 
 

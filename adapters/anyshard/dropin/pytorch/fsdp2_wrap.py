@@ -16,9 +16,11 @@ from anyshard import nested
 from anyshard.config import ShardConfig
 from anyshard.dropin.hollow import hollow
 from anyshard.dropin.pytorch import as_dtensor
+from anyshard.dropin.pytorch.layouts import Layout
 from anyshard.dropin.pytorch.wraps import TorchWrap
 from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.errors import ShardingError, some_of
+from anyshard.plan.outer import outer_of
 from anyshard.state import (
     FOLLOWS_FSDP2,
     ShardedParam,
@@ -27,10 +29,12 @@ from anyshard.state import (
     mark_uninitialised,
     parameters_of,
     unwrap_blanks,
+    unwrap_dtensor,
     weight_of,
 )
 from anyshard.tensors.tensor import GlobalTensor
 from anyshard.versions import composable, fsdp2
+from anyshard.versions.subclasses import is_dtensor
 from anyshard.versions.transforms import outside_compiler
 
 
@@ -40,7 +44,10 @@ class FullyShardCall(TorchWrap):
         if self.reshards is not False and fsdp2.keeps_root_gathered():
             self.reshards = None
         self.offload_policy = given["offload_policy"]
-        asked = {name: given[name] for name in given.keys() - {"ignored_params", "reshard_after_forward"}}
+        asked = {
+            name: given[name]
+            for name in given.keys() - {"ignored_params", "reshard_after_forward", "shard_placement_fn"}
+        }
         asked["mp_policy"] = types.SimpleNamespace(**{**vars(self.policy), "output_dtype": None})
         config = ShardConfig.from_fsdp2(**asked, parameters="global")
         replicated = (each for each in module.modules() if composable.is_applied("replicate", each))
@@ -49,11 +56,43 @@ class FullyShardCall(TorchWrap):
         self.syncs, self.divisor = True, None
         #: Those of one call with a list, which share their settings.
         self.group = [self]
-        self._scalings: list[Any] = []
+        place = given.get("shard_placement_fn") or (lambda parameter: None)
+        #: By their places, since a loader may replace parameters that still wait on the meta device.
+        self._placed = {key: self._resolved(each, place(each)) for key, each in self._by_place().items()}
         self._was_meta, self._has_run = False, False
         self.zeroes_unused = False
         #: The number of backward passes when it was last left unsharded.
         self._unsharded_at: int | None = None
+
+    def _by_place(self) -> dict[tuple[nn.Module, str], nn.Parameter]:
+        own = set(self.parameters())
+        tables = ((module, dict.items(module._parameters)) for module in self.members())
+        return {
+            (module, name): each for module, table in tables for name, each in table if each is not None and each in own
+        }
+
+    def _resolved(self, parameter: torch.Tensor, result: Any) -> tuple[Any, Any]:
+        """The mesh and the placement that `shard_placement_fn` has chosen."""
+        mesh, placement = (
+            (result.mesh_info.mesh, result.placement) if hasattr(result, "mesh_info") else (self.mesh, result)
+        )
+        if placement is not None and not placement.is_shard():
+            raise ShardingError(f"shard_placement_fn gave {placement}. Return a Shard, or None.")
+        if mesh.mesh.tolist() != self.mesh.mesh.tolist() and not (is_dtensor(parameter) or outer_of(parameter)):
+            raise ShardingError(
+                "shard_placement_fn gave another mesh for a plain parameter. Make it a DTensor, or give its module a "
+                "fully_shard call of its own."
+            )
+        return mesh, placement and type(placement)(placement.dim % parameter.dim())
+
+    def _placements(self) -> dict[nn.Parameter, tuple[Any, Any]]:
+        return {each: self._placed.get(key, (self.mesh, None)) for key, each in self._by_place().items()}
+
+    def show_waiting(self) -> None:
+        """For those that are still on the meta device."""
+        for parameter, placed in self._placements().items():
+            if find_param(parameter) is None and not is_dtensor(parameter):
+                as_dtensor.show_waiting(parameter, Layout(*placed))
 
     def params(self) -> list[ShardedParam]:
         return list(filter(None, map(find_param, self.parameters())))
@@ -78,8 +117,11 @@ class FullyShardCall(TorchWrap):
         for table, name, buffer in blank:
             table[name] = mark_uninitialised(torch.empty_like(buffer, device=self.device))
         unwrap_blanks(self.module)
+        names = {each: name for name, each in parameters_of(self.module).items()}
         for each in (each for wrap in self.family() for each in wrap.parameters()):
             as_dtensor.forget_waiting(each)
+            if is_dtensor(each):
+                unwrap_dtensor(names[each], each)
             if each.is_meta:
                 placed = nn.Parameter(hollow(each.shape, each.dtype, self.device), each.requires_grad)
                 torch._C._swap_tensor_impl(each, placed)
@@ -91,8 +133,12 @@ class FullyShardCall(TorchWrap):
         sharding = super().shard(convert)
         for table, name, buffer in blank:
             table[name] = buffer
-        as_dtensor.register(sharding.sharded.topology, self.mesh)
-        for wrap in family:
+        as_dtensor.register(sharding.sharded, self.mesh)
+        for wrap in reversed(family):
+            for parameter, (mesh, placement) in wrap._placements().items():
+                if (param := find_param(parameter)) is not None:
+                    Layout(mesh, placement, param.outer, param.shape).give_to(param.split)
+            wrap.scale_gradients()
             condition = functools.partial(_is_unsharded, weakref.ref(wrap))
             as_dtensor.set_unsharded((each for each in wrap.parameters() if isinstance(each, GlobalTensor)), condition)
         return sharding
@@ -103,19 +149,14 @@ class FullyShardCall(TorchWrap):
             family: list[Any] = list(self.root.family())
             self.sharding().model._is_syncing = any(wrap.syncs for wrap in family)
             for wrap in family:
-                wrap._scale_gradients()
                 if not wrap.zeroes_unused and (zeroed := self.sharding().sharded.zeros_if_unused):
                     zeroed.difference_update(wrap.params())
 
-    def _scale_gradients(self) -> None:
-        while self._scalings:
-            self._scalings.pop().remove()
-        if self.divisor is not None:
-            scale = functools.partial(torch.mul, other=self.team.size / self.divisor)
-            for each in (each for each in self.parameters() if each.is_floating_point()):
-                trains = each.requires_grad  # a frozen one may train later
-                self._scalings.append(each.requires_grad_().register_hook(scale))  # type: ignore[no-untyped-call]
-                each.requires_grad_(trains)
+    def scale_gradients(self) -> None:
+        """torch divides the sum over a parameter's mesh by the size of that, unless the script sets a factor."""
+        for parameter, (mesh, _) in self._placements().items():
+            if (param := find_param(parameter)) is not None:
+                param.gradient_scale = 1.0 if self.divisor is None else mesh.size() / self.divisor
 
     def convert(self, convert: Convert) -> None:
         super().convert(convert)

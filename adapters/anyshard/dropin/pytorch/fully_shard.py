@@ -23,13 +23,10 @@ from anyshard.patching import Function, Patches
 from anyshard.ranks import launch
 from anyshard.state import (
     STAND_IN,
-    find_param,
-    parameters_of,
 )
 from anyshard.versions import composable, fsdp2
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.release import FSDP2_RESET_DROPS_GRADIENTS
-from anyshard.versions.subclasses import is_dtensor
 from anyshard.versions.transforms import skip_frame
 
 API = fsdp2.api()
@@ -41,15 +38,6 @@ _HINTS = """
     set_allocate_memory_from_process_group_for_comm set_symm_mem_for_comm
     set_reduce_scatter_max_input_buffers set_separate_reduce_scatter_group set_unshard_in_current_stream
     set_manual_backward_finalization set_keep_unsharded_storage _set_unshard_async_op""".split()  # noqa: SIM905
-
-
-def _refuse_dtensors(module: nn.Module) -> None:
-    for name, parameter in parameters_of(module).items():
-        if is_dtensor(parameter):
-            raise ShardingError(
-                f"{name!r} is a DTensor already, as after parallelize_module. Tensor and expert parallelism have no "
-                "equivalent here. Shard the plain model over all ranks."
-            )
 
 
 def _wrap_of(module: Any) -> FullyShardCall:
@@ -126,7 +114,9 @@ class _ModuleMethods:
         _set(self, recurse, reshards=reshard_after_forward)
 
     def set_gradient_divide_factor(self, factor: float) -> None:
-        _set(self, False, divisor=factor)
+        for wrap in _wrap_of(self).group:
+            wrap.divisor = factor
+            wrap.scale_gradients()
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
@@ -209,7 +199,6 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
     for each in module if isinstance(module, list) else [module]:
         if not isinstance(each, nn.Module) or STAND_IN in vars(each):
             raise ShardingError(f"fully_shard takes a module that it has not had yet, and got a {type(each).__name__}.")
-        _refuse_dtensors(each)
         wrap = FullyShardCall(each, given, {**INSTALLATION.options, **own})
         composable.note_applied("fully_shard", each)
         wrap.group = group
@@ -218,7 +207,7 @@ def fully_shard(module: Any, **kwargs: Any) -> Any:
             each.register_forward_hook(lambda module, _, result: _wrap_of(module).end_forward(result))
         each.__class__ = _class_for(type(each))  # type: ignore[arg-type]
         if wrap.is_meta_on_any_rank("fully_shard()"):
-            as_dtensor.show_waiting((p for p in wrap.parameters() if find_param(p) is None), wrap.mesh)
+            wrap.show_waiting()
         else:
             wrap.shard_if_possible()
     return module

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Callable, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from anyshard.dropin.hollow import hollow
+from anyshard.dropin.pytorch.layouts import Layout
 from anyshard.errors import ShardingError
 from anyshard.ranks.referee import Urgency
 from anyshard.ranks.rendezvous import Point
-from anyshard.ranks.topology import Team
 from anyshard.tensors.dispatch import DESCRIBING, is_collective
 from anyshard.tensors.expressions import name_of
 from anyshard.tensors.tensor import replaced
@@ -29,33 +28,32 @@ def whole_copy(tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack([tensor])[0]
 
 
-class _RowSplit(NamedTuple):
+class RowSplit(NamedTuple):
     tensor: Any
-    #: The ranks that share its rows.
-    team: Team
-
-    @property
-    def rows_per_rank(self) -> int:
-        return math.ceil(len(self.tensor) / self.team.size)
+    layout: Layout
 
     def rows_of(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole[self.team.rank * self.rows_per_rank :][: self.rows_per_rank]
+        slicing, index = self.layout.slicing(self.tensor.shape)
+        return slicing.take(whole, index)
 
     def read(self) -> torch.Tensor:
         whole = whole_copy(self.tensor)
         if whole.requires_grad:  # each rank gives the gradient of its own rows, and they will be averaged
-            whole.register_hook(lambda gradient: gradient * self.team.size)  # type: ignore[no-untyped-call]
-        return self.rows_of(whole).clone()
+            whole.register_hook(lambda gradient: gradient * self.layout.count)  # type: ignore[no-untyped-call]
+        return self.rows_of(whole).clone(memory_format=torch.contiguous_format)
 
     @torch.no_grad()
     def write(self, rows: torch.Tensor) -> None:
         self._require_same_edit()
         device = self.tensor._anyshard_view.cell.storage.split.topology.device
-        padded = rows.new_zeros((self.rows_per_rank, *rows.shape[1:]), device=device)
-        padded[: len(rows)] = rows
-        parts = [torch.empty_like(padded) for _ in self.team.ranks]
-        dist.all_gather(parts, padded, self.team.group)
-        self.tensor.copy_(torch.cat(parts)[: len(self.tensor)])
+        whole, (slicing, index) = (
+            rows.new_zeros(self.tensor.shape, device=device),
+            self.layout.slicing(self.tensor.shape),
+        )
+        slicing.put(whole, index, rows)
+        for axis in self.layout.cutting:  # each byte is zero on all ranks but one
+            dist.all_reduce(whole.view(-1).view(torch.uint8), group=self.layout.mesh.get_group(axis))
+        self.tensor.copy_(whole)
 
     def _require_same_edit(self) -> None:
         storage = self.tensor._anyshard_view.cell.storage
@@ -86,7 +84,7 @@ class _Gathered(NamedTuple):
 class LocalRows(torch.Tensor):
     """It holds no values. Each operation gathers them, and an edit goes back."""
 
-    _split: _RowSplit
+    _split: RowSplit
     #: From the rows to the view of them that this is.
     _derive: Derive
 
@@ -96,14 +94,14 @@ class LocalRows(torch.Tensor):
         super().__setattr__(name, value)
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, team: Team) -> torch.Tensor:
+    def of(cls, tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
         records = tensor.requires_grad and torch.is_grad_enabled()
-        split = _RowSplit(tensor if records else tensor.detach(), team)
+        split = RowSplit(tensor if records else tensor.detach(), layout)
         like = split.rows_of(hollow(tensor.shape, tensor.dtype, tensor.device))
         return cls._like(like.requires_grad_(records), split, lambda rows: rows)
 
     @classmethod
-    def _like(cls, like: torch.Tensor, split: _RowSplit, derive: Derive) -> torch.Tensor:
+    def _like(cls, like: torch.Tensor, split: RowSplit, derive: Derive) -> torch.Tensor:
         rows = torch.Tensor._make_subclass(cls, hollow(like.shape, like.dtype, like.device), like.requires_grad)
         rows._split, rows._derive = split, derive
         return rows
