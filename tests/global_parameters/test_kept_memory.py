@@ -189,3 +189,17 @@ def test_a_state_dict_from_before_the_wrap_is_sharded_too():
     assert all(type(value) is GlobalTensor for value in early.values()) and not model._sharded.synchronizer.mirrored
     train_both(model, plain, vector_loss)
     assert_close(dict(early), dict(plain.state_dict()))
+
+
+@pytest.mark.skipif(TORCH < (2, 0), reason="needs the compiler")
+@on_ranks(2)
+def test_weights_are_freed_while_the_compiler_watches_pythons_calls():
+    """Python then holds one more reference to each argument. torch's custom operators can leave it so."""
+    model = ShardedModel(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), units=nn.Linear)
+
+    def step():
+        model(torch.ones(4, device=device())).sum().backward()
+
+    step()
+    torch._dynamo.run(torch._dynamo.disable(step))()
+    assert not gathered_bytes(model)

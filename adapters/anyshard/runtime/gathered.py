@@ -9,14 +9,7 @@ import torch
 
 from anyshard.backends.protocol import Holder
 from anyshard.errors import ShardingError
-from anyshard.versions.storages import (
-    check_counting,
-    count_references,
-    count_users,
-    is_resizable,
-    storage_id,
-    storage_of,
-)
+from anyshard.versions.storages import check_counting, count_users, is_resizable, storage_id, storage_of
 
 _Result = TypeVar("_Result")
 
@@ -50,7 +43,9 @@ class GatheredBuffer:
     def _users(self) -> int:
         if self.key is None:
             return 0
-        return count_users(self.key) + count_references(self._storage) - len(self.saved_views)
+        # New releases give all who ask the same storage object, which `count_users` counts once. It must not go through
+        # a Python function on its way here, since a call holds more references while the compiler watches.
+        return count_users(self.key) + sys.getrefcount(self._storage) - len(self.saved_views)
 
     def _is_shared(self) -> bool:
         """With other processes, of which we cannot tell when they let go."""

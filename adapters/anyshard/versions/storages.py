@@ -47,11 +47,6 @@ def count_holders(tensor: torch.Tensor) -> int:
     return int(tensor._use_count()) if hasattr(tensor, "_use_count") else _read_count(tensor._cdata)
 
 
-def count_references(storage: Any) -> int:
-    """New releases give all who ask the same Python object, which `count_users` counts once."""
-    return sys.getrefcount(storage)
-
-
 @functools.cache
 def _place_of_resizable() -> int:
     """In a `StorageImpl` of the releases that do not tell, that flag is one of the two bytes after the size."""
