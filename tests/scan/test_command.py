@@ -87,7 +87,7 @@ def test_clean_code_and_installed_packages_give_no_finding(tmp_path):
     write(tmp_path, {"a.py": "import torch  # no fairscale", "env/pyvenv.cfg": "", "env/b.py": FSDP1, "c.txt": FSDP1})
     os.mkfifo(tmp_path / "pipe.py")
     result = scan(tmp_path)
-    assert (result.exit_code, result.output) == (0, "0 use(s) and 0 trap(s) in 1 file(s).\n")
+    assert (result.exit_code, result.output.splitlines()[1]) == (0, "0 use(s) and 0 trap(s) in 1 file(s).")
 
 
 def test_bad_paths(tmp_path):
@@ -99,7 +99,7 @@ def test_bad_paths(tmp_path):
 
 def test_file_names_stay_text(tmp_path):
     write(tmp_path, {"[red]a\x1b[0m.py": FSDP1})
-    assert scan(tmp_path).output.startswith(f"{tmp_path}/[red]a\\x1b[0m.py:1: fsdp1: FullyShardedDataParallel -> ")
+    assert f"\n{tmp_path}/[red]a\\x1b[0m.py:1: fsdp1: FullyShardedDataParallel -> " in scan(tmp_path, "-v").output
 
 
 def run_without(module, *arguments):

@@ -23,7 +23,7 @@ CLIENTS = ("dinov2", "corenet")
 COMPANIONS = {"ShardedGradScaler", "checkpoint_wrapper", "is_checkpointing", "is_recomputing", "disable_checkpointing"}
 #: Paths into these are never looked up in the code base.
 LIBRARIES = {"torch", "fairscale", "mmcv", "mmengine", "anyshard"}
-TITLES = {"fairscale": "fairscale", "fsdp1": "FSDP1", "fsdp2": "FSDP2"}
+TITLES = {"fairscale": "fairscale", "fsdp1": "FSDP1", "fsdp2": "FSDP2", "ddp": "DDP"}
 
 _NOT_SERVED = ("fully_shard", "FlatParameter", "_reshard", "DataParallelMeshDims")
 _SHARDING = {"FullyShardedDataParallel", "MMFullyShardedDataParallel", "enable_wrap", "auto_wrap", "wrap"}
@@ -181,6 +181,7 @@ REFUSED_ARGUMENTS = {
         "force_input_to_fp32": "call .float() on the inputs in that module's forward",
         "single_rank_pg": "drop it",
     },
+    "ddp": {"mixed_precision": "use autocast, or the option param_dtype"},
     "fsdp1": _each({"keep_low_precision_grads _module_classes_to_ignore": "drop it"}),
     "fsdp2": _each(
         {
@@ -189,16 +190,6 @@ REFUSED_ARGUMENTS = {
         }
     ),
 }
-#: Members of fairscale's wrapper and parameters that the drop-in refuses or lacks.
-REFUSED_MEMBERS = _each(
-    {
-        "_post_backward_hook": "edit the parameters' .grad after backward",
-        "_fsdp_wrapped_module _fpw_module": "model.module.module is the plain module",
-        "_rebuild_full_params _use_full_params _full_param_padded": "model.summon_full_params()",
-        "_free_full_params _use_fp32_param_shard": "drop it: weights are freed after a forward without gradients",
-        "_fp32_shard _fp16_shard flat_param flat_params flat_param_0": "model.parameters(), which are never merged",
-    }
-)
 
 
 class Symbol(NamedTuple):

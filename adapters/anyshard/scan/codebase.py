@@ -14,6 +14,7 @@ from anyshard.scan import sources
 from anyshard.scan.catalog import LIBRARIES, OURS_GLOBAL, OURS_LOCAL, Symbol, may_matter, symbol_at
 from anyshard.scan.nesting import MAX_NESTING
 from anyshard.scan.outline import Alias, Binding, FileOutline, Import, Mention, Scope
+from anyshard.scan.private import NAMES
 from anyshard.scan.sources import Source
 from anyshard.scan.sums import may_have_sums
 from anyshard.scan.syntax import Chain, word_in
@@ -96,6 +97,11 @@ class Codebase:
 
     def symbols(self, source: Source, mention: Mention) -> list[Symbol]:
         return _symbols(self.targets(source, mention))
+
+    def symbols_named(self, source: Source, name: str) -> list[Symbol]:
+        """What a top-level name stands for, or is a subclass of."""
+        start = functools.partial(self._resolve, source, self.outlines[source].scope, (name,))
+        return _symbols(self._search(source, start))
 
     def backends(self, source: Source, owner: str = "") -> set[str]:
         """What may have sharded the models that this part of a file handles."""
@@ -254,7 +260,7 @@ class Codebase:
     def _helpers(self) -> Iterator[Source]:
         """The files with functions that sharding code calls, and the packages that pass those on."""
         for source, _ in self._called_from:
-            has_hint = any(hint in source.text for hint in _HINTS_OF_A_TRAP)
+            has_hint = any(hint in source.text for hint in _HINTS_OF_A_TRAP) or not NAMES.isdisjoint(source.words)
             if source.path.stem == "__init__" or has_hint or may_have_sums(source.text):
                 yield source
         if self.is_all_global:  # then a sum is wrong wherever it is

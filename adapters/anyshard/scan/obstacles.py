@@ -18,6 +18,7 @@ from anyshard.scan.catalog import DROP_IN_NAMES, LIBRARIES, symbol_at
 from anyshard.scan.codebase import Codebase
 from anyshard.scan.findings import USE, Finding
 from anyshard.scan.sources import Source
+from anyshard.scan.verdict import CHANGES
 
 #: Libraries that call fairscale's `wrap`, or look for its wrapper, in the models that they are given.
 _CLIENTS = {"torchscale", "fairseq", "metaseq", "vissl", "parlai", "allennlp", "tango", "pytorch_lightning"}
@@ -27,12 +28,6 @@ _HAS_MOVING_NAMES = re.compile(
 _IMPORTS_FAIRSCALE = re.compile(r"(from|import) +fairscale")
 _TORCHS_STAR = re.compile(r"torch\.distributed\.(_composable\.)?fsdp(\.fully_sharded_data_parallel)?\.\*")
 _NOT_FSDP = re.compile(r"fairscale\..*\b(OSS|ShardedDataParallel)")
-_TRAPS = {
-    "plain-clipping": "the drop-in would clip by the true norm, and so train differently",
-    "plain-scaler": "the drop-in would skip a step on all ranks, and so train differently",
-    "flat-names": "the drop-in would show the plain names here, and so may train differently",
-    "local-state-dict": "the drop-in cannot read the files that this has written",
-}
 
 
 class Obstacle(NamedTuple):
@@ -44,8 +39,8 @@ class Obstacle(NamedTuple):
 def find_obstacles(codebase: Codebase, findings: Sequence[Finding], backend: str) -> Iterator[Obstacle]:
     ours = [each for each in findings if each.backend == backend]
     for each in ours:
-        if each.kind == "no-equivalent" or each.kind in _TRAPS:
-            yield Obstacle(each.file, each.line, _TRAPS.get(each.kind, each.what))
+        if each.kind == "no-equivalent" or each.kind in CHANGES:
+            yield Obstacle(each.file, each.line, CHANGES.get(each.kind, each.what))
     yield from _for_fairscale(codebase, ours) if backend == "fairscale" else _for_torch(codebase, ours)
 
 

@@ -21,6 +21,7 @@ from anyshard.scan.nesting import MAX_NESTING
 from anyshard.scan.obstacles import Obstacle, find_obstacles
 from anyshard.scan.rewrite import Rewrite
 from anyshard.scan.traps import find_traps
+from anyshard.scan.verdict import verdict_on
 
 _FRAMES_PER_LEVEL = 20
 
@@ -48,6 +49,7 @@ class Report:
         self.findings = sorted(
             (each for each in found if each.file not in self.skipped), key=lambda f: (*f[:2], f.kind != USE, f)
         )
+        self.verdict = verdict_on(codebase, self.findings)
         #: The backends whose code `--fix` can move. Each moves as a whole, or not at all.
         self.movable: list[str] = []
         obstacles: set[Obstacle] = set()

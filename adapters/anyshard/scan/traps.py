@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator
 import libcst as cst
 
 from anyshard.scan import removed
-from anyshard.scan.catalog import OURS_GLOBAL, OURS_LOCAL, REFUSED_ARGUMENTS, REFUSED_MEMBERS, TITLES
+from anyshard.scan.catalog import OURS_GLOBAL, OURS_LOCAL, REFUSED_ARGUMENTS, TITLES
 from anyshard.scan.codebase import Codebase
 from anyshard.scan.defaults import DEFAULTS
 from anyshard.scan.findings import Finding
 from anyshard.scan.outline import Keywords, Mention
+from anyshard.scan.private import ARE_NONE, MISSING_FUNCTIONS, MISSING_MEMBERS, NAMES
 from anyshard.scan.sources import Source
 from anyshard.scan.sums import find_sums, may_have_sums
 from anyshard.scan.syntax import Ranks, code_of, is_off
@@ -194,10 +195,19 @@ class _File:
 
     def refused_members(self) -> Iterator[Finding]:
         for mention in self.outline.mentions:
-            backends = self._codebase.backends(self._source, mention.place.owner) & {"fairscale"}
-            for name in REFUSED_MEMBERS.keys() & mention.chain[1:]:
-                what = f"the drop-in has no {name}"
-                yield from self._report(mention.node, "no-equivalent", backends, what, REFUSED_MEMBERS[name])
+            for name in NAMES.intersection(mention.chain[1:]) - ARE_NONE.intersection(mention.chain[-1:]):
+                for backend in self._codebase.backends(self._source, mention.place.owner) & MISSING_MEMBERS.keys():
+                    # A class may have a member of its own with that name, unless it extends the wrapper.
+                    is_own = mention.chain[:2] == ("self", name) and not self._extends_wrapper(mention.place.owner)
+                    if name in MISSING_MEMBERS[backend] and not is_own:
+                        what, fix = f"the drop-in has no {name}", MISSING_MEMBERS[backend][name]
+                        yield from self._report(mention.node, "no-equivalent", [backend], what, fix)
+            if mention.call and self._is(mention, MISSING_FUNCTIONS):
+                what = f"{mention.chain[-1]} needs FSDP1's flat parameters, and the drop-in has none"
+                yield from self._report(mention.node, "no-equivalent", ["fsdp1"], what, "summon_full_params()")
+
+    def _extends_wrapper(self, name: str) -> bool:
+        return any(each.shards for each in self._codebase.symbols_named(self._source, name))
 
     def _receivers(self, keywords: Keywords) -> set[tuple[str, str]]:
         """The backends and names of what gets these keywords. A dict may go to any wrapper of the file."""
