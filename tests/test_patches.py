@@ -24,11 +24,12 @@ SOURCE = Path(anyshard.__file__).parent
 MUTATORS = {"append", "extend", "insert", "remove", "pop", "clear", "update", "setdefault"}
 #: Public settings of the process, and what Python itself does to run a script or import a file.
 NO_PATCHES = {
-    "cli/run.py": {"sys.argv", "sys.path[0]"},
+    "cli/program.py": {"sys.argv", "sys.path[0]"},
     "cli/factory.py": {"sys.path.insert", "sys.modules[name]"},
     "ranks/connection.py": {"gc.callbacks.append"},
     "ranks/shared_gpu.py": {"os.environ.update"},
     "verification/parcel.py": {"sys.modules[name]"},
+    "verification/scripts/startup/sitecustomize.py": {"sys.modules.pop", "sys.modules.setdefault", "sys.path[:]"},
     "verification/ranks.py": {"sys.stdout", "torch.backends.cuda.matmul.allow_tf32", "torch.backends.cudnn.allow_tf32"},
 }
 
@@ -69,7 +70,7 @@ def exercise(folder):
     patching.Patches().after_import("not_imported_yet", print)
     run._install_in_spawned_processes({}, Path())
     run.defer_moves(is_asked=False)
-    run._run_relaunches_alike(Path("train.py"), [])
+    run._run_relaunches_alike(run.Program("train.py", False, Path("train.py")), [])
     assert "anyshard" in multiprocessing.spawn.get_preparation_data("name")
     return patching.MADE
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from anyshard.config import ShardConfig
     from anyshard.model import ShardedModel, shard
     from anyshard.ranks.launch import init
-    from anyshard.verification import verify
+    from anyshard.verification.api import verify
 
 __version__ = "0.1.0"
 __all__ = ["ShardConfig", "ShardedModel", "ShardingError", "init", "shard", "verify"]
@@ -22,7 +22,7 @@ _HOMES = {
     "ShardedModel": "model",
     "shard": "model",
     "init": "ranks.launch",
-    "verify": "verification",
+    "verify": "verification.api",
 }
 
 

@@ -19,8 +19,8 @@ _COMMANDS = {
     "inspect": "Show what a checkpoint is and holds.",
     "plan": "Show a model's units and bytes per rank, with no ranks and no weights.",
     "run": "Run an unedited script with the drop-ins installed.",
-    "scan": "Find, and rewrite, code that is tied to one backend.",
-    "verify": "Train on each backend beside the unsharded model, and compare.",
+    "scan": "Tell whether `anyshard run` would work on a code base, and rewrite it.",
+    "verify": "Check that a script or a model gives the same numbers on each backend.",
 }
 
 

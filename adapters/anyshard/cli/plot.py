@@ -1,4 +1,4 @@
-"""The loss curves of `anyshard verify`, and their differences."""
+"""The reports of `anyshard verify`, as pictures."""
 
 from __future__ import annotations
 
@@ -45,6 +45,41 @@ def draw_losses(report: dict[str, Any], path: Path) -> None:
     gaps.set(xlabel="step (the last follows the resume)", ylabel="loss minus unsharded")
     gaps.xaxis.get_major_locator().set_params(integer=True)
     curves.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    _save(figure, path)
+
+
+def draw_runs(report: dict[str, Any], path: Path) -> None:
+    """Of a script: the errors at each step, and peak memory and step time side by side."""
+    figure = importlib.import_module("matplotlib.figure").Figure(figsize=(10, 7), layout="constrained")
+    curves, (memory, speed) = figure.subplots(2, 2)
+    runs = [run for run in report["runs"] if run["steps"]]
+    colours = [f"C{index}" if run["backend"] else "0.6" for index, run in enumerate(runs)]
+    for axes, kind in zip(curves, ("gradient", "weight")):
+        for index, run in enumerate(runs):
+            if errors := [math.nan if each is None else each for each in run["errors"][kind]]:
+                style = {"color": colours[index], "marker": _MARKERS[index % len(_MARKERS)], "fillstyle": "none"}
+                axes.plot(range(1, len(errors) + 1), errors, label=f"{run['name']} ({run['status']})", **style)
+        axes.set_yscale("symlog", linthresh=1e-9)  # runs that agree to the bit have no error
+        axes.set(
+            xlabel="step", ylabel=f"relative error of all {kind}s, from {report['reference']}", ylim=(-1e-10, None)
+        )
+        axes.xaxis.get_major_locator().set_params(integer=True)
+    curves[0].legend()
+    where = "GPU" if report["device"] == "cuda" else "host"
+    for axes, key, unit, label in (
+        (memory, "peak_bytes", 1 << 20, f"peak {where} memory of a rank, MiB"),
+        (speed, "step_seconds", 1e-3, "median step time, ms"),
+    ):
+        shown = [(run["name"], run[key] / unit, colour) for run, colour in zip(runs, colours) if run[key]]
+        bars = axes.barh([each[0] for each in shown], [each[1] for each in shown], color=[each[2] for each in shown])
+        axes.bar_label(bars, fmt="%.1f", padding=3)
+        axes.margins(x=0.15)
+        axes.invert_yaxis()
+        axes.set(xlabel=label)
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
     try:
         figure.savefig(path)
     except OSError as error:

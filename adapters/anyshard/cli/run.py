@@ -8,8 +8,6 @@ import importlib.util
 import multiprocessing.spawn
 import multiprocessing.util
 import os
-import re
-import runpy
 import subprocess
 import sys
 import traceback
@@ -20,6 +18,7 @@ import click
 
 from anyshard.backends import registry
 from anyshard.cli.options_file import read_options_file
+from anyshard.cli.program import Program
 from anyshard.cli.run_report import RunReport
 from anyshard.dropin import fairscale
 from anyshard.dropin.deferring import defer_moves
@@ -45,10 +44,11 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     help="A model that is moved to a GPU stays on the host until it is wrapped or used. Without this flag, only one "
     "that could not fit does.",
 )
-@click.argument("script", type=_FILE)
+@click.option("-m", "--module", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
+@click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def command(
-    backend: str | None, config: Path | None, defer_to_device: bool, script: Path, args: tuple[str, ...]
+    backend: str | None, config: Path | None, defer_to_device: bool, is_module: bool, script: str, args: tuple[str, ...]
 ) -> None:
     """Run SCRIPT with ARGS, so that it trains a sharded model.
 
@@ -61,17 +61,16 @@ def command(
     from_file = read_options_file(config, hint=" The script's own config goes after the script.") if config else {}
     options = {**from_file, **({"backend": backend} if backend else {})}
     registry.find(split_options(options)[1].get("backend", "auto").lower())
-    sys.argv = [str(script), *_launcher_arguments(script, args), *args]
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = str(script.resolve().parent)  # as Python does for a script
+    program = Program.find(script, is_module)
+    launcher = program.launcher_arguments(args) if "LOCAL_RANK" in os.environ else []
     marker = Path(multiprocessing.util.get_temp_dir()) / "sharded"  # which goes when this process ends
     report = _install(options, marker, defer_to_device)
     _install_in_spawned_processes(options, marker, defer_to_device)
     flags = {"backend": backend, "config": config and config.resolve()}
     given = [f"--{name}={value}" for name, value in flags.items() if value] + ["--defer-to-device"] * defer_to_device
-    _run_relaunches_alike(script.resolve(), given)
+    _run_relaunches_alike(program, given)
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        program.run([*launcher, *args])
     except ShardingError:  # the user needs to see where in their code it arose
         traceback.print_exc()
         sys.exit(1)
@@ -85,6 +84,7 @@ def _install(options: dict[str, Any], marker: Path, defers: bool) -> RunReport:
     """Those for other packages than torch wait until these are imported."""
     report = RunReport(marker)
     LISTENERS.append(report.note)
+    report.watch_first_step()
     for name in "ddp", "fsdp1", *["fsdp2"] * (not fsdp2.why_missing()):
         importlib.import_module(f"anyshard.dropin.{name}").install(**split_options(options)[1])
     install_fairscale = functools.partial(fairscale.install, **split_options(options)[1])
@@ -119,21 +119,13 @@ def _install_in_spawned_processes(*arguments: Any) -> None:
     Patches().set(multiprocessing.spawn, "get_preparation_data", with_drop_ins)
 
 
-def _run_relaunches_alike(script: Path, flags: list[str]) -> None:
+def _run_relaunches_alike(program: Program, flags: list[str]) -> None:
     """A script may start its other ranks by running itself again, as Lightning does."""
 
     def start(stock: Function, process: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
         is_python = isinstance(args, (list, tuple)) and len(args) > 1 and args[0] == sys.executable
-        if is_python and os.path.realpath(args[1]) == str(script):
+        if is_python and program.is_run_by(list(args[1:])):
             args = [args[0], "-m", "anyshard", "run", *flags, *args[1:]]
         stock(process, args, *rest, **kwargs)
 
     Patches().wrap(subprocess.Popen, "__init__", start)
-
-
-def _launcher_arguments(script: Path, args: tuple[str, ...]) -> list[str]:
-    """Without these, an OpenMMLab script would ignore torchrun and train a whole model on each rank."""
-    source = script.read_bytes()
-    takes_launcher = re.search(rb"""["']--launcher["']""", source) and re.search(rb"""["']pytorch["']""", source)
-    is_given = any(len(arg) > 3 and "--launcher".startswith(arg.partition("=")[0]) for arg in args)
-    return ["--launcher", "pytorch"] if takes_launcher and "LOCAL_RANK" in os.environ and not is_given else []

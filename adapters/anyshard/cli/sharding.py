@@ -39,9 +39,14 @@ def sharding_flags(command: Callable[..., None]) -> Callable[..., None]:
     return functools.reduce(lambda decorated, flag: flag(decorated), reversed(_FLAGS), command)
 
 
-def read_options(config: Path | None, **flags: Any) -> dict[str, Any]:
+def given_options(config: Path | None, **flags: Any) -> dict[str, Any]:
     given = {name: value for name, value in flags.items() if value not in (None, ())}
-    return split_options({**(read_options_file(config) if config else {}), **given})[1]
+    return {**(read_options_file(config) if config else {}), **given}
+
+
+def read_options(config: Path | None, **flags: Any) -> dict[str, Any]:
+    """Those of `ShardedModel`."""
+    return split_options(given_options(config, **flags))[1]
 
 
 def find_optimizer(spec: str) -> Callable[..., Any]:

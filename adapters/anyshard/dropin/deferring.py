@@ -18,9 +18,8 @@ from anyshard.versions.subclasses import can_refuse_memory
 
 def _defer_parameters(module: nn.Module, device: Any, dtype: torch.dtype | None, is_asked: bool) -> None:
     waiting = [parameter for parameter in module.parameters() if can_defer(parameter)]
-    if not waiting:
+    if not waiting or (device := torch.empty(0, device=device).device).type == "cpu":  # it stands in for a GPU
         return
-    device = torch.empty(0, device=device).device
     size = sum(
         each.numel() * item_size(dtype if each.is_floating_point() and dtype else each.dtype) for each in waiting
     )

@@ -348,7 +348,7 @@ class Backward:
         else:
             with outside_autograd():
                 handle.set_aside()
-            self._has_pending = True
+            self._has_pending = self._sharded.has_set_aside = True
 
     def _finish(self) -> None:
         for handle in self._handles:

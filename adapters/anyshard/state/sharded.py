@@ -94,6 +94,8 @@ class ShardedState:
         self.former: dict[ShardedParam, Former] = {}
         #: Each is called once, before the model first runs.
         self.on_first_call: list[Callable[[], None]] = []
+        #: A backward under `no_sync` has kept whole gradients.
+        self.has_set_aside = False
         #: A parameter has been given a name, or has lost one.
         self.has_new_names = False
         #: Called whenever the tree of modules has changed.

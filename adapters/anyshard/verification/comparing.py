@@ -31,18 +31,22 @@ def make_config(options: Mapping[str, Any]) -> ShardConfig:
     return config
 
 
+def check_counts(world_size: int, steps: int, config: ShardConfig) -> None:
+    for name, count in (("world_size", world_size), ("steps", steps)):
+        if type(count) is not int or count < 1:
+            raise ShardingError(f"{name}={count!r} is not valid: it must be a whole number from 1 up.")
+    if world_size % (config.shard_size or 1):
+        raise ShardingError(f"shard_size={config.shard_size} does not divide {world_size} ranks. Use a multiple of it.")
+
+
 def compare_backends(
     setup: Setup, backends: Sequence[str] | None, world_size: int, progress: Callable[[str], None]
 ) -> dict[str, Any]:
     """Raises for bad input, which includes whatever stops the unsharded model. All else is in the report."""
     config = setup.config
-    for name, count in (("world_size", world_size), ("steps", setup.steps)):
-        if type(count) is not int or count < 1:
-            raise ShardingError(f"{name}={count!r} is not valid: it must be a whole number from 1 up.")
-    if world_size % (config.shard_size or 1):
-        raise ShardingError(f"shard_size={config.shard_size} does not divide {world_size} ranks. Use a multiple of it.")
+    check_counts(world_size, setup.steps, config)
     device = choose_device(config.device.type if config.device else None, world_size)
-    names, skipped = _choose_backends(backends, config)
+    names, skipped = choose_backends(backends, config)
     # An optimizer imports the compiler. Done here, forked ranks need not each spend seconds on that.
     torch.optim.SGD([torch.zeros(1)], lr=1)
     # Longer than our own, which can say where each rank is stuck.
@@ -62,7 +66,7 @@ def compare_backends(
     return log.report(device, world_size, skipped)
 
 
-def _choose_backends(wanted: Sequence[str] | None, config: ShardConfig) -> tuple[list[str], dict[str, str]]:
+def choose_backends(wanted: Sequence[str] | None, config: ShardConfig) -> tuple[list[str], dict[str, str]]:
     """A backend that was asked for must run. The others are left out, with the reason."""
     if wanted is None and config.backend != "auto":
         wanted = [config.backend]

@@ -40,6 +40,16 @@ class Tolerance(NamedTuple):
         return self.of_update * update + 2 * torch.finfo(self.dtype).eps * size
 
 
+def noise_floors(sizes: dict[str, float]) -> dict[str, float]:
+    """Some gradients are zero but for rounding, as a bias's before a norm. Their neighbours set their scale."""
+    by_module: dict[str, float] = {}
+    for name, size in sizes.items():
+        module = name.rpartition(".")[0]
+        by_module[module] = max(by_module.get(module, 0.0), size)
+    overall = max(sizes.values(), default=0.0)
+    return {name: max(size, by_module[name.rpartition(".")[0]] / 10, overall / 1000) for name, size in sizes.items()}
+
+
 def widened(tensor: torch.Tensor) -> torch.Tensor:
     """Dense, and in a dtype that gloo can add on every release."""
     dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()

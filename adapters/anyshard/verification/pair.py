@@ -14,7 +14,7 @@ from anyshard.errors import some_of
 from anyshard.model import ShardedModel
 from anyshard.state import param_of, part_of
 from anyshard.tensors.whole import value_of
-from anyshard.verification.measures import Tolerance, size_of, squared_error, widened
+from anyshard.verification.measures import Tolerance, noise_floors, size_of, squared_error, widened
 from anyshard.verification.twin import Twin
 
 _CALL = "verify()"
@@ -77,7 +77,7 @@ class Pair:
                 if twin.team.rank >= bucket.shard_size:
                     whole.zero_()
                 parameter.grad = twin.team.all_reduce(whole).view(slot.shape).to(parameter.dtype)
-        floors = _noise_floors(twin.gradient_sizes)
+        floors = noise_floors(twin.gradient_sizes)
         for name, error in zip(names, twin.total(errors)):
             size = floors.get(name, 0.0)
             yield Comparison("gradient", name, math.sqrt(error), size, twin.tolerance.allowed(size))
@@ -111,13 +111,3 @@ class Pair:
             if isinstance(value, torch.Tensor):
                 state[key] = value_of(value, _CALL).to("cpu", copy=True)
         return state
-
-
-def _noise_floors(sizes: dict[str, float]) -> dict[str, float]:
-    """Some gradients are zero but for rounding, as a bias's before a norm. Their neighbours set their scale."""
-    by_module: dict[str, float] = {}
-    for name, size in sizes.items():
-        module = name.rpartition(".")[0]
-        by_module[module] = max(by_module.get(module, 0.0), size)
-    overall = max(sizes.values(), default=0.0)
-    return {name: max(size, by_module[name.rpartition(".")[0]] / 10, overall / 1000) for name, size in sizes.items()}

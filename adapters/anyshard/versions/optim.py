@@ -46,7 +46,7 @@ def watch_steps(before: Hook, after: Hook) -> None:
         return
 
     def run(step: Any, *args: Any, **kwargs: Any) -> Any:
-        before(args[0], args, kwargs)
+        args, kwargs = before(args[0], args, kwargs) or (args, kwargs)
         result = step(*args, **kwargs)
         after(args[0], args, kwargs)
         return result
