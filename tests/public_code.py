@@ -1,52 +1,24 @@
-"""Runs other people's training scripts, unedited, by themselves and under `anyshard run`, on the simulated GPU.
+"""Runs `anyshard verify` on other people's training scripts, unedited, on the simulated GPU.
 
     python -m tests.public_code FOLDER [JOB ...]
 
 FOLDER has clones of pytorch/examples, karpathy/nanoGPT, meta-llama/llama-cookbook and facebookresearch/dinov3. Their
-data is made up here. A script that can resume runs twice. docs/which-way-in.md has the results.
+data is made up here. A script that can resume does that too. docs/which-way-in.md has the results.
 """
 
 import argparse
-import dataclasses
+import functools
 import json
 import os
 import pickle
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from anyshard.formats.detect import Hints, open_checkpoint
-from tests.downstream.preludes import PLAIN_DRAWS, SEEDED_DATA, ZEROS_FOR_EMPTY
-
-ROOT, BACKENDS = Path(__file__).parent.parent, ["fairscale", "fsdp1", "fsdp2"]
-SEEDED = f"""
-import runpy, sys
-{PLAIN_DRAWS}{ZEROS_FOR_EMPTY}{SEEDED_DATA}
-torch.manual_seed(0)
-sys.argv.pop(0)
-{{}}
-"""
-STOCK = """
-sys.path.insert(0, sys.argv[0].rpartition("/")[0])
-runpy.run_path(sys.argv[0], run_name="__main__")
-os._exit(0)  # torch's gloo, under the simulated NCCL, may abort while Python shuts down
-"""
-OURS = "sys.argv[:0] = ['anyshard', 'run', '--backend', '{}']; runpy.run_module('anyshard', run_name='__main__')"
-
-
-@dataclasses.dataclass
-class Job:
-    script: str
-    #: Of the first run and of the second, and the newest checkpoint after each.
-    arguments: tuple
-    checkpoints: tuple
-    prepare: object = lambda folder, clones: None
-    #: FSDP2 draws initial weights shard by shard, so only runs from one checkpoint can be compared.
-    has_same_start: bool = True
+from tests.downstream.harness import SIMULATED, Job, check
+from tests.downstream.preludes import ZEROS_FOR_EMPTY
 
 
 def tokens_for_nanogpt(folder, clones):
@@ -109,86 +81,49 @@ DINOV3 = (
     + " ".join(f"{head}.head_{size}=32" for head in ("dino", "ibot") for size in ("n_prototypes", "hidden_dim"))
 )
 FSDP2 = "examples/distributed/FSDP2/example.py"
+#: Each has its script, the arguments of the first run and of the second, the checkpoint after each, and its data.
 JOBS = {
-    "nanoGPT": Job(
+    "nanoGPT": (
         "nanoGPT/train.py",
         (f"{NANOGPT} --max_iters=4", f"{NANOGPT} --max_iters=8 --init_from=resume"),
         ("out/ckpt.pt",) * 2,
         tokens_for_nanogpt,
     ),
-    "minGPT": Job(
+    "minGPT": (
         "examples/distributed/minGPT-ddp/mingpt/main.py",
         (f"{MINGPT} trainer_config.max_epochs=1", f"{MINGPT} trainer_config.max_epochs=2"),
         ("gpt_snapshot.pt",) * 2,
         text_for_mingpt,
     ),
-    "llama-cookbook": Job(
+    "llama-cookbook": (
         "llama-cookbook/getting-started/finetuning/finetuning.py",
         (LLAMA,),
         ("out/fine-tuned-tiny",),
         model_for_llama_cookbook,
     ),
-    "FSDP2": Job(FSDP2, ("--explicit-prefetching",) * 2, ("checkpoints/*/*/model*",) * 2, has_same_start=False),
-    "FSDP2-dcp": Job(FSDP2, ("--dcp-api",) * 2, ("checkpoints/*/*/model*",) * 2, has_same_start=False),
-    "DINOv3": Job(
+    "FSDP2": (FSDP2, ("--explicit-prefetching",) * 2, ("checkpoints/*/*/model*",) * 2, lambda folder, clones: None),
+    "FSDP2-dcp": (FSDP2, ("--dcp-api",) * 2, ("checkpoints/*/*/model*",) * 2, lambda folder, clones: None),
+    "DINOv3": (
         "dinov3/dinov3/train/train.py",
         (f"{DINOV3} optim.epochs=1", f"{DINOV3} optim.epochs=2"),
         ("out/ckpt/1", "out/ckpt/3"),
         pictures_for_dinov3,
-        has_same_start=False,
     ),
 }
 
 
-def run(job, clones, start, folder, number, backend):
-    """In a copy of the folder `start`. Returns the weights that it has saved."""
-    shutil.copytree(start, folder)
-    program = SEEDED.format(OURS.format(backend) if backend else STOCK)
-    launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--no-python", sys.executable]
-    command = [*launch, "-c", program, str(clones / job.script), *job.arguments[number].format(clones=clones).split()]
-    path = os.pathsep.join(
-        [str(ROOT), str(clones / "dinov3"), str(clones / "llama-cookbook/src"), os.environ.get("PYTHONPATH", "")]
+def job_named(name, clones):
+    script, arguments, checkpoints, prepare = JOBS[name]
+    return Job(
+        name=name,
+        script=clones / script,
+        arguments=tuple(each.format(clones=clones) for each in arguments),
+        checkpoints=checkpoints,
+        prepare=functools.partial(prepare, clones=clones),
+        device=SIMULATED,
+        stock_prelude=ZEROS_FOR_EMPTY,
+        python_path=(clones / "dinov3", clones / "llama-cookbook/src"),
     )
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.simulator", "--gpus", "2", *command],
-        cwd=folder,
-        env={**os.environ, "PYTHONPATH": path, "TORCHDYNAMO_DISABLE": "1"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=900,
-    )
-    (folder / "log").write_text(result.stdout)
-    if result.returncode or (backend and f" on {backend}: " not in result.stdout):
-        sys.exit(f"{result.stdout[-6000:]}\nThe run in {folder} failed.")
-    tensors = open_checkpoint(max(folder.glob(job.checkpoints[number])), Hints(weights_only=True)).tensors
-    return {name: tensor.whole().double() for name, tensor in tensors.items()}
-
-
-def distance(first, second):
-    assert first.keys() == second.keys()
-    return max(float((first[name] - second[name]).abs().max()) for name in first)
-
-
-def compare(job, clones, work):
-    (work / "data").mkdir(parents=True)
-    job.prepare(work / "data", clones)
-
-    def go(start, name, number, backend=None):
-        return run(job, clones, work / start, work / name, number, backend)
-
-    first = go("data", "stock", 0)
-    for backend in BACKENDS if job.has_same_start else BACKENDS[:1]:
-        ours = go("data", backend, 0, backend)
-        if job.has_same_start:
-            yield f"{backend} from the start", distance(ours, first)
-    if len(job.arguments) > 1:
-        second = go("stock", "stock resumed", 1)
-        yield "The second stock run moves the weights by", distance(first, second)
-        for backend in BACKENDS:
-            yield f"{backend} resumes the stock run", distance(go("stock", f"{backend} resumed", 1, backend), second)
-        back, on = go(BACKENDS[0], "back", 1), go(BACKENDS[0], "on", 1, BACKENDS[1])
-        yield "The stock script resumes ours", distance(back, on)
 
 
 def main():
@@ -196,10 +131,10 @@ def main():
     parser.add_argument("clones", type=lambda text: Path(text).resolve())
     parser.add_argument("jobs", nargs="*", default=list(JOBS))
     arguments = parser.parse_args()
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
     work = Path(tempfile.mkdtemp())  # it stays after a failure, with each run's log
     for name in arguments.jobs:
-        for label, difference in compare(JOBS[name], arguments.clones, work / name):
-            print(f"{name}: {label}: {difference:.1e}", flush=True)
+        print(name, json.dumps(check(job_named(name, arguments.clones), work / name)), flush=True)
     shutil.rmtree(work)
 
 

@@ -1,11 +1,13 @@
 """Runs a released package's own training entry point, unedited, by itself and under `anyshard run`.
 
-A test describes a `Job` and calls `check(job, tmp_path)`. Each run has 2 ranks and a copy of the folder before it:
+A test describes a `Job` and calls `check(job, tmp_path)`. `anyshard verify` makes all runs, on 2 ranks, and compares
+each step and checkpoint with those of a stock run from the same folder:
 
-    data -> stock -> stock resumed          the expected weights
-    data -> B -> B resumed on the next      for each backend B
-            stock -> resumed by us          and our first run resumed by the stock script
+    data -> stock, and each backend B
+    B's files -> stock, and the backend after B       they resume ours
+    the stock run's files -> stock, and a backend     they resume the stock run
 
+`anyshard diff` then holds the weights of all that have resumed against those of the stock script alone.
 A job with an `opening` has that stock run between `data` and the rest.
 
 With DOWNSTREAM_RECORD=1 the result goes to results/, from which table.py writes docs/downstream.md.
@@ -13,40 +15,31 @@ The tox environments that run these tests carry the label `downstream`.
 """
 
 import dataclasses
+import fnmatch
 import importlib.metadata
 import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from anyshard.formats.detect import Hints, open_checkpoint
 from anyshard.versions import fsdp2
+from tests.simulator import activation
 
-ROOT, RESULTS = Path(__file__).parents[2], Path(__file__).parent / "results"
+RESULTS = Path(__file__).parent / "results"
 CPU, SIMULATED = "CPU", "simulated GPU"
-#: The simulated GPU's exit status for a run that was right, but for its use of streams.
-RACE = 70
 BACKENDS = ["fairscale", "fsdp1", *["fsdp2"] * (not fsdp2.why_missing())]
-STOCK = """
-sys.path.insert(0, os.path.dirname(sys.argv[0]))
-try:
-    runpy.run_path(sys.argv[0], run_name="__main__")
-except SystemExit as ending:
-    if ending.code:
-        raise
-sys.stdout.flush()
-os._exit(0)  # torch's gloo, under the simulated NCCL, may abort while Python shuts down
+ENTRY = """
+import os, runpy, sys
+is_stock = "anyshard.cli.run" not in sys.modules
+sys.argv[0], sys.path[0] = {script!r}, os.path.dirname({script!r})
+{prelude}
+if is_stock:
+    exec({stock_prelude!r})
+runpy.run_path(sys.argv[0], run_name="__main__")
 """
-OURS = "sys.argv[:0] = ['anyshard', 'run', '--backend', '{}']; runpy.run_module('anyshard', run_name='__main__')"
-
-
-def weights_in(path):
-    tensors = open_checkpoint(path, Hints(weights_only=True)).tensors
-    return {name: tensor.whole() for name, tensor in tensors.items()}
 
 
 @dataclasses.dataclass
@@ -54,18 +47,18 @@ class Job:
     #: Its row in the table.
     name: str
     script: Path
-    #: Of the first run and of the one that resumes, each split at spaces.
+    #: Of the first run and of the one that resumes, if the script can, each split at spaces.
     arguments: tuple
     #: The checkpoint after each, as a pattern within the run's folder. The last match by name counts.
     checkpoints: tuple
     #: Writes data and configs into the folder that it is given.
     prepare: object = lambda folder: None
-    read: object = weights_in
+    #: Patterns of saved tensors that are not compared.
+    ignored: tuple = ()
     #: Its first group finds the evaluation's figures in the log. None if the entry point does not evaluate.
     metric: object = None
     #: Whose versions the table gives, beside torch's.
     packages: tuple = ()
-    stock_device: str = CPU
     device: str = CPU
     #: Code to run before the script: in all runs, and in the stock ones alone. `note` must own up to both.
     prelude: str = ""
@@ -82,91 +75,117 @@ class Job:
     stock_resumes_ours: bool = True
     #: False where, for that reason, we do not take the stock run's either.
     resumes_stock: bool = True
-    #: The arguments of a stock run from whose checkpoint all start, where initial weights are drawn shard by shard.
+    #: The arguments of a stock run from whose checkpoint all start.
     opening: str = ""
     note: str = ""
 
 
-def run(job, start, folder, arguments, backend=None):
-    """In a copy of the folder `start`, with the stock package if there is no backend. Returns the log."""
-    shutil.copytree(start, folder, symlinks=True)
-    ending = OURS.format(backend) if backend else job.stock_prelude + STOCK
-    program = f"import os, runpy, sys\nsys.argv.pop(0)\n{job.prelude}\n{ending}"
-    command = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", "--no_python", sys.executable]
-    command = [] if job.spawns else command
-    command += ["-c", program, str(job.script), *arguments.split()]
-    if (job.device if backend else job.stock_device) == SIMULATED:
-        command = ["-m", "tests.simulator", "--gpus", "2", *command]
-    path = os.pathsep.join([str(ROOT), *map(str, job.python_path), os.environ.get("PYTHONPATH", "")])
-    with (folder / "log").open("w") as log:
-        ranks = subprocess.Popen(
-            [sys.executable, *command],
-            cwd=folder,
-            env={**os.environ, "PYTHONPATH": path},
-            stdout=log,
-            stderr=subprocess.STDOUT,
-        )
-        try:
-            ranks.wait(timeout=900)
-        except subprocess.TimeoutExpired:
-            ranks.send_signal(signal.SIGTERM)  # which torchrun passes on to the ranks
-            ranks.wait()
-    text = (folder / "log").read_text(errors="replace")
-    has_ended_well = ranks.returncode == 0 or (ranks.returncode == RACE and not backend)  # torch's FSDP1 has some
-    assert has_ended_well, f"{text[-6000:]}\nThe run in {folder} failed."
-    assert not backend or f" on {backend}: " in text, f"{text[-6000:]}\nThe run in {folder} sharded nothing."
-    return text
+def anyshard(*arguments, **options):
+    """The report of a command that has had good input."""
+    command = [sys.executable, "-m", "anyshard", arguments[0], "--json", *map(str, arguments[1:])]
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.stdout, done.stderr
+    return json.loads(done.stdout)
 
 
-def distance(first, second):
-    assert first and first.keys() == second.keys()
-    differences = [(first[name].double() - second[name].double()).abs().max().item() for name in first]
-    assert all(each == each for each in differences), "a weight is not a number"
-    return max(differences)
+def verify(job, start, kept, arguments, backends, has_stock=True, only_stock=False):
+    """From a copy of the folder `start`. Returns each run's folder, which has `logs` and the `files` that it left."""
+    entry = kept.parent / "entry.py"
+    entry.write_text(ENTRY.format(script=str(job.script), prelude=job.prelude, stock_prelude=job.stock_prelude))
+    environment = {**os.environ, **(activation.environment(2) if job.device == SIMULATED else {})}
+    environment["PYTHONPATH"] = os.pathsep.join([*map(str, job.python_path), environment.get("PYTHONPATH", "")])
+    flags = ["--in-copy", "--keep", kept, "--steps", 1000, "--backends", ",".join(backends), "--script", entry]
+    flags += ["--spawns"] * job.spawns + ["--no-stock"] * (not has_stock) + [f"--ignore={each}" for each in job.ignored]
+    report = anyshard("verify", *flags, "--", *arguments.split(), cwd=start, env=environment)
+    runs = [run for run in report["runs"] if not (only_stock and run["backend"])]
+    problems = [line for run in runs if run["message"] for line in (run["message"], *run["output"])]
+    # torch's FSDP1 has races of its own, so the exit status does not tell ours.
+    logs = (log for run in runs if run["backend"] for log in (kept / run["name"]).glob("logs/*"))
+    problems += [
+        line for log in logs for line in re.findall("simulated GPU, process.*", log.read_text(errors="replace"))
+    ]
+    assert not problems and (report["checkpoints"] or only_stock), "\n".join(
+        [*problems, *report["notes"], f"The runs are in {kept}."]
+    )
+    return {run["name"]: kept / run["name"] for run in runs if run["status"] != "noise"}
+
+
+def after(start, run):
+    """The folder as that run has left it."""
+    folder = shutil.copytree(run / "files", run / "folder", symlinks=True)
+
+    def there_already(parent, names):
+        paths = (folder / Path(parent, name).relative_to(start) for name in names)
+        return [path.name for path in paths if path.is_symlink() or path.is_file()]
+
+    return shutil.copytree(start, folder, symlinks=True, ignore=there_already, dirs_exist_ok=True)
+
+
+def largest_difference(job, *checkpoints, ending=""):
+    found = anyshard("diff", "--weights-only", *checkpoints)["differences"]
+    found = [each for each in found if each["name"].endswith(ending)]
+    found = [each for each in found if not any(fnmatch.fnmatch(each["name"], pattern) for pattern in job.ignored)]
+    assert all(each["max_abs"] is not None for each in found), found
+    return max((each["max_abs"] for each in found), default=0.0)
+
+
+def metric_of(job, run):
+    log = "".join(path.read_text(errors="replace") for path in sorted((run / "logs").iterdir(), reverse=True))
+    figures = re.findall(job.metric, log)
+    assert figures, f"The run in {run} did not evaluate."
+    return float(figures[-1])
 
 
 def check(job, work, backends=BACKENDS, crosses=True):
-    """`backends` and `crosses` cut it short, as for a quick run, which is not recorded."""
-    (work / "data").mkdir(parents=True)
-    job.prepare(work / "data")
-    beginning = "opening" if job.opening else "data"
+    """`backends` and `crosses` cut it short, as for a quick run. Returns the largest differences of the weights."""
+    (start := work / "data").mkdir(parents=True)
+    job.prepare(start)
     if job.opening:
-        run(job, work / "data", work / "opening", job.opening)
+        start = after(start, verify(job, start, work / "opening", job.opening, backends[:1], only_stock=True)["stock"])
 
-    def go(start, name, number, backend=None, arguments=None):
-        log = run(job, work / start, work / name, arguments or job.arguments[number], backend)
-        figures = [float(each) for each in re.findall(job.metric, log)] if job.metric else []
-        assert figures or not job.metric, f"The run in {work / name} did not evaluate."
-        return job.read(max((work / name).glob(job.checkpoints[number]))), figures[-1:]
+    def checkpoint(run, number):
+        return max((run / "files").glob(job.checkpoints[number]))
 
-    def compare(label, result, expected):
-        difference = distance(result[0], expected[0])
-        assert difference <= job.tolerance, f"{label}: the weights differ by {difference:.1e}"
-        for ours, stock in zip(result[1], expected[1]):
-            assert abs(ours - stock) <= 10 * job.tolerance * max(1, abs(stock)), f"{label}: {ours}, not {stock}"
+    def compare(run, stock, number):
+        difference = largest_difference(job, checkpoint(run, number), checkpoint(stock, number))
+        assert difference <= job.tolerance, f"The weights in {run} differ by {difference:.1e}"
+        if job.metric:
+            ours, expected = metric_of(job, run), metric_of(job, stock)
+            assert abs(ours - expected) <= 10 * job.tolerance * max(1, abs(expected)), f"{run}: {ours}, not {expected}"
         return difference
 
-    first = go(beginning, "stock", 0)
-    second = go("stock", "stock_resumed", 1) if job.stock_resumes else go(beginning, "stock_whole", 1, None, job.whole)
-    floats = [name for name, tensor in first[0].items() if tensor.is_floating_point()]  # a counter always moves
-    moved = distance(*({name: weights[name] for name in floats} for weights in (first[0], second[0])))
-    assert moved > 10 * job.tolerance, "the second run must move the weights, or a wrong resume would pass"
+    first = verify(job, start, work / "first", job.arguments[0], backends)
+    trained = {backend: compare(first[backend], first["stock"], 0) for backend in backends}
+    if len(job.arguments) == 1:
+        return {"trained": trained}
 
-    trained, resumed, crossed = {}, {}, {}
+    resumes, stock_resumes_ours = {}, job.stock_resumes and job.stock_resumes_ours
     for backend in backends:
         following = BACKENDS[(BACKENDS.index(backend) + 1) % len(BACKENDS)]
-        trained[backend] = compare(backend, go(beginning, backend, 0, backend), first)
-        label = f"{backend} to {following}"
-        resumed[label] = compare(label, go(backend, f"{backend}_resumed", 1, following), second)
-    if crosses and job.stock_resumes and job.resumes_stock:
-        crossed["from stock"] = compare("from stock", go("stock", "from_stock", 1, backends[-1]), second)
-    if crosses and job.stock_resumes and job.stock_resumes_ours:
-        crossed["to stock"] = compare("to stock", go(backends[0], "to_stock", 1), second)
+        folder, kept = after(start, first[backend]), work / f"from_{backend}"
+        resumes[backend, following] = verify(job, folder, kept, job.arguments[1], [following], stock_resumes_ours)
+    if not crosses:
+        return {"trained": trained}
 
-    if os.environ.get("DOWNSTREAM_RECORD") and crosses and backends == BACKENDS:
+    crossed = {}
+    if job.stock_resumes:
+        folder, kept = after(start, first["stock"]), work / "from_stock"
+        second = verify(job, folder, kept, job.arguments[1], backends[-1:], only_stock=not job.resumes_stock)
+        if job.resumes_stock:
+            crossed["from stock"] = compare(second[backends[-1]], second["stock"], 1)
+    else:
+        second = verify(job, start, work / "whole", job.whole, backends[-1:])
+    resumed = {" to ".join(pair): compare(runs[pair[1]], second["stock"], 1) for pair, runs in resumes.items()}
+    if stock_resumes_ours:
+        crossed["to stock"] = max(compare(runs["stock"], second["stock"], 1) for runs in resumes.values())
+    moved = largest_difference(job, checkpoint(first["stock"], 0), checkpoint(second["stock"], 1), ending="weight")
+    assert moved > 10 * job.tolerance, "the second run must move the weights, or a wrong resume would pass"
+
+    figures = {"moved": moved, "trained": trained, "resumed": resumed, "crossed": crossed}
+    if os.environ.get("DOWNSTREAM_RECORD") and backends == BACKENDS:
         versions = {name: importlib.metadata.version(name).partition("+")[0] for name in (*job.packages, "torch")}
-        about = {key: getattr(job, key) for key in ("name", "device", "stock_device", "note")}
-        figures = {"moved": moved, "trained": trained, "resumed": resumed, "crossed": crossed}
+        about = {key: getattr(job, key) for key in ("name", "device", "note")}
         record = {**about, "versions": versions, "evaluates": bool(job.metric), **figures}
         file = RESULTS / (re.sub(r"\W+", "-", job.name.lower()).strip("-") + ".json")
         file.write_text(json.dumps(record, indent=1) + "\n")
+    return figures

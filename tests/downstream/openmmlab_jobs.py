@@ -33,7 +33,7 @@ def draw_pictures(folder):
     (folder / "coco.json").write_text(json.dumps(coco))
 
 
-def job(name, package, bases, config, note="", **fields):
+def job(name, package, bases, config, note="", prelude="", **fields):
     """`bases` are paths among the package's own configs, and `config` is what ours changes in them."""
     shipped = Path(importlib.util.find_spec(package).origin).parent / ".mim"
 
@@ -46,7 +46,8 @@ def job(name, package, bases, config, note="", **fields):
         name=name,
         script=shipped / "tools/train.py",
         prepare=prepare,
-        stock_prelude="import openmmlab_stock; sys.argv += ['--launcher', 'pytorch']",
+        prelude=f"sys.argv += ['--launcher', 'pytorch']\n{prelude}",
+        stock_prelude="import openmmlab_stock",
         python_path=(Path(__file__).parent,),
         note=f"{note} The stock run needs a shim for the CPU.".strip(),
         **fields,

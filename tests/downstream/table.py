@@ -17,11 +17,10 @@ def largest(*groups):
 def row(record):
     notes = [record["note"]] * bool(record["note"]) + ["No evaluation is compared."] * (not record["evaluates"])
     notes += ["This torch has no FSDP2."] * ("fsdp2" not in record["trained"])
-    device, stock = record["device"], record["stock_device"]
     return [
         record["name"],
         ", ".join(f"{name} {version}" for name, version in record["versions"].items()),
-        device if device == stock else f"{device}; stock on the {stock}",
+        record["device"],
         largest(record["trained"]),
         largest(record["resumed"], record["crossed"]),
         WAYS[tuple(record["crossed"])],

@@ -48,7 +48,6 @@ def job():
         prepare=pictures,
         metric=r"Validation summary for epoch \d+\s+loss=([\d.]+)",
         device=SIMULATED,
-        stock_device=SIMULATED,
         prelude=f"sys.path.append({str(clone_of('apple/corenet'))!r})",  # in PYTHONPATH, its tests would hide ours
         spawns=True,
         stock_resumes=False,

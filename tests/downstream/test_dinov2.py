@@ -58,7 +58,6 @@ def job():
         checkpoints=tuple(f"saved/eval/training_{last}/teacher_checkpoint.pth" for last in (2, 5)),
         prepare=pictures,
         device=SIMULATED,
-        stock_device=SIMULATED,
         prelude=PRELUDE,
         python_path=(clone,),
         packages=("xformers",),

@@ -77,7 +77,6 @@ def job():
         checkpoints=("saved/ckpt/2", "saved/ckpt/4"),
         prepare=pictures_and_configs,
         device=SIMULATED,
-        stock_device=SIMULATED,
         prelude=TINY + SEEDED_DATA,
         stock_prelude=PLAIN_DRAWS + ZEROS_FOR_EMPTY,
         python_path=(clone,),

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from downstream.harness import SIMULATED, Job, check, weights_in
+from downstream.harness import SIMULATED, Job, check
 
 SCRIPTS = Path(__file__).parent / "scripts"
-ON_GPU = {"device": SIMULATED, "stock_device": SIMULATED}
 NO_STOCK_RESUME = "Stock saves rank 0's optimizer shard alone, so ours is held to its unbroken run."
 MISSING_IN_SIMULATOR = """
 import torch
@@ -28,11 +27,6 @@ def sentences(folder):
         (folder / "text" / split).write_text("".join(" ".join(draw.choices(words, k=7)) + "\n" for _ in range(count)))
 
 
-def trained_weights(path):
-    """fairseq also saves a buffer that it has never filled."""
-    return {name: each for name, each in weights_in(path).items() if not name.endswith("._float_tensor")}
-
-
 def fairseq(name, flags, checkpoint="checkpoint_last.pt", note="", **options):
     common = (
         "text --task language_modeling --dataset-impl raw --tokens-per-sample 8 --batch-size 4 --num-workers 0 "
@@ -48,13 +42,13 @@ def fairseq(name, flags, checkpoint="checkpoint_last.pt", note="", **options):
         arguments=(f"{common} --max-epoch 1", f"{common} --max-epoch 2"),
         checkpoints=(f"checkpoints/{checkpoint}",) * 2,
         prepare=sentences,
-        read=trained_weights,
+        ignored=("*._float_tensor",),  # a buffer that it never fills
         whole=f"{common} --max-epoch 2",
         metric=r'"valid_loss": "([\d.]+)"',
         packages=("fairseq",),
         prelude=MISSING_IN_SIMULATOR,
         note=f"A prelude adds two old constructors and a softmax that the simulator lacks. {note}".strip(),
-        **ON_GPU,
+        device=SIMULATED,
         **options,
     )
 
@@ -70,7 +64,7 @@ def lightning(name, kind):
         stock_resumes=False,
         whole=f"{kind} 2",
         note=NO_STOCK_RESUME,
-        **ON_GPU,
+        device=SIMULATED,
     )
 
 
@@ -90,7 +84,7 @@ def transformers(stage):
         stock_resumes=False,
         whole=f"{common} 2",
         note=NO_STOCK_RESUME,
-        **ON_GPU,
+        device=SIMULATED,
     )
 
 

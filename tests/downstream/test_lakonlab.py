@@ -150,7 +150,6 @@ def job(name, wrapper, arguments, is_tied, note="", **rest):
         metric=r"val_contrast: ([\d.]+)",
         packages=("mmcv",),
         device=SIMULATED,
-        stock_device=SIMULATED,
         prelude=f"{PRELUDE}sys.path.append({str(clone)!r})",
         note=f"Commit 84566d5, in fp32. {note}".strip(),
         **rest,

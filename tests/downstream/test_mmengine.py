@@ -36,7 +36,7 @@ def test_mmpretrain_gives_the_stock_weights(tmp_path):
         "mmpretrain",
         ["_base_/models/vit-base-p16.py", "_base_/default_runtime.py"],
         config,
-        arguments=("config.py", "config.py --resume --cfg-options train_cfg.max_epochs=2"),
+        arguments=("config.py", "config.py --resume out/epoch_1.pth --cfg-options train_cfg.max_epochs=2"),
         checkpoints=("out/epoch_1.pth", "out/epoch_2.pth"),
         metric=r"accuracy/top1: ([\d.]+)",
         packages=("mmpretrain", "mmengine"),

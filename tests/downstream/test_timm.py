@@ -1,7 +1,5 @@
 """timm's train.py, on one of its test networks, which has batch norms."""
 
-import torch
-
 from downstream.clones import clone_of, draw_pictures
 from downstream.harness import SIMULATED, Job, check
 
@@ -17,11 +15,6 @@ def pictures(folder):
     draw_pictures(folder / f"pictures/{split}/{number % 2}/{number}.png" for split in splits for number in range(64))
 
 
-def weights_and_average(path):
-    saved = torch.load(path, map_location="cpu", weights_only=False)  # it has the script's argparse namespace
-    return {f"{key}.{name}": each for key in ("state_dict", "state_dict_ema") for name, each in saved[key].items()}
-
-
 def job():
     clone = clone_of("huggingface/pytorch-image-models")
     return Job(
@@ -30,10 +23,8 @@ def job():
         arguments=(f"{FLAGS} --epochs 1", f"{FLAGS} --epochs 2 --resume saved/run/last.pth.tar"),
         checkpoints=("saved/run/last.pth.tar",) * 2,
         prepare=pictures,
-        read=weights_and_average,
         metric=r"Test \(EMA\).*Loss: +[\d.]+ \( *([\d.]+)\)",
         device=SIMULATED,
-        stock_device=SIMULATED,
         note="Commit aa4b585, with its moving average.",
     )
 

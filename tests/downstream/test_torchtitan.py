@@ -48,7 +48,6 @@ def job(mode):
         metric=r"validate step: +\d+ +loss: +([\d.]+)",
         packages=("torchtitan",),
         device=SIMULATED,
-        stock_device=SIMULATED,
         prelude="os.environ['HF_DATASETS_CACHE'] = 'cache'",
         stock_prelude=PLAIN_DRAWS,
         note="Its debug Llama, in fp32. All runs start from one stock step.",
