@@ -1,13 +1,14 @@
-"""Parameters that have outlived their use: those from the meta device, and the copies of `gathered()`."""
+"""Parameters that have outlived their use: those from the meta device, assigned ones, and those of `gathered()`."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NoReturn
 
 from torch import nn
 
 from anyshard.errors import ShardingError
-from anyshard.versions.subclasses import set_class
+from anyshard.versions.subclasses import is_dtensor, set_class
 
 
 class _Retired(nn.Parameter):
@@ -25,4 +26,9 @@ class _Retired(nn.Parameter):
 
 
 def retire(parameter: nn.Parameter) -> None:
-    set_class(parameter, _Retired)
+    set_class(parameter, _retired_as(type(parameter)) if is_dtensor(parameter) else _Retired)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _retired_as(cls: type) -> type:
+    return type(_Retired.__name__, (cls, _Retired), {"__slots__": ()})

@@ -7,11 +7,15 @@ from collections.abc import Iterator, Mapping
 from threading import get_ident
 from typing import Any
 
+import torch
+from torch import nn
+
 from anyshard.plan.ignored import is_ignored
 from anyshard.plan.packed import PACKED, is_packed, stored_tensor, will_be_packed
 from anyshard.state.packed import param_behind
-from anyshard.state.param import LENT_BY, ShardedParam, find_param, refuse_change
-from anyshard.state.sharded import ShardedState, parameters_by_name
+from anyshard.state.param import LENT_BY, PARAM, ShardedParam, find_param, refuse_change
+from anyshard.state.retired import retire
+from anyshard.state.sharded import FOLLOWS_FSDP2, ShardedState, parameters_by_name
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.transforms import is_compiling
 
@@ -83,6 +87,8 @@ class ParameterTable(dict):  # type: ignore[type-arg]
             self._put(name, None, parameter)
         elif param is None and given is not None and given.owner is self.sharded:  # as pruning renames a weight
             self._put(name, given, given.shown)
+        elif param is not None and given is None and summoned is None and _may_assign(self.sharded, param, parameter):
+            _assign(param, parameter)
         elif param is None or summoned is None or parameter is None or parameter.shape != param.shape:
             raise refuse_change(param.name if param else name)
         else:
@@ -111,6 +117,23 @@ class ParameterTable(dict):  # type: ignore[type-arg]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (dict(super().items()),)
+
+
+def _may_assign(sharded: ShardedState, param: ShardedParam, new: Any) -> bool:
+    """Loaders give a model from `fully_shard` new parameters, which stock FSDP2 takes up."""
+    if FOLLOWS_FSDP2 not in vars(sharded.root) or sharded.scheduler.is_busy or not isinstance(new, nn.Parameter):
+        return False
+    return not new.is_meta and (new.shape, new.dtype) == (param.shape, param.shard.dtype)
+
+
+@torch.no_grad()
+def _assign(param: ShardedParam, new: nn.Parameter) -> None:
+    """The model keeps its object, and gives it all that the new one has."""
+    param.parameter.copy_(new)
+    param.parameter.requires_grad = new.requires_grad
+    vars(param.parameter).update({name: value for name, value in vars(new).items() if name != "_is_param"})
+    vars(new)[PARAM] = param
+    retire(new)
 
 
 def _replaces_packed(new: Any, old: Any) -> bool:
