@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from anyshard.errors import ShardingError
-from anyshard.versions.groups import global_ranks, of_ranks
+from anyshard.versions.groups import global_ranks, group_of_mesh, of_ranks
 
 
 def options_for_mesh(mesh: Any) -> dict[str, Any]:
@@ -21,10 +21,8 @@ def options_for_mesh(mesh: Any) -> dict[str, Any]:
             f"{mesh!r} is not two axes with their ranks in order. Pass one axis that spans the data-parallel ranks as "
             "mesh, with strategy='hybrid' and shard_size."
         )
-    options = {"strategy": "hybrid", "shard_size": mesh.size(1), "device": mesh.device_type}
-    if len(ranks) < dist.get_world_size():
-        options["process_group"] = of_ranks(tuple(ranks), mesh.get_group(1), torch.device(mesh.device_type))
-    return options
+    group = of_ranks(tuple(ranks), group_of_mesh(mesh, axis=1), torch.device(mesh.device_type))
+    return {"strategy": "hybrid", "shard_size": mesh.size(1), "device": mesh.device_type, "process_group": group}
 
 
 def options_for_groups(shard: Any, replicas: Any) -> dict[str, Any]:

@@ -39,8 +39,8 @@ def global_ranks(group: Any) -> tuple[int, ...]:
     return tuple(dist.distributed_c10d.get_global_rank(group, rank) for rank in range(group.size()))
 
 
-def group_of_mesh(mesh: Any) -> Any:
-    group = private(mesh, "get_group", "get_dim_groups")()
+def group_of_mesh(mesh: Any, axis: int = 0) -> Any:
+    group = private(mesh, "get_group", "get_dim_groups")(axis)
     return group[0] if isinstance(group, list) else group
 
 
