@@ -32,7 +32,7 @@ _CHOICES = {
 }
 _SWITCHES = ("find_unused_parameters", "offload", "limit_all_gathers", "reshard_root", "broadcast_buffers")
 #: These name parts of the whole model, so a drop-in cannot shard an inner wrap with them.
-WHOLE_MODEL_OPTIONS = ("units", "min_params", "exclude", "roots", "methods", "init", "memory_budget")
+WHOLE_MODEL_OPTIONS = ("units", "min_params", "exclude", "ignore", "roots", "methods", "init", "memory_budget")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
@@ -50,6 +50,7 @@ class ShardConfig:
     cast_inputs: str = "root"
     frozen: str = "shard"
     exclude: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
     roots: tuple[str, ...] = ()
     methods: tuple[str, ...] = ()
     find_unused_parameters: bool = False
@@ -159,7 +160,7 @@ def _normalise(name: str, value: Any) -> Any:
         return _choice(name, value)
     if name.endswith("_dtype"):
         return _dtype(name, value)
-    if name in ("exclude", "roots", "methods"):
+    if name in ("exclude", "ignore", "roots", "methods"):
         return _sequence(name, () if value is None else value, (str,), "a list of names")
     if name in ("min_params", "shard_size"):
         return _count(name, value)

@@ -81,3 +81,7 @@ class Front(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """That of `nn.Module` would add the tables that are shared."""
         vars(self).update(state)
+
+
+def behind_fronts(module: nn.Module) -> nn.Module:
+    return behind_fronts(module._behind) if isinstance(module, Front) else module

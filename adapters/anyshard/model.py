@@ -22,6 +22,8 @@ from anyshard.dropin.interop.guards import guard_other_libraries
 from anyshard.errors import ShardingError
 from anyshard.front import Front
 from anyshard.local import view as local_view
+from anyshard.plan.build import note_owned
+from anyshard.plan.cost import kept_units
 from anyshard.plan.layout import Plan
 from anyshard.ranks.signals import SIGNALS
 from anyshard.runtime.forward import Runtime
@@ -32,11 +34,12 @@ from anyshard.state.deferred import on_the_host
 from anyshard.state.dtensors import without_dtensors
 from anyshard.state.earlier_aliases import keep_earlier_aliases
 from anyshard.state.global_parameter import make_global
+from anyshard.state.inner import take_in, without_inner_models
 from anyshard.state.packed import attach_payloads
 from anyshard.state.parking import Parking
-from anyshard.state.sharded import ShardedState, parameters_of
+from anyshard.state.sharded import ShardedState, parameters_of, sharded_states_in
 from anyshard.tensors.bypasses import make_copies_plain
-from anyshard.training import clipping, ema, optimizers, recompute, stepping
+from anyshard.training import clipping, ema, norms, optimizers, recompute, stepping
 from anyshard.training.loading_state import split_state_on_loading
 from anyshard.training.on_owners import step_on_owners
 from anyshard.training.on_shards import step_on_shards
@@ -68,6 +71,7 @@ class ShardedModel(Front):
         cast_inputs: Where float inputs are cast to `param_dtype`: "root", "units", "all" or "none".
         frozen: Whether to "shard" or "replicate" the parameters that do not train.
         exclude: Names or globs of parameters or modules that stay whole on each rank.
+        ignore: The same for what each rank owns, such as its experts. It is neither broadcast nor averaged.
         roots: Children that are gathered and reduced alone, as steps that call backward themselves need.
         methods: Methods that run as a forward does, gathered by unit and with cast inputs, such as "backbone.features".
         find_unused_parameters: Let the ranks run different units.
@@ -109,6 +113,7 @@ class ShardedModel(Front):
         cast_inputs: str = _UNSET,
         frozen: str = _UNSET,
         exclude: Collection[str] | None = _UNSET,
+        ignore: Collection[str] | None = _UNSET,
         roots: Collection[str] | None = _UNSET,
         methods: Collection[str] | None = _UNSET,
         find_unused_parameters: bool = _UNSET,
@@ -135,18 +140,29 @@ class ShardedModel(Front):
             raise ShardingError(f"config={config!r} is not a ShardConfig. Pass options by name, as in backend='fsdp2'.")
         given = vars(config) if isinstance(config, ShardConfig) else config or {}
         options = {**given, **options}
-        with _without_full_collections(), without_dtensors(module), on_the_host(module) as meant_for:
-            if options.get("device") is None:
-                options["device"] = meant_for
-            self._shard(module, options, is_short_of_memory=meant_for is not None)
+        with _without_full_collections():
+            with without_inner_models(module) as inner:
+                _note_owned(module, options)
+                with without_dtensors(module), on_the_host(module) as meant_for:
+                    if options.get("device") is None:
+                        options["device"] = meant_for
+                    fill = self._shard(module, options, inner, is_short_of_memory=meant_for is not None)
+            take_in(self._sharded, inner)
+            for each in self._sharded.inner:  # or every layer's experts would stay gathered until backward
+                each.front._runtime.kept_units = kept_units(each.plan, each.config, is_inner=True)
+            if self._sharded.has_own:
+                norms.span_the_ranks(self._sharded)
+            fill.after_wrapping(self._sharded)
 
-    def _shard(self, module: nn.Module, options: Mapping[str, Any], is_short_of_memory: bool) -> None:
+    def _shard(
+        self, module: nn.Module, options: Mapping[str, Any], inner: Mapping[str, ShardedState], is_short_of_memory: bool
+    ) -> filling.Filling:
         if isinstance(module, nn.Module):
             make_copies_plain(module)
         guard_other_libraries()
         stepping.watch_optimizers()
         split_state_on_loading()
-        prepared = build.prepare(module, options, is_short_of_memory)
+        prepared = build.prepare(module, options, is_short_of_memory, inner)
         shows_pieces = prepared.config.exposes_shards
         if shows_pieces:
             local_view.refuse_hooks(prepared)
@@ -168,7 +184,7 @@ class ShardedModel(Front):
         self._stand_in_front_of(module)
         if type(self).forward is ShardedModel.forward:  # trainers choose their batches' fields by its signature
             vars(self)["forward"] = installed.call_root
-        fill.after_wrapping(sharded)
+        return fill
 
     @property
     def module(self) -> nn.Module:
@@ -237,7 +253,8 @@ class ShardedModel(Front):
 
     @_is_syncing.setter
     def _is_syncing(self, syncs: bool) -> None:
-        self._runtime.backward.syncs = syncs
+        for sharded in self._sharded.family():
+            sharded.front._runtime.backward.syncs = syncs
 
     @property
     def _backward_passes(self) -> int:
@@ -274,13 +291,15 @@ class ShardedModel(Front):
 
         They are copies. After the block they neither follow the model nor change it.
         """
-        with self._sharded.summon("gathered()", writeback) as summoned:
-            summoned.open_all()
+        with contextlib.ExitStack() as stack:
+            for sharded in self._sharded.family():
+                stack.enter_context(sharded.summon("gathered()", writeback)).open_all()
             yield
 
     def reshard(self) -> None:
         """Free every gathered weight. A backward that needs them gathers again."""
-        self._runtime.reshard_all()
+        for sharded in self._sharded.family():
+            sharded.scheduler.reshard_all()
 
     def state_dict(self, *args: Any, rank0_only: bool = False, **kwargs: Any) -> Any:
         """The plain model's state dict. With `rank0_only` the other ranks get {}.
@@ -372,6 +391,13 @@ class ShardedModel(Front):
 
     def _belongs_behind(self, name: str, value: object) -> bool:
         return name not in vars(self) and not hasattr(type(self), name)
+
+
+def _note_owned(module: nn.Module, options: Mapping[str, Any]) -> None:
+    """Before anything touches the parameters. A mistake is raised later, on every rank."""
+    if isinstance(module, nn.Module) and not sharded_states_in(module):
+        with contextlib.suppress(ShardingError):
+            note_owned(module, ShardConfig(ignore=options.get("ignore")))
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -44,10 +45,13 @@ class Backup:
         if has_getter and sets_extra_state(module) and module not in self._extra_states:
             self._extra_states[module] = copy.deepcopy(module.get_extra_state())
 
+    def params(self) -> list[ShardedParam]:
+        return [param for param, _ in self._shards.values()]
+
     @torch.no_grad()
-    def restore_shards(self) -> None:
-        for param, values in self._shards.values():
-            param.local.view(-1).copy_(values)
+    def restore_shards(self, params: Iterable[ShardedParam]) -> None:
+        for param in params:
+            param.local.view(-1).copy_(self._shards[id(param.shown)][1])
 
     @torch.no_grad()
     def restore_modules(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any, Callable, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from anyshard.checkpoint.fit import Reach, check_fit, own_buffers
 from anyshard.checkpoint.loading import warn_of_notes, with_names_of
+from anyshard.checkpoint.owned import Holders
 from anyshard.checkpoint.sameness import require_same_save, require_unchanged
 from anyshard.checkpoint.walk import Walk
 from anyshard.checkpoint.writes import Writes
@@ -17,6 +19,7 @@ from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.formats.contents import Contents
 from anyshard.formats.detect import Hints, open_checkpoint
 from anyshard.formats.storage import Location, as_location, is_url
+from anyshard.plan.names import plain_name
 from anyshard.plan.packed import packed_in
 from anyshard.ranks.agreement import CALL
 from anyshard.state import Prepared, ShardedState, broadcast_buffers, is_uninitialised, parameters_by_name
@@ -51,8 +54,8 @@ def plan_filling(prepared: Prepared) -> Filling:
                 + did_you_mean(init, dir(type(root)))
             )
         path = as_location(init)
-        contents = _open(prepared, path)
-    identity = require_same_save(prepared.topology.roll_call, CALL, contents, path)
+        whole, contents = _open(prepared, path)
+    identity = require_same_save(prepared.topology.roll_call, CALL, whole, path)
     return Filling(after_wrapping=functools.partial(_read, prepared, contents, path, identity))
 
 
@@ -61,11 +64,18 @@ def _refuse_unfilled(names: list[str], repair: str) -> None:
         raise ShardingError(f"{some_of(names, 8)} came from the meta device, and nothing gave them values. {repair}")
 
 
-def _open(prepared: Prepared, path: Location) -> Contents:
+def _open(prepared: Prepared, path: Location) -> tuple[Contents, Contents]:
+    """All of it, and what this rank takes."""
     root, everyone = prepared.root, prepared.topology.everyone
     hints = Hints(root, weights_only=True, turn=(everyone.rank, everyone.size))
-    contents = with_names_of(root, open_checkpoint(path, hints))
-    warn_of_notes(contents, everyone.rank)
+    whole = with_names_of(root, open_checkpoint(path, hints))
+    warn_of_notes(whole, everyone.rank)
+    inner = {
+        each: f"{where}.{prefix}"
+        for where, model in prepared.inner.items()
+        for each, prefix in {model: "", **model.inner_prefixes()}.items()
+    }
+    contents = Holders(root, everyone, inner).select(whole, path)
     if any(map(packed_in, root.modules())):
         raise ShardingError("init cannot fill a model with quantised weights. Wrap it, and call model.load().")
     shapes = {slot.names: slot.whole_shape for bucket in prepared.plan.buckets() for slot in bucket.slots}
@@ -74,11 +84,15 @@ def _open(prepared: Prepared, path: Location) -> Contents:
     for prefix, module in root.named_modules(remove_duplicate=False):
         shapes |= {(f"{prefix}.{name}".lstrip("."),): each.shape for name, each in own_buffers(module).items()}
     reach = Reach(root, contents)
-    check_fit(contents, shapes, reach, path)
+    # The inner models are out of their places now. Theirs are checked as they are read.
+    starts = tuple(map(plain_name, inner.values()))
+    outer = {name: each for name, each in contents.tensors.items() if not plain_name(name).startswith(starts)}
+    check_fit(dataclasses.replace(contents, tensors=outer), shapes, reach, path)
     if not reach.has_code:  # which may fill anything
         stored = {names[0] for names in shapes if any(name in contents.tensors for name in names)}
-        _refuse_unfilled([name for name in prepared.blank if name not in stored], _NOT_STORED)
-    return contents
+        here = {*parameters_by_name(root), *dict(root.named_buffers())}
+        _refuse_unfilled([name for name in prepared.blank if name in here and name not in stored], _NOT_STORED)
+    return whole, contents
 
 
 def _read(prepared: Prepared, contents: Contents, path: Location, identity: str, sharded: ShardedState) -> None:
@@ -102,6 +116,7 @@ def _read(prepared: Prepared, contents: Contents, path: Location, identity: str,
 
 def _require_filled(sharded: ShardedState, names: list[str], repair: str) -> None:
     tensors = {param.name: param.shard for param in sharded.params} | dict(sharded.root.named_buffers())
+    tensors |= {name: each.detach() for name, each in parameters_by_name(sharded.root).items() if each in sharded.owned}
     mine = [name for name in names if name in tensors and is_uninitialised(tensors[name])]
     unfilled = {name for each in sharded.topology.roll_call.exchange(CALL, mine) for name in each}
     _refuse_unfilled([name for name in names if name in unfilled], repair)
@@ -111,6 +126,8 @@ def _run_initialiser(prepared: Prepared, initialise: Callable[[], Any], sharded:
     """Real tensors keep their values, as a pretrained backbone under a new head must."""
     root, topology, blank = sharded.root, sharded.topology, prepared.blank
     protected = {param for param in sharded.params if blank and param.name not in blank}
+    named = parameters_by_name(root).items()
+    kept_own = {each: each.detach().clone() for name, each in named if each in sharded.owned and name not in blank}
     kept = {name: buffer.clone() for name, buffer in root.named_buffers() if blank and name not in blank}
     with (
         topology.roll_call.sharing_errors(CALL),
@@ -118,6 +135,8 @@ def _run_initialiser(prepared: Prepared, initialise: Callable[[], Any], sharded:
         torch.no_grad(),
     ):
         initialise()
+        for parameter, values in kept_own.items() if blank else ():
+            parameter.copy_(values)
     for prefix, module in root.named_modules():
         for name, buffer in module._buffers.items():
             if buffer is not None and not buffer.is_meta:

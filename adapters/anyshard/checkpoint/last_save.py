@@ -10,11 +10,13 @@ import functools
 from typing import Any
 
 from anyshard.checkpoint.background import BACKGROUND
-from anyshard.checkpoint.live import buffers_of, by_key, ignored_of, modules_entry, params_by_group, stateful_modules
+from anyshard.checkpoint.live import by_key, group_names, module_state_of, modules_entry, whole_tensors
 from anyshard.checkpoint.lone_save import LoneSave
-from anyshard.checkpoint.optimizer_state import packed_state
-from anyshard.checkpoint.packed import packed_names, packed_settings, packed_tensors
+from anyshard.checkpoint.optimizer_state import groups_in, packed_state
+from anyshard.checkpoint.packed import packed_names, packed_tensors
+from anyshard.errors import ShardingError
 from anyshard.formats.storage import Location
+from anyshard.plan.ignored import is_ignored
 from anyshard.plan.names import plain_name
 from anyshard.state import ShardedState
 from anyshard.tracing import LOG
@@ -37,6 +39,12 @@ def save(sharded: ShardedState, call: str, folder: Location, optimizer: Any, ext
 
 
 def _write(sharded: ShardedState, folder: Location, optimizer: Any, extra: Any, trained_only: bool) -> None:
+    members = (member for each in by_key(optimizer).values() for group in groups_in(each) for member in group)
+    if sharded.has_own or sharded.config.ignore or any(map(is_ignored, members)):
+        raise ShardingError(
+            "A signal has found the ranks at different moments, and one cannot save what the others own. Let the "
+            "handler set a flag, and save on all ranks after the step."
+        )
     LOG.warning("anyshard: a signal has found the ranks apart. This one saves for all, with its own `extra`.")
     save, synchronizer = LoneSave(), sharded.synchronizer
     with contextlib.nullcontext() if synchronizer is None else synchronizer.acting_alone():
@@ -51,13 +59,11 @@ def _write(sharded: ShardedState, folder: Location, optimizer: Any, extra: Any, 
             save.omit(name)
         for name, tensor in () if trained_only else packed_tensors(sharded.root):
             save.add_tensor(name, tensor)
-        for path, buffer in (buffers_of(sharded) | ignored_of(sharded)).items():
-            save.add_tensor(plain_name(path), buffer.detach().to(sharded.buffer_dtypes.get(path, buffer.dtype)))
+        for name, tensor in whole_tensors(sharded).items():
+            save.add_tensor(name, tensor)
         for key, each in by_key(optimizer).items():
-            params_by_group(sharded, each)  # which refuses other parameters
+            group_names(sharded, each)  # which refuses other parameters
             packed = packed_state(each)
             save.add_optimizer(key, sharded.root, each, packed["param_groups"], packed["state"])
-        module_state = {plain_name(key): module.get_extra_state() for key, module in stateful_modules(sharded).items()}
-        module_state.update({} if trained_only else packed_settings(sharded.root))
         save.describe_modules(modules_entry(sharded))
-        save.write(folder, module_state, extra)
+        save.write(folder, module_state_of(sharded, trained_only), extra)

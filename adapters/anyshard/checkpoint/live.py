@@ -11,9 +11,11 @@ from torch import nn
 from anyshard.checkpoint.module_code import behind_fronts, plain_modules
 from anyshard.checkpoint.optimizer_state import by_name, groups_in
 from anyshard.checkpoint.optimizer_values import exported
+from anyshard.checkpoint.packed import packed_settings
 from anyshard.errors import ShardingError
 from anyshard.formats.foreign.records import as_versions
 from anyshard.plan.ignored import is_ignored
+from anyshard.plan.names import plain_name
 from anyshard.plan.packed import is_packed, packed_in
 from anyshard.state import Form, ShardedParam, ShardedState, packed_modules, parameters_by_name
 from anyshard.versions.subclasses import local_of
@@ -21,6 +23,12 @@ from anyshard.versions.subclasses import local_of
 
 def _prefixed(sharded: ShardedState) -> list[tuple[str, nn.Module]]:
     return [(f"{name}." if name else "", module) for name, module in sharded.root.named_modules(remove_duplicate=False)]
+
+
+def params_of(sharded: ShardedState) -> list[ShardedParam]:
+    """With those of the models within it, under the names that they have here."""
+    prefixes = sharded.inner_prefixes().items()
+    return [*sharded.params, *(param.with_prefix(prefix) for inner, prefix in prefixes for param in inner.params)]
 
 
 def buffers_of(sharded: ShardedState) -> dict[str, torch.Tensor]:
@@ -43,10 +51,24 @@ def ignored_of(sharded: ShardedState) -> dict[str, torch.Tensor]:
 
 def stateful_modules(sharded: ShardedState) -> dict[str, nn.Module]:
     return {
-        f"{prefix}_extra_state": module
+        f"{prefix}_extra_state": behind_fronts(module)
         for prefix, module in _prefixed(sharded)
-        if type(module).get_extra_state is not nn.Module.get_extra_state
+        if type(behind_fronts(module)).get_extra_state is not nn.Module.get_extra_state
     }
+
+
+def whole_tensors(sharded: ShardedState) -> dict[str, torch.Tensor]:
+    """The buffers and ignored parameters, under their plain names and in the dtypes that they are saved in."""
+    prefixes = {sharded: "", **sharded.inner_prefixes()}
+    dtypes = {prefix + name: dtype for each, prefix in prefixes.items() for name, dtype in each.buffer_dtypes.items()}
+    tensors = buffers_of(sharded) | ignored_of(sharded)
+    cast = {id(each): each.detach().to(dtypes.get(path, each.dtype)) for path, each in tensors.items()}  # ties stay
+    return {plain_name(path): cast[id(each)] for path, each in tensors.items()}
+
+
+def module_state_of(sharded: ShardedState, trained_only: bool) -> dict[str, Any]:
+    state = {plain_name(key): module.get_extra_state() for key, module in stateful_modules(sharded).items()}
+    return state | ({} if trained_only else packed_settings(sharded.root))
 
 
 def modules_entry(sharded: ShardedState) -> dict[str, Any]:
@@ -66,38 +88,22 @@ def by_key(optimizer: Any) -> dict[str, Any]:
 
 
 def names_of(sharded: ShardedState) -> dict[torch.Tensor, tuple[str, ...]]:
-    names: dict[torch.Tensor, tuple[str, ...]] = {param.shown: param.slot.names for param in sharded.params}
-    for name, weight in parameters_by_name(sharded.root).items() if sharded.packed_weights else ():
-        if is_packed(weight):  # optimizers are often given the frozen weights too
+    names: dict[torch.Tensor, tuple[str, ...]] = {param.shown: param.slot.names for param in params_of(sharded)}
+    for name, weight in parameters_by_name(sharded.root).items():
+        if is_packed(weight) or is_ignored(weight):  # optimizers are often given the frozen weights too
             names[weight] = (*names.get(weight, ()), name)
     return names
 
 
-def params_by_group(sharded: ShardedState, optimizer: Any) -> list[list[ShardedParam]]:
-    params: dict[torch.Tensor, ShardedParam] = {param.shown: param for param in sharded.params}
-    for index, members in enumerate(groups_in(optimizer)):
-        for parameter in members:
-            if parameter not in params and not is_packed(parameter):
-                raise _refuse_member(index, parameter)
-    return [[params[each] for each in members if each in params] for members in groups_in(optimizer)]
-
-
-def _refuse_member(index: int, parameter: torch.Tensor) -> ShardingError:
-    start = f"Group {index} of the optimizer has a parameter of shape {tuple(parameter.shape)} that"
-    if is_ignored(parameter):
-        return ShardingError(
-            f"{start} the model ignores, so each rank has state of its own for it. Give such parameters another "
-            "optimizer, and pass its state dict in `extra`, which may differ between the ranks."
-        )
-    return ShardingError(
-        f"{start} is not this model's. Put all that it trains in one module and wrap that, or use one optimizer per "
-        "model."
-    )
-
-
 def group_names(sharded: ShardedState, optimizer: Any) -> list[list[str]]:
-    params_by_group(sharded, optimizer)  # which refuses other parameters
+    """It refuses other parameters than the model's."""
     names = names_of(sharded)
+    for index, members in enumerate(groups_in(optimizer)):
+        for parameter in (each for each in members if each not in names):
+            raise ShardingError(
+                f"Group {index} of the optimizer has a parameter of shape {tuple(parameter.shape)} that is not this "
+                "model's. Put all that it trains in one module and wrap that, or use one optimizer per model."
+            )
     return [[names[each][0] for each in members] for members in groups_in(optimizer)]
 
 
@@ -105,7 +111,7 @@ def whole_named_state(sharded: ShardedState, optimizer: Any, call: str) -> dict[
     """`optimizer.state_dict()` of the plain model with names, on the first rank's CPU. The others get None."""
     with sharded.topology.roll_call.sharing_errors(call):
         by_key(optimizer)
-        params_by_group(sharded, optimizer)
+        group_names(sharded, optimizer)
         packed = optimizer.state_dict()  # all that an optimizer's wrapper, such as fairseq's, offers
     whole = exported(groups_in(optimizer), packed, Form.FIRST_RANK, on_cpu=True)
     return by_name(groups_in(optimizer), names_of(sharded), whole) if sharded.topology.everyone.rank == 0 else None

@@ -14,9 +14,10 @@ from torch import nn
 from anyshard.checkpoint.background import BACKGROUND
 from anyshard.checkpoint.backup import Backup
 from anyshard.checkpoint.fit import Reach, check_fit
-from anyshard.checkpoint.live import buffers_of, by_key, group_names, ignored_of, names_of
+from anyshard.checkpoint.live import buffers_of, by_key, group_names, ignored_of, names_of, params_of
 from anyshard.checkpoint.optimizer_state import by_position, groups_in
 from anyshard.checkpoint.optimizer_values import finish_loading, own_states
+from anyshard.checkpoint.owned import Holders
 from anyshard.checkpoint.packed import take_packed
 from anyshard.checkpoint.sameness import require_same_save, require_unchanged
 from anyshard.checkpoint.walk import Walk
@@ -41,7 +42,8 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, 
     roll_call = sharded.topology.roll_call
     BACKGROUND.finish(roll_call, _CALL)
     with roll_call.sharing_errors(_CALL):
-        sharded.settle()
+        for model in sharded.family():
+            model.settle()
     with roll_call.sharing_errors(_CALL):
         path, optimizers = as_location(source), by_key(optimizer)
         groups = {key: group_names(sharded, each) for key, each in optimizers.items()}
@@ -53,11 +55,14 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, 
     with roll_call.sharing_errors(_CALL):
         warn_of_notes(contents, roll_call.rank)
         extra = in_memory(contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0])
-        whole, (contents, packed) = contents, take_packed(sharded.root, contents, path)
+        whole, (contents, packed) = (
+            contents,
+            take_packed(sharded.root, Holders.of(sharded).select(contents, path), path),
+        )
         buffers = buffers_of(sharded) | {
             name: each for name, each in ignored_of(sharded).items() if name in contents.tensors
         }
-        shapes = {param.slot.names: param.shape for param in sharded.params}
+        shapes = {param.slot.names: param.shape for param in params_of(sharded)}
         reach = Reach(sharded.root, contents)
         check_fit(contents, shapes | {(name,): buffer.shape for name, buffer in buffers.items()}, reach, path)
         records = {key: _record(contents, key, path) for key in optimizers}
@@ -150,7 +155,7 @@ def _stage_optimizer(sharded: ShardedState, optimizer: Any, record: OptimizerRec
     ours, theirs = class_path(type(optimizer)), record.class_path or ""
     if ours != theirs and ours.startswith("torch.optim.") and theirs.startswith("torch.optim."):
         raise ShardingError(f"The checkpoint has the state of {theirs}, not of {ours}. Use that, or pass no optimizer.")
-    first_name = {name: param.name for param in sharded.params for name in param.slot.names}
+    first_name = {name: names[0] for names in names_of(sharded).values() for name in names}
     unmatched = [({first_name.get(name, name) for name in group["params"]}, group) for group in record.groups]
     groups = []
     for index, (group, names) in enumerate(zip(optimizer.param_groups, group_names(sharded, optimizer))):

@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from torch import nn
 
-from anyshard.front import Front
+from anyshard.front import behind_fronts as behind_fronts
 from anyshard.plan.names import WRAPPED
 
 _Code = Callable[..., Any]
@@ -29,10 +29,6 @@ def plain_modules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.M
 def is_wrapper(module: nn.Module) -> bool:
     """One of torch's. Its own code only adds its part to the names, and ours are the plain ones."""
     return any(name in module._modules for name in WRAPPED)
-
-
-def behind_fronts(module: nn.Module) -> nn.Module:
-    return behind_fronts(module._behind) if isinstance(module, Front) else module
 
 
 def _is_ours(code: object) -> bool:

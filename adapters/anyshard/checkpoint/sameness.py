@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from anyshard.errors import ShardingError, name_ranks, some_of
+from anyshard.errors import ShardingError, name_ranks
 from anyshard.formats.contents import Contents, HeldTensor, StoredTensor, as_stored
 from anyshard.formats.foreign.opening import counters_in
 from anyshard.formats.manifest import reading
@@ -60,7 +60,7 @@ def require_same_weights(roll_call: RollCall, call: str, weights: Mapping[str, A
     if len(roll_call.ranks) == 1:
         return
     with roll_call.sharing_errors(call):
-        checksum = _checksum(list(_leaves(weights, "")))
+        checksum = checksum_of(weights)
     if others := _unlike_first(roll_call, roll_call.exchange(call, checksum)):
         problem = (
             f"{call} got some weights on rank {roll_call.ranks[0]} and others on {others}. Pass the same whole state "
@@ -69,17 +69,9 @@ def require_same_weights(roll_call: RollCall, call: str, weights: Mapping[str, A
         roll_call.barrier(call, ShardingError(problem))
 
 
-def require_same_ignored(roll_call: RollCall, call: str, parameters: Mapping[str, Any]) -> None:
-    """A checkpoint has one value for each name."""
-    if not parameters or len(roll_call.ranks) == 1:
-        return
-    with roll_call.sharing_errors(call):
-        checksum = _checksum(list(_leaves({name: each.detach() for name, each in parameters.items()}, "")))
-    if _unlike_first(roll_call, roll_call.exchange(call, checksum)):
-        raise ShardingError(
-            f"{call} would keep only the first rank's values of {some_of(parameters)}, which the model ignores, and "
-            "which differ between the ranks. Save `model.state_dict()` on each rank, to a file of its own."
-        )
+def checksum_of(value: Any) -> int:
+    """Of nested containers of tensors, numbers and strings."""
+    return _checksum(list(_leaves(value, "")))
 
 
 def _unlike_first(roll_call: RollCall, values: list[int]) -> str:

@@ -14,17 +14,18 @@ import torch
 from anyshard.checkpoint import last_save
 from anyshard.checkpoint.background import BACKGROUND
 from anyshard.checkpoint.live import (
-    buffers_of,
     by_key,
-    ignored_of,
+    group_names,
+    module_state_of,
     modules_entry,
     names_of,
-    params_by_group,
-    stateful_modules,
+    params_of,
+    whole_tensors,
 )
 from anyshard.checkpoint.optimizer_state import by_name, groups_in, packed_state
-from anyshard.checkpoint.packed import ignored_tensors, packed_names, packed_settings, packed_tensors
-from anyshard.checkpoint.sameness import require_same_ignored
+from anyshard.checkpoint.owned import Holders
+from anyshard.checkpoint.packed import packed_names, packed_tensors
+from anyshard.checkpoint.sameness import checksum_of
 from anyshard.config import class_path
 from anyshard.errors import ShardingError
 from anyshard.formats import destination, values, writer
@@ -34,7 +35,7 @@ from anyshard.formats.storage import Location, as_location
 from anyshard.plan.names import plain_name
 from anyshard.ranks.rollcall import RollCall
 from anyshard.ranks.signals import SIGNALS
-from anyshard.state import ShardedParam, ShardedState, param_behind, split_entries
+from anyshard.state import ShardedParam, ShardedState, has_shape, param_behind, split_entries
 
 _CALL = "save()"
 
@@ -57,23 +58,30 @@ def _save_together(
     sharded: ShardedState, path: str | os.PathLike[str], optimizer: Any, extra: Any, blocking: bool, trained_only: bool
 ) -> concurrent.futures.Future[None] | None:
     roll_call = sharded.topology.roll_call
-    sharded.require_all(_CALL)
+    for each in sharded.family():
+        each.require_all(_CALL)
     BACKGROUND.finish(roll_call, _CALL)
     with roll_call.sharing_errors(_CALL):
-        sharded.settle()
+        for each in sharded.family():
+            each.settle()
         folder, digest = as_location(path), _digest(extra)
         request = f"blocking={bool(blocking)}, trained_only={bool(trained_only)}, optimizer={sorted(by_key(optimizer))}"
-        ignored = ignored_of(sharded) | ({} if trained_only else ignored_tensors(sharded.root))
-    require_same_ignored(roll_call, _CALL, ignored)
+        tensors = whole_tensors(sharded) | dict(() if trained_only else packed_tensors(sharded.root))
+        holders, module_state = Holders.of(sharded), module_state_of(sharded, trained_only)
+        checksums = _checksums_of_own(sharded, holders, tensors | module_state, optimizer)
+    everyones = roll_call.exchange(_CALL, checksums)
+    holders.equal = {name for name, own in checksums.items() if all(each.get(name) == own for each in everyones)}
     save_id = None if roll_call.rank else writer.new_save_id()
     save_ids, digests, requests = zip(*roll_call.exchange(_CALL, (save_id, digest, request)))
     with roll_call.sharing_errors(_CALL):
         if request != requests[0]:
             raise ShardingError(f"{_CALL} got {request}, and on the first rank {requests[0]}. Pass the same on all.")
         share = writer.Share(save_ids[0], roll_call.rank, copies=not blocking)
-        _add_model(share, sharded, trained_only)
+        _add_model(share, sharded, holders, tensors, trained_only)
+        state = {holders.stored_name(key): each for key, each in module_state.items() if holders.is_written_here(key)}
+        share.index["module_state"] = share.encode(state, "module_state")
         for key, each in by_key(optimizer).items():
-            share.index["optimizers"][key] = _optimizer_entry(share, sharded, each, key)
+            share.index["optimizers"][key] = _optimizer_entry(share, sharded, holders, each, key)
         if roll_call.rank == 0 or len(set(digests)) > 1:
             share.index["extras"] = [share.encode(extra, "extra")]
     if not blocking:
@@ -115,35 +123,38 @@ def _digest(extra: Any) -> str:
     return hashlib.sha256(json.dumps(values.encode(extra, "extra", describe)).encode()).hexdigest()
 
 
-def _add_model(share: writer.Share, sharded: ShardedState, trained_only: bool) -> None:
+def _checksums_of_own(sharded: ShardedState, holders: Holders, state: dict[str, Any], optimizer: Any) -> dict[str, int]:
+    """Of each value that this rank has for itself, together with its optimizers' state."""
+    own = {name: [value] for name, value in state.items() if holders.is_own(name)}
+    for parameter, names in names_of(sharded).items() if own else ():
+        for name in own.keys() & map(plain_name, names):
+            own[name] += [each.state.get(parameter, {}) for each in by_key(optimizer).values()]
+    return {name: checksum_of(values) if sharded.topology.everyone.size > 1 else 0 for name, values in own.items()}
+
+
+def _add_model(
+    share: writer.Share, sharded: ShardedState, holders: Holders, tensors: dict[str, torch.Tensor], trained_only: bool
+) -> None:
+    """`tensors` are all but the sharded parameters."""
     names: dict[str, str] = {}
-    omitted: list[str] = []
-    for param in sharded.params:
-        name, aliases = plain_name(param.name), map(plain_name, param.slot.names)
+    omitted = packed_names(sharded.root) if trained_only else []
+    for param in params_of(sharded):
         if trained_only and not param.local.requires_grad:
-            omitted += aliases
-            continue
-        names.update(dict.fromkeys(aliases, name))
-        _add_shard(share, name, param)
-    whole = buffers_of(sharded) | ignored_of(sharded)
-    omitted += packed_names(sharded.root) if trained_only else ()
-    first_payloads: dict[ShardedParam, str] = {}
-    for name, tensor in () if trained_only else packed_tensors(sharded.root):
-        if (payload := param_behind(tensor)) is None:
-            whole[name] = tensor
-        elif names.setdefault(name, first_payloads.setdefault(payload, name)) == name:
+            omitted += map(plain_name, param.slot.names)
+        else:
+            names.update(dict.fromkeys(param.slot.names, holders.stored_name(param.name)))
+            _add_shard(share, names[param.name], param)
+    first_names: dict[object, str] = {}
+    for path, tensor in tensors.items():
+        name, payload = holders.stored_name(path), param_behind(tensor)
+        names[path] = first_names.setdefault(payload or id(tensor), name)
+        if names[path] == name and payload is not None:
             _add_shard(share, name, payload)
+        elif names[path] == name and holders.is_written_here(path):
+            share.index["tensors"][name] = share.add_range(name, tensor.shape, 0, tensor.detach())
+    written = {holders.stored_name(path): name for path, name in names.items() if holders.is_written_here(path)}
+    share.index.update(names=written, omitted=[*filter(holders.is_written_here, omitted)])
     if sharded.topology.everyone.rank == 0:
-        first_names: dict[int, str] = {}
-        for path, buffer in whole.items():
-            name = plain_name(path)
-            names[name] = first_names.setdefault(id(buffer), name)
-            if names[name] == name:
-                data = buffer.detach().to(sharded.buffer_dtypes.get(path, buffer.dtype))
-                share.index["tensors"][name] = share.add_range(name, buffer.shape, 0, data)
-        state = {plain_name(key): module.get_extra_state() for key, module in stateful_modules(sharded).items()}
-        state.update({} if trained_only else packed_settings(sharded.root))
-        share.index.update(names=names, omitted=omitted, module_state=share.encode(state, "module_state"))
         share.index["modules"] = modules_entry(sharded)
 
 
@@ -153,22 +164,35 @@ def _add_shard(share: writer.Share, name: str, param: ShardedParam) -> None:
         share.index["tensors"][name] = share.add_range(name, param.shape, param.start, param.shard, param.split.order)
 
 
-def _optimizer_entry(share: writer.Share, sharded: ShardedState, optimizer: Any, key: str) -> dict[str, Any]:
+def _optimizer_entry(
+    share: writer.Share, sharded: ShardedState, holders: Holders, optimizer: Any, key: str
+) -> dict[str, Any]:
     where = f"optimizer[{key!r}]" if key else "optimizer"
-    params = {plain_name(param.name): param for members in params_by_group(sharded, optimizer) for param in members}
-    names = {parameter: [plain_name(names[0])] for parameter, names in names_of(sharded).items()}
+    group_names(sharded, optimizer)  # which refuses other parameters
+    params = {param.name: param for param in params_of(sharded)}
+    names = names_of(sharded)
+    shapes = {own[0]: parameter.shape for parameter, own in names.items()}
     named, states = by_name(groups_in(optimizer), names, packed_state(optimizer)), {}
-    for name, state in named["state"].items():
-        param = params.get(name)  # a packed weight has no state that a step has used
+    for path, state in named["state"].items():
+        name, param = holders.stored_name(path), params.get(path)
         if param is not None and param.shard.numel() and param.is_first_copy:
-            parts = split_entries(param, state)
-            states[name] = {
-                "values": share.encode({field: value for field, value in state.items() if field not in parts}, where),
-                "tensors": {
-                    field: share.add_range(f"{where}/{name}/{field}", param.shape, param.start, part, param.split.order)
-                    for field, part in parts.items()
-                },
-            }
-    is_first = sharded.topology.everyone.rank == 0
-    groups = share.encode(named["param_groups"], f"{where}.param_groups") if is_first else None
-    return {"class": class_path(type(optimizer)), "groups": groups, "state": states}
+            parts, shape, start, order = split_entries(param, state), param.shape, param.start, param.split.order
+        elif holders.is_own(plain_name(path)) and holders.is_written_here(path):
+            parts = {field: value for field, value in state.items() if has_shape(field, value, shapes[path])}
+            shape, start, order = shapes[path], 0, None
+        else:  # a packed weight has no state that a step has used
+            continue
+        states[name] = {
+            "values": share.encode({field: value for field, value in state.items() if field not in parts}, where),
+            "tensors": {
+                field: share.add_range(f"{where}/{name}/{field}", shape, start, part, order)
+                for field, part in parts.items()
+            },
+        }
+    groups = [
+        {**group, "params": [holders.stored_name(path) for path in group["params"] if holders.is_written_here(path)]}
+        for group in named["param_groups"]
+    ]
+    has_any = sharded.topology.everyone.rank == 0 or any(group["params"] for group in groups)
+    encoded = share.encode(groups, f"{where}.param_groups") if has_any else None
+    return {"class": class_path(type(optimizer)), "groups": encoded, "state": states}

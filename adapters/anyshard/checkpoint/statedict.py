@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from anyshard.checkpoint.module_code import entry_overrides
+from anyshard.checkpoint.owned import Holders
 from anyshard.checkpoint.sameness import require_same_weights
 from anyshard.config import dtype_name
 from anyshard.errors import ShardingError
 from anyshard.formats.dtypes import dtype_named
+from anyshard.plan.names import plain_name
 from anyshard.plan.packed import is_wrapper
 from anyshard.state import Form, ShardedState, as_global, in_form, whole_copy
 from anyshard.tensors.tensor import GlobalTensor
@@ -88,6 +90,9 @@ def _from_first(sharded: ShardedState, state: Any) -> dict[str, Any]:
     topology, layout, wholes = sharded.topology, None, {}
     with topology.roll_call.sharing_errors(LOAD):
         if topology.everyone.rank == 0:
+            holders = Holders.of(sharded)
+            for key in (key for key in state if sharded.has_own and holders.rank_of(plain_name(key)) is not None):
+                raise ShardingError(f"{key!r} is not shared by all ranks. Pass each rank its own state dict.")
             if other := [
                 key for key, value in state.items() if not isinstance(value, torch.Tensor) or is_wrapper(value)
             ]:

@@ -21,6 +21,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 from anyshard.checkpoint import module_code
 from anyshard.checkpoint.assigning import refuse_other_dtypes
 from anyshard.checkpoint.fit import Reach, fits, other_shape, own_buffers, refuse_misfit
+from anyshard.checkpoint.live import params_of
 from anyshard.checkpoint.module_code import plain_modules
 from anyshard.checkpoint.unread import Unread
 from anyshard.checkpoint.writes import Target, Writes
@@ -39,8 +40,8 @@ _EXTRA_STATE = "_extra_state"
 class Walk:
     def __init__(self, sharded: ShardedState, contents: Contents, reach: Reach, writes: Writes) -> None:
         self._sharded, self._contents, self._reach, self._writes = sharded, contents, reach, writes
-        self._params = {id(param.shown): param for param in sharded.params}
-        self._views = [owner.view for owner in dict.fromkeys(map(state_of_param, sharded.params))]
+        self._params = {id(param.shown): param for param in params_of(sharded)}
+        self._views = [owner.view for owner in dict.fromkeys(map(state_of_param, self._params.values()))]
         self._versions = contents.own_versions or contents.versions
         #: What hooks add to the versions when a state dict is made, by prefix.
         self._notes: dict[str, dict[str, Any]] = {}
@@ -51,7 +52,7 @@ class Walk:
         self._optional = set(map(plain_name, (*contents.omitted, *contents.module_state)))
         #: Those of the state dict that an override has passed on, in place of the checkpoint's.
         self._passed_versions: Mapping[str, dict[str, Any]] | None = None
-        self._named = {plain_name(name): param for param in sharded.params for name in param.slot.names}
+        self._named = {plain_name(name): param for param in self._params.values() for name in param.slot.names}
         self._lent: list[weakref.ref[Unread]] = []
         #: The parameters that were given a value, each with the stored tensor that it is, if it is one.
         self.origins: dict[ShardedParam, StoredTensor | None] = {}
@@ -115,7 +116,7 @@ class Walk:
         self._optional = {key.removeprefix(start) for key in self._optional if key.startswith(start)}
         self._passed_versions = getattr(state_dict, "_metadata", {})
         try:
-            self._writes.forget_ties(self._sharded.params)
+            self._writes.forget_ties(self._params.values())
             self._visit(module, {plain_name(key): value for key, value in state_dict.items()}, "", False)
             self._writes.flush()  # the caller may go on to use the weights
             missing, unexpected = self._incompatible_keys(start)

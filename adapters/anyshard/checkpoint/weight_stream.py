@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from anyshard.checkpoint.live import buffers_of, ignored_of
+from anyshard.errors import ShardingError
 from anyshard.plan import packed
 from anyshard.plan.build import is_castable
 from anyshard.plan.layout import item_size
@@ -22,6 +23,10 @@ _Wholes = list[tuple[ShardedParam, torch.Tensor]]
 def stream_weights(sharded: ShardedState, dtype: torch.dtype | None, limit: int) -> Iterator[tuple[str, torch.Tensor]]:
     sharded.refuse_while_summoned(CALL)
     sharded.settle()
+    if sharded.inner:
+        raise ShardingError(
+            f"{CALL} cannot give each rank the weights of the other inner models. Use state_dict()."
+        )
     device, modules = sharded.topology.device, list(packed_modules(sharded.root, with_ignored=True))
     named, shells = set(sharded.params), dict[object, tuple[str, torch.Tensor]]()
     for prefix, module in modules:

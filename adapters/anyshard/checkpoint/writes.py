@@ -13,7 +13,7 @@ from anyshard.checkpoint.backup import Backup
 from anyshard.errors import ShardingError, some_of
 from anyshard.formats.contents import StoredTensor
 from anyshard.formats.equality import same_value
-from anyshard.state import ShardedParam, ShardedState, part_of
+from anyshard.state import ShardedParam, ShardedState, part_of, state_of_param
 from anyshard.tensors.expressions import checksum
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
 from anyshard.tensors.whole import value_of
@@ -35,6 +35,7 @@ class Writes:
         """With `reads_first`, all is read before anything is written, so no backup is needed."""
         self.backup, self._sharded, self._call, self._reads_first = backup, sharded, call, reads_first
         self._pending: list[tuple[Target, _Source]] = []
+        self._inner = set(sharded.family()[1:])
         self._tied: dict[ShardedParam, _Source] = {}
         #: One that all ranks know of.
         self._failure: ShardingError | None = None
@@ -71,9 +72,23 @@ class Writes:
 
     def flush(self) -> None:
         pending, self._pending = self._pending, []
-        self._agree(None, _digest(pending))
+        by_model: dict[ShardedState, list[tuple[Target, _Source]]] = {each: [] for each in self._sharded.family()}
+        for target, source in pending:
+            by_model[self._model_of(target)].append((target, source))
+        self._agree(None, _digest(by_model[self._sharded]))
+        for model in self._sharded.family():
+            self._write(model, by_model[model])
+        if self._sharded.has_own or any(isinstance(target, ShardedParam) for target, _ in pending):
+            self._agree(None)  # so that no rank reads another's shard too early
+
+    def _model_of(self, target: Target) -> ShardedState:
+        """The inner model whose ranks write it together, or else the one that is being loaded."""
+        owner = state_of_param(target) if isinstance(target, ShardedParam) else self._sharded
+        return owner if owner in self._inner else self._sharded
+
+    def _write(self, model: ShardedState, pending: list[tuple[Target, _Source]]) -> None:
         has_shards = any(isinstance(target, ShardedParam) for target, _ in pending)
-        with self._sharded.writing_shards(self._call) if has_shards else contextlib.nullcontext(), torch.no_grad():
+        with model.writing_shards(self._call) if has_shards else contextlib.nullcontext(), torch.no_grad():
             for target, source in pending:
                 values = _values(target, source)
                 if self.backup is not None:
@@ -82,8 +97,6 @@ class Writes:
                     target.local.view(-1).copy_(values)
                 else:
                     target.copy_(values.reshape(target.shape))
-        if has_shards:
-            self._agree(None)  # so that no rank reads another's shard too early
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -99,8 +112,9 @@ class Writes:
             if self.backup is not None:
                 # Ranks that are lost, or whose hooks have written other values, are refused at their next call too.
                 if self._are_together:
-                    with contextlib.suppress(ShardingError), self._sharded.writing_shards(self._call):
-                        self.backup.restore_shards()
+                    for model in self._sharded.family():
+                        with contextlib.suppress(ShardingError), model.writing_shards(self._call):
+                            self.backup.restore_shards(p for p in self.backup.params() if self._model_of(p) is model)
                 self.backup.restore_modules()
             raise
 

@@ -160,15 +160,32 @@ def commit(folder: Location, save_id: str, ranks: int) -> None:
 
 
 def _join(joined: dict[str, Any], index: dict[str, Any]) -> None:
-    joined["files"].update(index.pop("files"))
-    joined["extras"] += index.pop("extras")
+    for key in ("files", "names", "module_state"):
+        joined.setdefault(key, {}).update(index.pop(key, {}))
+    for key in ("extras", "omitted"):
+        joined.setdefault(key, []).extend(index.pop(key, ()))
     _join_ranges(joined["tensors"], index.pop("tensors"))
     for key, optimizer in index.pop("optimizers").items():
+        if key in joined["optimizers"] and optimizer.get("groups"):
+            _join_groups(joined["optimizers"][key]["groups"], optimizer["groups"])
         into = joined["optimizers"].setdefault(key, {**optimizer, "state": {}})
         for name, state in optimizer["state"].items():
             first = into["state"].setdefault(name, {"values": state["values"], "tensors": {}})
             _join_ranges(first["tensors"], state["tensors"])
     joined.update(index)
+
+
+def _join_groups(into: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
+    """A later rank lists only the parameters that are its own."""
+    unlisted = {"params": None, "param_names": None}
+    if [group | unlisted for group in groups] != [group | unlisted for group in into]:
+        raise ShardingError(
+            "The ranks' optimizers differ in their groups or settings, and a checkpoint has one list of those. Give "
+            "each the same groups, in which a rank's own parameters may differ."
+        )
+    for first, group in zip(into, groups):
+        first["params"] += group["params"]
+        first.pop("param_names", None)
 
 
 def _join_ranges(into: dict[str, Any], entries: dict[str, Any]) -> None:

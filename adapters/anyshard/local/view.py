@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 from anyshard.errors import ShardingError
-from anyshard.local import first_rank_state, norms, optimizer_state, optimizers
+from anyshard.local import first_rank_state, optimizer_state, optimizers
 from anyshard.local.pieces import IN_BACKWARD, make_piece, refuse_hook, refuse_step_in_backward, split_piece
 from anyshard.local.state_dicts import WholeStateDicts
 from anyshard.patching import Function
 from anyshard.plan.ignored import managed_parameters
 from anyshard.ranks.agreement import CALL
 from anyshard.state import Form, Prepared, ShardedParam, ShardedState, State, View, normalising_hooks
+from anyshard.training import norms
 
 
 def refuse_hooks(prepared: Prepared) -> None:

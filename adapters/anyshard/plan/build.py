@@ -1,4 +1,4 @@
-"""Makes the plan. It reads the module and changes nothing."""
+"""Makes the plan. It changes nothing in the module but the marks on what a rank owns."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError, did_you_mean, some_of
 from anyshard.plan import packed
-from anyshard.plan.ignored import managed_parameters
+from anyshard.plan.ignored import is_owned, managed_buffers, managed_parameters, mark_owned
 from anyshard.plan.layout import BucketPlan, Plan, Slot, UnitPlan, item_size
 from anyshard.plan.neighbours import group_neighbours
 from anyshard.plan.outer import Outer, Partition, room_for, sliced_outer_of
@@ -84,6 +84,7 @@ def make_plan(
     may_group: bool = True,
     partitions: Mapping[Outer, Partition] | None = None,
 ) -> Plan:
+    note_owned(root, config)
     _check_layers(root)
     roots = _find_roots(root, config)
     units = choose_units(root, config) | roots
@@ -145,7 +146,7 @@ def _notes_on(opaque: dict[nn.Parameter, _Found]) -> Iterator[str]:
 
 
 def _scale_bytes(root: nn.Module) -> int:
-    owners = (module for module in root.modules() if packed.packed_in(module))
+    owners = (module for module in root.modules() if not all(map(is_owned, packed.packed_in(module).values())))
     return sum(packed.size_of(scale) for module in owners for scale in packed.scales_of(module).values())
 
 
@@ -192,7 +193,7 @@ def buffer_bytes(root: nn.Module, config: ShardConfig) -> int:
         for module in root.modules()
         for buffer in module.buffers(recurse=False)
     }
-    return sum(sizes.values())
+    return sum(sizes[buffer] for buffer in managed_buffers(root).values() if buffer in sizes)
 
 
 def find_methods(root: nn.Module, config: ShardConfig) -> list[tuple[nn.Module, str]]:
@@ -239,17 +240,34 @@ def _find_parameters(root: nn.Module, units: set[nn.Module]) -> dict[nn.Paramete
     return found
 
 
+def _named_by(option: str, patterns: Sequence[str], root: nn.Module, names: Sequence[str]) -> set[str]:
+    """Those of `names` that the patterns match, or that lie in a module that they match."""
+    modules = [name for name, _ in root.named_modules(remove_duplicate=False) if name]
+    named = {name for pattern in patterns for name in matching(option, pattern, [*modules, *names])}
+    return {
+        name
+        for name in names
+        if any(".".join(name.split(".")[: depth + 1]) in named for depth in range(name.count(".") + 1))
+    }
+
+
 def _find_excluded(root: nn.Module, config: ShardConfig) -> set[str]:
     if not config.exclude:
         return set()
-    modules = {name: module for name, module in root.named_modules(remove_duplicate=False) if name}
     parameters = [name for place in _find_parameters(root, {root}).values() for name in place.names]
-    named = {name for pattern in config.exclude for name in matching("exclude", pattern, [*modules, *parameters])}
-    return {
-        name
-        for name in parameters
-        if any(".".join(name.split(".")[: depth + 1]) in named for depth in range(name.count(".") + 1))
+    return _named_by("exclude", config.exclude, root, parameters)
+
+
+def note_owned(root: nn.Module, config: ShardConfig) -> None:
+    """One name of a tied tensor is enough for the option."""
+    tensors = {
+        f"{prefix}.{name}".lstrip("."): each
+        for prefix, module in (root.named_modules(remove_duplicate=False) if config.ignore else ())
+        for name, each in (*dict.items(module._parameters), *module._buffers.items())
+        if each is not None
     }
+    named = {tensors[name] for name in _named_by("ignore", config.ignore, root, list(tensors))}
+    mark_owned(root, {name for name, each in tensors.items() if each in named})
 
 
 def _check_parameter(parameter: nn.Parameter, name: str) -> None:

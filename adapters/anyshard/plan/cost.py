@@ -119,10 +119,11 @@ def _whole_bytes(bucket: BucketPlan) -> int:
     return bucket.length * item_size(bucket.compute_dtype)
 
 
-def kept_units(plan: Plan, config: ShardConfig) -> set[str]:
+def kept_units(plan: Plan, config: ShardConfig, is_inner: bool = False) -> set[str]:
     """Those whose trained weights stay gathered from forward to backward."""
-    kept = {u.name for u in plan.units if (not config.reshard_root if u.is_root else config.strategy == "grad_op")}
-    if not config.reshard_root and not any(unit.buckets for unit in plan.units if unit.is_root):
+    keeps_root = config.strategy == "grad_op" if is_inner else not config.reshard_root
+    kept = {u.name for u in plan.units if (keeps_root if u.is_root else config.strategy == "grad_op")}
+    if keeps_root and not any(unit.buckets for unit in plan.units if unit.is_root):
         last = plan.units[-1]  # backward starts there, with no head whose computation could hide its gather
         kept.add(last.group[0] if last.group else last.name)
     kept |= plan.budgeted

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 DDP_IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
-_IGNORED = "_anyshard_ignored"
+_IGNORED, _OWNED, _OWN_NAMES = "_anyshard_ignored", "_anyshard_owned", "_anyshard_own_names"
 #: A drop-in sets this attribute on a root if its original is an FSDP. Those do not read DDP's list, and leave a
 #: state dict from before the wrap as it was.
 FOLLOWS_FSDP = "_anyshard_follows_fsdp"
@@ -22,7 +22,23 @@ def ignore(parameters: Iterable[torch.Tensor], is_on: bool = True) -> None:
 
 
 def is_ignored(parameter: torch.Tensor) -> bool:
-    return bool(vars(parameter).get(_IGNORED, False))
+    return bool(vars(parameter).get(_IGNORED, False)) or is_owned(parameter)
+
+
+def is_owned(parameter: torch.Tensor) -> bool:
+    """Named by DDP's list or by the option. What a drop-in ignores may be another wrapper's to average."""
+    return _OWNED in vars(parameter)
+
+
+def mark_owned(root: nn.Module, names: set[str]) -> None:
+    """Those names and DDP's list. The marks of an earlier attempt to wrap it go."""
+    vars(root).pop(_OWN_NAMES, None)
+    if names:
+        vars(root)[_OWN_NAMES] = names
+    for parameter in nn.Module.parameters(root):
+        vars(parameter).pop(_OWNED, None)
+    for parameter in listed_parameters(root):
+        vars(parameter)[_OWNED] = True
 
 
 def ignored_names(root: nn.Module) -> set[str]:
@@ -38,11 +54,12 @@ def kept_buffers(root: nn.Module) -> set[torch.Tensor]:
 
 def own_names(root: nn.Module) -> set[str]:
     """Those that stay each rank's own when `root` is sharded."""
-    return set() if FOLLOWS_FSDP in vars(root) else ignored_names(root)
+    listed = set() if FOLLOWS_FSDP in vars(root) else ignored_names(root)
+    return listed.union(vars(root).get(_OWN_NAMES, ()))
 
 
 def listed_parameters(root: nn.Module) -> set[nn.Parameter]:
-    """Those in DDP's list. As under DDP, a tied one is averaged unless all of its names are there."""
+    """Those with such names. As under DDP, a tied one is averaged unless all of its names are there."""
     names = own_names(root)
     if not names:
         return set()

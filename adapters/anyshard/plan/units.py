@@ -14,6 +14,7 @@ from torch.nn.parameter import UninitializedParameter
 
 from anyshard.config import ShardConfig, class_path
 from anyshard.errors import ShardingError, did_you_mean, some_of
+from anyshard.plan.ignored import is_owned
 from anyshard.plan.outer import room_for
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -28,6 +29,11 @@ def has_forward(module: nn.Module) -> bool:
         return True
     inherited = [nn.Module.forward, *(container.forward for container in _CONTAINERS)]
     return type(module).forward not in inherited
+
+
+def _shared(module: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
+    """What a rank owns may differ from another's, and their plans must not."""
+    return (each for each in module.parameters(recurse=recurse) if not is_owned(each))
 
 
 def matching(option: str, pattern: str, names: Iterable[str]) -> list[str]:
@@ -126,10 +132,10 @@ def _by_size(
 
     def left_over(module: nn.Module) -> int:
         if enter is not None:
-            total = sum(map(room_for, module.parameters()))
+            total = sum(map(room_for, _shared(module)))
             if not enter(module, total):
                 return total
-        size = sum(map(room_for, module.parameters(recurse=False))) + sum(map(left_over, module.children()))
+        size = sum(map(room_for, _shared(module, recurse=False))) + sum(map(left_over, module.children()))
         if module is not root and has_forward(module) and accept(module, size):
             chosen.add(module)
             return 0
@@ -145,7 +151,7 @@ def _declared_classes(root: nn.Module) -> set[str]:
 
 def size_limit(root: nn.Module) -> float:
     """The most bytes that a default unit should have."""
-    return max(min(_LARGEST_SHARE * _bytes_of(root.parameters()), _MOST_BYTES), _SMALL_BYTES)
+    return max(min(_LARGEST_SHARE * _bytes_of(_shared(root)), _MOST_BYTES), _SMALL_BYTES)
 
 
 def _split_large_units(root: nn.Module, units: set[nn.Module]) -> None:
@@ -174,7 +180,7 @@ def _paths_to_parameters(root: nn.Module) -> dict[nn.Parameter, list[list[nn.Mod
     paths: dict[nn.Parameter, list[list[nn.Module]]] = collections.defaultdict(list)
 
     def visit(module: nn.Module, path: list[nn.Module]) -> None:
-        for parameter in module.parameters(recurse=False):
+        for parameter in _shared(module, recurse=False):
             paths[parameter].append(path)
         for child in module.children():
             visit(child, [*path, child] if has_forward(child) else path)
@@ -221,7 +227,7 @@ def _automatic(root: nn.Module, modules: dict[str, nn.Module]) -> set[nn.Module]
 
 def _repeated_blocks(module: nn.Module, taken: set[nn.Module]) -> Iterator[nn.Module]:
     """The outermost siblings of one class in a container. What is within them may run conditionally."""
-    children = [child for child in module.children() if next(child.parameters(), None) is not None]
+    children = [child for child in module.children() if next(_shared(child), None) is not None]
     counts = collections.Counter(map(type, children))
     is_container = isinstance(module, (nn.ModuleList, nn.Sequential))
     for child in children:

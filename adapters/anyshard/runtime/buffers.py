@@ -71,11 +71,11 @@ class BufferSync:
 
     def _buffers(self) -> list[torch.Tensor]:
         root = self._sharded.root
+        tables = (module._buffers for module in self._sharded.modules if module._buffers)
+        found = list(dict.fromkeys(each for table in tables for each in table.values() if each is not None))
         if names := own_names(root):
-            found = [buffer for name, buffer in root.named_buffers() if name not in names]
-        else:  # which is quicker with no names
-            tables = (module._buffers for module in self._sharded.modules if module._buffers)
-            found = list(dict.fromkeys(each for table in tables for each in table.values() if each is not None))
+            own = {buffer for name, buffer in root.named_buffers() if name in names}
+            found = [each for each in found if each not in own]
         return [each for each in found if isinstance(each, GlobalTensor) or each.layout == torch.strided]
 
     def _follow_first_rank(self, buffers: list[torch.Tensor], synchronizer: Synchronizer) -> None:
@@ -176,5 +176,5 @@ def _memory_of(buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def _refuse_other_shapes() -> ShardingError:
     return ShardingError(
         "The ranks' buffers have different shapes or dtypes, so they cannot follow the first rank's, as under DDP. "
-        "Pass broadcast_buffers=False, or list them in the module's _ddp_params_and_buffers_to_ignore."
+        "Pass broadcast_buffers=False, or list them in ignore or the module's _ddp_params_and_buffers_to_ignore."
     )

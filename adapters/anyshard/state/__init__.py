@@ -8,6 +8,7 @@ from anyshard.state.deferred import can_defer, defer
 from anyshard.state.dtensors import unwrap_dtensor
 from anyshard.state.gather_hooks import unwrap_blanks
 from anyshard.state.global_parameter import replace_gradient, weight_of
+from anyshard.state.inner import without_inner_models
 from anyshard.state.normalised import normalising_hooks
 from anyshard.state.optimizer import STAMP, WHOLE_STATE, as_global, has_shape, part_of, split_entries
 from anyshard.state.packed import move_to, packed_modules, param_behind, separate_copy, set_payload, whole_copy
@@ -82,4 +83,5 @@ __all__ = [
     "unwrap_dtensor",
     "weight_of",
     "whole_copy",
+    "without_inner_models",
 ]  # fmt: skip

@@ -24,9 +24,8 @@ from anyshard.plan.build import buffer_bytes, cast_buffer_dtype, is_castable, ma
 from anyshard.plan.cost import reduce_dtype_of
 from anyshard.plan.ignored import (
     FOLLOWS_FSDP,
-    ignore,
+    is_owned,
     kept_buffers,
-    listed_parameters,
     managed_buffers,
     managed_parameters,
 )
@@ -39,9 +38,11 @@ from anyshard.ranks.launch import find_device
 from anyshard.ranks.rollcall import RollCall
 from anyshard.ranks.topology import Team, Topology, arrange, find_shard_size, find_team, roll_call_of
 from anyshard.state import gather_hooks, packed
+from anyshard.state.dtensors import replace_parameters
+from anyshard.state.inner import check_ranks
 from anyshard.state.normalised import guard_normalised_weights
 from anyshard.state.param import ShardedParam, find_param, refuse_hook
-from anyshard.state.sharded import STAND_IN, FlatGroup, Former, ShardedState
+from anyshard.state.sharded import STAND_IN, FlatGroup, Former, ShardedState, parameters_of
 from anyshard.state.tables import give_tables
 from anyshard.state.uninitialised import mark_uninitialised
 from anyshard.tensors.expressions import checksum
@@ -66,14 +67,19 @@ class Prepared:
     topology: Topology
     #: Those of the flat parameters that have outer slices, by their slice indices and shard size.
     sliced: Mapping[tuple[tuple[int, ...], int], Topology]
-    #: The parameters and buffers that the first rank has on the meta device.
+    #: The parameters and buffers that the first rank has on the meta device, and those that any rank owns there.
     blank: Collection[str]
+    #: The models within it, by their paths.
+    inner: Mapping[str, ShardedState]
+    has_own: bool
 
     def topology_of(self, layout: BucketPlan) -> Topology:
         return self.sliced[layout.slice_indices, layout.shard_size] if layout.slice_indices else self.topology
 
 
-def prepare(root: nn.Module, options: Mapping[str, Any], is_short_of_memory: bool) -> Prepared:
+def prepare(
+    root: nn.Module, options: Mapping[str, Any], is_short_of_memory: bool, inner: Mapping[str, ShardedState]
+) -> Prepared:
     # These come first, so that a mistake in any other is raised on every rank.
     where = ShardConfig(**{name: options[name] for name in LOCAL_OPTIONS if name in options})
     team = data = find_team(where, root)
@@ -100,21 +106,26 @@ def prepare(root: nn.Module, options: Mapping[str, Any], is_short_of_memory: boo
     partitions = axes.find_partitions(roll_call, outers, shard_size)
     may_group = not any(roll_call.exchange(CALL, is_short_of_memory))
     with roll_call.sharing_errors(CALL):
+        check_ranks(inner, team)
         plan = make_plan(root, config, backend.name, team.size, shard_size, notes, may_group, partitions)
         plan = spend_budget(plan, config, buffer_bytes(root, config))
     require_same(roll_call, itertools.chain(describe_model(root), describe_plan(plan)))
     if data.size < team.size:
         _require_same_frozen(root, roll_call, data)
-    named = [*managed_parameters(root).items(), *root.named_buffers()]
-    blank = roll_call.from_first(CALL, [index for index, (_, tensor) in enumerate(named) if tensor.is_meta])
+    managed = managed_parameters(root) | managed_buffers(root)
+    owned = {name: each for name, each in parameters_of(root).items() if is_owned(each)}
+    own = {name: each for name, each in root.named_buffers() if name not in managed} | (owned if config.init else {})
+    named = managed | own if team.rank == 0 else own
+    blanks, have_own = zip(
+        *roll_call.exchange(CALL, ([name for name, each in named.items() if each.is_meta], bool(owned or inner)))
+    )
     topology = arrange(team, data, shard_size, device, roll_call)
     kinds = dict.fromkeys((each.slice_indices, each.shard_size) for each in plan.buckets() if each.slice_indices)
     sliced = {(indices, size): arrange(team, data, size, device, roll_call, indices) for indices, size in kinds}
     if device.type == "cpu" and team.size > 1:
         gloo.stop_spinning()
-    prepared = Prepared(
-        root, config, backend, plan, topology, sliced, dict.fromkeys(named[index][0] for index in blank)
-    )
+    blank = dict.fromkeys(itertools.chain(*blanks))
+    prepared = Prepared(root, config, backend, plan, topology, sliced, blank, inner, any(have_own))
     _try_backend(prepared)
     return prepared
 
@@ -127,7 +138,8 @@ def _check_module(root: nn.Module) -> None:
         if wrapper or any(map(find_param, dict.values(module._parameters))):
             raise ShardingError(
                 f"{repr(name) if name else 'This model'} is already wrapped by {wrapper or 'ShardedModel'}, and a "
-                "model can be wrapped only once. Wrap the outermost plain module, and choose its parts with units."
+                "model can be wrapped only once. Wrap the outermost plain module, and choose its parts with units. "
+                "For a part with ranks of its own, put the ShardedModel of that process_group in its place."
             )
     for name, parameter in managed_parameters(root).items():
         has_hooks = parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None)
@@ -160,7 +172,7 @@ def _try_backend(prepared: Prepared) -> None:
 def shard(prepared: Prepared) -> ShardedState:
     root, plan = prepared.root, prepared.plan
     sharded = ShardedState(root, prepared.config, plan, prepared.topology)
-    sharded.on_new_tree = give_tables
+    sharded.on_new_tree, sharded.has_own = give_tables, prepared.has_own
     weights, owners, postponed = managed_parameters(root), packed.weights_to_pack(root), []
     with outside_autograd():
         for unit in plan.units:
@@ -183,7 +195,7 @@ def shard(prepared: Prepared) -> ShardedState:
             storage_of(part).resize_(size)
             mark_uninitialised(part)
         _place_buffers(prepared)
-        _place_ignored(prepared)
+        _place_owned(prepared)
     by_name = {param.name: param for group in sharded.groups for param in group.params}
     for name, weight in weights.items():
         if name in by_name:
@@ -272,18 +284,23 @@ def _place_buffers(prepared: Prepared) -> None:
     broadcast_buffers(prepared.root, topology)
 
 
-def _place_ignored(prepared: Prepared) -> None:
-    listed = listed_parameters(prepared.root)
-    ignore(listed)
-    if listed and prepared.config.param_dtype is not None:
+def _place_owned(prepared: Prepared) -> None:
+    owned, device = [each for each in parameters_of(prepared.root).values() if is_owned(each)], prepared.topology.device
+    if owned and prepared.config.param_dtype is not None:
         warnings.warn(
-            "anyshard: param_dtype does not cast the parameters in _ddp_params_and_buffers_to_ignore. If their "
-            "modules fail on inputs of that dtype, cast them yourself, or use autocast.",
+            "anyshard: param_dtype does not cast the parameters in ignore or _ddp_params_and_buffers_to_ignore. If "
+            "their modules fail on inputs of that dtype, cast them yourself, or use autocast.",
             stacklevel=6,
         )
-    for parameter in listed:
+    placed = {}
+    for parameter in owned:
         if not parameter.is_meta:
-            parameter.data = parameter.data.to(prepared.topology.device)
+            parameter.data = parameter.data.to(device)
+        elif prepared.config.init is not None:
+            blank = mark_uninitialised(torch.empty_like(parameter, device=device))
+            placed[parameter] = nn.Parameter(blank, parameter.requires_grad)
+            vars(placed[parameter]).update(vars(parameter))
+    replace_parameters(prepared.root, placed)
 
 
 def _swap_buffers(root: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:

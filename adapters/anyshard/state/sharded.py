@@ -14,6 +14,8 @@ from torch import nn
 from anyshard.backends.protocol import Holder
 from anyshard.config import ShardConfig
 from anyshard.errors import ShardingError
+from anyshard.front import behind_fronts
+from anyshard.plan.ignored import is_owned
 from anyshard.plan.layout import BucketPlan, Plan
 from anyshard.ranks.signals import SIGNALS
 from anyshard.ranks.topology import Topology
@@ -61,6 +63,13 @@ class ShardedState:
         #: Those of packed weights. Modules do not hold them, but the `packed_weights` around them.
         self.payloads: list[ShardedParam] = []
         self.packed_weights: list[torch.Tensor] = []
+        #: The parameters that this rank has for itself, as an ordered set.
+        self.owned: dict[torch.Tensor, None] = {}
+        #: The models within it that have ranks of their own, and the one that it is within.
+        self.inner: list[ShardedState] = []
+        self.outer: ShardedState | None = None
+        #: Whether any rank has either. It is the same on all.
+        self.has_own = False
         #: The dtypes that buffers had before `buffer_dtype` was applied, by name.
         self.buffer_dtypes: dict[str, torch.dtype] = {}
         #: As configured, until a wrapper takes that over.
@@ -127,8 +136,23 @@ class ShardedState:
 
     @property
     def modules(self) -> list[nn.Module]:
-        """As of the last call."""
+        """As of the last call, less those of inner models."""
         return self._modules
+
+    @property
+    def outermost(self) -> ShardedState:
+        return self if self.outer is None else self.outer.outermost
+
+    def family(self) -> list[ShardedState]:
+        """This one first, and then all within it."""
+        return [self, *(each for inner in self.inner for each in inner.family())]
+
+    def inner_prefixes(self) -> dict[ShardedState, str]:
+        """Of all models within it, outer ones first: what their names start with here."""
+        if not self.inner:
+            return {}
+        paths = {behind_fronts(module): path for path, module in self.root.named_modules()}
+        return {each: f"{paths[each.root]}." for each in self.family()[1:]}
 
     def _list_members(self) -> list[Any]:
         """The children themselves, since a layer with an adapter takes the place of a plain one."""
@@ -137,7 +161,10 @@ class ShardedState:
     def take_stock(self) -> None:
         self.on_new_tree(self)
         self.has_new_names = False
-        self._modules = list(self.root.modules())
+        theirs = {module for inner in self.inner for module in inner.root.modules()}
+        self._modules = [each for each in self.root.modules() if not theirs or behind_fronts(each) not in theirs]
+        members = (each for module in self._modules for each in dict.values(module._parameters) if self.has_own)
+        self.owned = dict.fromkeys(each for each in members if each is not None and is_owned(each))
         self._members = self._list_members()
 
     @contextlib.contextmanager
@@ -243,7 +270,7 @@ def shard_what_waits(model: nn.Module) -> None:
 @contextlib.contextmanager
 def in_form(states: Iterable[ShardedState], form: Form) -> Iterator[None]:
     """The outermost block decides."""
-    undecided = [sharded for sharded in states if not sharded.has_chosen_form]
+    undecided = [each for sharded in states for each in sharded.family() if not each.has_chosen_form]
     for sharded in undecided:
         sharded.form, sharded.has_chosen_form = form, True
     try:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Callable, Optional
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,10 @@ from anyshard.errors import ShardingError
 from anyshard.ranks.topology import Topology
 from anyshard.state import ShardedParam, ShardedState, read_grad
 from anyshard.versions import optim
+
+CALL = "clip_grad_norm_()"
+#: This rank's tensors of one model, each after the parameter of which it is a part. That is None if the rank owns it.
+Parts = Sequence[tuple[Optional[ShardedParam], torch.Tensor]]
 
 
 def global_norm(
@@ -37,18 +42,62 @@ def global_norm(
     return found[0].masked_fill(found[1] > 0, math.nan)
 
 
+def total_norm(sharded: ShardedState, parts_of: Callable[[ShardedState], Parts], order: float) -> torch.Tensor:
+    """Of a model, with what its ranks own and the models within it."""
+    own = _norm_of_own(sharded, parts_of, order)
+    with sharded.writing_shards(CALL, needs_gradients=True):
+        shared = [(param, each) for param, each in parts_of(sharded) if param is not None]
+        return joined_norm(global_norm(sharded.topology, shared, order), own, order)
+
+
+def _norm_of_own(sharded: ShardedState, parts_of: Callable[[ShardedState], Parts], order: float) -> list[torch.Tensor]:
+    """Each rank's own counts once, and so does each inner model. Empty if no rank has either."""
+    if not sharded.has_own:
+        return []
+    topology = sharded.topology
+    topology.roll_call.barrier(CALL)
+    norms = {inner: total_norm(inner, parts_of, order) for inner in sharded.inner}
+    of_inner = [norm for inner, norm in norms.items() if inner.topology.everyone.rank == 0]
+    owned = [each for param, each in parts_of(sharded) if param is None and each.numel()]
+    owned = [each.coalesce().values() if each.is_sparse else each for each in owned]
+    table = torch.zeros(2, topology.everyone.size, dtype=torch.float64, device=topology.device)
+    for row, tensors in zip(table, (owned, of_inner)):
+        row[topology.everyone.rank] = joined_norm(row.new_zeros(()), tensors, order)
+    totals = torch.linalg.vector_norm(topology.everyone.all_reduce(table), order, dim=1)
+    if not sharded.config.ignore:  # a script may average what is in DDP's list itself, and DDP counts that once
+        totals[0] = torch.where((table[0] == table[0, 0]).all(), table[0, 0], totals[0])
+    return [totals]
+
+
+def _gradients_of(sharded: ShardedState) -> Parts:
+    shared = [(param, each) for param in sharded.params if (each := read_grad(param.local)) is not None]
+    return [*shared, *((None, each.grad) for each in sharded.owned if each.grad is not None)]
+
+
 @torch.no_grad()
 def clip_grad_norm(
-    sharded: ShardedState, max_norm: float, order: float, others: Sequence[torch.Tensor] = ()
+    sharded: ShardedState,
+    max_norm: float,
+    order: float,
+    others: Sequence[torch.Tensor] = (),
+    unsummed: Collection[ShardedState] = (),
 ) -> torch.Tensor:
-    """`others` are plain gradients that count too, and that are the same on all ranks."""
-    sharded.scheduler.finish_gradients(averages=True)
-    with sharded.writing_shards("clip_grad_norm_()", needs_gradients=True):
-        gradients = [(param, each) for param in sharded.params if (each := read_grad(param.local)) is not None]
-        sharded.announce("clip_grad_norm_()")
-        norm = joined_norm(global_norm(sharded.topology, gradients, order), others, order)
-        scale_to(max_norm, norm, [*(gradient for _, gradient in gradients), *others])
-        return norm
+    """`others` are plain gradients that count as they are on this rank. So do those of the inner models `unsummed`."""
+    family = sharded.family()
+    for model in family:
+        model.scheduler.finish_gradients(averages=True)
+    own = _norm_of_own(sharded, lambda model: [] if model in unsummed else _gradients_of(model), order)
+    own += [each for model in unsummed for _, each in _gradients_of(model) if each.numel()]
+    with sharded.writing_shards(CALL, needs_gradients=True):
+        gradients = _gradients_of(sharded)
+        shared = [(param, each) for param, each in gradients if param is not None]
+        sharded.announce(CALL)
+        norm = joined_norm(global_norm(sharded.topology, shared, order), [*own, *others], order)
+        scale_to(max_norm, norm, [*(each for _, each in gradients), *others])
+    for model in family[1:]:
+        with model.writing_shards(CALL, needs_gradients=True):
+            scale_to(max_norm, norm, [each for _, each in _gradients_of(model)])
+    return norm
 
 
 def joined_norm(norm: torch.Tensor, others: Sequence[torch.Tensor], order: float) -> torch.Tensor:

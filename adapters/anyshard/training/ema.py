@@ -43,6 +43,9 @@ def update_ema(sharded: ShardedState, source: nn.Module, decay: float) -> None:
         raise ShardingError(f"The source's {copies[0][0].name!r} belongs to a copy of a sharded model. Pass the model.")
     with sharded.writing_shards("update_ema()"):
         _update(sharded, source, pairs, decay)
+    for inner, prefix in sharded.inner_prefixes().items():
+        if inner.outer is sharded:
+            update_ema(inner, source.get_submodule(prefix[:-1]), decay)
 
 
 def _update(sharded: ShardedState, source: nn.Module, pairs: _Pairs, decay: float) -> None:
@@ -57,8 +60,9 @@ def _update(sharded: ShardedState, source: nn.Module, pairs: _Pairs, decay: floa
         _blend(ours.shard, new if is_cut else ours.cut(new), decay)
     ignored = [(name, each) for name, each in parameters_of(sharded.root).items() if is_ignored(each)]
     sources = {**parameters_by_name(source), **dict(source.named_buffers())}
+    of_inner = tuple(sharded.inner_prefixes().values())
     for name, own in (*ignored, *sharded.root.named_buffers()):
-        if name in sources and sources[name].shape == own.shape:
+        if name in sources and not name.startswith(of_inner) and sources[name].shape == own.shape:
             _blend(own, sources[name], decay)
 
 

@@ -15,7 +15,7 @@ _PREFETCH = {"BACKWARD_PRE": "pre", "BACKWARD_POST": "post"}
 _REFUSED = {
     **dict.fromkeys(
         ("ignored_modules", "ignored_states", "ignored_parameters"),
-        "FSDP1 does not average their gradients. Pass their names as exclude, which keeps them whole and averages.",
+        "FSDP1 does not average their gradients. Pass their names as ignore, or as exclude, which averages.",
     ),
     "param_init_fn": "Pass init, whose function only sets values: memory is allocated for it.",
 }

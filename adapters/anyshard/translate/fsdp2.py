@@ -10,7 +10,7 @@ from anyshard.versions.release import FSDP2_REDUCES_IN_PARAM_DTYPE
 
 _REFUSED = {
     "shard_placement_fn": "A rank holds one range of each flattened parameter. Drop it.",
-    "ignored_params": "FSDP2 does not average their gradients. Pass their names as exclude, which does.",
+    "ignored_params": "FSDP2 does not average their gradients. Pass their names as ignore, or as exclude, which does.",
     "dp_mesh_dims": "Pass the data-parallel axis as mesh, as in mesh['dp'].",
     "output_dtype": "Cast the result in the module's forward.",
     "param_dtype_override_fn": "All units share one precision. Cast in the module's forward.",
