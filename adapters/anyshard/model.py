@@ -254,7 +254,11 @@ class ShardedModel(Front):
     @_is_syncing.setter
     def _is_syncing(self, syncs: bool) -> None:
         for sharded in self._sharded.family():
-            sharded.front._runtime.backward.syncs = syncs
+            sharded.front._sync_own(syncs)
+
+    def _sync_own(self, syncs: bool) -> None:
+        """Not for the models within."""
+        self._runtime.backward.syncs = syncs
 
     @property
     def _backward_passes(self) -> int:

@@ -256,9 +256,6 @@ def test_what_is_not_covered_is_refused_by_name():
         FSDP(Block(), flatten_parameter=True)
     with pytest.raises(ShardingError, match="single_rank_pg"):
         auto_wrap_bn(Block(), single_rank_pg=True)
-    alone = [torch.distributed.new_group([index]) for index in range(2)][rank()]
-    with pytest.raises(ShardingError, match="differ in process_group"):
-        FSDP(nn.Sequential(FSDP(Block(), alone)))
     model = FSDP(Block())
     with pytest.raises(ShardingError, match="append_shared_param"):
         model.append_shared_param(nn.Parameter(torch.ones(2)))

@@ -194,10 +194,6 @@ def test_real_ddp_around_such_a_model_leaves_the_same_alone():
 @on_ranks(2)
 def test_a_save_never_drops_ignored_parameters(tmp_path):
     model = ShardedModel(seeded(with_own_experts))
-    with pytest.raises(ShardingError, match=r"'1\.weight', '1\.bias', which the model ignores"):
-        model.save(tmp_path / "last")
-    for parameter in model.module[1].parameters():
-        dist.broadcast(parameter.data, 0)
     model.save(tmp_path / "last")
     other = ShardedModel(seeded(with_own_experts, 4))
     other.load(tmp_path / "last")

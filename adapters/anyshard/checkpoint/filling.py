@@ -12,6 +12,7 @@ from torch import nn
 from anyshard.checkpoint.fit import Reach, check_fit, own_buffers
 from anyshard.checkpoint.loading import warn_of_notes, with_names_of
 from anyshard.checkpoint.owned import Holders
+from anyshard.checkpoint.place import group_for
 from anyshard.checkpoint.sameness import require_same_save, require_unchanged
 from anyshard.checkpoint.walk import Walk
 from anyshard.checkpoint.writes import Writes
@@ -67,7 +68,7 @@ def _refuse_unfilled(names: list[str], repair: str) -> None:
 def _open(prepared: Prepared, path: Location) -> tuple[Contents, Contents]:
     """All of it, and what this rank takes."""
     root, everyone = prepared.root, prepared.topology.everyone
-    hints = Hints(root, weights_only=True, turn=(everyone.rank, everyone.size))
+    hints = Hints(root, weights_only=True, turn=(everyone.rank, everyone.size), group=group_for(everyone))
     whole = with_names_of(root, open_checkpoint(path, hints))
     warn_of_notes(whole, everyone.rank)
     inner = {

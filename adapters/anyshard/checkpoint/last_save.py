@@ -14,6 +14,7 @@ from anyshard.checkpoint.live import by_key, group_names, module_state_of, modul
 from anyshard.checkpoint.lone_save import LoneSave
 from anyshard.checkpoint.optimizer_state import groups_in, packed_state
 from anyshard.checkpoint.packed import packed_names, packed_tensors
+from anyshard.checkpoint.place import Place, place_of_next_save
 from anyshard.errors import ShardingError
 from anyshard.formats.storage import Location
 from anyshard.plan.ignored import is_ignored
@@ -34,11 +35,12 @@ def save(sharded: ShardedState, call: str, folder: Location, optimizer: Any, ext
     roll_call = sharded.topology.roll_call
     assert roll_call.rendezvous is not None
     BACKGROUND.join()
-    work = functools.partial(_write, sharded, folder, optimizer, extra, trained_only)
+    place = place_of_next_save(sharded.topology.everyone, folder, is_interrupted=True)
+    work = functools.partial(_write, sharded, place, optimizer, extra, trained_only)
     roll_call.one_does(call, (str(folder), roll_call.rendezvous.count), work)
 
 
-def _write(sharded: ShardedState, folder: Location, optimizer: Any, extra: Any, trained_only: bool) -> None:
+def _write(sharded: ShardedState, place: Place, optimizer: Any, extra: Any, trained_only: bool) -> None:
     members = (member for each in by_key(optimizer).values() for group in groups_in(each) for member in group)
     if sharded.has_own or sharded.config.ignore or any(map(is_ignored, members)):
         raise ShardingError(
@@ -66,4 +68,4 @@ def _write(sharded: ShardedState, folder: Location, optimizer: Any, extra: Any, 
             packed = packed_state(each)
             save.add_optimizer(key, sharded.root, each, packed["param_groups"], packed["state"])
         save.describe_modules(modules_entry(sharded))
-        save.write(folder, module_state_of(sharded, trained_only), extra)
+        save.write(place, module_state_of(sharded, trained_only), extra)

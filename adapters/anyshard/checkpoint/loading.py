@@ -19,6 +19,7 @@ from anyshard.checkpoint.optimizer_state import by_position, groups_in
 from anyshard.checkpoint.optimizer_values import finish_loading, own_states
 from anyshard.checkpoint.owned import Holders
 from anyshard.checkpoint.packed import take_packed
+from anyshard.checkpoint.place import group_for
 from anyshard.checkpoint.sameness import require_same_save, require_unchanged
 from anyshard.checkpoint.walk import Walk
 from anyshard.checkpoint.writes import Writes
@@ -49,16 +50,15 @@ def load(sharded: ShardedState, source: str | os.PathLike[str], optimizer: Any, 
         groups = {key: group_names(sharded, each) for key, each in optimizers.items()}
         units = [unit.name for unit in sharded.plan.units if unit.name]
         turn = roll_call.rank, len(roll_call.ranks)
-        hints = Hints(lambda: skeleton_of(sharded.root), units, groups, weights_only=not optimizers, turn=turn)
+        team = group_for(sharded.topology.everyone)
+        hints = Hints(lambda: skeleton_of(sharded.root), units, groups, not optimizers, turn=turn, group=team)
         contents = with_names_of(sharded.root, open_checkpoint(path, hints))
     identity = require_same_save(roll_call, _CALL, contents, path)
     with roll_call.sharing_errors(_CALL):
         warn_of_notes(contents, roll_call.rank)
         extra = in_memory(contents.extras[roll_call.rank if len(contents.extras) == len(roll_call.ranks) else 0])
-        whole, (contents, packed) = (
-            contents,
-            take_packed(sharded.root, Holders.of(sharded).select(contents, path), path),
-        )
+        whole = contents
+        contents, packed = take_packed(sharded.root, Holders.of(sharded).select(whole, path), path)
         buffers = buffers_of(sharded) | {
             name: each for name, each in ignored_of(sharded).items() if name in contents.tensors
         }

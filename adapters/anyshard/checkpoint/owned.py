@@ -28,7 +28,8 @@ class Holders:
     def __init__(self, root: nn.Module, team: Team, inner: Mapping[ShardedState, str]) -> None:
         """`inner` has the prefixes of the models within, outer ones first."""
         self._team = team
-        self._parameters = [plain_name(name) for name, each in parameters_by_name(root).items() if is_ignored(each)]
+        self._all = {plain_name(name): each for name, each in parameters_by_name(root).items()}
+        self._parameters = [name for name, each in self._all.items() if is_ignored(each)]
         listed = {prefix + name for each, prefix in inner.items() for name in own_names(each.root)} | own_names(root)
         self._own = {*self._parameters, *(map(plain_name, ignored_tensors(root)) if self._parameters else ())}
         modules = list(root.named_modules(remove_duplicate=False)) if listed or self._own else []
@@ -76,8 +77,10 @@ class Holders:
         mine: dict[str, str | None] = {}
         for match in matches:
             name, rank = match[1], int(match[2])
-            mine[match[0]] = name if self.rank_of(plain_name(name)) == rank else None
-            if mine[match[0]] is None and (rank == self._team.rank or rank >= self._team.size):
+            holder = self.rank_of(plain_name(name))
+            mine[match[0]] = name if holder == rank else None
+            is_shared = holder is None and plain_name(name) in self._all
+            if is_shared or rank >= self._team.size or (rank == self._team.rank and holder != rank):
                 raise _refuse(path, f"no rank here owns its {match[0]!r}")
 
         def selected(entries: Mapping[str, _Value]) -> dict[str, _Value]:

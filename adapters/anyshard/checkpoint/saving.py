@@ -25,10 +25,12 @@ from anyshard.checkpoint.live import (
 from anyshard.checkpoint.optimizer_state import by_name, groups_in, packed_state
 from anyshard.checkpoint.owned import Holders
 from anyshard.checkpoint.packed import packed_names, packed_tensors
+from anyshard.checkpoint.place import place_of_next_save
 from anyshard.checkpoint.sameness import checksum_of
 from anyshard.config import class_path
 from anyshard.errors import ShardingError
 from anyshard.formats import destination, values, writer
+from anyshard.formats.groups import Group
 from anyshard.formats.manifest import writing
 from anyshard.formats.memory import memory_of, plain
 from anyshard.formats.storage import Location, as_location
@@ -62,9 +64,10 @@ def _save_together(
         each.require_all(_CALL)
     BACKGROUND.finish(roll_call, _CALL)
     with roll_call.sharing_errors(_CALL):
+        folder, group = place_of_next_save(sharded.topology.everyone, as_location(path))
         for each in sharded.family():
             each.settle()
-        folder, digest = as_location(path), _digest(extra)
+        digest = _digest(extra)
         request = f"blocking={bool(blocking)}, trained_only={bool(trained_only)}, optimizer={sorted(by_key(optimizer))}"
         tensors = whole_tensors(sharded) | dict(() if trained_only else packed_tensors(sharded.root))
         holders, module_state = Holders.of(sharded), module_state_of(sharded, trained_only)
@@ -85,13 +88,13 @@ def _save_together(
         if roll_call.rank == 0 or len(set(digests)) > 1:
             share.index["extras"] = [share.encode(extra, "extra")]
     if not blocking:
-        arguments = (share, folder.absolute(), save_ids[0], roll_call.for_background())
+        arguments = (share, folder.absolute(), save_ids[0], roll_call.for_background(), group)
         return BACKGROUND.start(functools.partial(_write, *arguments), str(folder))
-    _write(share, folder, save_ids[0], roll_call)
+    _write(share, folder, save_ids[0], roll_call, group)
     return None
 
 
-def _write(share: writer.Share, folder: Location, save_id: str, roll_call: RollCall) -> None:
+def _write(share: writer.Share, folder: Location, save_id: str, roll_call: RollCall, group: Group | None) -> None:
     with roll_call.sharing_errors(_CALL), writing(folder):
         if roll_call.rank == 0:
             writer.prepare(folder)
@@ -100,7 +103,7 @@ def _write(share: writer.Share, folder: Location, save_id: str, roll_call: RollC
         share.write(folder)
     with roll_call.sharing_errors(_CALL), writing(folder):
         if roll_call.rank == 0:
-            writer.commit(folder, save_id, len(roll_call.ranks))
+            writer.commit(folder, save_id, len(roll_call.ranks), group)
 
 
 def _check_destination(share: writer.Share, folder: Location, save_id: str, roll_call: RollCall) -> None:

@@ -24,9 +24,7 @@ def stream_weights(sharded: ShardedState, dtype: torch.dtype | None, limit: int)
     sharded.refuse_while_summoned(CALL)
     sharded.settle()
     if sharded.inner:
-        raise ShardingError(
-            f"{CALL} cannot give each rank the weights of the other inner models. Use state_dict()."
-        )
+        raise ShardingError(f"{CALL} cannot give each rank the weights of the other inner models. Use state_dict().")
     device, modules = sharded.topology.device, list(packed_modules(sharded.root, with_ignored=True))
     named, shells = set(sharded.params), dict[object, tuple[str, torch.Tensor]]()
     for prefix, module in modules:

@@ -1,7 +1,8 @@
 """The tree of wraps that nested calls of fairscale's, FSDP1's or FSDP2's wrapper make.
 
 Each call shards at once, so a model that is built layer by layer is never whole. An outer wrap undoes the inner ones,
-and moves their values into one `ShardedModel`, of which they are then the units.
+and moves their values into one `ShardedModel`, of which they are then the units. An inner wrap on other ranks stays
+*apart*: it is the root of a tree of its own, and an inner model of the outer one.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from anyshard.plan.names import plain_name
 from anyshard.plan.outer import outer_of
 from anyshard.plan.units import has_forward
 from anyshard.ranks import launch, topology
-from anyshard.state import ShardedState, find_param, parameters_of, sharded_states_in
+from anyshard.state import ShardedState, find_param, parameters_of, sharded_states_in, without_inner_models
 from anyshard.versions.subclasses import is_dtensor
 
 #: Where a `ShardedState` keeps the outermost wrap, which has made it.
@@ -55,6 +56,9 @@ class Wrap(abc.ABC):
         self.name = ""
         self.outer: Wrap | None = None
         self._inner: list[Wrap] = []
+        self._apart: list[Wrap] = []
+        #: Whether it lies within a wrap on other ranks.
+        self.is_apart = False
         #: Only the outermost wrap has one.
         self._sharding: Sharding | None = None
         self._is_building = False
@@ -90,15 +94,28 @@ class Wrap(abc.ABC):
         found = (each for module in self.members() for each in own_parameters(module))
         return [each for each in dict.fromkeys(found) if each not in self.ignored]
 
-    def has_only_dtensors(self) -> bool:
-        """Their meshes say which ranks hold what, so it joins an outer wrap whatever its own ranks are."""
-        parameters = self.parameters()
-        return bool(parameters) and all(outer_of(each) is not None or is_dtensor(each) for each in parameters)
+    def apart(self) -> list[Wrap]:
+        """The roots of the trees that lie right within this one."""
+        return list(dict.fromkeys(each for wrap in self.family() for each in wrap._apart))
+
+    def all_within(self) -> list[Wrap]:
+        """This one first, and then all within it on any ranks, in the order of the modules."""
+        return list(dict.fromkeys(vars(each)[self.KEY] for each in self.holder.modules() if self.KEY in vars(each)))
+
+    @property
+    def is_outermost(self) -> bool:
+        return self.outer is None and not self.is_apart
+
+    def _has_plain_parameters(self) -> bool:
+        """A `DTensor`'s mesh says which ranks hold what, so its wrap joins an outer one whatever its own ranks are."""
+        return not all(outer_of(each) is not None or is_dtensor(each) for each in self.parameters())
 
     def _adopt_inner(self) -> None:
-        self._inner = list(self._outermost_among(self.contents()))
-        for wrap in self._inner:
-            wrap.outer = self
+        self._inner, self._apart = [], []
+        for wrap in self._outermost_among(self.contents()):
+            wrap.is_apart = wrap.team.ranks != self.team.ranks and any(map(Wrap._has_plain_parameters, wrap.family()))
+            wrap.outer = None if wrap.is_apart else self
+            (self._apart if wrap.is_apart else self._inner).append(wrap)
 
     def _outermost_among(self, modules: Iterable[nn.Module]) -> Iterator[Wrap]:
         for module in modules:
@@ -150,6 +167,11 @@ class Wrap(abc.ABC):
         """On the outermost wrap. `convert` is applied to the weights on the way."""
         self._update_tree()
         self._refuse_ties()
+        for wrap in self.apart():
+            if convert is None:
+                wrap.sharding()
+            else:
+                wrap.convert(convert)
         wraps = self.family()
         names = {module: name for name, module in self.holder.named_modules()}
         for wrap in wraps:
@@ -163,8 +185,9 @@ class Wrap(abc.ABC):
                 wrap._sharding.check_undoable()
         parked = {parameter: param for wrap in wraps for parameter, param in wrap._undo().items()}
         managed = {each for wrap in wraps for each in parameters_of(wrap.holder).values() if each not in wrap.ignored}
+        theirs = {each for wrap in self.apart() for each in parameters_of(wrap.holder).values()}
         ignore(set(parameters_of(self.holder).values()) - managed)
-        ignore(managed, is_on=False)
+        ignore(managed - theirs, is_on=False)
         self._is_building = True
         try:
             sharding = self._sharding = self.build(config, parked, convert)
@@ -181,9 +204,10 @@ class Wrap(abc.ABC):
         return sharding
 
     def build(self, config: ShardConfig, parked: Parked, convert: Convert | None) -> Sharding:
-        if convert is not None:
-            convert_parked(self.module, convert)
         vars(self.module)[FOLLOWS_FSDP] = True
+        if convert is not None:
+            with without_inner_models(self.module):
+                convert_parked(self.module, convert)
         return Sharding(self.module, config, parked, self.syncs_buffers)
 
     def convert(self, convert: Convert) -> None:
@@ -191,6 +215,8 @@ class Wrap(abc.ABC):
         if self.sharding().needs_new_shards(convert, may_change=self.outer is None):
             self.shard(convert)
             return
+        for wrap in self.apart():
+            wrap.convert(convert)
         for module in self.holder.modules():
             for name, buffer in list(module._buffers.items()):
                 if buffer is not None and (buffer.is_meta or KEEPS_BUFFERS in vars(module)):
@@ -206,10 +232,10 @@ class Wrap(abc.ABC):
 
     def _tied_roots(self) -> dict[Wrap, ShardedState]:
         """The wraps outside this one that have sharded one of its parameters."""
-        tied = {}
+        tied, within = {}, self.all_within()
         for sharded in sharded_states_in(self.holder):
             maker = maker_of(sharded)
-            if maker is not None and maker.KEY == self.KEY and maker.root is not self:
+            if maker is not None and maker.KEY == self.KEY and maker.root not in within:
                 tied[maker] = sharded
         return tied
 
@@ -234,8 +260,7 @@ class Wrap(abc.ABC):
         deciding = [wrap for wrap in owning if wrap.decides_precision()] or [self]
         splitting = [wrap for wrap in owning if wrap.config.strategy != "none"] or owning
         casting = [wrap for wrap in deciding if wrap._casts()]
-        plain = [wrap for wrap in wraps if wrap is self or not wrap.has_only_dtensors()]
-        _require_same(plain, "process_group or mesh", operator.attrgetter("team.ranks"))
+        plain = [wrap for wrap in wraps if wrap is self or wrap._has_plain_parameters()]
         for option, words in self.SHARED_OPTIONS.items():
             _require_same(deciding, words, operator.attrgetter(f"config.{option}"))
         splitting_plainly = [wrap for wrap in splitting if wrap in plain] or [self]

@@ -11,6 +11,7 @@ from anyshard.formats.foreign.locate import read_saved, starts_a_checkpoint, tar
 from anyshard.formats.foreign.opening import read_foreign
 from anyshard.formats.foreign.pretrained import index_of, read_weights
 from anyshard.formats.foreign.target import Saved, Target
+from anyshard.formats.groups import choose_part, parts_in
 from anyshard.formats.hints import Hints
 from anyshard.formats.manifest import MANIFEST, OUR_FILE, reading
 from anyshard.formats.reader import read_native
@@ -35,6 +36,10 @@ def _survey(path: Location, hints: Hints) -> Contents:
             raise ShardingError(f"{str(path)!r} does not exist.{did_you_mean(path.name, siblings)}")
         if not path.is_dir() and not path.is_file():
             raise ShardingError(f"{str(path)!r} is a pipe or a device. Save it as a file first.")
+        is_first = hints.turn is None or hints.turn[0] == 0  # one rank's listing is enough
+        if path.is_dir() and (part := choose_part(path, hints.group, is_first)) != path:
+            _require_alone(target_of(path, hints), part, [])
+            path = part
         target = target_of(path, hints)
         if not _is_ours(path, target):
             return read_foreign(read_saved(target), target)
@@ -44,8 +49,8 @@ def _survey(path: Location, hints: Hints) -> Contents:
                 "file was not copied. Use another checkpoint. If the folder has an older one in another format, name "
                 "its file."
             )
-        if target.named is None and path.name != MANIFEST and (hints.turn is None or hints.turn[0] == 0):
-            _require_alone(target)  # one rank's listing is enough
+        if target.named is None and path.name != MANIFEST and is_first:
+            _require_alone(target, target.folder / MANIFEST, parts_in(target.folder))
     return _with_models_names(read_native(target.folder, hints.turn), hints)
 
 
@@ -56,16 +61,16 @@ def _is_ours(path: Location, target: Target) -> bool:
     return (target.folder / MANIFEST).exists() or any(OUR_FILE.fullmatch(each.name) for each in target.entries)
 
 
-def _require_alone(target: Target) -> None:
+def _require_alone(target: Target, ours: Location, parts: list[Location]) -> None:
     """Nothing in the files says which of two saves is the later, and a copy changes their times."""
     try:
         entries = target.entries
     except (PermissionError, FileNotFoundError):  # a web server, for one, need not list its folders
         return
-    if others := [path for path in entries if starts_a_checkpoint(path.name)]:
+    if others := [path for path in entries if starts_a_checkpoint(path.name)] + parts:
         raise ShardingError(
             f"{str(target.folder)!r} holds two checkpoints, and either may be the older. For anyshard's, pass "
-            f"{str(target.folder / MANIFEST)!r}. For the other, pass {str(others[0])!r}. Or move one away."
+            f"{str(ours)!r}. For the other, pass {str(others[0])!r}. Or move one away."
         )
 
 

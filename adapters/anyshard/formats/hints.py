@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Callable, Literal
 if TYPE_CHECKING:
     from torch import nn
 
+    from anyshard.formats.groups import Group
+
 Shape = tuple[int, ...]
 
 #: In place of groups: the user's word that each group listed its parameters in the model's order.
@@ -29,6 +31,8 @@ class Hints:
     select: str = ""
     #: This rank and their number, if all open it together and hear of each other's errors.
     turn: tuple[int, int] | None = None
+    #: Those ranks, if they are not the whole job.
+    group: Group | None = None
 
     @functools.cached_property
     def outline(self) -> Outline | None:

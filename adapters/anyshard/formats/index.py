@@ -150,6 +150,11 @@ def read_index(folder: Location) -> Index | None:
         return Index(path, match.end(), pointer)
 
 
-def listed_files(folder: Location) -> dict[str, int]:
+def read_outline(folder: Location) -> dict[str, Any]:
+    """All keys of the contents. Those of tensors may have runs."""
     index = read_index(folder)
-    return dict((index.outline if index else read_manifest(folder))["files"])
+    return index.outline if index else read_manifest(folder)
+
+
+def listed_files(folder: Location) -> dict[str, int]:
+    return dict(read_outline(folder)["files"])

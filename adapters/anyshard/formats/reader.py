@@ -14,6 +14,7 @@ from typing import Any, Callable, TypeVar
 from anyshard.formats import values
 from anyshard.formats.checksums import BLOCK_BYTES
 from anyshard.formats.contents import Contents, OptimizerRecord, SlicedTensor, StoredTensor
+from anyshard.formats.groups import choose_part
 from anyshard.formats.index import Index, read_index
 from anyshard.formats.manifest import MANIFEST, beside, damaged, inside, read_manifest, reading
 from anyshard.formats.storage import Location
@@ -181,6 +182,7 @@ def read_native(folder: Location, turn: tuple[int, int] | None = None) -> Conten
 
 def read_first_extra(folder: Location) -> Any:
     """It checks only what it reads."""
+    folder = choose_part(folder, None)
     with reading(folder / MANIFEST):
         return _contents_of(folder, slice(0)).extras[0]
 

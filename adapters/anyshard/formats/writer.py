@@ -7,7 +7,6 @@ import json
 import math
 import secrets
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anyshard.errors import ShardingError
@@ -15,10 +14,11 @@ from anyshard.formats import values
 from anyshard.formats.contents import HeldTensor, StoredTensor
 from anyshard.formats.destination import require_publishing
 from anyshard.formats.drafts import DRAFT
+from anyshard.formats.groups import Group, group_of, parts_in
 from anyshard.formats.index import listed_files, seal
 from anyshard.formats.manifest import MANIFEST, MAX_BYTES, OUR_FILE, read_json
 from anyshard.formats.sink import publish, write_file
-from anyshard.formats.storage import Location, names_in
+from anyshard.formats.storage import Location, Url, names_in
 from anyshard.formats.tensorfile import write_tensors
 from anyshard.slicing import Slicing
 
@@ -130,17 +130,20 @@ def clear_debris(folder: Location) -> None:
                 (folder / name).unlink()
 
 
-def remove(folder: Path) -> None:
+def remove(folder: Location) -> None:
     """Delete a checkpoint. Its folder stays if that has other files."""
     (folder / MANIFEST).unlink()  # first, so that half a checkpoint never passes for one
     clear_debris(folder)
-    with contextlib.suppress(OSError):
-        folder.rmdir()
+    if not isinstance(folder, Url):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
-def commit(folder: Location, save_id: str, ranks: int) -> None:
-    """Make the save visible, by one rename or one upload."""
+def commit(folder: Location, save_id: str, ranks: int, group: Group | None = None) -> None:
+    """Make the save visible, by one rename or one upload. With a `group`, the folder is that one's part."""
     joined: dict[str, Any] = {"files": {}, "tensors": {}, "optimizers": {}, "extras": []}
+    if group is not None:
+        joined["group"] = group._asdict()
     for rank in range(ranks):
         path = folder / f"{_stem(save_id, rank)}.json"
         try:
@@ -157,6 +160,25 @@ def commit(folder: Location, save_id: str, ranks: int) -> None:
         )
     publish(folder / MANIFEST, manifest)
     clear_debris(folder)
+    _remove_replaced(folder if group is None else folder.parent, group)
+
+
+def _remove_replaced(folder: Location, group: Group | None) -> None:
+    """What other sets of ranks have saved there before. If this fails, a load finds both, and refuses."""
+    for part in parts_in(folder):
+        with contextlib.suppress(ShardingError, OSError):  # another group may be removing it too
+            if group is None or _is_replaced(group_of(part), group):
+                remove(part)
+    with contextlib.suppress(ShardingError, OSError):
+        if group is not None and (folder / MANIFEST).exists() and _has_our_manifest(folder):
+            remove(folder)
+
+
+def _is_replaced(old: Group, new: Group) -> bool:
+    """A sibling's own next save replaces it."""
+    if old.job == new.job or old.name == new.name:
+        return False
+    return old.job_size != new.job_size or not set(old.ranks).isdisjoint(new.ranks)
 
 
 def _join(joined: dict[str, Any], index: dict[str, Any]) -> None:

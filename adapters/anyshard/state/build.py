@@ -38,7 +38,6 @@ from anyshard.ranks.launch import find_device
 from anyshard.ranks.rollcall import RollCall
 from anyshard.ranks.topology import Team, Topology, arrange, find_shard_size, find_team, roll_call_of
 from anyshard.state import gather_hooks, packed
-from anyshard.state.dtensors import replace_parameters
 from anyshard.state.inner import check_ranks
 from anyshard.state.normalised import guard_normalised_weights
 from anyshard.state.param import ShardedParam, find_param, refuse_hook
@@ -300,7 +299,8 @@ def _place_owned(prepared: Prepared) -> None:
             blank = mark_uninitialised(torch.empty_like(parameter, device=device))
             placed[parameter] = nn.Parameter(blank, parameter.requires_grad)
             vars(placed[parameter]).update(vars(parameter))
-    replace_parameters(prepared.root, placed)
+    for table in (module._parameters for module in prepared.root.modules()) if placed else ():
+        table.update({name: placed[each] for name, each in table.items() if each in placed})
 
 
 def _swap_buffers(root: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:

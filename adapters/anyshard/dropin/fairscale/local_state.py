@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.nn.modules.module import _IncompatibleKeys
 
-from anyshard.checkpoint.live import buffers_of, stateful_modules
+from anyshard.checkpoint.live import buffers_of, params_of, stateful_modules
 from anyshard.dropin.wraps import Wrap
 from anyshard.errors import ShardingError, some_of
 from anyshard.formats.foreign.fairscale_shards import backings
 from anyshard.formats.hints import dotted
-from anyshard.state import ShardedParam, ShardedState, param_of
+from anyshard.state import ShardedParam, ShardedState, param_of, without_inner_models
 
 _LOAD = "load_local_state_dict()"
 
@@ -24,7 +24,7 @@ def state_dict(sharded: ShardedState, prefix: str, device: Any) -> dict[str, Any
     """Laid out like fairscale's with `flatten_parameters=False`, except that the shards are not padded."""
     sharded.settle()
     state: dict[str, Any] = {}
-    for param in sharded.params:
+    for param in params_of(sharded):
         state.update(dict.fromkeys(param.slot.names, param.shard.to(device, copy=True)))
     for name, buffer in buffers_of(sharded).items():
         state[name] = buffer.to(device, sharded.buffer_dtypes.get(name, buffer.dtype), copy=True)
@@ -41,9 +41,9 @@ def metadata(sharded: ShardedState) -> dict[str, Any]:
 
     unit = {
         "fsdp_path": "",
-        "params": {param.name: describe(param) for param in sharded.params},
+        "params": {param.name: describe(param) for param in params_of(sharded)},
         "no_broadcast_optim_state": False,
-        "shared_param_info": [(param.name, alias) for param in sharded.params for alias in param.slot.names[1:]],
+        "shared_param_info": [(param.name, alias) for param in params_of(sharded) for alias in param.slot.names[1:]],
     }
     return {"param_metadata": [unit], "unpadded": True, "buffer_names": list(buffers_of(sharded))}
 
@@ -85,7 +85,24 @@ def consolidate(
     return whole | {name: first[name] for name in buffers if name in first}
 
 
-def load(sharded: ShardedState, units: Sequence[Wrap], state: Mapping[str, Any], strict: bool) -> _IncompatibleKeys:
+def load(wrap: Wrap, state: Mapping[str, Any], strict: bool) -> _IncompatibleKeys:
+    """The wraps on other ranks load their parts by themselves."""
+    sharded = wrap.sharding().sharded
+    prefixes = sharded.inner_prefixes()
+    apart = {prefixes[each.sharding().sharded]: each for each in wrap.apart()}
+    with without_inner_models(sharded.root):
+        own = {key: value for key, value in state.items() if not key.startswith(tuple(apart))}
+        keys = _load_own(sharded, wrap.family(), own, strict)
+    for prefix, inner in apart.items():
+        theirs = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        for names, more in zip(keys, load(inner, theirs, strict)):
+            names += [prefix + name for name in more]
+    return keys
+
+
+def _load_own(
+    sharded: ShardedState, units: Sequence[Wrap], state: Mapping[str, Any], strict: bool
+) -> _IncompatibleKeys:
     roll_call = sharded.topology.roll_call
     sharded.settle()
     holders = {name: [param] for param in sharded.params for name in param.slot.names}

@@ -21,7 +21,7 @@ from anyshard.dropin.sharding import Convert, Sharding
 from anyshard.dropin.wraps import Wrap, is_private, own_parameters
 from anyshard.errors import MissingMemberError, ShardingError
 from anyshard.local import first_rank_state
-from anyshard.state import param_of
+from anyshard.state import find_param
 from anyshard.translate.fairscale import DEFAULTS, WRAPPER_ONLY
 
 _FROM_SHARDED_MODEL = ("save", "load", "plan", "backend")
@@ -84,7 +84,7 @@ class FullyShardedDataParallel(FairscaleFront):
             wrap.shard_if_possible()
 
     def _units(self) -> list[Wrap]:
-        return self._wrap.family()
+        return self._wrap.all_within()
 
     @property
     def _sharding(self) -> Sharding | None:
@@ -99,7 +99,7 @@ class FullyShardedDataParallel(FairscaleFront):
 
     def _as_root(self, method: str) -> Sharding:
         sharding = self._lazy_init()
-        if self._wrap.outer is not None:
+        if not self._wrap.is_outermost:
             raise ShardingError(f"{method} works on the whole model. Call it on the outermost wrap.")
         return sharding
 
@@ -146,12 +146,15 @@ class FullyShardedDataParallel(FairscaleFront):
     def summon_full_params(self, recurse: bool = True, volatile: bool = False) -> Iterator[None]:
         """Every rank sees whole weights. Rank 0's edits are kept, unless `volatile`."""
         sharded = self._lazy_init().sharded
-        parameters = [each for wrap in self._units() for each in wrap.parameters()] if recurse else self.params
+        parameters = [each for wrap in self._wrap.family() for each in wrap.parameters()] if recurse else self.params
         summoning = sharded.summon("summon_full_params()", writes_back=not volatile)
-        with self._in_state(TrainingState.SUMMON_FULL_PARAMS), summoning as summoned:
-            if len(set(parameters)) == len(sharded.params):
+        with self._in_state(TrainingState.SUMMON_FULL_PARAMS), summoning as summoned, contextlib.ExitStack() as stack:
+            for wrap in self._wrap.apart() if recurse else ():
+                stack.enter_context(wrap.holder.summon_full_params(volatile=volatile))  # type: ignore[operator]
+            params = dict.fromkeys(filter(None, map(find_param, parameters)))
+            if len(params) == len(sharded.params):
                 summoned.open_all()
-            held = [summoned.look_up(param_of(each)) for each in parameters]  # so that one rank can read them alone
+            held = [summoned.look_up(each) for each in params]  # so that one rank can read them alone
             yield
             held.clear()
 
@@ -212,7 +215,9 @@ class FullyShardedDataParallel(FairscaleFront):
 
     def load_local_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Takes what this class or fairscale's own gave this rank. Call it on all ranks."""
-        return local_state.load(self._as_root("load_local_state_dict()").sharded, self._units(), state_dict, strict)
+        self._as_root("load_local_state_dict()")
+        with without_fronts(self._plain):
+            return local_state.load(self._wrap, state_dict, strict)
 
     consolidate_shard_weights = staticmethod(local_state.consolidate)
 
@@ -231,7 +236,9 @@ class FullyShardedDataParallel(FairscaleFront):
         """The sum of the ranks' gradients is divided by both."""
         for wrap in self._units()[: None if recursive else 1]:
             vars(wrap.holder).update(zip(DIVIDE_FACTORS, (pre, post)))
-        self._wrap.scale_gradients()
+        for wrap in self._units():
+            if isinstance(wrap, FairscaleWrap) and (wrap is self._wrap or wrap.is_apart):
+                wrap.scale_gradients()
 
     def append_shared_param(self, p: nn.Parameter) -> None:
         """Says that another wrap owns this parameter of the module. The outermost wrap has found the tie anyway."""

@@ -92,6 +92,8 @@ class FairscaleWrap(Wrap):
             vars(wrap.holder).update(_is_root=wrap is self, compute_device=sharding.sharded.topology.device)
             for parameter in wrap.parameters():
                 vars(parameter)[IS_FLAT] = wrap.holder.flatten_parameters
+        for wrap in self.apart():
+            vars(wrap.holder)["_is_root"] = False
         self.scale_gradients()
         first_rank_state.offer(sharding.sharded)
         return sharding

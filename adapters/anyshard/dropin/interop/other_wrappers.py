@@ -96,7 +96,7 @@ def summon_full_params(
     if writeback and rank0_only:
         raise ShardingError("summon_full_params cannot write back with rank0_only. Pass writeback=False.")
     wraps = [vars(each)[STAND_IN] for each in module.modules() if STAND_IN in vars(each)]
-    inner = {each for wrap in wraps if not recurse and wrap.outer in wraps for each in wrap.parameters()}
+    inner = {each for wrap in wraps if not recurse and _is_within(wrap, wraps) for each in wrap.parameters()}
     parameters = [parameter for parameter in parameters_of(module).values() if parameter not in inner]
     with contextlib.ExitStack() as stack:
         held = []  # so that one rank can read them alone
@@ -115,6 +115,10 @@ def summon_full_params(
         for wrap in wraps:
             stack.enter_context(wrap.summoned())
         yield
+
+
+def _is_within(wrap: Any, wraps: list[Any]) -> bool:
+    return wrap.outer in wraps or any(wrap in other.apart() for other in wraps if wrap.is_apart)
 
 
 @contextlib.contextmanager

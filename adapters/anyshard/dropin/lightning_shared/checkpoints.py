@@ -15,6 +15,7 @@ from torch import nn
 
 from anyshard import nested
 from anyshard.errors import ShardingError, some_of
+from anyshard.formats.groups import parts_in
 from anyshard.formats.manifest import MANIFEST
 from anyshard.formats.reader import read_first_extra
 from anyshard.formats.storage import as_location, for_reading
@@ -50,7 +51,7 @@ def save_folder(sharded: ShardedState, path: Any, optimizers: Mapping[str, Any],
 
 def is_folder(path: Any) -> bool:
     system, name = fsspec.core.url_to_fs(str(path))
-    return bool(system.exists(f"{name}/{MANIFEST}"))
+    return bool(system.exists(f"{name}/{MANIFEST}") or parts_in(as_location(path)))
 
 
 def read_rest(folder: Any, weights_only: bool | None) -> Any:

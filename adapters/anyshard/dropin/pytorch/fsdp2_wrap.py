@@ -98,7 +98,7 @@ class FullyShardCall(TorchWrap):
         return list(filter(None, map(find_param, self.parameters())))
 
     def stays_gathered(self) -> bool:
-        return self.outer is None if self.reshards is None else self.reshards is False
+        return self.is_outermost if self.reshards is None else self.reshards is False
 
     @property
     def is_unsharded(self) -> bool:
@@ -147,7 +147,7 @@ class FullyShardCall(TorchWrap):
         super().configure()
         if self.is_sharded:
             family: list[Any] = list(self.root.family())
-            self.sharding().model._is_syncing = any(wrap.syncs for wrap in family)
+            self.sharding().model._sync_own(any(wrap.syncs for wrap in family))
             for wrap in family:
                 if not wrap.zeroes_unused and (zeroed := self.sharding().sharded.zeros_if_unused):
                     zeroed.difference_update(wrap.params())

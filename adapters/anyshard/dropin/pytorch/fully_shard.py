@@ -162,9 +162,12 @@ def _family_of_root(module: Any, call: str) -> list[Any]:
 
 def _set(module: Any, recurse: bool, **settings: Any) -> None:
     for first in _wrap_of(module).group:
-        for wrap in first.family() if recurse else [first]:
+        wraps: list[Any] = list(first.all_within()) if recurse else [first]
+        for wrap in wraps:
             vars(wrap).update(settings)
-        first.configure()
+        for wrap in wraps:
+            if wrap is first or wrap.is_apart:
+                wrap.configure()
 
 
 def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:

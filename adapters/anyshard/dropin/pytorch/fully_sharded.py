@@ -145,7 +145,7 @@ def _wrap_children(module: nn.Module, given: Mapping[str, Any], outer: _Outer) -
 
 
 def _describe(wrapper: Any, wrap: _WrapperCall, given: Mapping[str, Any]) -> None:
-    for inner in wrap.family():
+    for inner in wrap.all_within():
         vars(inner.holder)["_is_root"] = inner is wrap
     vars(wrapper).update(
         fsdp1_attributes(given, wrap.team.group, wrap.device, wrap.parameters()), _handle=Fsdp1Handle(wrap)
@@ -218,7 +218,7 @@ def _wrap_of(wrapper: nn.Module) -> _WrapperCall:
 
 
 def _root_of(wrapper: nn.Module, call: str) -> _WrapperCall:
-    if _wrap_of(wrapper).outer is not None:
+    if not _wrap_of(wrapper).is_outermost:
         raise ShardingError(f"{call} works on the whole model. Call it on the outermost FullyShardedDataParallel.")
     return _wrap_of(wrapper)
 
@@ -263,7 +263,10 @@ class _WrapperMethods(nn.Module):
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         wrap = _root_of(self, "clip_grad_norm_()")
         ignored = [each.grad for each in parameters_of(self).values() if each in wrap.ignored and each.grad is not None]
-        return clipping.clip_grad_norm(wrap.sharding().sharded, float(max_norm), float(norm_type), ignored)
+        sharded = wrap.sharding().sharded
+        # As in torch, each rank adds its own norm of an inner wrap that does not shard.
+        unsummed = [each for each in sharded.family()[1:] if each.topology.shard.size == 1]
+        return clipping.clip_grad_norm(sharded, float(max_norm), float(norm_type), ignored, unsummed)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Any:
         with _wrap_of(self).sharding().sharded.summon("apply()", writes_back=True):

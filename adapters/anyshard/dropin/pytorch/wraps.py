@@ -38,7 +38,7 @@ class TorchWrap(Wrap):
         return self.holder.children()
 
     def members(self) -> list[nn.Module]:
-        inner = {module for wrap in self._inner for module in wrap.holder.modules()}
+        inner = {module for wrap in (*self._inner, *self._apart) for module in wrap.holder.modules()}
         return [module for module in self.holder.modules() if module not in inner]
 
     def merge(self, wraps: Sequence[Wrap]) -> dict[str, Any]:
@@ -49,7 +49,9 @@ class TorchWrap(Wrap):
 
     def shard(self, convert: Convert | None = None) -> Sharding:
         sharding = super().shard(convert)
-        self.configure()
+        for wrap in (self, *self.apart()):
+            if isinstance(wrap, TorchWrap):
+                wrap.configure()
         return sharding
 
     def configure(self) -> None:
@@ -60,16 +62,16 @@ class TorchWrap(Wrap):
 
     def stays_gathered(self) -> bool:
         """From forward to backward."""
-        return self.keeps_gathered or self.outer is None
+        return self.keeps_gathered or self.is_outermost
 
     def is_meta_on_any_rank(self, call: str) -> bool:
         is_meta = any(each.is_meta for each in parameters_of(self.holder).values() if each not in self.ignored)
         return any(topology.roll_call_of(self.team, self.config).exchange(call, is_meta))
 
     def prepare_inputs(self, inputs: Any) -> Any:
-        if self.outer is None and self.device.type != "cpu":
+        if self.is_outermost and self.device.type != "cpu":
             inputs = nested.converted(inputs, lambda tensor: tensor.to(self.device))
-        return self.cast_inputs(inputs, is_root=self.outer is None)
+        return self.cast_inputs(inputs, is_root=self.is_outermost)
 
     def cast_inputs(self, inputs: Any, is_root: bool) -> Any:
         if self.config.param_dtype is not None and self.config.cast_inputs in ("all", "root" if is_root else "units"):

@@ -20,7 +20,8 @@ __all__ = ["Groups", "from_first", "groups_in", "moved_to_cpu", "named_state", "
 
 
 def team_of(model: nn.Module) -> Team:
-    return sharded_states_in(model)[0].topology.everyone
+    """That of the outermost, where some parts have ranks of their own."""
+    return max((sharded.topology.everyone for sharded in sharded_states_in(model)), key=lambda team: team.size)
 
 
 def named_state(
@@ -28,7 +29,8 @@ def named_state(
 ) -> dict[str, Any]:
     """`packed` is this rank's `optimizer.state_dict()`. Local parameters need the call on all ranks."""
     names = names_in(model)
-    local = [sharded.topology.roll_call for sharded in sharded_states_in(model) if sharded.config.exposes_shards]
+    local = [each.topology.roll_call for each in sharded_states_in(model) if each.config.exposes_shards]
+    local.sort(key=lambda roll_call: -len(roll_call.ranks))
     with local[0].sharing_errors("The optimizer's state dict") if local else contextlib.nullcontext():
         numbered = with_positions(groups, names, packed)
     named = by_name(groups, names, exported(groups, numbered, form, on_cpu))
@@ -44,6 +46,8 @@ def state_to_load(model: nn.Module, groups: Groups, named: Any, is_on_first_only
     names, team, named = names_in(model), team_of(model), named or {}
     members = [each for group in groups for each in group]
     rest = {key: value for key, value in named.items() if key != "state"}
+    if is_on_first_only and any(sharded.has_own for sharded in sharded_states_in(model)):
+        raise ShardingError("The ranks do not share all parameters. Pass each rank its own optimizer state dict.")
     if is_on_first_only:
         rest = from_first(team, rest)
     saved_groups = rest.get("param_groups", [])
