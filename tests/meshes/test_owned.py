@@ -170,7 +170,9 @@ def test_inner_models_are_saved_through_the_outer(backend, tmp_path):
 def test_what_a_rank_owns_can_start_on_the_meta_device(tmp_path):
     model = ShardedModel(Mixture([rank()]), ignore=["experts.*"])
     model.save(tmp_path)
-    assert_part_of(ShardedModel(Mixture([rank()]).to("meta"), ignore=["experts"], init=tmp_path, device=device()), model, 0)
+    assert_part_of(
+        ShardedModel(Mixture([rank()]).to("meta"), ignore=["experts"], init=tmp_path, device=device()), model, 0
+    )
 
 
 @on_ranks(2)

@@ -61,7 +61,7 @@ def cut(sharded: ShardedState, units: Sequence[Wrap], full: Mapping[str, Any]) -
     indexed = _indexed(sharded, units)
     _check_fit(indexed, full)
     states = {indexed[index][1].name: _with_scalar_tensors(state) for index, state in full["state"].items()}
-    params = {param.shown: param for _, param in indexed}
+    params: dict[torch.Tensor, ShardedParam] = {param.shown: param for _, param in indexed}
     in_order = [params[each] for each in parameters_of(sharded.root).values() if each in params]
     ordered = [[indexed[index][1] for index in group] for group in full.get(_ORDER, ())] or [in_order]
     settings = [{**group, "params": [each.name for each in own]} for group, own in zip(full["param_groups"], ordered)]
