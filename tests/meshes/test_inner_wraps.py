@@ -56,20 +56,25 @@ def test_fairscale(sharding_backend, size, tmp_path):
 
     def script(cls):
         model, other = (wrapped(cls, lambda each: cls(each, group), size, seed) for seed in (0, 5))
-        optimizer, others = torch.optim.Adam(model.parameters(), eps=1e-3), torch.optim.Adam(other.parameters())
+        optimizer, others = sgd(model), sgd(other)
         step_twice(model, optimizer, model.no_sync)
         whole = model.gather_full_optim_state_dict(optimizer)
         other.state_dict()  # fairscale cannot load before its first call
         other.load_local_state_dict(model.local_state_dict())
         with model.summon_full_params():
             summoned = model.experts["0"].up.weight.detach().clone()
-        seen = [model.state_dict(), other.state_dict(), summoned]
+        seen = plain([model.state_dict(), other.state_dict(), summoned])
         if whole is not None:
-            seen += [whole["uncollected_local_ids"], [each["exp_avg"] for _, each in sorted(whole["state"].items())]]
+            seen += [
+                whole["uncollected_local_ids"],
+                [each["momentum_buffer"] for _, each in sorted(whole["state"].items())],
+            ]
         shared = [whole]
         torch.distributed.broadcast_object_list(shared)
-        others.load_state_dict(other.get_shard_from_optim_state_dict(shared[0]))
-        return plain(seen)
+        if size == 1:  # fairscale cuts the state of a larger group for the outer wrap's ranks
+            others.load_state_dict(other.get_shard_from_optim_state_dict(shared[0]))
+        train(other, others, [3])
+        return plain([*seen, other.state_dict()])
 
     def ours(*args):
         return fairscale.FullyShardedDataParallel(*args, backend=sharding_backend)

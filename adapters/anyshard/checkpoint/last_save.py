@@ -14,7 +14,7 @@ from anyshard.checkpoint.live import by_key, group_names, module_state_of, modul
 from anyshard.checkpoint.lone_save import LoneSave
 from anyshard.checkpoint.optimizer_state import groups_in, packed_state
 from anyshard.checkpoint.packed import packed_names, packed_tensors
-from anyshard.checkpoint.place import Place, place_of_next_save
+from anyshard.checkpoint.place import SaveFolder, place_of_next_save
 from anyshard.errors import ShardingError
 from anyshard.formats.storage import Location
 from anyshard.plan.ignored import is_ignored
@@ -40,7 +40,7 @@ def save(sharded: ShardedState, call: str, folder: Location, optimizer: Any, ext
     roll_call.one_does(call, (str(folder), roll_call.rendezvous.count), work)
 
 
-def _write(sharded: ShardedState, place: Place, optimizer: Any, extra: Any, trained_only: bool) -> None:
+def _write(sharded: ShardedState, place: SaveFolder, optimizer: Any, extra: Any, trained_only: bool) -> None:
     members = (member for each in by_key(optimizer).values() for group in groups_in(each) for member in group)
     if sharded.has_own or sharded.config.ignore or any(map(is_ignored, members)):
         raise ShardingError(

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from anyshard.checkpoint.optimizer_state import Groups, Names, by_name, groups_in
-from anyshard.checkpoint.place import Place
+from anyshard.checkpoint.place import SaveFolder
 from anyshard.config import class_path
 from anyshard.formats import destination, values, writer
 from anyshard.formats.dtypes import name_of, width_of
@@ -69,7 +69,7 @@ class LoneSave:
             for field in fields:
                 self._add(_ManifestKey(key, name, field, tuple(shapes[name])), entries[field])
 
-    def write(self, place: Place, module_state: Any, extra: Any) -> None:
+    def write(self, place: SaveFolder, module_state: Any, extra: Any) -> None:
         folder, index, storages = place.folder, self._share.index, list(self._sharded.values())
         index["module_state"] = values.encode(module_state, "state_dict", self._store)
         index["extras"] = [values.encode(extra, "checkpoint", self._store)]

@@ -21,7 +21,7 @@ from anyshard.versions.store import claim
 _SAVES: dict[tuple[str, str], int] = {}
 
 
-class Place(NamedTuple):
+class SaveFolder(NamedTuple):
     folder: Location
     #: None if the ranks are the whole job.
     group: Group | None
@@ -34,10 +34,10 @@ def group_for(team: Team) -> Group | None:
     return Group(sorted(team.ranks), dist.get_world_size(), job)
 
 
-def place_of_next_save(team: Team, folder: Location, is_interrupted: bool = False) -> Place:
+def place_of_next_save(team: Team, folder: Location, is_interrupted: bool = False) -> SaveFolder:
     """Call it once for each save. One that fails counts too, so that the groups' next saves match again."""
     if (group := group_for(team)) is None:
-        return Place(folder, None)
+        return SaveFolder(folder, None)
     part = folder / group.name
     key = group.job, str(part.absolute())
     if key not in _SAVES:
@@ -46,4 +46,4 @@ def place_of_next_save(team: Team, folder: Location, is_interrupted: bool = Fals
             if (part / MANIFEST).exists() and (last := group_of(part)).job == group.job:
                 _SAVES[key] = last.number
     _SAVES[key] += 1
-    return Place(part, group._replace(number=_SAVES[key], is_interrupted=is_interrupted or SIGNALS.is_handling))
+    return SaveFolder(part, group._replace(number=_SAVES[key], is_interrupted=is_interrupted or SIGNALS.is_handling))

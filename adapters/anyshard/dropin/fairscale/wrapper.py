@@ -216,8 +216,7 @@ class FullyShardedDataParallel(FairscaleFront):
     def load_local_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Takes what this class or fairscale's own gave this rank. Call it on all ranks."""
         self._as_root("load_local_state_dict()")
-        with without_fronts(self._plain):
-            return local_state.load(self._wrap, state_dict, strict)
+        return local_state.load(self._wrap, state_dict, strict)
 
     consolidate_shard_weights = staticmethod(local_state.consolidate)
 

@@ -53,7 +53,8 @@ class FullyShardCall(TorchWrap):
         replicated = (each for each in module.modules() if composable.is_applied("replicate", each))
         ignored = {*(given.get("ignored_params") or ()), *(p for each in replicated for p in each.parameters())}
         super().__init__(module, config, options, ignored)
-        self.syncs, self.divisor = True, None
+        self.syncs = True
+        self.divisor: float | None = None
         #: Those of one call with a list, which share their settings.
         self.group = [self]
         place = given.get("shard_placement_fn") or (lambda parameter: None)
