@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import anyshard
+from anyshard.versions.subclasses import is_dtensor
 from parity import Net, assert_close, seeded, token_loss
 from ranks import device, rank
 
@@ -20,6 +21,8 @@ def sharding(backend, **given):
 @torch.no_grad()
 def plain(value):
     """With every tensor copied to an ordinary one on the CPU, by way of Python's numbers."""
+    if is_dtensor(value):
+        value = value.full_tensor()
     if isinstance(value, torch.Tensor):
         return torch.tensor(value.tolist(), dtype=value.dtype).reshape(value.shape)
     if isinstance(value, dict):

@@ -2,16 +2,20 @@
 
 import dataclasses
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed._tensor import DTensor, Replicate, Shard, distribute_tensor
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 import anyshard
-from parity import assert_close, generator_for, seeded
+from anyshard.versions.subclasses import is_dtensor
+from parity import TORCH, assert_close, generator_for, seeded
 from ranks import device, rank
+
+if TORCH >= (2, 4):
+    from torch.distributed._tensor import DTensor, Replicate, Shard, distribute_tensor
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 WIDTH, HIDDEN, EXPERTS, LENGTH, VOCABULARY = 6, 10, 4, 4, 11
 
@@ -50,9 +54,12 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self):
+    def __init__(self, width=WIDTH, hidden=HIDDEN):
         super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
+        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
+
+    def spread(self, mesh):
+        parallelize_module(self, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
 
     def forward(self, x):
         return self.down(self.up(x).tanh())
@@ -63,13 +70,18 @@ class Experts(nn.Module):
 
     group = None
 
-    def __init__(self, count=EXPERTS):
+    def __init__(self, width=WIDTH, count=EXPERTS):
         super().__init__()
-        self.weight = nn.Parameter(0.4 * torch.randn(count, WIDTH, WIDTH))
-        self.bias = nn.Parameter(0.1 * torch.randn(count, 1, WIDTH))
+        self.weight = nn.Parameter(torch.randn(count, width, width) / width**0.5)
+        self.bias = nn.Parameter(0.1 * torch.randn(count, 1, width))
+
+    def spread(self, mesh):
+        self.group = mesh.get_group()
+        for name, each in list(self.named_parameters()):
+            setattr(self, name, nn.Parameter(distribute_tensor(each.data, mesh, [Shard(0)]), each.requires_grad))
 
     def forward(self, x):
-        weight, bias = (each.to_local() if isinstance(each, DTensor) else each for each in (self.weight, self.bias))
+        weight, bias = (each.to_local() if is_dtensor(each) else each for each in (self.weight, self.bias))
         if self.group is None:
             return (x @ weight + bias).tanh()
         arrived = AllToAll.apply(x.unflatten(0, (self.group.size(), -1)), self.group)
@@ -110,19 +122,16 @@ def mesh_of(**sizes):
 
 def spread_experts(module, mesh):
     for block in module.blocks:
-        block.experts.group = mesh.get_group()
-        for name, parameter in list(block.experts.named_parameters()):
-            setattr(block.experts, name, nn.Parameter(distribute_tensor(parameter.data, mesh, [Shard(0)])))
+        block.experts.spread(mesh)
 
 
 def split_mlps(module, mesh, with_norms=False):
     """The head's 11 rows do not divide evenly."""
     for block in module.blocks:
-        plan = {"mlp.up": ColwiseParallel(), "mlp.down": RowwiseParallel()}
+        block.mlp.spread(mesh)
         if with_norms:  # a rank normalises its part of the sequence, and so has a part of the norm's gradient
-            plan["norm"] = SequenceParallel()
             block.norm.register_forward_pre_hook(lambda _, args: _by_sequence(args[0], mesh))
-        parallelize_module(block, mesh, plan)
+            parallelize_module(block.norm, mesh, SequenceParallel())
     parallelize_module(module.head, mesh, ColwiseParallel(output_layouts=Replicate()))
 
 
@@ -142,11 +151,11 @@ class Layout:
 
 def spread(module, name):
     """Changes the module in place."""
-    world = mesh_of(world=4)
+    world = mesh_of(world=4) if TORCH >= (2, 4) else None
     if name == "data":
         return Layout(world, 4, rank())
     if name == "sequence":
-        group = mesh_of(dp=2, sp=2).get_group("sp")
+        group = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank() // 2]
         for block in module.blocks:
             block.attention.group = group
         return Layout(world, 2, rank() // 2, slice(rank() % 2 * LENGTH // 2, (1 + rank() % 2) * LENGTH // 2))
@@ -163,7 +172,13 @@ def spread(module, name):
     return Layout(mesh["dp"], mesh["dp"].size(), mesh["dp"].get_local_rank())
 
 
+NEEDS_DTENSORS = pytest.mark.skipif(TORCH < (2, 4), reason="sharding a DTensor needs torch 2.4")
 LAYOUTS = ["sequence", "experts", "one expert each", "tensor", "tensor with norms", "only tensor", "tensor and experts"]
+
+
+def cases(layouts, core=()):
+    marks = {each: [NEEDS_DTENSORS] * (each != "sequence") + [pytest.mark.core] * (each in core) for each in layouts}
+    return pytest.mark.parametrize("layout", [pytest.param(each, marks=marks[each]) for each in layouts])
 
 
 def loss_of(model, step, index, positions=slice(None)):

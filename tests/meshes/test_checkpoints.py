@@ -103,7 +103,9 @@ def test_convert_joins_the_slices(tmp_path):
     subprocess.run([sys.executable, "-m", "anyshard", "convert", tmp_path / "run", tmp_path / "whole.pt"], check=True)
     joined = torch.load(tmp_path / "whole.pt", weights_only=True)
     assert_close(joined["model"], dict(weights))
-    assert_close(list(joined["optimizer"]["state"].values()), list(momenta.values()))
+    assert_close(
+        joined["optimizer"]["state"], dict(zip(dict(Net().named_parameters()), map(momenta.get, range(len(momenta)))))
+    )
 
 
 @on_ranks(4)

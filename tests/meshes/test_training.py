@@ -11,14 +11,14 @@ from torch import nn
 import anyshard
 from anyshard import ShardingError
 from anyshard.ranks import rendezvous
-from meshes.layers import LAYOUTS, Net, Pair, loss_of, mesh_of, spread, spread_experts
+from meshes.layers import LAYOUTS, NEEDS_DTENSORS, Net, Pair, cases, loss_of, mesh_of, spread, spread_experts
 from parity import assert_close, gathered_bytes, held, seeded
 from ranks import device, from_all, on_ranks, rank
 
 BOTH = ["experts", "tensor with norms"]
 
 
-@pytest.mark.parametrize("layout", [pytest.param(each, marks=[pytest.mark.core] * (each in BOTH)) for each in LAYOUTS])
+@cases(LAYOUTS, core=["sequence", "tensor and experts"])
 @on_ranks(4)
 def test_gradients_clipping_and_weights(backend, layout):
     pair = Pair(layout, backend=backend)
@@ -33,7 +33,7 @@ def test_gradients_clipping_and_weights(backend, layout):
         assert sum(from_all(held(pair.model))) == sum(each.numel() for each in pair.plain.parameters())
 
 
-@pytest.mark.parametrize("layout", BOTH)
+@cases(BOTH)
 @pytest.mark.parametrize(
     "options",
     [
@@ -56,7 +56,7 @@ def test_options(sharding_backend, layout, options):
     pair.assert_same()
 
 
-@pytest.mark.parametrize("layout", BOTH)
+@cases(BOTH)
 @on_ranks(4)
 def test_low_precision(sharding_backend, layout):
     pair = Pair(layout, backend=sharding_backend, param_dtype="bf16")
@@ -64,7 +64,7 @@ def test_low_precision(sharding_backend, layout):
     pair.assert_same_gradients(0.02)
 
 
-@pytest.mark.parametrize("layout", BOTH)
+@cases(BOTH)
 @on_ranks(4)
 def test_an_overflow_in_one_slice_skips_the_step_on_all_ranks(sharding_backend, layout):
     pair = Pair(layout, backend=sharding_backend)
@@ -85,7 +85,7 @@ def test_an_overflow_in_one_slice_skips_the_step_on_all_ranks(sharding_backend, 
         pair.assert_same()
 
 
-@pytest.mark.parametrize("layout", [*BOTH, "one expert each"])
+@cases([*BOTH, "one expert each"])
 @on_ranks(4)
 def test_ordinary_code_on_the_parameters(sharding_backend, layout):
     pair = Pair(layout, backend=sharding_backend)
@@ -117,7 +117,7 @@ def test_ordinary_code_on_the_parameters(sharding_backend, layout):
     pair.assert_same()
 
 
-@pytest.mark.parametrize("layout", BOTH)
+@cases(BOTH)
 @pytest.mark.parametrize("name", ["AdamW", "Adafactor"])
 @on_ranks(4)
 def test_optimizers(sharding_backend, layout, name):
@@ -129,6 +129,7 @@ def test_optimizers(sharding_backend, layout, name):
     pair.assert_same(tolerance=1e-4)
 
 
+@NEEDS_DTENSORS
 @on_ranks(4)
 def test_what_code_has_from_before_the_wrap():
     module, plain = (seeded(Net).to(device()) for _ in range(2))
@@ -142,7 +143,7 @@ def test_what_code_has_from_before_the_wrap():
     assert_close(early.full_tensor(), weight - 0.1 * weight.grad)
 
 
-@pytest.mark.parametrize("layout", BOTH)
+@cases(BOTH)
 @on_ranks(4)
 def test_a_copy_as_a_moving_average(layout):
     pair = Pair(layout)
@@ -156,9 +157,8 @@ def test_a_copy_as_a_moving_average(layout):
         assert_close(*(loss_of(average, 5, pair.layout.index) for average in averages))
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("others", ["barrier", "train", "gathered"])
-@pytest.mark.parametrize("layout", ["sequence", "tensor"])
+@cases(["sequence", "tensor"], core=["sequence"])
 @on_ranks(4)
 def test_a_forward_with_collectives_on_one_rank_is_an_error(layout, others):
     pair = Pair(layout)
@@ -171,7 +171,7 @@ def test_a_forward_with_collectives_on_one_rank_is_an_error(layout, others):
             dist.barrier()
 
 
-@pytest.mark.parametrize("layout", ["sequence", "tensor", "experts"])
+@cases(["sequence", "tensor", "experts"])
 @on_ranks(4)
 def test_ranks_that_need_only_each_other_evaluate_alone_and_may_be_late(sharding_backend, layout):
     rendezvous.PATIENCE, pair = 0.2, Pair(layout, backend=sharding_backend)
@@ -188,6 +188,7 @@ def test_ranks_that_need_only_each_other_evaluate_alone_and_may_be_late(sharding
     pair.assert_same()
 
 
+@NEEDS_DTENSORS
 @on_ranks(4)
 def test_a_mesh_that_is_missing_or_too_small_is_an_error():
     module, mesh = seeded(Net).to(device()), mesh_of(dp=2, ep=2)
@@ -203,6 +204,7 @@ def test_a_mesh_that_is_missing_or_too_small_is_an_error():
 
 
 @pytest.mark.parametrize("edit", [lambda weight: weight, lambda weight: weight.data, lambda weight: weight.to_local()])
+@NEEDS_DTENSORS
 @on_ranks(4)
 def test_an_edit_of_a_slice_in_a_forward_is_an_error(edit):
     def halve(module, args):
@@ -215,6 +217,7 @@ def test_an_edit_of_a_slice_in_a_forward_is_an_error(edit):
         pair.loss()
 
 
+@NEEDS_DTENSORS
 @on_ranks(4)
 def test_a_step_before_the_backward_is_an_error_as_unsharded():
     pair = Pair("tensor")

@@ -36,6 +36,8 @@ class Program:
     layers: tuple = (("plain", None),)
     optimizer: str = "SGD"
     habits: tuple = ()
+    #: "tensor" or "experts". Each pair of ranks then shares the layers of that kind.
+    mesh: object = None
 
 
 def draw(seed):
@@ -52,6 +54,10 @@ def draw(seed):
             optimizer=rng.choice(sorted(OPTIMIZERS)),
             habits=tuple(sorted(rng.sample(HABITS, rng.randint(0, 5)))),
         )
+        if TORCH >= (2, 4) and program.ranks % 2 == 0 and rng.random() < 0.3:
+            mesh, at = rng.choice(["tensor", "experts"]), rng.randrange(layer_count)
+            layers = (*program.layers[:at], (mesh, program.layers[at][1]), *program.layers[at + 1 :])
+            program = dataclasses.replace(program, mesh=mesh, layers=layers)
         if has_one_meaning(program):
             return program
 
@@ -78,6 +84,10 @@ def has_one_meaning(program):
         "a reentrant checkpoint" in habits and (has_outside_losses or "a gradient penalty" in habits),
         "cached replay" in habits and bool(habits & {"a gradient penalty"}),
         # torch refuses these.
+        bool(program.mesh) and bool(habits & {"a gradient penalty", "an early gradient bucket"}),
+        program.mesh == "tensor" and "evaluating a copy" in habits and any("logger" in habit for habit in habits),
+        bool(program.mesh) and program.way_in == "the DDP drop-in",
+        program.mesh == "tensor" and program.ranks == 2 and options.get("strategy") == "hybrid",
         {"pruning", "a hook that reads weights"} <= habits,  # the hook gets the last step's product, and its graph
         "torch.func" in kinds and (recomputes or "saving on the CPU" in habits),
         "a gradient penalty" in habits and any(kind.startswith("lstm") for kind in kinds),
@@ -98,5 +108,7 @@ def simpler(program):
     found += [change(options={k: v for k, v in program.options.items() if k != name}) for name in program.options]
     for at, (kind, leak) in enumerate(layers):
         found += [change(layers=(*layers[:at], new, *layers[at + 1 :])) for new in [("plain", leak), (kind, None)]]
-    found += [change(**{name: getattr(default, name)}) for name in ("way_in", "container", "optimizer", "ranks")]
+    found += [
+        change(**{name: getattr(default, name)}) for name in ("way_in", "container", "optimizer", "ranks", "mesh")
+    ]
     return [each for each in found if each != program and has_one_meaning(each)]

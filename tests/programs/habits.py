@@ -17,6 +17,7 @@ from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 from anyshard.state import sharded_states_in
+from meshes.layers import mesh_of
 from programs.models import BATCH, WIDTH, Net
 from ranks import device, rank, world
 from under_ddp import plain
@@ -64,6 +65,11 @@ class Run:
     def __init__(self, program, wrap, is_oracle):
         self.program, self.wrap, self.is_oracle = program, wrap, is_oracle
         self.seen, self.step, self.changes = {}, 0, []
+        #: Ranks that share layers act alike, and under tensor parallelism they also get one batch.
+        self.role = rank() // 2 if program.mesh else rank()
+        self.batch_index = self.role if program.mesh == "tensor" else rank()
+        self.mesh = program.mesh and mesh_of(dp=world() // 2, shared=2)
+        self.group = self.mesh["dp"].get_group() if program.mesh == "tensor" else dist.group.WORLD
         self.build()
 
     def has(self, habit):
@@ -76,27 +82,30 @@ class Run:
         return [habit(self) for name, habit in MOMENTS[moment].items() if self.has(name)]
 
     def build(self, **options):
-        torch.manual_seed(rank() if self.has("seeds by rank") else 0)
+        torch.manual_seed(self.batch_index if self.has("seeds by rank") else 0)
         self.module, self.kept = Net(self.program).to(device()), {}
+        for layer in self.module.layers if self.program.mesh and not self.is_oracle else ():
+            if layer.kind == self.program.mesh:
+                layer.inner.spread(self.mesh["shared"])
         self.tracker, self.parameters = self.module.tracker, list(self.module.parameters())
         self.trained = [each for each in self.parameters if each.requires_grad]
         make_optimizer = functools.partial(OPTIMIZERS[self.program.optimizer], self.trained)
         early = make_optimizer() if self.has("an early optimizer") else None
         self.act("built")
         self.skips = self.has("a skipped layer") or self.has("a layer that one rank skips")
-        self.model = self.wrap(self.module, find_unused_parameters=self.skips, **options)
+        self.model = self.wrap(self.module, find_unused_parameters=self.skips, process_group=self.group, **options)
         self.optimizer = early or make_optimizer()
         self.act("wrapped")
 
     def batch(self, index=0):
-        generator = torch.Generator().manual_seed(100 * self.step + 10 * index + rank())
-        return (torch.randn(BATCH, WIDTH, generator=generator) * (1 + 0.3 * rank())).to(device())
+        generator = torch.Generator().manual_seed(100 * self.step + 10 * index + self.batch_index)
+        return (torch.randn(BATCH, WIDTH, generator=generator) * (1 + 0.3 * self.batch_index)).to(device())
 
     def train(self):
         for self.step in range(STEPS):
             torch.manual_seed(self.step)
             self.optimizer.zero_grad(set_to_none=not self.has("gradients of zero"))
-            unsynced = self.has("no_sync") + self.has("uneven micro-batches") * ((rank() + self.step) % 2)
+            unsynced = self.has("no_sync") + self.has("uneven micro-batches") * ((self.role + self.step) % 2)
             for index in range(unsynced + 1 + self.has("accumulation")):
                 with self.model.no_sync() if index < unsynced else contextlib.nullcontext():
                     self.backward(self.batch(index))
@@ -111,7 +120,9 @@ class Run:
 
     def forward(self, x):
         self.tracker.losses.clear()
-        skips = self.step == 1 and (self.has("a skipped layer") or (self.has("a layer that one rank skips") and rank()))
+        skips = self.step == 1 and (
+            self.has("a skipped layer") or (self.has("a layer that one rank skips") and self.role)
+        )
         with torch.autograd.graph.save_on_cpu() if self.has("saving on the CPU") else contextlib.nullcontext():
             if self.has("a checkpointed model") and not self.is_oracle:
                 return checkpoint(self.model, x, use_reentrant=False)
@@ -186,7 +197,12 @@ def _(run):
 
 
 def log_activation(kept, name, module, inputs, output):
-    if isinstance(output, torch.Tensor) and torch.is_grad_enabled() and "parametrizations" not in name:
+    if (
+        isinstance(output, torch.Tensor)
+        and torch.is_grad_enabled()
+        and "parametrizations" not in name
+        and ".inner.up" not in name
+    ):
         kept.setdefault(name, output.detach())
 
 
@@ -316,7 +332,7 @@ def _(run):
 
 @at("stepped", "evaluation on rank 0")
 def _(run):
-    if rank() == 0:
+    if run.role == 0:
         evaluate(run, "evaluation on rank 0", run.module)
 
 
@@ -376,7 +392,7 @@ def add_parametrization(run):
     if run.is_oracle:  # DDP has lost its hook on that weight
         run.model = None
         gc.collect()
-        run.model = run.wrap(run.module, find_unused_parameters=run.skips)
+        run.model = run.wrap(run.module, find_unused_parameters=run.skips, process_group=run.group)
 
 
 @at("stepped", "a new parametrization")

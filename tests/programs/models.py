@@ -5,6 +5,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
+from meshes.layers import Experts, Mlp
+
 WIDTH, BATCH = 6, 5
 
 
@@ -52,6 +54,8 @@ class Layer(nn.Module):
             self.inner = nn.LSTM(WIDTH, WIDTH)
             if kind != "lstm":
                 parametrize.register_parametrization(self.inner, "weight_hh_l0", nn.Dropout(0.3))
+        elif kind in ("tensor", "experts"):
+            self.inner = Mlp(WIDTH, 4) if kind == "tensor" else Experts(WIDTH)
         elif kind == "scalar":
             self.temperature = nn.Parameter(torch.tensor(0.8))
         elif kind == "buffer":
@@ -73,13 +77,15 @@ class Layer(nn.Module):
         hidden = self.linear(x).tanh()
         if self.kind == "function":
             return x + Scaled.apply(hidden, self.scale)
-        if self.kind == "norm":
+        if self.kind in ("norm", "tensor"):
             hidden = self.inner(hidden)
         elif self.kind == "positions":
             hidden = hidden * self.inner(x)
         elif self.kind.startswith("lstm"):
             self.inner.flatten_parameters()
             hidden = self.inner(hidden)[0]
+        elif self.kind == "experts":
+            hidden = self.inner(hidden * hidden[:, :4].softmax(-1).T[..., None]).sum(0)
         elif self.kind == "scalar":
             hidden = hidden * self.temperature
         elif self.kind == "buffer":

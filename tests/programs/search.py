@@ -26,7 +26,9 @@ from under_ddp import assert_same
 
 SAME, REFUSED, FAILED = "same", "refused", "failed"
 #: The errors that the docs list under "Limits".
-DOCUMENTED = re.compile("would change the shape, dtype or device|cannot keep the old values")
+DOCUMENTED = re.compile(
+    "would change the shape, dtype or device|cannot keep the old values|cannot be used after no_sync"
+)
 SECONDS = 15
 _M_PERTURB = -6
 SCRIPT = '''"""{reason}"""
@@ -44,10 +46,10 @@ def poison_memory():
 
 
 def wrapper_for(program):
-    def wrap(module, find_unused_parameters, backend=program.backend):
+    def wrap(module, find_unused_parameters, process_group, backend=program.backend):
         options = {"backend": backend, "timeout": SECONDS, **program.options}
         if options.get("strategy") == "hybrid":
-            options["shard_size"] = program.ranks // 2
+            options["shard_size"] = process_group.size() // 2
         options["find_unused_parameters"] = find_unused_parameters or "find_unused_parameters" in options
         if on_gpu():  # it would move the parameters to the CPU, where the habits do not expect them
             options.pop("offload", None)
@@ -57,8 +59,10 @@ def wrapper_for(program):
                 return DistributedDataParallel(module)
             finally:
                 ddp.uninstall()
-        model = anyshard.shard(module, **options)
-        return model if program.way_in == "ShardedModel" else DistributedDataParallel(model)
+        model = anyshard.shard(module, process_group=process_group, **options)
+        return (
+            model if program.way_in == "ShardedModel" else DistributedDataParallel(model, process_group=process_group)
+        )
 
     return wrap
 
