@@ -32,6 +32,7 @@ RUN_HERE = (
 RUN_ELSEWHERE = {
     "backends": "tests/conformance/test_plug_in.py",
     "frozen": "tests/clients/quantised/test_qlora.py",
+    "meshes": "tests/meshes/test_checkpoints.py",
     "mmcv": "tests/clients/mmengine/test_mmengine.py",
     "scan": "tests/scan/test_command.py",
     "simulator": "tests/gpu/test_simulator.py",

@@ -1,6 +1,7 @@
 """A run moves between shapes of mesh, and to plain data parallelism."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ from anyshard.plan.outer import slicing_of
 from meshes.layers import Net, Pair, mesh_of, sgd, spread
 from parity import TORCH, assert_close, seeded
 from ranks import device, on_ranks, rank, run_on_ranks
+from test_docs import blocks_of
 
 FIXTURE = Path(__file__).parents[1] / "data/version3"
 
@@ -156,6 +158,16 @@ def test_any_placements(tmp_path):
             for name in f"{number}", f"{number}-torch":
                 loaded = anyshard.ShardedModel(cube(-whole, mesh, other), mesh=world, init=tmp_path / name)
                 assert torch.equal(loaded.cube, whole)
+
+
+@pytest.mark.skipif(TORCH < (2, 6), reason="the examples use public names of torch 2.6")
+@on_ranks(4)
+def test_the_examples_in_the_docs_run(tmp_path):
+    os.chdir(tmp_path)
+    names = {}
+    for block in blocks_of("meshes"):
+        exec(block, names)
+    assert (tmp_path / "runs/experts/anyshard.json").exists()
 
 
 @on_ranks(2)
