@@ -54,7 +54,8 @@ def train(model, optimizer, steps):
 
 
 def weights_of(model):
-    return {name: torch.tensor(value.tolist()) for name, value in model.state_dict().items()}
+    wholes = {name: getattr(each, "full_tensor", each.detach)() for name, each in model.state_dict().items()}
+    return {name: torch.tensor(each.tolist()) for name, each in wholes.items()}
 
 
 def assert_part_of(model, plain, tolerance=1e-5):

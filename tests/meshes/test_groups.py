@@ -100,17 +100,27 @@ def test_groups_that_save_to_one_folder_are_never_mixed(tmp_path):
 
 
 @pytest.mark.skipif(TORCH < (2, 6), reason="earlier pipelines need examples of each stage's inputs")
-@pytest.mark.parametrize("schedule", ["ScheduleGPipe", "Schedule1F1B"])
+@pytest.mark.parametrize(
+    ("schedule", "is_drop_in"), [("ScheduleGPipe", False), ("Schedule1F1B", False), ("Schedule1F1B", True)]
+)
 @on_ranks(4)
-def test_each_stage_of_a_pipeline_may_be_a_sharded_model(backend, schedule):
-    from torch.distributed import pipelining
+def test_each_stage_of_a_pipeline_may_be_a_sharded_model(backend, schedule, is_drop_in):
+    from torch.distributed import fsdp, pipelining
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from anyshard.dropin import fsdp2
 
     index, batch = divmod(rank(), 2)
     data, pipeline = own_group([[0, 1], [2, 3]]), own_group([[0, 2], [1, 3]])
     plain, stages = (
         seeded(lambda: nn.Sequential(*(nn.Sequential(Block(), Block()) for _ in range(2)))).to(device()) for _ in "ab"
     )
-    model = ShardedModel(stages[index], backend=backend, process_group=data)
+    if is_drop_in:
+        fsdp2.install(backend)
+        for module in *stages[index], stages[index]:
+            model = fsdp.fully_shard(module, mesh=DeviceMesh.from_group(data, device().type))
+    else:
+        model = ShardedModel(stages[index], backend=backend, process_group=data)
     stage = pipelining.PipelineStage(model, index, 2, device(), group=pipeline)
     runner = getattr(pipelining, schedule)(stage, 4, loss_fn=nn.functional.mse_loss)
     optimizers = sgd(model), sgd(plain)

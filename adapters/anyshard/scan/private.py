@@ -37,8 +37,8 @@ _MISSING = {
     },
     "fsdp2": {
         "use parameters()": "fsdp_params _sharded_param_data sharded_param unsharded_param unsharded_accumulated_grad",
-        _INNER: """set_custom_all_gather set_custom_reduce_scatter set_all_reduce_hook _comm_ctx comm_ctx _state_ctx
-            _root_post_backward_final_callback _all_gather_result _all_gather_process_group
+        _INNER: """set_custom_all_gather set_custom_reduce_scatter set_all_reduce_hook _comm_ctx comm_ctx
+            _all_gather_result _all_gather_process_group
             _reduce_scatter_process_group _all_reduce_process_group wait_for_unshard _init_mp_dtypes""",
         _PUBLIC: """_states_to_forward_prefetch _states_to_backward_prefetch _auto_reshard_after_forward
             _reshard_after_forward _training_state _sharded_state _to_sharded _to_unsharded all_reduce_grads

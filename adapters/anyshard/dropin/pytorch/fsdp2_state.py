@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import types
 from typing import Any, Callable
 
 from anyshard.errors import ShardingError
@@ -33,6 +35,12 @@ def _is_unsharded(wrap: Any) -> bool:
     return bool(wrap.is_unsharded or (is_in_call and any(param.is_in_use for param in wrap.params())))
 
 
+def _finish_backward(wrap: Any) -> None:
+    """torch's pipelines run each backward without syncing, and then reduce by hand."""
+    if wrap.syncs:
+        wrap.sharding().sharded.scheduler.finish_gradients(averages=True)
+
+
 class _ParamGroup(_ReadOnly):
     _READS = {  # noqa: RUF012
         "modules": lambda wrap: tuple(each.module for each in wrap.group),
@@ -44,6 +52,7 @@ class _ParamGroup(_ReadOnly):
         "is_sharded": lambda wrap: not _is_unsharded(wrap),
         "is_unsharded": _is_unsharded,
         "reduce_grads": lambda wrap: wrap.syncs,
+        "post_backward": lambda wrap: functools.partial(_finish_backward, wrap),
         "lazy_init": lambda wrap: wrap.shard_if_waiting,
     }
 
@@ -63,7 +72,9 @@ class PrivateState(_ReadOnly):
         "_modules": _ParamGroup._READS["modules"],
         "_device": lambda wrap: wrap.device,
         "_mp_policy": lambda wrap: wrap.policy,
-        "_is_root": lambda wrap: wrap.outer is None,
+        "_is_root": lambda wrap: wrap.is_outermost,
+        "_state_ctx": lambda wrap: types.SimpleNamespace(all_states=[*map(PrivateState, wrap.root.all_within())]),
+        "_root_post_backward_final_callback": lambda wrap: functools.partial(_finish_backward, wrap),
         "_fsdp_param_group": lambda wrap: next(iter(_groups(wrap)), None),
         "_fsdp_param_groups": _groups,
         "_lazy_init": lambda wrap: wrap.shard_if_waiting,

@@ -80,7 +80,7 @@ def _stock(trainer: ShardedCheckpoints) -> Any:
 
 
 def _model_of(trainer: Any) -> Any:
-    states = sharded_states_in(trainer.model)
+    states = list(dict.fromkeys(each.outermost for each in sharded_states_in(trainer.model)))
     if len(states) != 1:
         raise ShardingError(
             f"ShardedCheckpoints needs one sharded model, and the trainer has {len(states)}. Pass it the result of "
