@@ -1,6 +1,6 @@
 """Runs a released package's own training entry point, unedited, by itself and under `anyshard run`.
 
-A test describes a `Job` and calls `check(job, tmp_path)`. `anyshard verify` makes all runs, on 2 ranks, and compares
+A test describes a `Job` and calls `check(job, tmp_path)`. `anyshard verify` makes all runs, and compares
 each step and checkpoint with those of a stock run from the same folder:
 
     data -> stock, and each backend B
@@ -60,6 +60,7 @@ class Job:
     #: Whose versions the table gives, beside torch's.
     packages: tuple = ()
     device: str = CPU
+    ranks: int = 2
     #: Code to run before the script: in all runs, and in the stock ones alone. `note` must own up to both.
     prelude: str = ""
     stock_prelude: str = ""
@@ -92,9 +93,10 @@ def verify(job, start, kept, arguments, backends, has_stock=True, only_stock=Fal
     """From a copy of the folder `start`. Returns each run's folder, which has `logs` and the `files` that it left."""
     entry = kept.parent / "entry.py"
     entry.write_text(ENTRY.format(script=str(job.script), prelude=job.prelude, stock_prelude=job.stock_prelude))
-    environment = {**os.environ, **(activation.environment(2) if job.device == SIMULATED else {})}
+    environment = {**os.environ, **(activation.environment(job.ranks) if job.device == SIMULATED else {})}
     environment["PYTHONPATH"] = os.pathsep.join([*map(str, job.python_path), environment.get("PYTHONPATH", "")])
     flags = ["--in-copy", "--keep", kept, "--steps", 1000, "--backends", ",".join(backends), "--script", entry]
+    flags += ["--world-size", job.ranks]
     flags += ["--spawns"] * job.spawns + ["--no-stock"] * (not has_stock) + [f"--ignore={each}" for each in job.ignored]
     report = anyshard("verify", *flags, "--", *arguments.split(), cwd=start, env=environment)
     runs = [run for run in report["runs"] if not (only_stock and run["backend"])]

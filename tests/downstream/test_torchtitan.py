@@ -1,4 +1,4 @@
-"""torchtitan's debug Llama, with `fully_shard` and with `replicate`."""
+"""torchtitan's debug models, with `fully_shard`, with `replicate`, and with tensor and expert parallelism."""
 
 import importlib.util
 import json
@@ -21,6 +21,19 @@ FLAGS = (
 MODES = {
     "fully_shard": "--parallelism.data_parallel_shard_degree 2",
     "replicate": "--parallelism.data_parallel_shard_degree 1 --parallelism.data_parallel_replicate_degree 2",
+    "tensor": "--parallelism.data_parallel_shard_degree 2 --parallelism.tensor_parallel_degree 2",
+    "experts": "--parallelism.data_parallel_shard_degree 4 --parallelism.expert_parallel_degree 2 "
+    "--model.name deepseek_v3",
+}
+#: The simulated GPU runs no Triton kernel, and its `histc` takes no integers.
+WITHOUT_TRITON = """
+import functools, torch, torchtitan.models.moe.utils as moe
+torch.histc = lambda values, histc=torch.histc, **range: histc(values.float(), **range).to(values.dtype)
+moe.generate_permute_indices = functools.partial(moe.generate_permute_indices, use_cpu=True)
+"""
+NOTES = {
+    "tensor": "Its debug Llama 3, on 2 by 2 ranks.",
+    "experts": "Its debug DeepSeek V3, on 2 by 2 ranks. All runs use its own stand-in for a Triton kernel, and `histc` on floats.",
 }
 
 
@@ -39,7 +52,7 @@ def text_and_tokenizer(folder):
 def job(mode):
     opening, first, second = (f"{FLAGS} {MODES[mode]} --training.steps {count}" for count in (1, 3, 5))
     return Job(
-        name=f"torchtitan, `{mode}`",
+        name=f"torchtitan, {mode}" if mode in NOTES else f"torchtitan, `{mode}`",
         script=Path(importlib.util.find_spec("torchtitan").origin).with_name("train.py"),
         opening=opening,
         arguments=(first, second),
@@ -48,9 +61,10 @@ def job(mode):
         metric=r"validate step: +\d+ +loss: +([\d.]+)",
         packages=("torchtitan",),
         device=SIMULATED,
-        prelude="os.environ['HF_DATASETS_CACHE'] = 'cache'",
+        ranks=4 if mode in NOTES else 2,
+        prelude="os.environ['HF_DATASETS_CACHE'] = 'cache'" + WITHOUT_TRITON * (mode == "experts"),
         stock_prelude=PLAIN_DRAWS,
-        note="Its debug Llama, in fp32. All runs start from one stock step.",
+        note=NOTES.get(mode, "Its debug Llama, in fp32.") + " All runs start from one stock step.",
     )
 
 

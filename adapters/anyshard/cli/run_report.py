@@ -22,7 +22,9 @@ from anyshard.verification.watching import peak_memory, watch_outermost_steps
 def _line(sharded: ShardedState) -> str:
     plan = sharded.plan
     held = sum(bucket.range_length * item_size(bucket.dtype) for bucket in plan.buckets())
-    whole = sum(slot.numel * item_size(bucket.dtype) for bucket in plan.buckets() for slot in bucket.slots)
+    whole = sum(
+        slot.whole_shape.numel() * item_size(bucket.dtype) for bucket in plan.buckets() for slot in bucket.slots
+    )
     return (
         f"anyshard: {printable(type(unwrapped(sharded.root)).__name__)} on {plan.backend}: {plan.world_size} rank(s), "
         f"{sum(bool(unit.buckets) for unit in plan.units)} unit(s), {show_bytes(held)} of {show_bytes(whole)} of "

@@ -44,7 +44,9 @@ class TrainedParameter(NamedTuple):
             if of_gradient:
                 state_of_param(param).scheduler.finish_gradients()
             part = param.gradient_part() if of_gradient else param.shard
-            return None if part is None else Piece(self.name, param.slot.numel, param.start, part.detach())
+            if part is not None and param.split.order is not None:  # it is no range of the parameter
+                return Piece(self.name, param.shape.numel(), 0, param.gather(part))
+            return None if part is None else Piece(self.name, param.shape.numel(), param.start, part.detach())
         tensor = self.holder.grad if of_gradient else self.holder
         if tensor is None:
             return None
