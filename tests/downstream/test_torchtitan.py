@@ -23,7 +23,7 @@ MODES = {
     "replicate": "--parallelism.data_parallel_shard_degree 1 --parallelism.data_parallel_replicate_degree 2",
     "tensor": "--parallelism.data_parallel_shard_degree 2 --parallelism.tensor_parallel_degree 2",
     "experts": "--parallelism.data_parallel_shard_degree 4 --parallelism.expert_parallel_degree 2 "
-    "--model.name deepseek_v3",
+    "--model.name deepseek_v3 --validation.no_enable",
 }
 #: The simulated GPU runs no Triton kernel, and its `histc` takes no integers.
 WITHOUT_TRITON = """
@@ -58,7 +58,7 @@ def job(mode):
         arguments=(first, second),
         checkpoints=("outputs/checkpoint/step-3", "outputs/checkpoint/step-5"),
         prepare=text_and_tokenizer,
-        metric=r"validate step: +\d+ +loss: +([\d.]+)",
+        metric=None if mode == "experts" else r"validate step: +\d+ +loss: +([\d.]+)",  # that model has no validator
         packages=("torchtitan",),
         device=SIMULATED,
         ranks=4 if mode in NOTES else 2,
