@@ -1,6 +1,7 @@
 """Memory that other code has a view of: it stays true, and costs nothing once the view has gone."""
 
 import gc
+import threading
 
 import pytest
 import torch
@@ -194,12 +195,17 @@ def test_a_state_dict_from_before_the_wrap_is_sharded_too():
 @pytest.mark.skipif(TORCH < (2, 0), reason="needs the compiler")
 @on_ranks(2)
 def test_weights_are_freed_while_the_compiler_watches_pythons_calls():
-    """Python then holds one more reference to each argument. torch's custom operators can leave it so."""
-    model = ShardedModel(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), units=nn.Linear)
+    """Python then holds one more reference to each argument, in all threads."""
+    model = ShardedModel(stack(), units=Editing)
 
-    def step():
-        model(torch.ones(4, device=device())).sum().backward()
+    def steps():
+        for step in range(3):
+            vector_loss(model, step, rank()).backward()
 
-    step()
-    torch._dynamo.run(torch._dynamo.disable(step))()
+    steps()
+    inside, done = threading.Event(), threading.Event()
+    (thread := threading.Thread(target=torch._dynamo.run(lambda: (inside.set(), done.wait())), daemon=True)).start()
+    inside.wait()
+    steps()
+    done.set(), thread.join()
     assert not gathered_bytes(model)
