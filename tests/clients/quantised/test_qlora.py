@@ -165,6 +165,7 @@ CONFIGS = {
 
 def stock(folder, config=None):
     options = {"quantization_config": config} if config else {}
+    options["use_kernels"] = False  # on a GPU it would fetch some from the hub
     model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map={"": device()}, **options)
     for module in model.modules():
         module.support_avx512bf16_for_cpu = False
@@ -205,9 +206,8 @@ def test_from_pretrained_gives_the_stock_model_and_never_has_its_payloads(method
         model = from_pretrained(models / folder, quantization_config=config, prepare=prepare)
         assert_close(train(model, text_loss), expected, 1e-5, folder)
     model.save_pretrained(tmp_path / "adapter")
-    assert_close(
-        train(peft.PeftModel.from_pretrained(stock(models / method), tmp_path / "adapter"), text_loss, ()), expected
-    )
+    opened = peft.PeftModel.from_pretrained(stock(models / method), tmp_path / "adapter", torch_device=str(device()))
+    assert_close(train(opened, text_loss, ()), expected)
     from_pretrained(models / "plain", quantization_config=CONFIGS[method]()).save_pretrained(tmp_path / "base")
     assert bits_of(stock(tmp_path / "base")) == bits_of(stock(models / method))
 

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.utils.data import DataLoader
+from torchao import quantization
 from transformers import LlamaForCausalLM, Trainer  # before any fork, since these are imported lazily
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
@@ -53,8 +54,8 @@ class Job:
     bf16: bool = False
     stored_dtype: torch.dtype = torch.float32
     lora: bool = False
-    #: 4 or 8, for a base that bitsandbytes quantises.
-    bits: Optional[int] = None
+    #: How the base is quantised: "4bit" or "8bit" by bitsandbytes, "int8" or "nf4" by torchao.
+    quantised: Optional[str] = None
     #: As after earlier training, the adapters change the result from the start.
     is_tuned: bool = False
     syncs_each_batch: bool = False
@@ -92,11 +93,19 @@ class Job:
             return seeded(lambda: peft.get_peft_model(base, lora)) if self.lora and is_trained else base
 
         options = {}
-        if self.bits:
-            options["quantization_config"] = transformers.BitsAndBytesConfig(**{f"load_in_{self.bits}bit": True})
+        if self.quantised in ("4bit", "8bit"):
+            options["quantization_config"] = transformers.BitsAndBytesConfig(**{f"load_in_{self.quantised}": True})
+        if self.quantised == "int8":
+            options["quantization_config"] = transformers.TorchAoConfig(quantization.Int8WeightOnlyConfig())
         if self.way == "from_pretrained":
             return from_pretrained(source, prepare=prepare, backend=self.backend, parameters="global", **options)
         model = prepare(LlamaForCausalLM.from_pretrained(source, dtype=self.stored_dtype, use_kernels=False, **options))
+        for name, module in model.named_modules() if self.quantised == "nf4" else ():
+            if name.endswith(("base_layer", "up_proj")):
+                module.weight = torch.nn.Parameter(quantization.to_nf4(module.weight.detach(), 16, 4), False)
+        if self.way == "stock" and self.quantised in ("int8", "nf4"):  # DDP cannot broadcast torchao's tensors
+            frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
+            model._ddp_params_and_buffers_to_ignore = frozen
         return anyshard.shard(model, backend=self.backend, device=device()) if self.way == "shard" else model
 
     def fsdp_options(self):
@@ -159,13 +168,20 @@ def generate(model):
     return model.eval().generate(input_ids=prompt, min_new_tokens=count, max_new_tokens=count).tolist()
 
 
+def _values_of(weight):
+    """torchao's tensors have no `tolist`."""
+    if isinstance(weight, quantization.NF4Tensor):
+        return weight.get_original_weight()
+    return weight.dequantize() if isinstance(weight, quantization.Int8Tensor) else weight
+
+
 class ReadsOnRank0(transformers.TrainerCallback):
     def __init__(self):
         self.seen = None
 
     def on_step_end(self, args, state, control, model=None, **kwargs):
         if state.is_world_process_zero and state.global_step == 4 and not args.fsdp:
-            self.seen = plain(dict(model.named_parameters()))
+            self.seen = plain({name: _values_of(weight) for name, weight in model.named_parameters()})
 
 
 def train(job, trainer, output):

@@ -70,16 +70,18 @@ def test_a_model_that_was_loaded_into_shards_gives_the_stock_result(run, script)
 
 
 @pytest.mark.parametrize(
-    ("script", "way", "bits"),
+    ("script", "way", "quantised"),
     [
-        ("Trainer", "run", 8),
-        core("SFTTrainer", "run", 4),
-        ("SFTTrainer", "from_pretrained", 4),
-        ("Trainer", "shard", 4),
+        ("Trainer", "run", "8bit"),
+        core("SFTTrainer", "run", "4bit"),
+        ("SFTTrainer", "from_pretrained", "4bit"),
+        ("Trainer", "shard", "4bit"),
+        ("Trainer", "run", "int8"),
+        ("Trainer", "run", "nf4"),
     ],
 )
-def test_qlora_gives_the_stock_result(run, script, way, bits, sharding_backend):
-    assert_as_stock(run, Job(script, way, sharding_backend, lora=True, bits=bits))
+def test_qlora_gives_the_stock_result(run, script, way, quantised, sharding_backend):
+    assert_as_stock(run, Job(script, way, sharding_backend, lora=True, quantised=quantised))
 
 
 @pytest.mark.parametrize("backend", ["fairscale", "fsdp1"])
