@@ -178,14 +178,14 @@ def _bytes_read() -> int:
     return int(Path("/proc/self/io").read_text().split()[1])
 
 
-def run(target: Callable[..., None], arguments: list[tuple[Any, ...]]) -> list[dict[str, float]]:
+def run(target: Callable[..., None], arguments: list[tuple[Any, ...]], timeout: float = 300) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
         results = _FORK.Queue()
         processes = [_FORK.Process(target=target, args=(*each, folder, results), daemon=True) for each in arguments]
         for process in processes:
             process.start()
         try:
-            return [results.get(timeout=300) for _ in processes]
+            return [results.get(timeout=timeout) for _ in processes]
         finally:
             for process in processes:
                 process.kill()
