@@ -68,4 +68,4 @@ def _write(sharded: ShardedState, place: SaveFolder, optimizer: Any, extra: Any,
             packed = packed_state(each)
             save.add_optimizer(key, sharded.root, each, packed["param_groups"], packed["state"])
         save.describe_modules(modules_entry(sharded))
-        save.write(place, module_state_of(sharded, trained_only), extra)
+        save.write(place.folder, module_state_of(sharded, trained_only), extra, place.group)

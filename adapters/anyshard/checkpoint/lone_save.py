@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import nn
 
 from anyshard.checkpoint.optimizer_state import Groups, Names, by_name, groups_in
-from anyshard.checkpoint.place import SaveFolder
 from anyshard.config import class_path
 from anyshard.formats import destination, values, writer
 from anyshard.formats.dtypes import name_of, width_of
+from anyshard.formats.groups import Group
 from anyshard.formats.manifest import writing
 from anyshard.formats.storage import Location
 from anyshard.plan.names import plain_name
@@ -69,8 +69,8 @@ class LoneSave:
             for field in fields:
                 self._add(_ManifestKey(key, name, field, tuple(shapes[name])), entries[field])
 
-    def write(self, place: SaveFolder, module_state: Any, extra: Any) -> None:
-        folder, index, storages = place.folder, self._share.index, list(self._sharded.values())
+    def write(self, folder: Location, module_state: Any, extra: Any, group: Group | None = None) -> None:
+        index, storages = self._share.index, list(self._sharded.values())
         index["module_state"] = values.encode(module_state, "state_dict", self._store)
         index["extras"] = [values.encode(extra, "checkpoint", self._store)]
         with writing(folder):
@@ -85,7 +85,7 @@ class LoneSave:
                 holders = storages[0].split.team.ranks
                 arguments = (folder.absolute(), self._id, [*self._sharded], spans)
                 synchronizer.run_on(holders, _write_parts, *arguments, storages=storages)
-            writer.commit(folder, self._id, 1 + (storages[0].split.team.size if storages else 0), place.group)
+            writer.commit(folder, self._id, 1 + (storages[0].split.team.size if storages else 0), group)
 
     def _check_destination(self, folder: Location, storages: list[GlobalStorage]) -> None:
         sizes: collections.Counter[int] = collections.Counter()

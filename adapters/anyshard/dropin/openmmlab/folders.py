@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from anyshard.checkpoint.lone_save import LoneSave
-from anyshard.checkpoint.place import SaveFolder
 from anyshard.dropin.openmmlab.saving import Save
 from anyshard.formats.foreign.records import as_versions
 from anyshard.formats.reader import read_native
@@ -35,7 +34,7 @@ def write_folder(save: Save, checkpoint: dict[str, Any], folder: Path) -> None:
         saved = rest.pop("optimizer")
         by_key = {"": saved} if "param_groups" in saved else saved
         rest["optimizer"] = {key: _add_optimizer(save, draft, key, dict(each)) for key, each in by_key.items()}
-    draft.write(SaveFolder(folder, None), module_state, rest)
+    draft.write(folder, module_state, rest)
 
 
 def _add_optimizer(save: Save, draft: LoneSave, key: str, saved: dict[str, Any]) -> dict[str, Any]:
