@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -106,8 +107,17 @@ os.chmod(OLD, 0); os.fchmod(os.open(OLD, 0), 0); os.chmod('runs', 0); os.utime(O
 first, second = open('cache.lock', 'w'), open('cache.lock', 'w')
 fcntl.flock(first, fcntl.LOCK_EX); first.write('pid'); first.flush()
 try: fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
-except BlockingIOError: os.remove('cache.lock')
+except BlockingIOError: os.remove('cache.lock'); os.remove('cache.lock')
 else: raise SystemExit('it does not lock')
+open('cache.lock', 'w').write('pid')
 """
     sandbox, _ = run(folder, code)
     assert (sandbox.refusal, sandbox.dropped) == (None, [str(folder / "cache.lock")])
+
+
+def test_the_mark_that_openmp_has_left_for_a_reused_process_id_stops_nothing(folder):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="__KMP_REGISTERED_LIB_", buffering=0) as mark:
+        mark.write(b"stale")
+        make = f"os.write(os.open({mark.name!r}, os.O_CREAT | os.O_EXCL | os.O_RDWR), b'new')"
+        sandbox, _ = run(folder, f"{make}; os.remove({mark.name!r}); {make}")
+        assert (sandbox.refusal, sandbox.dropped, Path(mark.name).read_text()) == (None, [], "stale")

@@ -14,7 +14,7 @@ class Regression(nn.Module):
         self.layers = nn.Sequential(nn.Linear(8, 15), nn.Tanh(), nn.Linear(15, 3))
 
     def train_step(self, batch, optimizer):
-        return {"loss": nn.functional.mse_loss(self.layers(batch[0]), batch[1])}
+        return {"loss": nn.functional.mse_loss(self.layers(batch[0]), batch[1]), "num_samples": len(batch[0])}
 
 
 init_dist("pytorch")

@@ -13,6 +13,8 @@ from anyshard.verification.sandbox.seccomp import CallListener, Effect, HeldCall
 
 #: Their files are the kernel's settings, such as a thread's name.
 _NOT_STORED = ("/proc/", "/sys/")
+#: OpenMP of Intel and LLVM makes one for each process ID, and rewrites it if a dead process with that ID has left one.
+_OPENMP_MARKS = "/dev/shm/__KMP_REGISTERED_LIB_"
 
 
 class ChangeRefusedError(Exception):
@@ -25,6 +27,7 @@ class Guard:
         self._listener, self._private = listener, private
         #: What the run has made, or may have, and what it has written in `private`. The earliest comes first.
         self._written: dict[str, None] = {}
+        #: By the earlier file. One that the run has removed is an empty name.
         self._stand_ins: dict[str, str] = {}
         self._deciders = {
             Effect.OPEN: self._open,
@@ -63,7 +66,9 @@ class Guard:
         status = self._earlier(path)
         must_be_new = flags & os.O_CREAT and flags & os.O_EXCL
         only_reads = not flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC)
-        if status is None or must_be_new or only_reads or not _holds_data(path, status):
+        if status and path.startswith(_OPENMP_MARKS) and not (must_be_new and self._stand_ins.get(path)):
+            self._open_stand_in(request, path, flags & ~os.O_EXCL)
+        elif status is None or must_be_new or only_reads or not _holds_data(path, status):
             self._allow(request, path)
         elif not os.access(path, os.W_OK):
             self._listener.answer(request, errno.EACCES)
@@ -75,7 +80,7 @@ class Guard:
 
     def _open_stand_in(self, request: HeldCall, path: str, flags: int) -> None:
         """Locks are empty files that are opened for writing, as in each read of Hugging Face's caches."""
-        if path not in self._stand_ins:
+        if not self._stand_ins.get(path):
             descriptor, self._stand_ins[path] = tempfile.mkstemp(dir=self._private)
             os.close(descriptor)
         descriptor = os.open(self._stand_ins[path], flags)
@@ -118,6 +123,7 @@ class Guard:
         if status is None:
             self._allow(request)
         elif path in self._stand_ins:  # a lock is given back
+            self._stand_ins[path] = ""
             self._listener.answer(request)
         elif stat.S_ISDIR(status.st_mode) and os.listdir(path):  # as `os.removedirs` finds out
             self._listener.answer(request, errno.ENOTEMPTY)
@@ -133,7 +139,8 @@ class Guard:
 
     def dropped(self) -> list[str]:
         """The empty files whose stand-ins were written to."""
-        return [path for path, stand_in in self._stand_ins.items() if os.path.getsize(stand_in)]
+        filled = (path for path, stand_in in self._stand_ins.items() if stand_in and os.path.getsize(stand_in))
+        return [path for path in filled if not path.startswith(_OPENMP_MARKS)]
 
     def written(self) -> list[str]:
         """Those that are still there. A link may have taken a folder's place, and lead to earlier files."""
