@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 import tempfile
@@ -144,16 +145,19 @@ class Guard:
 
     def written(self) -> list[str]:
         """Those that are still there. A link may have taken a folder's place, and lead to earlier files."""
-        present = [path for path in self._written if os.path.lexists(path)]
-        return [path for path in present if os.path.realpath(os.path.dirname(path)) == os.path.dirname(path)]
+        is_direct = functools.cache(lambda folder: os.path.realpath(folder) == folder)
+        return [path for path in self._written if os.path.lexists(path) and is_direct(os.path.dirname(path))]
 
     def remove_written(self) -> None:
         """Outside the private folder. A folder in which another program has put a file stays."""
-        for path in sorted(self.written(), reverse=True):
-            if not path.startswith(self._private + os.sep):
-                is_folder = os.path.isdir(path) and not os.path.islink(path)
-                with contextlib.suppress(OSError):
-                    (os.rmdir if is_folder else os.unlink)(path)
+        paths = sorted(path for path in self.written() if not path.startswith(self._private + os.sep))
+        folders = {path for path in paths if os.path.isdir(path) and not os.path.islink(path)}
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                os.chmod(folder, os.stat(folder).st_mode | stat.S_IRWXU)  # the script may have locked it
+        for path in reversed(paths):
+            with contextlib.suppress(OSError):
+                (os.rmdir if path in folders else os.unlink)(path)
 
 
 def _holds_data(path: str, status: os.stat_result) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import errno
+import functools
 import os
 import platform
 import re
@@ -112,9 +113,14 @@ def is_supported() -> bool:
     return sys.platform == "linux" and platform.machine() in _MACHINES and release >= (5, 9)
 
 
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
 def _c(name: str, *arguments: int | ctypes.Array[ctypes.c_char]) -> int:
     widened = [ctypes.c_ulong(each) if isinstance(each, int) else each for each in arguments]
-    result: int = getattr(ctypes.CDLL(None, use_errno=True), name)(*widened)
+    result: int = getattr(_library(), name)(*widened)
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Callable
 
-from anyshard.errors import ShardingError
+from anyshard.errors import ShardingError, some_of
 from anyshard.verification.sandbox.client import Command, Sandbox
 from anyshard.verification.scripts.job import SCRATCH, Folders, Job
 from anyshard.verification.scripts.record import RunRecord
@@ -63,6 +63,8 @@ def run_script(
             _keep(job.keep / run.title.replace(" ", "-"), folders.logs, written, name_of)
     with tempfile.TemporaryDirectory(dir=private) as leaving:  # which also removes what is read-only
         folders.run.rename(Path(leaving, "run"))
+    if left := [str(path) for path in written if path.is_file()]:
+        raise ShardingError(f"The script has written {some_of(left, 3)}, which cannot be removed before the next run.")
     progress(f"{run.title}: {'fails' if run.failure else 'done'}")
     return run
 
