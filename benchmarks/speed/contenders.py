@@ -27,18 +27,31 @@ def _with_adamw(model: nn.Module, fused: bool, clip: Callable[[float], Any] | No
     return model, optimizer, clip or functools.partial(nn.utils.clip_grad_norm_, parameters)
 
 
-def _fully_shard(module: nn.Module, block: type, mesh: Any) -> nn.Module:
+def _fully_shard(module: nn.Module, block: type, mesh: Any, shard: Any = None) -> nn.Module:
     from torch.distributed.fsdp import fully_shard
 
     for unit in [*(each for each in module.modules() if isinstance(each, block)), module]:
-        fully_shard(unit, mesh=mesh)
+        (shard or fully_shard)(unit, mesh=mesh)
     return module
 
 
-def fsdp2(module: nn.Module, block: type, device: torch.device, fused: bool) -> Setup:
+def fsdp2(module: nn.Module, block: type, device: torch.device, fused: bool, shard: Any = None) -> Setup:
     from torch.distributed.device_mesh import init_device_mesh
 
-    return _with_adamw(_fully_shard(module, block, init_device_mesh(device.type, (dist.get_world_size(),))), fused)
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    return _with_adamw(_fully_shard(module, block, mesh, shard), fused)
+
+
+def drop_in(module: nn.Module, block: type, device: torch.device) -> Setup:
+    """The same script, as `anyshard run` makes it."""
+    from anyshard.dropin.fsdp2 import fully_shard
+
+    return fsdp2(module, block, device, fused=True, shard=fully_shard)
+
+
+def unedited(module: nn.Module, block: type, device: torch.device) -> Setup:
+    """With torch's own optimizer and clipping."""
+    return _with_adamw(anyshard.shard(module), fused=True)
 
 
 def fabric(module: nn.Module, block: type, device: torch.device) -> Setup:
@@ -166,6 +179,8 @@ CONTENDERS = {
     contender.name: contender
     for contender in (
         *_family("fsdp2", fsdp2),
+        Contender("anyshard-unedited", "fsdp2", unedited, rival="fsdp2-fused"),
+        Contender("anyshard-drop-in", "fsdp2", drop_in, rival="fsdp2-fused"),
         Contender("anyshard-gloo", "fsdp2", ours_on_gloos_collectives, rival="fsdp2-fused"),
         Contender("ddp-fused", "fsdp2", ddp),
         Contender("anyshard-budget", "fsdp2", functools.partial(_ON_FSDP2, memory_budget="1TiB"), rival="ddp-fused"),
