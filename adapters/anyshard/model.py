@@ -161,6 +161,7 @@ class ShardedModel(Front):
             make_copies_plain(module)
         guard_other_libraries()
         stepping.watch_optimizers()
+        norms.take_over_clipping()
         split_state_on_loading()
         prepared = build.prepare(module, options, is_short_of_memory, inner)
         shows_pieces = prepared.config.exposes_shards

@@ -33,7 +33,8 @@ moe.generate_permute_indices = functools.partial(moe.generate_permute_indices, u
 """
 NOTES = {
     "tensor": "Its debug Llama 3, on 2 by 2 ranks.",
-    "experts": "Its debug DeepSeek V3, on 2 by 2 ranks. All runs use its own stand-in for a Triton kernel, and `histc` on floats.",
+    "experts": "Its debug DeepSeek V3, on 2 by 2 ranks. All runs use its own stand-in for a Triton kernel, and "
+    "`histc` on floats.",
 }
 
 

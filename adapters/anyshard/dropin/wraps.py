@@ -24,7 +24,7 @@ from anyshard.plan.build import KEEPS_PRECISION, keeps_precision
 from anyshard.plan.ignored import FOLLOWS_FSDP, KEEPS_BUFFERS, ignore, is_ignored
 from anyshard.plan.names import plain_name
 from anyshard.plan.outer import outer_of
-from anyshard.plan.units import has_forward
+from anyshard.plan.units import SomeModules, has_forward
 from anyshard.ranks import launch, topology
 from anyshard.state import ShardedState, find_param, parameters_of, sharded_states_in, without_inner_models
 from anyshard.versions.subclasses import is_dtensor
@@ -38,6 +38,8 @@ class Wrap(abc.ABC):
 
     #: The attribute under which a holder keeps its wrap. Wraps with the same key nest.
     KEY: ClassVar[str]
+    #: Whether small wraps side by side may share their collectives, as default units do.
+    MAY_GROUP: ClassVar[bool] = False
     #: The options that the wraps of one model cannot mix, with the script's words for each.
     SHARED_OPTIONS: ClassVar[Mapping[str, str]]
 
@@ -277,7 +279,7 @@ class Wrap(abc.ABC):
         units = {wrap.module for wrap in wraps if wrap.module is not self.module and has_forward(wrap.module)}
         return {
             **vars(self.config),
-            "units": (lambda module: module in units) if units else [],
+            "units": SomeModules(units, may_group=self.MAY_GROUP) if units else [],
             "exclude": [name for name, each in parameters_of(self.module).items() if each in whole],
             "strategy": splitting_plainly[0].config.strategy,
             "shard_size": splitting_plainly[0].config.shard_size,

@@ -107,7 +107,7 @@ def make_plan(
     groups: dict[nn.Module, list[nn.Module]] = {}
     # Exposed shards keep their ranges, since users store optimizer state for those.
     may_group = may_group and not config.exposes_shards and world_size > 1
-    if may_group and config.units is None and config.min_params is None:
+    if may_group and getattr(config.units, "may_group", config.units is None) and config.min_params is None:
         sizes = {unit: _bytes_of(members[unit]) for unit in units - roots - tied if unit in members}
         for first, *others in group_neighbours(root, sizes, shard_size):
             groups.update({each: [first, *others] for each in (first, *others)})

@@ -41,7 +41,7 @@ class Outer:
 
     def around(self, leaf: torch.Tensor) -> torch.Tensor:
         """As `wrap`, within the graph."""
-        return _AsDTensor.apply(leaf, self)  # type: ignore[no-untyped-call, no-any-return]
+        return _Lend.apply(leaf, self)  # type: ignore[no-untyped-call, no-any-return]
 
     def unwrap(self, gradient: Any) -> torch.Tensor:
         """That of a replicated weight may still need its sum over the mesh."""
@@ -50,7 +50,7 @@ class Outer:
         return dtensors.arrived(gradient.to_local() if gradient.requires_grad else gradient._local_tensor)
 
 
-class _AsDTensor(torch.autograd.Function):
+class _Lend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, leaf: torch.Tensor, outer: Outer) -> Any:
         ctx.outer = outer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import fnmatch
 import inspect
 import sys
@@ -21,6 +22,18 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 # A default unit has at most this share of the model, unless it is small anyway, and never more than the last size.
 _LARGEST_SHARE, _SMALL_BYTES, _MOST_BYTES = 1 / 3, 8 << 20, 4 << 30
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SomeModules:
+    """A drop-in's value for `units`."""
+
+    modules: Collection[nn.Module]
+    #: Small neighbours among them share their collectives, as default units do.
+    may_group: bool
+
+    def __call__(self, module: nn.Module) -> bool:
+        return module in self.modules
 
 
 def has_forward(module: nn.Module) -> bool:

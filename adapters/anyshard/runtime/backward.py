@@ -304,8 +304,7 @@ class Backward:
         for handle, block in call.handles.items():
             self._collectives.wait_for(handle)
             handle.catch_up(handle.params[block])
-            for param in handle.params[block]:
-                param.sync_requires_grad()
+            handle.sync_requires_grad(block)
         if call.is_recomputed:
             after_backward(functools.partial(self._end, call))
         elif self._prefetch == "pre":

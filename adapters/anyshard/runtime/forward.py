@@ -214,7 +214,7 @@ class Runtime(Scheduler):
     @outside_modes
     def _use(self, call: Call, handle: Handle, block: slice = EVERY) -> None:
         params = handle.params[block]
-        if handle.is_unsharded and any(param.is_edited() and param not in handle.outdated for param in params):
+        if handle.is_unsharded and [param for param in params if param.is_edited() and param not in handle.outdated]:
             handle.is_stale = True
         if self.config.exposes_shards and any(param.is_edited_through_alias() for param in params):
             handle.is_stale = True
@@ -226,8 +226,7 @@ class Runtime(Scheduler):
         handle.users.add(call)
         call.handles[handle] = block
         self._savings[-1].watch(handle)
-        for param in params:
-            param.sync_requires_grad()
+        handle.sync_requires_grad(block)
 
     @outside_modes
     def _prefetch_after(self, unit: Unit, call: Call) -> None:
@@ -266,8 +265,7 @@ class Runtime(Scheduler):
                 self.backward.awaited.setdefault(handle, call.order)
         for handle, block in call.handles.items():
             handle.users.discard(call)
-            for param in handle.params[block]:
-                param.sync_requires_grad()
+            handle.sync_requires_grad(block)
             if call.is_recomputed or (stays and handle.is_trainable):
                 continue
             if handle.blocks and call.method.unit.has_later:

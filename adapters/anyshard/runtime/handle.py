@@ -111,6 +111,11 @@ class Handle:
             param.lent.append(shown)
         return shown
 
+    def sync_requires_grad(self, block: slice = EVERY) -> None:
+        for param in self.params[block]:
+            if param.local.requires_grad != param.unsharded.requires_grad:
+                param.sync_requires_grad()
+
     def suits_forward(self, version: int) -> bool:
         """A call that is using it goes on with the values that it has."""
         return self.version == version and (not self.is_stale or bool(self.users))
@@ -260,7 +265,7 @@ class Handle:
             return any(read_grad(param.unsharded) is not None for param in self.params)
 
     def has_every_gradient(self) -> bool:
-        return all(read_grad(param.unsharded) is not None or not param.trainable for param in self.params)
+        return not [param for param in self.params if param.trainable and read_grad(param.unsharded) is None]
 
     def _flatten_gradients(self, buffer: torch.Tensor | None = None) -> torch.Tensor:
         parts = []
@@ -272,7 +277,8 @@ class Handle:
                 gap += param.slot.numel
             else:
                 self.used.add(param)
-                parts.append((gradient.to_dense() if gradient.is_sparse else gradient).flatten())
+                gradient = gradient.to_dense() if gradient.is_sparse else gradient
+                parts += [gradient if gradient.ndim == 1 else gradient.flatten()]
             if gap:
                 parts.append(zero.expand(gap))
         if len(parts) == 1 and (buffer is None or not buffer.is_cuda):  # on a GPU it must lie in the buffer's pool
@@ -315,7 +321,7 @@ class Handle:
             gradient, earlier = pieces[self._places[param]], read_grad(param.local)
             if param.gradient_scale != 1:
                 gradient.mul_(param.gradient_scale)
-            if param.local.dim() != 1:
+            if param.local.ndim != 1:
                 gradient = param.shaped(gradient).data
             if earlier is None:
                 write_grad(param.local, gradient)

@@ -9,7 +9,7 @@ import torch
 from anyshard.ranks.referee import Urgency
 from anyshard.ranks.rendezvous import Point
 from anyshard.ranks.signals import SIGNALS
-from anyshard.state.global_parameter import weight_of
+from anyshard.state.global_parameter import GlobalWeight
 from anyshard.state.sharded import ShardedState
 
 #: The indices of flat parameters.
@@ -75,6 +75,6 @@ def for_backward(sharded: ShardedState, call: str, is_optional: bool) -> Partici
 
 def end_backward(sharded: ShardedState) -> None:
     if sharded.synchronizer is not None and sharded.synchronizer.is_reducing:
-        for param in sharded.params:
-            weight_of(param).take_in_gradient()
+        weights = [param.parameter._anyshard_view.weight for param in sharded.params]  # type: ignore[attr-defined]
+        GlobalWeight.take_in_gradients(weights, sharded.synchronizer)
         sharded.synchronizer.stop_reducing(sharded)

@@ -80,9 +80,9 @@ class _SavedHooked:
 
 
 def _save(tensor: torch.Tensor, call: Call, handle: Handle) -> _SavedWeight | _SavedHooked:
-    if isinstance(handle, HookedHandle):
+    if type(handle) is HookedHandle:
         return _SavedHooked(tensor, call, handle)
-    if is_dtensor(tensor):
+    if type(tensor) is not torch.Tensor and is_dtensor(tensor):
         return _SavedDTensor(tensor, call, handle)
     return _SavedWeight(torch.detach(tensor), call, handle)
 

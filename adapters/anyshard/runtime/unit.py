@@ -104,8 +104,9 @@ class Unit:
     def check_tables(self) -> None:
         for _, table in self._tables:
             for name, parameter in dict.items(table.plain):
-                if parameter is not table.unsharded(name):
-                    param, table.plain[name] = table.params.get(name), table.unsharded(name)
+                param = table.params[name] if name in table.params else None  # noqa: SIM401, which is slower
+                if parameter is not (table.unsharded(name) if param is None else param.unsharded):
+                    table.plain[name] = table.unsharded(name)
                     raise refuse_change(param.name if param else name)
 
 

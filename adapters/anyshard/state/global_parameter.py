@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Callable
 
 import torch
@@ -23,7 +23,7 @@ from anyshard.tensors.bypasses import patch_bypasses, patch_for_missing_dispatch
 from anyshard.tensors.expressions import ABSENT, Step, filled
 from anyshard.tensors.shared_memory import Mirror, mirror_in, watch_memory
 from anyshard.tensors.storage import GlobalStorage, Split
-from anyshard.tensors.synchronizer import synchronizer_of
+from anyshard.tensors.synchronizer import Synchronizer, synchronizer_of
 from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, GlobalView, make, show_device
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.optim import allow_foreach
@@ -258,6 +258,35 @@ class GlobalWeight:
         if self._synchronizer is not None:
             self._gradient_storage.part = self._param.gradient_part()
             self._synchronizer.commit(self._gradient_storage)
+
+    @staticmethod
+    def take_in_gradients(weights: Iterable[GlobalWeight], synchronizer: Synchronizer) -> None:
+        """The same for all of a model's."""
+        split = [weight for weight in weights if weight._synchronizer is not None]
+        for weight in split:
+            part = read_grad(weight._param.local)
+            weight._gradient_storage.part = part if part is None or part.ndim == 1 else part.view(-1)
+        synchronizer.commit(*[weight._gradient_storage for weight in split])
+
+    @staticmethod
+    def drop_gradients(weights: Sequence[GlobalWeight]) -> None:
+        """`.grad = None` for some of one model's. Those that no other code has looked at take a short way."""
+        sharded, unseen = weights[0]._sharded, []
+        if not is_backward_running():
+            sharded.scheduler.finish_gradients()
+        is_usual = (
+            sharded.synchronizer is not None and not sharded.synchronizer.is_reducing and not is_backward_running()
+        )
+        for weight in weights:
+            storage = weight._gradient_storage
+            is_seen = weight._gradient is not None or weight.has_own_gradient or storage.mirrors
+            if is_seen or storage.whole is not None or weight._synchronizer is None or not is_usual:
+                weight.set_gradient(None)
+            elif storage.part is not None:
+                unseen += [storage]
+                write_grad(weight._param.local, None)
+        if sharded.synchronizer is not None:
+            sharded.synchronizer.note_dropped(unseen)
 
     def write_gradient(self, gradient: torch.Tensor | None) -> None:
         """Replace that of `local`, unseen by the other ranks."""
@@ -523,6 +552,20 @@ def replace_gradient(param: ShardedParam, part: torch.Tensor | None) -> None:
     param.parameter.grad = None
     param.set_gradient_part(part)
     weight_of(param).take_in_gradient()
+
+
+def params_of_one_model(tensors: Sequence[torch.Tensor]) -> list[ShardedParam] | None:
+    """None unless they are global parameters of one model, and each is there once."""
+    if not all(issubclass(cls, GlobalParameter) for cls in set(map(type, tensors))):
+        return None
+    params: list[ShardedParam] = [each._anyshard_param for each in tensors]  # type: ignore[attr-defined]
+    return params if len({param.owner for param in params}) == 1 and len(set(params)) == len(params) else None
+
+
+def drop_gradients(params: Sequence[ShardedParam]) -> None:
+    """`.grad = None` for some of one model's."""
+    with SIGNALS:
+        GlobalWeight.drop_gradients([param.parameter._anyshard_view.weight for param in params])  # type: ignore[attr-defined]
 
 
 def weight_of(param: ShardedParam) -> GlobalWeight:

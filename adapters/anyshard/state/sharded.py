@@ -126,8 +126,10 @@ class ShardedState:
                 "A quantised weight, or another subclass, was unfrozen after wrapping, and it cannot train. Unfreeze "
                 "only plain parameters."
             )
-        for param in self.params:
-            if param.local.data_ptr() != param.shard.data_ptr() and param.stop > param.start:
+        filled = [param for param in self.params if param.stop > param.start]
+        addresses = map(torch.Tensor.data_ptr, [param.local for param in filled])
+        for param, address, expected in zip(filled, addresses, map(torch.Tensor.data_ptr, [p.shard for p in filled])):
+            if address != expected:
                 param.assign(param.local)  # moved by `set_`, say
 
     def refuse_swapped(self) -> None:
@@ -232,7 +234,7 @@ def state_of_param(param: ShardedParam) -> ShardedState:
 
 
 def sharded_states_among(tensors: Iterable[object]) -> list[ShardedState]:
-    return list(dict.fromkeys(state_of_param(param) for param in map(find_param, tensors) if param))
+    return list(dict.fromkeys([param.owner for param in map(find_param, tensors) if param]))  # type: ignore[misc]
 
 
 def parameters_by_name(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -106,7 +106,7 @@ def _as_plain_leaves(leaves: list[Any]) -> Iterator[None]:
 def before_free(params: Iterable[ShardedParam]) -> None:
     for param in params:
         param.unsharded.__class__, param.is_in_use = _Freed, False
-        param.lent.clear()
+        param.lent = []
 
 
 def after_gather(params: Iterable[ShardedParam]) -> None:

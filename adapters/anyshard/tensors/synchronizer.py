@@ -132,6 +132,15 @@ class Synchronizer:
         storage.expression = expression
         self._bound_expression(storage)
 
+    def note_dropped(self, gradients: Sequence[GlobalStorage]) -> None:
+        """As `note_write`, for many that become None."""
+        by_name: dict[Any, GlobalStorage] = {storage.name: storage for storage in gradients}
+        self._preserved.update(by_name)
+        self._written.update(by_name)
+        for storage in gradients:
+            storage.part, storage.expression = None, ABSENT
+            storage.writes += 1
+
     def overwrite(self, storage: GlobalStorage, whole: torch.Tensor, call: str) -> None:
         """Give it this flat value, which it may keep."""
         storage.announce_write()
@@ -388,6 +397,22 @@ class Synchronizer:
                 self.publish()
             self._update_mirrors()
 
+    @contextlib.contextmanager
+    def writing_if_all_come(self, point: Point, models: Container[int | None]) -> Iterator[bool]:
+        """As `writing_shards`, where a rank has a slower way of its own. It gives whether they may write."""
+        with SIGNALS:
+            if self.mirrored:
+                self._take_in_mirrors()
+            if self._reducers or not self.meet(point, publishes=False):
+                yield False
+                return
+            try:
+                self._direct_writes += 1
+                yield not self.diverged(models, with_gradients=True)
+            finally:
+                self.publish()
+            self._update_mirrors()
+
     def edits_since_meeting(self) -> bytes:
         """A digest of this rank's writes to all but gradients."""
         written = {name: storage.expression.id for name, storage in self._written.items() if not storage.is_gradient}
@@ -493,7 +518,7 @@ class Synchronizer:
         for name, storage in self._written.items():
             if storage.whole is not None and name not in self._diverged:
                 self._share(storage)
-            self.commit(storage)
+        self.commit(*self._written.values())
         for storage in sorted(new, key=lambda each: repr(each.identity)):
             self._give_name(storage)
         self._new.clear()
@@ -518,11 +543,12 @@ class Synchronizer:
             self._gradients.add(name)
         self.commit(storage)
 
-    def commit(self, storage: GlobalStorage) -> None:
-        """Its part is the agreed value from now on."""
-        assert storage.name is not None
-        self._server.parts[storage.name] = storage.part
-        storage.expression = ABSENT if storage.part is None else storage.agreed
+    def commit(self, *storages: GlobalStorage) -> None:
+        """Their parts are the agreed values from now on."""
+        for storage in storages:
+            assert storage.name is not None
+            self._server.parts[storage.name] = storage.part
+            storage.expression = ABSENT if storage.part is None else storage.agreed
 
     # While gradients are being reduced, their parts change with no meeting
 

@@ -269,7 +269,7 @@ def show_device(tensor: Any) -> None:
 
 def storage_behind(value: object) -> GlobalStorage | None:
     """Its storage, if `value` shows all of that in order, and each rank has a part."""
-    if not isinstance(value, GlobalTensor):
+    if type(value) is not GlobalTensor and not isinstance(value, GlobalTensor):  # the first is quicker
         return None
     view = value._anyshard_view
     storage = view.cell.storage

@@ -10,9 +10,13 @@ import torch
 import torch.distributed as dist
 
 from anyshard.errors import ShardingError
+from anyshard.ranks.referee import Urgency
+from anyshard.ranks.rendezvous import Point
 from anyshard.ranks.topology import Topology
-from anyshard.state import ShardedParam, ShardedState, read_grad
+from anyshard.state import ShardedParam, ShardedState, params_of_one_model, read_grad, state_of_param, weight_of
+from anyshard.tensors.expressions import digest
 from anyshard.versions import optim
+from anyshard.versions.autograd import is_backward_running
 
 CALL = "clip_grad_norm_()"
 #: This rank's tensors of one model, each after the parameter of which it is a part. That is None if the rank owns it.
@@ -25,12 +29,13 @@ def global_norm(
     """One collective. A gradient that every rank holds whole counts once."""
     if not order > 0:
         raise ShardingError(f"norm_type={order} is not a norm. Pass a number above 0, or float('inf').")
-    if any(param.is_sliced for param, _ in gradients):
-        team, counted = topology.everyone, [each for param, each in gradients if each.numel() and param.is_first_copy]
+    filled = [(param, each) for param, each in gradients if param.stop > param.start]
+    if [param for param, _ in gradients if param.is_sliced]:
+        team, counted = topology.everyone, [each for param, each in filled if param.is_first_copy]
     else:
         team, is_first = topology.shard, topology.shard.rank == 0
-        counted = [gradient for param, gradient in gradients if gradient.numel() and (param.is_split or is_first)]
-    is_wide = any(param.shard.dtype in (torch.float64, torch.complex128) for param, _ in gradients)
+        counted = [each for param, each in filled if param.is_split or is_first]
+    is_wide = {param.layout.dtype for param, _ in gradients} & {torch.float64, torch.complex128}
     dtype = torch.float64 if is_wide else torch.float32
     norms = optim.norms(counted, order) or [torch.zeros((), dtype=dtype)]
     local = torch.stack(norms).to(topology.device, dtype)
@@ -100,6 +105,32 @@ def clip_grad_norm(
     return norm
 
 
+@torch.no_grad()
+def try_clipping_together(parameters: Sequence[torch.Tensor], max_norm: float, order: float) -> torch.Tensor | None:
+    """As torch's function, for one model's global parameters. None unless all ranks clip the same gradients alike."""
+    params = params_of_one_model(parameters)
+    if params is None or not order > 0 or is_backward_running():
+        return None
+    sharded = state_of_param(params[0])
+    synchronizer = sharded.synchronizer
+    if synchronizer is None or sharded.has_own or sharded.is_parked or sharded.scheduler.is_busy:
+        return None
+    sharded.scheduler.finish_gradients()
+    gradients = [(param, each) for param in params if (each := read_grad(param.local)) is not None]
+    dtypes = {param.layout.dtype for param, _ in gradients}
+    if len(dtypes) != 1 or not (dtype := dtypes.pop()).is_floating_point:
+        return None
+    key = digest([max_norm, order, *[param.name for param, _ in gradients]])
+    point = Point(Urgency.READ, CALL, (key, weight_of(params[0]).storage.name), synchronizer.slow_path.model_bytes)
+    with synchronizer.writing_if_all_come(point, [sharded.number]) as may_write:
+        if not may_write:
+            return None
+        with sharded.topology.watchdog.communicating:
+            norm = global_norm(sharded.topology, gradients, order).to(gradients[0][1].device, dtype)
+        scale_to(max_norm, norm, [each for _, each in gradients])
+        return norm
+
+
 def joined_norm(norm: torch.Tensor, others: Sequence[torch.Tensor], order: float) -> torch.Tensor:
     """That of whatever has `norm`, together with `others`."""
     if not others:
@@ -110,4 +141,4 @@ def joined_norm(norm: torch.Tensor, others: Sequence[torch.Tensor], order: float
 
 def scale_to(max_norm: float, norm: torch.Tensor, gradients: Sequence[torch.Tensor]) -> None:
     if max_norm != math.inf:
-        optim.scale_([each for each in gradients if each.numel()], (max_norm / (norm + 1e-6)).clamp(max=1))
+        optim.scale_(list(filter(torch.numel, gradients)), (max_norm / (norm + 1e-6)).clamp(max=1))

@@ -1,4 +1,7 @@
-"""Makes torch's clipping and loss scaling span the ranks when they are given pieces, or what ranks own."""
+"""Makes torch's clipping and loss scaling span the ranks when they are given pieces, or what ranks own.
+
+On global parameters torch's clipping is right as it is, and ours only quicker.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,14 @@ import torch.distributed as dist
 
 from anyshard.patching import Function, Patches
 from anyshard.state import ShardedParam, ShardedState, find_param, read_grad, state_of_param
-from anyshard.tensors.tensor import storage_behind
+from anyshard.tensors.tensor import GlobalTensor, storage_behind
 from anyshard.training import clipping
 from anyshard.training.optimizers import members_of
 from anyshard.versions import optim
 from anyshard.versions.storages import storage_of
+from anyshard.versions.transforms import outside_compiler
 
+_try_clipping = outside_compiler(clipping.try_clipping_together)
 _MODELS: weakref.WeakSet[ShardedState] = weakref.WeakSet()
 #: A tensor's model, and the parameter of which it is a part. That is None if the rank owns it.
 _Place = tuple[ShardedState, Optional[ShardedParam]]
@@ -30,9 +35,14 @@ def span_the_ranks(sharded: ShardedState) -> None:
 
 
 @functools.cache
+def take_over_clipping() -> None:
+    Patches().wrap(torch.nn.utils.clip_grad, "clip_grad_norm_", _clip_grad_norm)
+
+
+@functools.cache
 def _patch() -> None:
+    take_over_clipping()
     patches, functions = Patches(), torch.nn.utils.clip_grad
-    patches.wrap(functions, "clip_grad_norm_", _clip_grad_norm)
     if hasattr(functions, "_get_total_norm"):
         patches.wrap(functions, "_get_total_norm", _get_total_norm)
     patches.wrap(optim.loss_scaler_class(), "_unscale_grads_", _unscale)
@@ -62,8 +72,14 @@ def _models_to_span(places: Iterable[_Place | None]) -> list[ShardedState]:
 def _clip_grad_norm(
     stock: Function, parameters: Any, max_norm: float, norm_type: float = 2.0, *rest: Any, **keywords: Any
 ) -> Any:
-    parameters = _listed(parameters)
-    places = [*map(_place_of, parameters)]
+    is_generator, parameters = isinstance(parameters, types.GeneratorType), _listed(parameters)
+    if not parameters:  # torch warns of a generator that is empty
+        return stock((each for each in parameters) if is_generator else [], max_norm, norm_type, *rest, **keywords)
+    if isinstance(parameters[0], GlobalTensor) and not any(rest) and not keywords.get("error_if_nonfinite"):
+        norm = _try_clipping(parameters, float(max_norm), float(norm_type))
+        if norm is not None:
+            return norm
+    places = [*map(_place_of, parameters)] if _MODELS else []
     if not (states := _models_to_span(places)):
         return stock(parameters, max_norm, norm_type, *rest, **keywords)
     with torch.no_grad():

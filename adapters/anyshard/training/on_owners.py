@@ -37,8 +37,9 @@ class _Outcome(NamedTuple):
     has_gradient: bool
 
 
-def step_on_owners(optimizer: Any, step: Callable[[Any], object], params: Mapping[Any, ShardedParam]) -> None:
+def step_on_owners(optimizer: Any, step: Callable[[Any], object], ours: Sequence[ShardedParam]) -> None:
     """On all ranks, within `writing_shards`. The state must be split as the parameters are."""
+    params: dict[Any, ShardedParam] = {param.parameter: param for param in ours}
     split = [param for param in params.values() if param.is_split and _may_change(param.local)]
     members = members_of(optimizer)
     wholes = {each: params[each].local if each in params else each for each in members}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
@@ -12,68 +12,90 @@ from anyshard.errors import ShardingError
 from anyshard.state import ShardedParam, as_global
 from anyshard.tensors.protocols import try_becoming_global
 from anyshard.tensors.shared_memory import mirror_in, watch_memory
-from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.synchronizer import Synchronizer
 from anyshard.tensors.tensor import GlobalTensor, storage_behind
 from anyshard.training.stand_ins import standing_in
 from anyshard.versions.optim import empty_ones_first
 
 
-def step_on_shards(optimizer: Any, step: Callable[[Any], object], params: Mapping[Any, ShardedParam]) -> None:
+def step_on_shards(optimizer: Any, step: Callable[[Any], object], params: Sequence[ShardedParam]) -> None:
     """On all ranks, within `writing_shards`. The state must be split as the parameters are."""
-    state, param_of = optimizer.state, {id(parameter): param for parameter, param in params.items()}
+    # By id, since a tensor's hash runs Python.
+    state, param_of = optimizer.state, dict(zip(map(id, [param.parameter for param in params]), params))
     shown: Any = collections.defaultdict(dict)
-    given = {}
-    for key, entries in list(state.items()):  # another thread's look at it may add an entry
-        if (param := param_of.get(id(key))) is None:
+    given: dict[ShardedParam, dict[str, Any]] = {}
+    known = list(state.items())  # another thread's look at it may add an entry
+    for (key, entries), identity in zip(known, map(id, [key for key, _ in known])):
+        if identity not in param_of:
             shown[key] = entries
-        elif not isinstance(entries, dict):
-            raise ShardingError(
-                f"{type(optimizer).__name__} keeps a {type(entries).__name__} as the state of {param.name!r}, and only "
-                "a dict can be run on the shards. Build it without elementwise=True."
-            )
+        elif isinstance(entries, dict):
+            parts = given[param_of[identity]] = {
+                name: value._anyshard_view.cell.storage.part if isinstance(value, GlobalTensor) else value
+                for name, value in entries.items()
+            }
+            shown[param_of[identity].local] = {**parts}
         else:
-            given[param] = _parts(entries)
-            shown[param.local] = given[param].copy()
+            raise ShardingError(
+                f"{type(optimizer).__name__} keeps a {type(entries).__name__} as the state of "
+                f"{param_of[identity].name!r}, and only a dict can be run on the shards. Build it without "
+                "elementwise=True."
+            )
 
     def replace(members: list[Any]) -> dict[int, Any]:
-        return empty_ones_first([param_of[id(each)].local if id(each) in param_of else each for each in members])
+        pairs = zip(map(id, members), members)
+        return empty_ones_first(
+            [param_of[identity].local if identity in param_of else each for identity, each in pairs]
+        )
 
     try:
         with standing_in(optimizer, shown, replace) as stand_in:
             step(stand_in)
     finally:
-        for parameter, param in params.items():
-            before = given.get(param, {})
-            for name, value in shown.pop(param.local, before).items():
-                if name not in before or value is not before[name]:
-                    is_part = param.is_split and name != "step" and isinstance(value, torch.Tensor) and value.dim() == 1
-                    state[parameter][name] = as_global(param, value) if is_part else value
-        state.update(shown)
-
-
-def _parts(entries: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value._anyshard_view.cell.storage.part if isinstance(value, GlobalTensor) else value
-        for name, value in entries.items()
-    }
-
-
-def shard_state(optimizer: Any) -> list[Any]:
-    """Splits the entries that have a parameter's shape as that is split, and returns them."""
-    found = []
-    for parameter, entries in list(optimizer.state.items()):
-        if (own := storage_behind(parameter)) is None or not isinstance(entries, dict):
-            continue
-        for name, value in entries.items():
-            if name == "step":
+        of_local = dict(zip(map(id, [param.local for param in params]), params))
+        for key, identity, entries in zip(shown, map(id, shown), shown.values()):
+            if identity not in of_local:
+                state[key] = entries
                 continue
-            if not _is_split_alike(storage_behind(value), own):
-                if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
-                    continue
+            param = of_local[identity]
+            before = given.get(param, {})
+            for name in entries:
+                if name not in before or entries[name] is not before[name]:
+                    value = entries[name]
+                    is_part = param.is_split and name != "step" and isinstance(value, torch.Tensor) and value.dim() == 1
+                    state[param.parameter][name] = as_global(param, value) if is_part else value
+
+
+def shard_state(optimizer: Any) -> tuple[list[Any], list[Any]]:
+    """Splits the entries that have a parameter's shape as that is split, and returns them.
+
+    With them come the numbers in the state, such as Adam's `step`, of which each rank has its own.
+    """
+    found, numbers = list[Any](), list[Any]()
+    for parameter, entries in list(optimizer.state.items()):
+        own = storage_behind(parameter)
+        if own is None and isinstance(parameter, torch.Tensor):  # a whole weight is its rank's own affair
+            continue
+        can_split = own is not None and isinstance(entries, dict)
+        for name, value in entries.items() if can_split or isinstance(entries, dict) else [("", entries)]:
+            if type(value) is torch.Tensor and not value.ndim:
+                numbers += [value]
+            elif can_split and name != "step" and _is_split_alike(value, own):
+                found += [value]
+            elif isinstance(value, (int, float)):
+                numbers += [value]
+            elif can_split and name != "step" and isinstance(value, torch.Tensor) and value.shape == parameter.shape:
                 entries[name] = _split_in_place(parameter, value)
-            found.append(entries[name])
-    return found
+                found += [entries[name]]
+    return found, numbers
+
+
+def values_of(numbers: list[Any], synchronizer: Synchronizer) -> list[Any]:
+    """Those on a GPU are compared later, so that the host need not wait."""
+    tensors = [each for each in numbers if type(each) is torch.Tensor]
+    if on_gpu := [each for each in tensors if each.is_cuda]:
+        synchronizer.assumed_equal.note(torch.stack(on_gpu), synchronizer.round, "optimizer.step()")
+    plain = [each for each in numbers if type(each) is not torch.Tensor]
+    return [*plain, *map(torch.Tensor.item, [each for each in tensors if not each.is_cuda])]
 
 
 def _split_in_place(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
@@ -90,29 +112,11 @@ def _split_in_place(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tenso
     return split  # type: ignore[no-any-return]
 
 
-def scalars_of(optimizer: Any, synchronizer: Synchronizer) -> list[Any]:
-    """The numbers in the state, such as Adam's `step`, of which each rank has its own. It does not wait for a GPU."""
-    found, on_gpu = [], []
-    for key, entries in list(optimizer.state.items()):
-        if isinstance(key, torch.Tensor) and storage_behind(key) is None:  # a whole weight is its rank's own affair
-            continue
-        for value in entries.values() if isinstance(entries, dict) else [entries]:
-            if isinstance(value, (int, float)):
-                found.append(value)
-            elif type(value) is torch.Tensor and not value.dim():
-                if value.is_cuda:
-                    on_gpu.append(value)
-                else:
-                    found.append(value.item())
-    if on_gpu:
-        synchronizer.assumed_equal.note(torch.stack(on_gpu), synchronizer.round, "optimizer.step()")
-    return found
-
-
-def _is_split_alike(storage: GlobalStorage | None, own: GlobalStorage) -> bool:
+def _is_split_alike(value: object, own: Any) -> bool:
+    storage = storage_behind(value)
     if storage is None or storage.synchronizer is not own.synchronizer:
         return False
-    return storage.split is own.split or storage.split == own.split  # the first is much quicker
+    return storage.split is own.split or bool(storage.split == own.split)  # the first is much quicker
 
 
 def split_like(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
@@ -20,12 +20,19 @@ import torch
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
 from anyshard.ranks.signals import SIGNALS
-from anyshard.state import ShardedParam, find_param, sharded_states_among, state_of_param
+from anyshard.state import (
+    ShardedParam,
+    drop_gradients,
+    find_param,
+    params_of_one_model,
+    sharded_states_among,
+    state_of_param,
+)
 from anyshard.tensors.expressions import digest, spell
-from anyshard.tensors.tensor import GlobalTensor, replaced, storage_behind
+from anyshard.tensors.tensor import GlobalTensor, replaced
 from anyshard.training import quantised_state
 from anyshard.training.on_owners import step_on_owners
-from anyshard.training.on_shards import mark_as_state, scalars_of, shard_state, step_on_shards
+from anyshard.training.on_shards import mark_as_state, shard_state, step_on_shards, values_of
 from anyshard.training.optimizers import members_of
 from anyshard.versions import optim
 from anyshard.versions.streams import refuse_capture
@@ -33,7 +40,7 @@ from anyshard.versions.subclasses import means_missing_memory
 from anyshard.versions.transforms import outside_compiler
 
 #: It gets the optimizer, its step as a function of it or a stand-in, and its global parameters.
-Way = Callable[[Any, Callable[[Any], object], Mapping[Any, ShardedParam]], None]
+Way = Callable[[Any, Callable[[Any], object], Sequence[ShardedParam]], None]
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD")
 _PER_TENSOR = ("Muon", "Adafactor")
@@ -83,7 +90,9 @@ def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 @outside_compiler
 def _pass_on_edits(optimizer: Any) -> None:
     """One that has assigned its own memory to `.data` writes there, and views of those weights must show it."""
-    for sharded in sharded_states_among(members_of(optimizer)):
+    members = members_of(optimizer)
+    params = params_of_one_model(members)
+    for sharded in [state_of_param(params[0])] if params else sharded_states_among(members):
         if sharded.synchronizer is not None:
             sharded.synchronizer.reconcile_mirrors()
 
@@ -193,38 +202,46 @@ def _is_ours(member: torch.Tensor) -> bool:
     return type(member) is not torch.nn.Parameter and (isinstance(member, GlobalTensor) or bool(find_param(member)))
 
 
+def _global_params_among(members: Sequence[torch.Tensor]) -> list[ShardedParam]:
+    return list({param: None for each in members if (param := find_param(each)) and each is param.parameter})
+
+
 @outside_compiler
 def _step(optimizer: Any, step: Callable[[Any], object], way: Way) -> None:
     refuse_capture("the optimizer's step")  # torch 1.13 has no hook that has asked already
     members = members_of(optimizer)
-    params: dict[Any, ShardedParam] = {
-        each: param for each in members if (param := find_param(each)) and each is param.parameter
-    }
-    states = list(dict.fromkeys(map(state_of_param, params.values())))
+    params = params_of_one_model(members) or _global_params_among(members)
+    states = [state_of_param(param) for param in {param.owner: param for param in params}.values()]
     for sharded in states:
         sharded.refuse_while_summoned("An optimizer")
         sharded.scheduler.finish_gradients()
         sharded.scheduler.before_step()
     synchronizers = {sharded.synchronizer for sharded in states if sharded.synchronizer is not None}
-    teams = {param.split.group_id for param in params.values() if param.is_split} if way is step_on_owners else ()
-    has_copies = len(params) < len(members) and any(isinstance(m, GlobalTensor) for m in members if m not in params)
+    teams = {param.split.group_id for param in params if param.is_split} if way is step_on_owners else ()
+    has_copies = len(params) < len(members) and any(
+        isinstance(each, GlobalTensor) and each._anyshard_view.weight is None for each in members
+    )
     if len(synchronizers) > 1 or len(teams) > 1 or has_copies:
         step(optimizer)
         return
     if not synchronizers:
         way(optimizer, step, params)
         return
-    tensors, synchronizer = shard_state(optimizer), synchronizers.pop()
-    key = [(s.name, s.expression.id) for s in (each._anyshard_view.cell.storage for each in (*params, *tensors))]
+    synchronizer = synchronizers.pop()
+    tensors, numbers = shard_state(optimizer)
+    split: list[Any] = [*[param.parameter for param in params], *tensors]
+    views = [each._anyshard_view for each in split]
+    key = [(view.cell.storage.name, view.cell.storage.expression.id) for view in views]
     comparable = functools.partial(synchronizer.assume_equal, call="optimizer.step()")
     settings = [
         spell(replaced({name: value for name, value in group.items() if name != "params"}, comparable, torch.Tensor))
         for group in optimizer.param_groups
     ]
-    scalars = scalars_of(optimizer, synchronizer)
+    scalars = values_of(numbers, synchronizer)
     models = [sharded.number for sharded in states]
     with synchronizer.writing_shards("optimizer.step()", models, digest((key, settings, scalars))) as is_alike:
-        if is_alike and all(map(storage_behind, tensors)):
+        # The meeting may have found that some of the state differs between the ranks.
+        if is_alike and not [view for view in views[len(params) :] if view.cell.storage.whole is not None]:
             way(optimizer, step, params)
             return
     step(optimizer)  # the ranks have different optimizers, as under ZeRO
@@ -237,10 +254,13 @@ _SETS_TO_NONE: bool = inspect.signature(torch.optim.Optimizer.zero_grad).paramet
 def _zero_grad(reference: weakref.ref[Any], set_to_none: bool = _SETS_TO_NONE) -> None:
     """torch first reads each `.grad`, for which a global tensor would be made only to be dropped."""
     optimizer = reference()
-    if set_to_none:
-        for member in members_of(optimizer):
-            if isinstance(member, GlobalTensor):
-                member.grad = None
+    members = members_of(optimizer)
+    if set_to_none and (params := params_of_one_model(members)):
+        drop_gradients(params)
+        return
+    for member in members if set_to_none else ():
+        if isinstance(member, GlobalTensor):
+            member.grad = None
     torch.optim.Optimizer.zero_grad(optimizer, set_to_none)  # type: ignore[arg-type]
 
 

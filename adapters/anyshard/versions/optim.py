@@ -103,8 +103,9 @@ def empty_ones_first(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
 
 def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:
     """Each tensor's norm, summed up in at least fp32."""
-    is_plain = all(t.dtype == torch.float32 and (t.is_cuda or t.numel() <= _LONGEST_RUN) for t in tensors)
-    is_global = any(type(tensor) is not torch.Tensor for tensor in tensors)  # it finds its own way
+    longest = max(map(torch.numel, [each for each in tensors if not each.is_cuda]), default=0)
+    is_plain = {each.dtype for each in tensors} == {torch.float32} and longest <= _LONGEST_RUN
+    is_global = set(map(type, tensors)) != {torch.Tensor}  # it finds its own way
     if (is_plain or is_global) and tensors and (TORCH >= (2, 1) or is_global):
         return list(torch._foreach_norm(list(tensors), order))
     return [_norm(tensor, order) for tensor in tensors]

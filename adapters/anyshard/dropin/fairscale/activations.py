@@ -22,22 +22,22 @@ def checkpoint_wrapper(module: _Module, offload_to_cpu: bool = False) -> _Module
     return module
 
 
-class _Layout:
+class _Nesting:
     """Nested values with their tensors taken out."""
 
     def take(self, value: Any) -> list[torch.Tensor]:
         leaves, self._structure = tree_flatten(value)
-        self._leaves = [_Layout if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        self._leaves = [_Nesting if torch.is_tensor(leaf) else leaf for leaf in leaves]
         return [leaf for leaf in leaves if torch.is_tensor(leaf)]
 
     def fill(self, tensors: Any) -> Any:
         supply = iter(tensors)
-        return tree_unflatten([next(supply) if leaf is _Layout else leaf for leaf in self._leaves], self._structure)
+        return tree_unflatten([next(supply) if leaf is _Nesting else leaf for leaf in self._leaves], self._structure)
 
 
 def _run(module: nn.Module, own: Callable[..., Any] | None, offloads: bool, /, *args: Any, **kwargs: Any) -> Any:
     forward = own or functools.partial(type(module).forward, module)
-    inputs, outputs, runs = _Layout(), _Layout(), 0
+    inputs, outputs, runs = _Nesting(), _Nesting(), 0
     tensors = inputs.take((args, kwargs))
     # Not through parameters(), which within a sharded model's call would gather each of them.
     weights = (weight for member in module.modules() for weight in dict.values(member._parameters))

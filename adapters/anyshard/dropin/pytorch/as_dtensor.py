@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -254,7 +255,8 @@ def _total_norm(stock: Function, *args: Any, **kwargs: Any) -> Any:
     tensors = [given] if isinstance(given, torch.Tensor) else list(given)
     if tensors:  # torch warns of a generator that is empty
         bound.arguments[name] = tensors
-    mesh = next((mesh for mesh in [*map(_mesh_of, tensors), *_MESHES.values()] if mesh is not None), None)
+    meshes = itertools.chain(map(_mesh_of, tensors), _MESHES.values())
+    mesh = next((mesh for mesh in meshes if mesh is not None), None)
     with plain_results():
         norm = stock(*bound.args, **bound.kwargs)
     return norm if is_dtensor(norm) or mesh is None else _mark(norm, mesh)
@@ -265,6 +267,6 @@ def _install() -> None:
     patches, clipping = Patches(), torch.nn.utils.clip_grad
     for name in _MEMBERS_OF_TOTALS:
         patches.set(torch.Tensor, name, _property_for_plain_tensors(name))
-    norm = "_get_total_norm" if hasattr(clipping, "_get_total_norm") else "clip_grad_norm_"
-    patches.wrap(clipping, norm, _total_norm)
+    for name in filter(functools.partial(hasattr, clipping), ("_get_total_norm", "clip_grad_norm_")):
+        patches.wrap(clipping, name, _total_norm)
     extend(_AsDTensor())

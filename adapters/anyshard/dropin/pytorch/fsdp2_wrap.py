@@ -39,6 +39,8 @@ from anyshard.versions.transforms import outside_compiler
 
 
 class FullyShardCall(TorchWrap):
+    MAY_GROUP = True
+
     def __init__(self, module: nn.Module, given: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         self.policy, self.reshards, self.mesh = given["mp_policy"], given["reshard_after_forward"], given["mesh"]
         if self.reshards is not False and fsdp2.keeps_root_gathered():

@@ -48,7 +48,7 @@ _FULL_PRECISION_IN_EVAL = "FSDP_USE_FULL_PREC_IN_EVAL"
 _NOT_OPTIONS = ("auto_wrap_policy", "param_init_fn", "ignored_modules", "ignored_states", "ignored_parameters")
 
 
-class _Outer(NamedTuple):
+class _OuterWrapper(NamedTuple):
     """The wrapper whose policy is wrapping its children."""
 
     options: Mapping[str, Any]
@@ -58,7 +58,7 @@ class _Outer(NamedTuple):
     is_meta: bool
 
 
-_OUTER: contextvars.ContextVar[_Outer | None] = contextvars.ContextVar("outer", default=None)
+_OUTER: contextvars.ContextVar[_OuterWrapper | None] = contextvars.ContextVar("outer", default=None)
 _IS_IN_STATE_DICT = contextvars.ContextVar("is_in_state_dict", default=False)
 
 
@@ -108,7 +108,7 @@ def _construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     wrapper.register_load_state_dict_post_hook(_report_plain_names)
     if given["auto_wrap_policy"] is not None:
         is_meta = _WrapperCall(wrapper, config, options, ignored).is_meta_on_any_rank("FullyShardedDataParallel()")
-        _wrap_children(module, given, _Outer(options, ignored_modules, ignored, is_meta))
+        _wrap_children(module, given, _OuterWrapper(options, ignored_modules, ignored, is_meta))
     wrap = _WrapperCall(wrapper, config, options, ignored)
     wrap.keeps_gathered |= keeps
     wrap.syncs_buffers = given["sync_module_states"]
@@ -132,7 +132,7 @@ def _find_ignored(module: nn.Module, given: Mapping[str, Any]) -> tuple[set[nn.M
     return modules, parameters.union(*inner)
 
 
-def _wrap_children(module: nn.Module, given: Mapping[str, Any], outer: _Outer) -> None:
+def _wrap_children(module: nn.Module, given: Mapping[str, Any], outer: _OuterWrapper) -> None:
     for name, each in module.named_modules():
         if isinstance(each, _Torchs):
             raise ShardingError(f"{name!r} is wrapped already, and auto_wrap_policy forbids that. Drop either.")
