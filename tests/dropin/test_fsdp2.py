@@ -553,7 +553,7 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         by_block().head.bias._local_tensor.fsdp_pre_all_gather = print
     parallel = Block()
     parallel.up.bias = nn.Parameter(distribute_tensor(torch.ones(5), mesh_of(), [Shard(0)]))
-    with pytest.raises(ShardingError, match="Tensor and expert parallelism"):
+    with pytest.raises(ShardingError, match="different, named axes"):
         fully_shard(parallel)
     with pytest.raises(ShardingError, match="Copy it first"):
         copy.deepcopy(by_block())

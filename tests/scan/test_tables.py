@@ -68,7 +68,12 @@ def test_rewritten_names_are_those_of_the_drop_in():
 @pytest.mark.parametrize("translation", [fairscale, fsdp1, fsdp2])
 def test_refused_arguments_are_those_of_the_translation(translation):
     backend = translation.__name__.rpartition(".")[2]
-    honoured = {"param_init_fn", "output_dtype", *(name for name in translation._REFUSED if "ignored" in name)}
+    honoured = {
+        "param_init_fn",
+        "output_dtype",
+        "shard_placement_fn",
+        *(name for name in translation._REFUSED if "ignored" in name),
+    }
     assert translation._REFUSED.keys() - honoured <= catalog.REFUSED_ARGUMENTS[backend].keys()
     for name in translation._REFUSED:
         with pytest.raises(ShardingError, match=name):

@@ -171,6 +171,7 @@ class GlobalWeight:
             self.take_in_gradient()
         self._waiting = _WaitingGradient(sharded, self._gradient_storage)
         self.storage.label = repr(param.name)
+        self.storage.is_exposed = sharded.config.exposes_shards
         self.storage.model = self._gradient_storage.model = sharded.number
         self.storage.before_write, self.storage.after_write = self.before_write, self.after_write
         param.on_move = self._follow_shard

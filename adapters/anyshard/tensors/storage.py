@@ -95,6 +95,7 @@ class GlobalStorage:
         *("__weakref__", "synchronizer", "split", "expression", "dtype", "device", "part", "whole", "name", "agreed"),
         *("label", "is_gradient", "before_write", "after_write", "on_death", "writes", "mirrors", "is_state"),
         "model",
+        "is_exposed",
     )
 
     def __init__(self, synchronizer: Any, split: Split, part: torch.Tensor, expression: Expression) -> None:
@@ -115,6 +116,8 @@ class GlobalStorage:
         self.is_gradient = False
         #: For those, the number that this rank has for their model.
         self.model: int | None = None
+        #: The user's code writes its part unseen, so no rank can read it alone.
+        self.is_exposed = False
         #: It is an optimizer's, or a copy of that. It stays sharded when it is moved to another device.
         self.is_state = False
         self.before_write: Callable[[], None] | None = None

@@ -124,7 +124,7 @@ class Synchronizer:
         """Call it before the part changes. `kept` is the bytes that the expression holds on to."""
         self._kept += kept
         if storage.name is not None:
-            if storage.name not in self._preserved and not replaces_part:
+            if storage.name not in self._preserved and not (replaces_part or storage.is_exposed):
                 self._kept += self.cost_of_writing(storage)
                 self._server.preserve(storage.name)
             self._preserved.add(storage.name)

@@ -86,6 +86,8 @@ class FullyShardCall(TorchWrap):
                 "shard_placement_fn gave another mesh for a plain parameter. Make it a DTensor, or give its module a "
                 "fully_shard call of its own."
             )
+        if is_dtensor(parameter) and not _are_other_axes(mesh, parameter.device_mesh):  # type: ignore[attr-defined]
+            raise ShardingError("A DTensor and fully_shard need different, named axes of one mesh, as in torch.")
         return mesh, placement and type(placement)(placement.dim % parameter.dim())
 
     def _placements(self) -> dict[nn.Parameter, tuple[Any, Any]]:
@@ -184,6 +186,11 @@ class FullyShardCall(TorchWrap):
     @outside_compiler
     def end_forward(self, result: Any) -> Any:
         return result if self.policy.output_dtype is None else nested.cast_floats(result, self.policy.output_dtype)
+
+
+def _are_other_axes(first: Any, second: Any) -> bool:
+    shared = set(first.mesh.flatten().tolist()).intersection(second.mesh.flatten().tolist())
+    return bool(first.mesh_dim_names and second.mesh_dim_names) and len(shared) == 1
 
 
 def _is_unsharded(wrap: weakref.ref[FullyShardCall]) -> bool:
