@@ -55,7 +55,7 @@ def _of_fsdp1(handle: Any, rank: int) -> Iterator[FlatRange]:
     for numel, is_padding in zip(sizes, getattr(flat, "_is_padding_mask", [False] * len(sizes))):
         info = None if is_padding else next(infos)
         members.append((None, "", numel) if info is None else (info.module, info.param_name, numel))
-    length = flat._local_shard.numel()
+    length = getattr(flat, "_local_shard", flat).numel()  # a wrapper that has never run has none
     ranges = list(_ranges(flat, members, rank * length if handle.uses_sharded_strategy else 0, length))
     yield from ranges
     for each, original in zip(ranges, getattr(flat, "_params", None) or ()):  # with `use_orig_params`

@@ -74,7 +74,7 @@ def save(folder):
         torch.save(saved, f"{folder}/last.pt")
 
 
-model = wrapped()
+model, idle = wrapped(), wrapped()
 optimizer = torch.optim.AdamW(model.parameters(), lr=flags.lr)
 for step in range(1, flags.length + 1):
     tokens = torch.randint(37, (8, 4)).to(device)
