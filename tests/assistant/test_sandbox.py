@@ -96,6 +96,12 @@ os.makedirs('runs/x/y'); os.removedirs('runs/x/y'); open('/dev/null', 'w'); open
     assert written == {"runs/new", "runs/new/inner", "runs/new/inner/a", "b", "link", "pipe", "socket"}
 
 
+def test_a_run_can_be_ended_before_it_has_begun(folder):
+    log = folder.parent / "private/log"
+    with Sandbox([Command(["/bin/sleep", "600"], {}, str(log))], folder, log.parent) as sandbox:
+        assert sandbox.end() == []
+
+
 def test_clearing_up_follows_no_link_that_has_taken_a_folders_place(folder):
     code = "os.mkdir('new'); open('new/old', 'w'); shutil.rmtree('new'); os.symlink('runs', 'new')"
     assert run(folder, code)[1] == {"new"}

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from anyshard.verification.sandbox.seccomp import is_supported
+from anyshard.verification.scripts.pieces import Numbering, sources_of
 from anyshard.verification.scripts.summaries import Summary, summarise
 from assistant.commands import anyshard_command
 from parity import TORCH
@@ -125,10 +126,30 @@ def test_a_scratch_folder_or_a_copy_lets_a_script_run_that_would_overwrite(folde
     assert (folder / "out/2/last.pt").read_text() == "a month of training"
 
 
+WARMING_UP = """
+import torch
+torch.distributed.init_process_group("gloo")
+model = torch.nn.Linear(4, 4)
+for wrap in torch.nn.Module.train, torch.nn.parallel.DistributedDataParallel:
+    model = wrap(model)
+    model(torch.ones(4)).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    model.zero_grad()
+"""
+
+
+@slow
+def test_a_model_may_train_before_it_is_wrapped(folder):
+    (folder / "train.py").write_text(WARMING_UP)
+    done = anyshard_command("verify", "--backends", "fsdp1", "--world-size", 1, "--script", "train.py")
+    assert done.status == 0, done.out
+
+
 def test_a_script_that_would_overwrite_is_stopped_with_advice(folder):
     (folder / "best.pt").write_text("a month of training")
     (folder / "train.py").write_text("open('new.log', 'w')\ntry: open('best.pt', 'w')\nexcept BaseException: pass")
-    done = anyshard_command("verify", "--script", "train.py")
+    done = anyshard_command("verify", "--keep", "../kept", "--script", "train.py")
+    assert (folder.parent / "kept/stock/logs/0.log").exists()
     assert done.status == 2 and f"would overwrite '{folder}/best.pt'" in done.err and "{scratch}" in done.err
     assert (folder / "best.pt").read_text() == "a month of training"
     assert sorted(os.listdir(folder)) == ["best.pt", "train.py"]
@@ -185,6 +206,14 @@ def test_bad_input_is_refused_before_anything_runs(arguments, said, folder):
         (folder / name).touch()
     done = anyshard_command("verify", *arguments.split())
     assert (done.status, done.out) == (2, "") and said in done.err and "starting" not in done.err
+
+
+def test_the_parameters_of_several_optimizers_have_names_of_their_own():
+    generator, critic = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+    loose, numbering = [torch.zeros(1, requires_grad=True) for _ in range(2)], Numbering()
+    groups = [generator.weight, loose[0]], [critic.weight, loose[1]], [generator.bias]
+    names = [[each.name for each in sources_of(torch.optim.SGD(group, 1), numbering)] for group in groups]
+    assert names == [["weight", "tensor 1 of no module"], ["weight of model 2", "tensor 2 of no module"], ["bias"]]
 
 
 def summary_of(tensor, *cuts):

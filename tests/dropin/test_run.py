@@ -106,6 +106,13 @@ def test_a_module_runs_as_python_would_run_it(tmp_path):
     assert done.stdout == f"relative __main__ {tmp_path}/tools/__main__.py -m --backend x\n", done.stderr
 
 
+def test_a_script_knows_its_whole_path_as_under_python(tmp_path):
+    (tmp_path / "train.py").write_text("print(__file__)")
+    command = [sys.executable, "-m", "anyshard", "run", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.stdout == f"{tmp_path}/train.py\n", done.stderr
+
+
 @pytest.mark.parametrize("program", [["-m", "no.such_module"], ["-m", "."], ["absent.py"]])
 def test_a_program_that_is_not_there_is_bad_input(program):
     done = anyshard_command("run", *program)

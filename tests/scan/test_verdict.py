@@ -36,7 +36,11 @@ RUNTIME = "from torch.distributed.fsdp._runtime_utils import _unshard, _reshard\
         (f"{FAIRSCALE}FSDP(net)._require_backward_grad_sync = False", "blocked", [2]),
         ("from transformers import Trainer\nTrainer(net).train()", "works", []),
         ("import lightning as L\nL.Trainer().fit(net)", "works", []),
+        ("from lightning.pytorch.cli import LightningCLI\nLightningCLI(Net)", "works", []),
+        ("from lightning import (\n    Callback,\n    Trainer,\n)\ntrainer: Trainer = build(config)", "works", []),
+        ("from transformers import *\nTrainer(net).train()", "works", []),
         ("from transformers import AutoModel", "no wrapper", []),
+        ("from transformers import AutoModel\nclass MyTrainer: pass\nMyTrainer(), own.Trainer()", "no wrapper", []),
         ("import anyshard\nanyshard.ShardedModel(net)", "not needed", []),
     ],
 )

@@ -62,6 +62,8 @@ def command(
     options = {**from_file, **({"backend": backend} if backend else {})}
     registry.find(split_options(options)[1].get("backend", "auto").lower())
     program = Program.find(script, is_module)
+    if not is_module:  # Python's `__file__` is absolute, and scripts find their project by it
+        program = program._replace(name=os.path.abspath(script))
     launcher = program.launcher_arguments(args) if "LOCAL_RANK" in os.environ else []
     marker = Path(multiprocessing.util.get_temp_dir()) / "sharded"  # which goes when this process ends
     report = _install(options, marker, defer_to_device)

@@ -23,8 +23,8 @@ _TRAINERS = {
     "transformers": r"\w*Trainer",
     "trl": r"\w*Trainer",
     "accelerate": "Accelerator",
-    "lightning": "Trainer|Fabric",
-    "pytorch_lightning": "Trainer",
+    "lightning": "Trainer|Fabric|LightningCLI",
+    "pytorch_lightning": "Trainer|LightningCLI",
     "lightning_fabric": "Fabric",
     "mmengine": r"\w*Runner",
 }
@@ -51,11 +51,20 @@ def verdict_on(codebase: Codebase, findings: Sequence[Finding]) -> RunVerdict:
 
 def _trainers_in(codebase: Codebase) -> set[str]:
     """By the text, since such files have nothing else that is worth parsing them for."""
-    found = set()
-    for library, names in _TRAINERS.items():
-        imports = re.compile(rf"^[ \t]*(from|import) +{library}\b", re.MULTILINE)
-        builds = re.compile(rf"\b({names})(\.from_cfg)?[()]")
-        texts = (source.text for source in codebase.sources if library in source.text)
-        if any(imports.search(text) and builds.search(text) for text in texts):
-            found.add(library)
-    return found
+    return {
+        library
+        for library, names in _TRAINERS.items()
+        if any(_takes_from(library, names, source.text) for source in codebase.sources if library in source.text)
+    }
+
+
+def _takes_from(library: str, names: str, text: str) -> bool:
+    """A class of the script's own may have such a name too, and a config may build the library's without a call."""
+    statement = rf"^[ \t]*(?:from +{library}\b[\w.]* +import|import +(?={library}\b))[ \t]*(\([^()]*\)|[^#\n]*)"
+    imported = set(re.findall(r"\w+|\*", " ".join(re.findall(statement, text, re.MULTILINE))))
+    if not imported:
+        return False
+    if "*" in imported:
+        imported.update(re.findall(r"\w+", text))
+    owners = re.findall(rf"(?<![\w.])(\w+)(?:\.\w+)*\.(?:{names})\b", text)
+    return not imported.isdisjoint(owners) or any(re.fullmatch(names, name) for name in imported)

@@ -7,6 +7,7 @@ and the one after has it remove what they wrote. The end of its input does both.
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import queue
@@ -14,7 +15,6 @@ import select
 import shutil
 import signal
 import subprocess
-import sys
 import threading
 from typing import Any
 
@@ -84,7 +84,8 @@ def _end_descendants() -> None:
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # the caller gets them too, and then ends our input
         signal.signal(number, lambda *_: None)
-    order = json.loads(sys.stdin.readline())
+    lines = io.FileIO(0, closefd=False)  # a buffer could take in the next line too, and hide it from `poll`
+    order = json.loads(lines.readline())
     try:
         adopt_orphans()
         listener, processes = _start(order)
@@ -96,9 +97,9 @@ def main() -> None:
     try:
         _serve(guard, listener, processes)
         _end_descendants()
-        if sys.stdin.readline():
+        if lines.readline():
             _tell("wrote", guard.written(), guard.dropped())
-            is_awaited = bool(sys.stdin.readline())
+            is_awaited = bool(lines.readline())
     finally:
         _end_descendants()
         guard.remove_written()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -87,12 +88,31 @@ def _sources_in(root: nn.Module) -> Iterator[TrainedParameter]:
                 yield TrainedParameter(".".join([*paths[id(module)], name]), holder)
 
 
-def sources_of(optimizer: Any) -> list[TrainedParameter]:
+class Numbering:
+    """All optimizers share one, since a generator and its critic may both have a '0.weight'."""
+
+    def __init__(self) -> None:
+        self._models: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._tensors: dict[int, int] = {}
+        self._count = 0
+
+    def of_model(self, root: nn.Module) -> int:
+        """It keeps its number when it is wrapped."""
+        while len(root._modules) == 1 and root._modules.keys() <= _WRAPPERS_PARTS:
+            root = next(root.children())
+        self._count += root not in self._models
+        return self._models.setdefault(root, self._count)
+
+    def of_tensor(self, tensor: torch.Tensor) -> int:
+        return self._tensors.setdefault(id(tensor), len(self._tensors) + 1)
+
+
+def sources_of(optimizer: Any, numbering: Numbering) -> list[TrainedParameter]:
     """If it steps on copies, as for mixed precision, those of the models that have gradients."""
-    models = [list(_sources_in(root)) for root in outermost_modules()]
-    models.sort(key=lambda sources: (-len({each.name for each in sources}), [each.name for each in sources]))
+    models = [(root, list(_sources_in(root))) for root in outermost_modules()]
+    models.sort(key=lambda model: (-len({each.name for each in model[1]}), [each.name for each in model[1]]))
     found: dict[int, tuple[int, list[TrainedParameter]]] = {}
-    for index, sources in enumerate(models):  # where two share a parameter, the larger names it
+    for index, (_, sources) in enumerate(models):  # where two share a parameter, the larger names it
         for each in sources:
             owner, held = found.setdefault(_identity(each.holder), (index, []))
             if owner == index:
@@ -105,13 +125,13 @@ def sources_of(optimizer: Any) -> list[TrainedParameter]:
         trained = {found[key][0] for key in wanted if found[key][1][0].has_gradient()}
         wanted = [key for key in wanted if found[key][0] in trained]
         loose = [] if wanted else loose
-    numbers = {index: number for number, index in enumerate(dict.fromkeys(found[key][0] for key in wanted), 1)}
     named: dict[str, TrainedParameter] = {}
     for index, held in map(found.__getitem__, wanted):
-        suffix = f" of model {numbers[index]}" if numbers[index] > 1 else ""
+        number = numbering.of_model(models[index][0])
+        suffix = f" of model {number}" if number > 1 else ""
         for each in held:
             named.setdefault(each.name + suffix, each._replace(name=each.name + suffix))
     return [
         *named.values(),
-        *(TrainedParameter(f"tensor {number} of no module", each) for number, each in enumerate(loose, 1)),
+        *(TrainedParameter(f"tensor {numbering.of_tensor(each)} of no module", each) for each in loose),
     ]

@@ -23,7 +23,7 @@ from anyshard.verification.watching import peak_memory, watch_outermost_steps
 from anyshard.versions.stock_shards import DTENSOR_HOME
 
 if TYPE_CHECKING:
-    from anyshard.verification.scripts.pieces import Piece, TrainedParameter
+    from anyshard.verification.scripts.pieces import Numbering, Piece, TrainedParameter
 
 _NOISE_LENGTH = 1 << 17
 
@@ -33,6 +33,8 @@ class Probe:
         self._settings, self._count = settings, 0
         #: By the identities of an optimizer's parameters.
         self._sources: dict[tuple[int, ...], list[TrainedParameter]] = {}
+        self._numbering: Numbering | None = None
+        self._has_sharded = False
         self._step: dict[str, Any] = {}
         self._dtypes: dict[torch.dtype, None] = {}
         self._dtype_hook = torch.nn.modules.module.register_module_forward_hook(self._note_dtype)
@@ -115,14 +117,17 @@ class Probe:
     def _sources_of(self, optimizer: Any) -> tuple[list[TrainedParameter], bool]:
         # Not earlier: torch may be imported in the midst of anyshard's own imports.
         from anyshard.training.optimizers import members_of
-        from anyshard.verification.scripts.pieces import sources_of
+        from anyshard.verification.scripts.pieces import Numbering, sources_of
 
         key = tuple(map(id, members_of(optimizer)))
         is_new = key not in self._sources
         if is_new:
-            self._sources[key] = sources_of(optimizer)
-            if any(each.is_sharded_by_us for each in self._sources[key]):
-                self._write("sharded")
+            self._numbering = self._numbering or Numbering()
+            self._sources[key] = sources_of(optimizer, self._numbering)
+        # At each step, since the same parameters may have trained before the wrap.
+        if not self._has_sharded and any(each.is_sharded_by_us for each in self._sources[key]):
+            self._has_sharded = True
+            self._write("sharded")
         return self._sources[key], is_new
 
     def _disturb(self, gradients: list[Piece]) -> None:

@@ -54,13 +54,13 @@ def run_script(
     with Sandbox(commands, start, private) as sandbox:
         _follow(job, run, sandbox, commands, progress)
         written = [path for path in sandbox.end() if _is_the_scripts(path, folders)]
-        if sandbox.refusal is not None:
-            raise ShardingError(_advice(run, *sandbox.refusal))
         name_of = functools.partial(_name_of, homes)
-        if run.failure is None:
+        if run.failure is None and sandbox.refusal is None:
             run.checkpoints, run.dropped = checkpoints_among(written, name_of), sandbox.dropped
         if job.keep is not None:
             _keep(job.keep / run.title.replace(" ", "-"), folders.logs, written, name_of)
+        if sandbox.refusal is not None:  # only now, since its logs tell how far it has come
+            raise ShardingError(_advice(run, *sandbox.refusal))
     with tempfile.TemporaryDirectory(dir=private) as leaving:  # which also removes what is read-only
         folders.run.rename(Path(leaving, "run"))
     if left := [str(path) for path in written if path.is_file()]:
