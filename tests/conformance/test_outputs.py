@@ -196,6 +196,20 @@ def test_training_goes_on_after_a_failed_backward(sharding_backend):
 
 
 @on_ranks(2)
+def test_a_failed_backward_does_not_hold_up_other_models(sharding_backend):
+    failing, _ = pair(backend=sharding_backend)
+    failing.blocks[0].up.weight.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        token_loss(failing, 0, rank()).backward()
+    del failing
+    model, plain = pair(backend=sharding_backend)
+    backward_both(model, plain, 0)
+    for each in model, plain:
+        each.head.weight.grad.mul_(2)
+    assert_same_gradients(model, plain)
+
+
+@on_ranks(2)
 def test_a_step_between_forward_and_backward_fails_as_it_does_unsharded(sharding_backend):
     model, _ = pair(
         lambda: nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))), backend=sharding_backend

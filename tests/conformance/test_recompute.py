@@ -50,6 +50,25 @@ def test_selective_keeps_matrix_products():
         assert ("addmm.default" in operators.names) == repeats
 
 
+class Cloning(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.full((WIDTH,), 0.5))
+
+    def forward(self, x):
+        return (super().forward(x).clone() * self.scale).tanh()
+
+
+@on_ranks(2)
+def test_selective_does_not_count_our_copies_of_buffers():
+    def make():
+        model = Net()
+        model.blocks[1] = Cloning()
+        return model
+
+    train_both(*pair(make, units=[Block], activation_checkpointing="selective"))
+
+
 class Cache:
     def __init__(self):
         self.keys = []

@@ -300,6 +300,22 @@ def hooks(job):
 
 
 @script
+def a_gradient_that_a_hook_has_kept(job):
+    if TORCH < (2, 1):
+        return job.train()
+    kept, seen = {}, []
+    for weight in job.module.head.bias, job.module.blocks[1].up.weight:
+        weight.register_post_accumulate_grad_hook(lambda p: kept.update({p: p.grad}))
+    for _ in range(2):
+        job.loss().backward()
+        seen += [gradient.clone() for gradient in kept.values()]
+    for gradient in kept.values():
+        gradient.mul_(3)
+    job.optimizer.step()
+    return seen
+
+
+@script
 def hooks_that_keep_the_weight(job):
     up, kept = job.module.blocks[1].up, []
     names = {p: name for name, p in job.module.named_parameters()}

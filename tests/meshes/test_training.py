@@ -11,7 +11,7 @@ from torch import nn
 import anyshard
 from anyshard import ShardingError
 from anyshard.ranks import rendezvous
-from meshes.layers import LAYOUTS, NEEDS_DTENSORS, Net, Pair, cases, loss_of, mesh_of, spread, spread_experts
+from meshes.layers import LAYOUTS, NEEDS_DTENSORS, AllToAll, Net, Pair, cases, loss_of, mesh_of, spread, spread_experts
 from parity import assert_close, gathered_bytes, held, seeded
 from ranks import device, from_all, on_ranks, rank
 
@@ -226,3 +226,71 @@ def test_a_step_before_the_backward_is_an_error_as_unsharded():
         pair.model.blocks[1].mlp.up.weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+class Skipping(nn.Module):
+    """All tokens go to the first expert, and a rank that gets none does not touch its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.weight, self.group = nn.Linear(4, 4), nn.Parameter(torch.randn(2, 4, 4)), None
+
+    def forward(self, x):
+        if self.group is None:
+            return self.gate(x) @ self.weight[0]
+        arrived = AllToAll.apply(torch.stack([self.gate(x), torch.zeros_like(x)]), self.group)
+        results = arrived @ self.weight.to_local() if self.group.rank() == 0 else arrived * 0
+        return AllToAll.apply(results, self.group)[0]
+
+
+@NEEDS_DTENSORS
+@pytest.mark.core
+@on_ranks(4)
+def test_a_rank_whose_experts_get_no_tokens_may_skip_them(sharding_backend):
+    from torch.distributed._tensor import Shard, distribute_tensor
+
+    module, plain = (seeded(lambda: nn.Sequential(Skipping(), Skipping())).to(device()) for _ in range(2))
+    mesh, batches = mesh_of(dp=2, ep=2)["ep"], seeded(lambda: torch.randn(4, 3, 4)).to(device())
+    for layer in module:
+        layer.group, layer.weight = mesh.get_group(), nn.Parameter(distribute_tensor(layer.weight, mesh, [Shard(0)]))
+    model = anyshard.ShardedModel(module, mesh=mesh_of(world=4), units=[Skipping], backend=sharding_backend)
+    for _ in range(2):
+        model(batches[rank()]).square().mean().backward()
+        plain(batches).square().mean().backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters()):
+        assert_close(torch.tensor(ours.grad.tolist()), theirs.grad.cpu(), 1e-5)
+
+
+@NEEDS_DTENSORS
+@on_ranks(4)
+def test_a_replicated_dtensor_whose_ranks_get_different_tokens():
+    from torch.distributed._tensor import DTensor, Replicate, Shard, distribute_tensor
+
+    module, plain = (seeded(lambda: nn.Linear(4, 4, bias=False)).to(device()) for _ in range(2))
+    mesh, batches = mesh_of(dp=2, sp=2)["sp"], seeded(lambda: torch.randn(4, 3, 4)).to(device())
+    module.weight = nn.Parameter(distribute_tensor(module.weight.data, mesh, [Replicate()]))
+    model = anyshard.ShardedModel(module, mesh=mesh_of(world=4))
+    model(DTensor.from_local(batches[rank()], mesh, [Shard(0)])).to_local().square().mean().backward()
+    plain(batches).square().mean().backward()
+    assert_close(torch.tensor(module.weight.grad.tolist()), plain.weight.grad.cpu(), 1e-5)
+
+
+@NEEDS_DTENSORS
+@on_ranks(4)
+def test_buffers_that_differ_between_ranks_with_one_batch_are_an_error():
+    module = seeded(Net, rank()).to(device())
+    layout = spread(module, "tensor")
+    with pytest.raises(ShardingError, match="different values of the buffer 'shift'"):
+        anyshard.ShardedModel(module, mesh=layout.data)
+
+
+@NEEDS_DTENSORS
+@on_ranks(4)
+def test_an_ignored_dtensor_counts_in_the_norm():
+    pair = Pair("experts", ignore=["blocks.0.experts"])
+    pair.loss().backward()
+    owned = [each.grad.to_local() for each in pair.model.blocks[0].experts.parameters()]
+    shared = [each.grad for name, each in pair.model.module.named_parameters() if "0.experts" not in name]
+    squares = sum(from_all(sum(each.square().sum().item() for each in owned)))
+    expected = (squares + sum(each.square().sum().item() for each in shared)) ** 0.5
+    assert pair.model.clip_grad_norm_(1e-3).item() == pytest.approx(expected, rel=1e-5)

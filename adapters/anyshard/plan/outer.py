@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +32,14 @@ class Outer:
         self.mesh, self.placements, self.shape = spec.mesh, tuple(spec.placements), torch.Size(spec.shape)
         self.slicing, self.index = slicing_of(self.shape, (self.mesh, self.placements))
         self.is_sliced = len(self.slicing.slices) > 1
+        #: The axes of its mesh whose ranks get different batches. The reduction takes the mean over those.
+        self.data_axes: list[int] = []
         self._spec, self._specs = spec, dict[torch.dtype, Any]()
+
+    def find_data_axes(self, data_ranks: Collection[int]) -> None:
+        ranks, place = self.mesh.mesh, tuple(self.mesh.get_coordinate())
+        lines = (ranks[(*place[:axis], slice(None), *place[axis + 1 :])].tolist() for axis in range(ranks.ndim))
+        self.data_axes = [axis for axis, line in enumerate(lines) if set(line).issubset(data_ranks)]
 
     def wrap(self, local: torch.Tensor) -> Any:
         if local.dtype not in self._specs:
@@ -46,7 +53,11 @@ class Outer:
     def unwrap(self, gradient: Any) -> torch.Tensor:
         """That of a replicated weight may still need its sum over the mesh."""
         if tuple(gradient.placements) != self.placements:
-            gradient = gradient.redistribute(self.mesh, self.placements)
+            placements = list(self.placements)
+            for axis in self.data_axes:
+                if placements[axis].is_replicate() and dtensors.is_partial_sum(gradient.placements[axis]):
+                    placements[axis] = gradient.placements[axis]
+            gradient = gradient.redistribute(self.mesh, placements)
         return dtensors.arrived(gradient.to_local() if gradient.requires_grad else gradient._local_tensor)
 
 

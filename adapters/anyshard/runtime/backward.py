@@ -67,6 +67,8 @@ class Backward:
         #: Those whose kept `.grad` must first get what is pending.
         self._expecting: list[GlobalWeight] = []
         self._weights = {param: weight_of(param) for param in sharded.params}
+        #: Whether the pass has collectives of the model's own, which no reduction may come before on only some ranks.
+        self._reduces_alike = any(param.is_sliced for param in sharded.params)
         _EVERY_MODELS.add(self)
 
     @property
@@ -140,7 +142,7 @@ class Backward:
         if self.is_running:
             return
         refuse_capture("the backward")
-        self.recover()
+        _forget_failed_passes()
         self._is_full = backward_fills_every_leaf()
         if self._is_full and is_creating_graph():
             raise ShardingError(_NO_GRAPH)
@@ -264,6 +266,8 @@ class Backward:
         """Deal with what `no_sync` has left, so that whoever reads a gradient gets all of it."""
         if averages and not self._sharded.config.exposes_shards and not is_backward_running():  # pieces ask often
             self._take_back_own()
+        if self._sharded.synchronizer is not None and self._sharded.synchronizer.is_reducing:
+            _forget_failed_passes()
         if not self._has_pending and self._finisher is None:
             return
         if is_backward_running():  # a hook reads what has been reduced so far
@@ -328,14 +332,19 @@ class Backward:
             if handle.users:
                 continue
             has_more = handle.blocks and call.method.unit.has_earlier
-            if has_more and not (handle.is_trainable and handle.has_every_gradient()):
+            if has_more and (self._reduces_alike or not (handle.is_trainable and handle.has_every_gradient())):
                 self._collectives.linger(handle)
             else:
-                # An earlier call will bring the missing gradients, and one reduction can serve both.
-                expects_more = self.awaited.get(handle, call.order) < call.order and not call.is_recomputed
-                if handle.has_gradients() and (not expects_more or handle.has_every_gradient()):
+                if self._is_due(handle, call):
                     self._collect(handle, self._reduces)
                 self._collectives.reshard_if_idle(handle)
+
+    def _is_due(self, handle: Handle, call: Call) -> bool:
+        # An earlier call will bring the missing gradients, and one reduction can serve both.
+        expects_more = self.awaited.get(handle, call.order) < call.order and not call.is_recomputed
+        if self._reduces_alike and self._reduces:  # a rank whose experts got no tokens has no gradients of them
+            return handle.is_trainable and not expects_more
+        return handle.has_gradients() and (not expects_more or handle.has_every_gradient())
 
     def _collect(self, handle: Handle, syncs: bool) -> None:
         if syncs:
@@ -371,6 +380,9 @@ class Backward:
         self._reached.clear()
         self.passes += is_accumulating()
         self.awaited.clear()
+        while self._sharded.kept_gradients:
+            with outside_autograd():
+                self._sharded.kept_gradients.pop()()
         self._show_pending()
 
     def _flush(self, sequence: object, syncs: bool) -> None:
@@ -431,6 +443,13 @@ class Backward:
             self._collectives.handle_of[param].add_pending(param, gradient)
         self._has_pending = True
         return torch.zeros_like(gradient)
+
+
+def _forget_failed_passes() -> None:
+    """Any model's would hold up all others on its ranks, even once the user has dropped it."""
+    for backward in list(_EVERY_MODELS):
+        if not backward.is_running:
+            backward.recover()
 
 
 def _drop_gradient(parameter: torch.Tensor) -> None:

@@ -281,6 +281,19 @@ def _place_buffers(prepared: Prepared) -> None:
             placed[buffer] = buffer.to(topology.device)
     _swap_buffers(prepared.root, placed)
     broadcast_buffers(prepared.root, topology)
+    if prepared.config.broadcast_buffers and topology.data.size < topology.everyone.size:
+        _require_same_buffers(prepared.root, topology)
+
+
+def _require_same_buffers(root: nn.Module, topology: Topology) -> None:
+    """Ranks with one batch may have drawn them from other seeds, or hold their own parts on purpose."""
+    sums = {name: checksum(local_of(each)) for name, each in managed_buffers(root).items() if not each.is_sparse}
+    for first, firsts, rank, others in axes.values_of_peers(topology.roll_call, topology.data, CALL, sums):
+        for name in (name for name in firsts if firsts[name] != others.get(name)):
+            raise ShardingError(
+                f"Ranks {first} and {rank} have different values of the buffer {name!r}, though by the mesh they work "
+                "on one batch. Seed them alike or, if each needs its own, list it in `ignore`."
+            )
 
 
 def _place_owned(prepared: Prepared) -> None:

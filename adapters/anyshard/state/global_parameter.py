@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Callable
@@ -21,7 +22,7 @@ from anyshard.state.unsharded import UnshardedParameter
 from anyshard.tensors import protocols, whole
 from anyshard.tensors.bypasses import patch_bypasses, patch_for_missing_dispatch
 from anyshard.tensors.expressions import ABSENT, Step, filled
-from anyshard.tensors.shared_memory import Mirror, mirror_in, watch_memory
+from anyshard.tensors.shared_memory import Mirror, Watch, mirror_in, watch_memory
 from anyshard.tensors.storage import GlobalStorage, Split
 from anyshard.tensors.synchronizer import Synchronizer, synchronizer_of
 from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, GlobalView, make, show_device
@@ -156,7 +157,7 @@ class GlobalWeight:
         #: As under DDP, both kinds see this rank's own whole gradient, before it is averaged.
         self.hooks: dict[int, Any] = collections.OrderedDict()
         self.later_hooks: dict[int, Any] = collections.OrderedDict()
-        self._is_hooked = self._is_in_hook = False
+        self._is_hooked = self._is_in_hook = self._was_read_in_hook = False
         self._gradient: Any = None
         self._detached: list[weakref.ref[torch.Tensor]] = []
         #: The gradient is this rank's own, for the next backward to average. Whether it was None before that.
@@ -298,6 +299,7 @@ class GlobalWeight:
     def gradient(self) -> torch.Tensor | None:
         param, storage = self._param, self._gradient_storage
         if self._is_in_hook or (is_backward_running() and read_grad(param.unsharded) is not None):
+            self._was_read_in_hook = True
             return self.as_own_gradient(read_grad(param.unsharded))  # type: ignore[no-any-return]
         self._sharded.scheduler.finish_gradients()
         if self._synchronizer is None:
@@ -485,13 +487,34 @@ class GlobalWeight:
             earlier = averaged.to(leaf.device) + (0 if earlier is None else earlier)
         if earlier is not None:
             read_grad(leaf).add_(earlier)
-        self._is_in_hook = True
+        self._is_in_hook, self._was_read_in_hook = True, False
         try:
             yield
         finally:
             self._is_in_hook = False
+        if self._was_read_in_hook:
+            self._part_with_shown_gradient()
         if earlier is not None and read_grad(leaf) is not None:
             read_grad(leaf).sub_(earlier)
+
+    def _part_with_shown_gradient(self) -> None:
+        """The reduction gets a copy, so that the memory lives on only if a hook has kept it."""
+        param, shown = self._param, read_grad(self._param.unsharded)
+        if shown is not None and not shown.is_sparse and not param.is_sliced:
+            write_grad(param.unsharded, shown.clone())
+            self._sharded.kept_gradients.append(functools.partial(self._adopt_gradient, watch_memory(shown)))
+
+    def _adopt_gradient(self, memory: Watch) -> None:
+        """As under DDP, it shows the average from now on, and its edits count."""
+        param, kept, part = self._param, memory(), read_grad(self._param.local)
+        if kept is None or (kept.dtype, kept.device) != (param.shard.dtype, param.shard.device):
+            return
+        if self._synchronizer is not None:
+            mirror = Mirror(self._gradient_storage, kept.view(-1) if kept.is_contiguous() else kept, is_behind=True)
+            if not self._synchronizer.is_reducing:
+                mirror.follow()
+        elif part is not None:
+            write_grad(param.local, kept.copy_(part))
 
 
 def make_global(sharded: ShardedState) -> dict[ShardedParam, torch.Tensor]:

@@ -119,6 +119,8 @@ class ShardedParam:
         self.hooks: Any = vars(original).get(GATHER_HOOKS)
         #: What the average gradient is multiplied by.
         self.gradient_scale = _share_of_batches(topology) if self.is_sliced else 1.0
+        if self.outer is not None:
+            self.outer.find_data_axes(topology.data.ranks)
         self.local = nn.Parameter(self.shard.view(-1 if self.is_split else self.shape).data, self.trainable)
         self._local_version: int = self.local._version
         self.parameter = self.shown = self._take_over(original)

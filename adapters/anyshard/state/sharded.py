@@ -97,6 +97,8 @@ class ShardedState:
         self.shown_cast: set[ShardedParam] = set()
         #: These get a gradient of zeros from a backward in which no rank has used them.
         self.zeros_if_unused: set[ShardedParam] = set()
+        #: Each makes a tensor that a hook has kept as `.grad` show the result of the running backward.
+        self.kept_gradients: list[Callable[[], None]] = []
         #: The tables in which the running call has swapped a `DTensor` for something else.
         self.swapping: list[Any] = []
         #: While it is being built: what other code may have of each parameter.

@@ -17,6 +17,7 @@ from anyshard.state import ShardedParam, ShardedState, params_of_one_model, read
 from anyshard.tensors.expressions import digest
 from anyshard.versions import optim
 from anyshard.versions.autograd import is_backward_running
+from anyshard.versions.subclasses import local_of
 
 CALL = "clip_grad_norm_()"
 #: This rank's tensors of one model, each after the parameter of which it is a part. That is None if the rank owns it.
@@ -63,7 +64,7 @@ def _norm_of_own(sharded: ShardedState, parts_of: Callable[[ShardedState], Parts
     topology.roll_call.barrier(CALL)
     norms = {inner: total_norm(inner, parts_of, order) for inner in sharded.inner}
     of_inner = [norm for inner, norm in norms.items() if inner.topology.everyone.rank == 0]
-    owned = [each for param, each in parts_of(sharded) if param is None and each.numel()]
+    owned = [local_of(each) for param, each in parts_of(sharded) if param is None and local_of(each).numel()]
     owned = [each.coalesce().values() if each.is_sparse else each for each in owned]
     table = torch.zeros(2, topology.everyone.size, dtype=torch.float64, device=topology.device)
     for row, tensors in zip(table, (owned, of_inner)):
@@ -76,7 +77,7 @@ def _norm_of_own(sharded: ShardedState, parts_of: Callable[[ShardedState], Parts
 
 def _gradients_of(sharded: ShardedState) -> Parts:
     shared = [(param, each) for param in sharded.params if (each := read_grad(param.local)) is not None]
-    return [*shared, *((None, each.grad) for each in sharded.owned if each.grad is not None)]
+    return [*shared, *((None, local_of(each.grad)) for each in sharded.owned if each.grad is not None)]
 
 
 @torch.no_grad()
@@ -140,5 +141,4 @@ def joined_norm(norm: torch.Tensor, others: Sequence[torch.Tensor], order: float
 
 
 def scale_to(max_norm: float, norm: torch.Tensor, gradients: Sequence[torch.Tensor]) -> None:
-    if max_norm != math.inf:
-        optim.scale_(list(filter(torch.numel, gradients)), (max_norm / (norm + 1e-6)).clamp(max=1))
+    optim.scale_(list(filter(torch.numel, gradients)), (max_norm / (norm + 1e-6)).clamp(max=1))

@@ -14,6 +14,7 @@ from anyshard import nested
 from anyshard.config import ShardConfig
 from anyshard.patching import Function
 from anyshard.versions import transforms
+from anyshard.versions.subclasses import outside_modes
 
 _Buffers = list[tuple[dict[str, Any], str, torch.Tensor]]
 
@@ -65,7 +66,7 @@ def _checkpoint_with_state(
         if first:
             args, kwargs = first.pop()
             return forward(*args, **kwargs)
-        args, kwargs = nested.snapshot(earlier_arguments)
+        args, kwargs = outside_modes(nested.snapshot)(earlier_arguments)
         with _swapped(earlier_buffers):
             return forward(*args, **kwargs)
 
@@ -77,7 +78,7 @@ def _checkpoint_with_state(
 def _swapped(buffers: _Buffers) -> Iterator[None]:
     current = [table[name] for table, name, _ in buffers]
     for table, name, value in buffers:
-        table[name] = value.clone()
+        table[name] = outside_modes(torch.clone)(value)
     try:
         yield
     finally:

@@ -59,3 +59,7 @@ def joined(first: Any, second: Any) -> Any:
         "torch.distributed.device_mesh", "_mesh_resources.get_root_mesh", "_mesh_resources.get_parent_mesh"
     )
     return find_root(first)[first.mesh_dim_names + second.mesh_dim_names]
+
+
+def is_partial_sum(placement: Any) -> bool:
+    return bool(placement.is_partial() and placement.reduce_op == "sum")
