@@ -342,7 +342,8 @@ class Backward:
     def _is_due(self, handle: Handle, call: Call) -> bool:
         # An earlier call will bring the missing gradients, and one reduction can serve both.
         expects_more = self.awaited.get(handle, call.order) < call.order and not call.is_recomputed
-        if self._reduces_alike and self._reduces:  # a rank whose experts got no tokens has no gradients of them
+        is_joint = self._reduces and self._collectives.order.participants is not Participants.ALONE
+        if self._reduces_alike and is_joint:  # a rank whose experts got no tokens has no gradients of them
             return handle.is_trainable and not expects_more
         return handle.has_gradients() and (not expects_more or handle.has_every_gradient())
 
