@@ -235,7 +235,7 @@ class Axis:
     def __init__(self):
         self.device_type = device().type
 
-    def get_group(self):
+    def get_group(self, mesh_dim=None):
         return dist.group.WORLD
 
 

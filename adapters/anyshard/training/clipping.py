@@ -30,7 +30,7 @@ def global_norm(
     """One collective. A gradient that every rank holds whole counts once."""
     if not order > 0:
         raise ShardingError(f"norm_type={order} is not a norm. Pass a number above 0, or float('inf').")
-    filled = [(param, each) for param, each in gradients if param.stop > param.start]
+    filled = [(param, each) for param, each in gradients if each.numel()]
     if [param for param, _ in gradients if param.is_sliced]:
         team, counted = topology.everyone, [each for param, each in filled if param.is_first_copy]
     else:

@@ -51,18 +51,14 @@ def step_on_shards(optimizer: Any, step: Callable[[Any], object], params: Sequen
         with standing_in(optimizer, shown, replace) as stand_in:
             step(stand_in)
     finally:
-        of_local = dict(zip(map(id, [param.local for param in params]), params))
-        for key, identity, entries in zip(shown, map(id, shown), shown.values()):
-            if identity not in of_local:
-                state[key] = entries
-                continue
-            param = of_local[identity]
+        left = {id(key): (key, entries) for key, entries in shown.items()}
+        for param in params:  # not in the state's order, since all ranks must make new global tensors in the same
             before = given.get(param, {})
-            for name in entries:
-                if name not in before or entries[name] is not before[name]:
-                    value = entries[name]
+            for name, value in left.pop(id(param.local), (None, before))[1].items():
+                if name not in before or value is not before[name]:
                     is_part = param.is_split and name != "step" and isinstance(value, torch.Tensor) and value.dim() == 1
                     state[param.parameter][name] = as_global(param, value) if is_part else value
+        state.update(left.values())
 
 
 def shard_state(optimizer: Any) -> tuple[list[Any], list[Any]]:
