@@ -1,5 +1,6 @@
 """`anyshard verify --script` on whole scripts."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -175,7 +176,8 @@ def test_all_processes_end_and_their_files_go_when_the_command_is_interrupted(nu
         "time.sleep(600)\n"
     )
     command = [sys.executable, "-m", "anyshard", "verify", "--backends", "ddp", "--script", "train.py"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as verify:
+    hear = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=hear) as verify:
         while len(files := list(folder.glob("*.pid"))) < 4:
             assert verify.poll() is None
             time.sleep(0.05)
