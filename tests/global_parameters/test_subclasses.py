@@ -204,8 +204,9 @@ def test_an_ignored_weight_is_saved_and_streamed_with_its_scales(tmp_path):
                 assert (tensor.dtype == torch.bfloat16) == ("adapter" in name)
                 tensor.zero_()
         assert torch.equal(output(model), output(saved))
-        with pytest.raises(ShardingError, match="differ between the ranks"):
-            ignoring(form, rank()).save(tmp_path / "unlike")
+        (unlike := ignoring(form, rank())).save(tmp_path / "unlike")
+        model.load(tmp_path / "unlike")
+        assert torch.equal(output(model), output(unlike))
 
 
 @on_ranks(2)
