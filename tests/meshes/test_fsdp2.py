@@ -12,7 +12,7 @@ from anyshard.state import sharded_states_in
 from dropin.test_fsdp2 import fully_shard, stock
 from meshes.layers import Net, loss_of, mesh_of, split_mlps, spread_experts
 from parity import TORCH, seeded
-from ranks import device, on_ranks, rank
+from ranks import device, rank, run_on_ranks
 from under_ddp import assert_same, plain
 
 pytestmark = pytest.mark.skipif(TORCH < (2, 10), reason="gloo cannot run the stock script with a divide factor")
@@ -86,12 +86,15 @@ def script(parallelise, source, target):
 
 
 @pytest.mark.parametrize("parallelise", [with_experts, with_meshes_by_parameter, with_tensors, with_tensors_and_copies])
-@on_ranks(4)
 def test_a_script_gives_its_stock_result_and_each_resumes_the_other(backend, parallelise, tmp_path):
     if parallelise is with_meshes_by_parameter and TORCH < (2, 12):
         pytest.skip("a mesh for each parameter came with torch 2.12")
     if parallelise is with_tensors_and_copies and backend == "ddp":
         pytest.skip("ddp refuses hybrid sharding")
+    run_on_ranks(4, compare_with_stock, backend, parallelise, tmp_path)
+
+
+def compare_with_stock(backend, parallelise, tmp_path):
     with stock():
         expected, _ = script(parallelise, None, tmp_path / "stock")
         resumed, _ = script(parallelise, tmp_path / "stock", tmp_path / "a")

@@ -12,7 +12,7 @@ import anyshard
 from anyshard import ShardingError
 from anyshard.ranks import rendezvous
 from meshes.layers import LAYOUTS, NEEDS_DTENSORS, AllToAll, Net, Pair, cases, loss_of, mesh_of, spread, spread_experts
-from parity import assert_close, gathered_bytes, held, seeded
+from parity import TORCH, assert_close, gathered_bytes, held, seeded
 from ranks import device, from_all, on_ranks, rank
 
 BOTH = ["experts", "tensor with norms"]
@@ -118,11 +118,11 @@ def test_ordinary_code_on_the_parameters(sharding_backend, layout):
 
 
 @cases(BOTH)
-@pytest.mark.parametrize("name", ["AdamW", "Adafactor"])
+@pytest.mark.parametrize(
+    "name", ["AdamW", pytest.param("Adafactor", marks=pytest.mark.skipif(TORCH < (2, 5), reason="it came with 2.5"))]
+)
 @on_ranks(4)
 def test_optimizers(sharding_backend, layout, name):
-    if not hasattr(torch.optim, name):
-        pytest.skip(f"this torch has no {name}")
     settings = {"eps": 0.1} if name == "AdamW" else {}
     pair = Pair(layout, lambda parameters: getattr(torch.optim, name)(parameters, **settings), backend=sharding_backend)
     pair.train()
