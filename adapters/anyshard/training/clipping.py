@@ -64,7 +64,7 @@ def _norm_of_own(sharded: ShardedState, parts_of: Callable[[ShardedState], Parts
     topology.roll_call.barrier(CALL)
     norms = {inner: total_norm(inner, parts_of, order) for inner in sharded.inner}
     of_inner = [norm for inner, norm in norms.items() if inner.topology.everyone.rank == 0]
-    owned = [local_of(each) for param, each in parts_of(sharded) if param is None and local_of(each).numel()]
+    owned = [each for param, each in parts_of(sharded) if param is None and each.numel()]
     owned = [each.coalesce().values() if each.is_sparse else each for each in owned]
     table = torch.zeros(2, topology.everyone.size, dtype=torch.float64, device=topology.device)
     for row, tensors in zip(table, (owned, of_inner)):
