@@ -24,7 +24,11 @@ _TESTED = ("adapters", "tests", "examples", "pyproject.toml", "compat/matrix.py"
 _ABOUT_THE_RECORDS = "tests/compat/test_records.py"
 _WITH_CLIENTS = ("tests/clients/", "tests/downstream/")
 # It forks its ranks with the tests' own code, in the setting that their conftest makes.
-_CROSSING_VARIABLES = {"PYTHONPATH": "tests", "OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+_CROSSING_VARIABLES = {
+    "PYTHONPATH": "tests:tests/helpers",
+    "OMP_NUM_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
 
 
 @dataclasses.dataclass(frozen=True)

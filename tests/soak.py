@@ -16,6 +16,7 @@ import time
 import torch
 
 sys.path.insert(0, str(pathlib.Path(__file__).parent))
+sys.path.insert(0, str(pathlib.Path(__file__).parent / "helpers"))
 
 from anyshard import ShardingError
 from faults import KINDS, PLACES, Fault, Layer, Trapped, take_plain_step, take_step

@@ -30,14 +30,14 @@ RUN_HERE = (
 )
 #: These need another environment, or are no programs.
 RUN_ELSEWHERE = {
-    "backends": "tests/conformance/test_plug_in.py",
+    "backends": "tests/backends/test_plug_in.py",
     "frozen": "tests/clients/quantised/test_qlora.py",
     "meshes": "tests/meshes/test_checkpoints.py",
     "mmcv": "tests/clients/mmengine/test_mmengine.py",
     "scan": "tests/scan/test_command.py",
     "simulator": "tests/gpu/test_simulator.py",
     "trainers": "tests/clients/trainers/test_hugging_face_trainers.py",
-    "verify": "tests/assistant/test_verify.py",
+    "verify": "tests/verification/test_verify.py",
 }
 #: A block that has the text needs that release of torch.
 NEEDS = {"Adafactor": (2, 5), "async_save": (2, 3), 'backend="fsdp2"': (2, 4)}

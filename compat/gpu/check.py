@@ -20,15 +20,15 @@ SECONDS = 460
 _BYTES_PER_WORKER = 6 * 2**30
 #: Each runs in one process, so started late it would meet the deadline while the other workers stand idle.
 LONGEST_FILES = (
-    "tests/conformance/test_training.py",
+    "tests/model/test_training.py",
     "tests/gpu/test_races.py",
-    "tests/conformance/test_features.py",
-    "tests/global_parameters/test_ddp_defaults.py",
-    "tests/conformance/test_resume.py",
-    "tests/checkpoints/test_legacy_samples.py",
-    "tests/conformance/test_autograd.py",
+    "tests/backends/test_features.py",
+    "tests/runtime/test_ddp_defaults.py",
+    "tests/checkpoint/test_resume.py",
+    "tests/formats/test_legacy_samples.py",
+    "tests/runtime/test_autograd.py",
     "tests/gpu/test_offload.py",
-    "tests/conformance/test_stumbles.py",
+    "tests/ranks/test_stumbles.py",
 )
 
 

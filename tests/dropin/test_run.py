@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from assistant.commands import anyshard_command
+from cli.commands import anyshard_command
 
 SPAWNING = """
 import sys

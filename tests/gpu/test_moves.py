@@ -13,9 +13,9 @@ import simulator
 from anyshard import ShardedModel, ShardingError
 from anyshard.dropin import ddp
 from anyshard.dropin.deferring import defer_moves
-from global_parameters.test_subclasses import Listed, net, output
 from parity import BACKENDS, assert_close, seeded, vectors
 from ranks import device, on_ranks, rank
+from state.test_subclasses import Listed, net, output
 from under_ddp import plain
 
 pytestmark = pytest.mark.simulated

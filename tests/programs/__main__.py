@@ -15,7 +15,7 @@ def main():
     parser.add_argument("count", type=int, help="how many programs to run")
     parser.add_argument("--shrink", type=Path, metavar="FOLDER", help="write a small script there for each failure")
     arguments = parser.parse_args()
-    sys.path.insert(0, str(Path(__file__).parents[1]))
+    sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / "helpers")]
     os.environ["ANYSHARD_TEST_DEVICE"] = "cuda" if importlib.import_module("simulator").is_active() else "cpu"
     importlib.import_module("conftest")  # which imports, once, what each rank would
     from programs import drawing, search

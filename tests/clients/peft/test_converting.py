@@ -7,8 +7,8 @@ import transformers
 from safetensors.torch import load_file
 
 from anyshard import ShardedModel
-from checkpoints.samples import assert_same_tensors, cli
 from dropin.support import tiny
+from formats.samples import assert_same_tensors, cli
 from ranks import run_on_ranks
 
 TOKENS = torch.arange(1, 7)[None]

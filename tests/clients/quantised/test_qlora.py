@@ -21,8 +21,8 @@ from anyshard.dropin import ddp
 from anyshard.dropin.transformers import from_pretrained
 from anyshard.plan.packed import scales_of
 from anyshard.state import packed_modules, sharded_state_of
-from checkpoints.samples import report
 from dropin.support import text_loss
+from formats.samples import report
 from parity import BACKENDS, assert_close, gathered_bytes, seeded, vectors
 from ranks import device, on_ranks, rank, run_in_fork, run_on_ranks
 from test_docs import blocks_of

@@ -5,7 +5,7 @@ import pyarrow.fs
 import pytest
 from fsspec.implementations.arrow import ArrowFSWrapper
 
-from checkpoints.stores import check_conversion, check_saves
+from formats.stores import check_conversion, check_saves
 from ranks import on_ranks
 
 pytestmark = pytest.mark.core

@@ -20,7 +20,7 @@ from anyshard import ShardedModel, ShardingError
 from anyshard.formats import sink, uploading
 from anyshard.formats.detect import Hints, open_checkpoint
 from anyshard.formats.storage import as_location
-from checkpoints.samples import DATA, Sample, assert_same_tensors, cli, flat_tensors, report
+from formats.samples import DATA, Sample, assert_same_tensors, cli, flat_tensors, report
 from ranks import from_all, rank, run_on_ranks
 
 SMALLEST_PART = 5 << 20

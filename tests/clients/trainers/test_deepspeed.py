@@ -7,7 +7,7 @@ import torch
 
 from anyshard import ShardedModel, ShardingError
 from anyshard.formats.detect import Hints, open_checkpoint
-from checkpoints.samples import CODE, assert_same_tensors, cli, flat_tensors
+from formats.samples import CODE, assert_same_tensors, cli, flat_tensors
 from ranks import rank, run_on_ranks, world
 
 os.environ["DS_ACCELERATOR"] = "cpu"

@@ -8,7 +8,7 @@ from anyshard.dropin.transformers import from_pretrained
 from anyshard.formats.detect import Hints, open_checkpoint
 from anyshard.formats.export.folder import OutputFolder
 from anyshard.formats.export.pretrained import write_pretrained
-from checkpoints.samples import assert_same_tensors, cli, report
+from formats.samples import assert_same_tensors, cli, report
 from parity import assert_close, assert_same_weights, seeded, train_both, vectors
 from ranks import device, on_ranks, rank
 

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from anyshard import ShardedModel
 from anyshard.formats.detect import Hints, open_checkpoint
-from checkpoints.samples import Sample, assert_same_tensors, cli, flat_tensors, report
+from formats.samples import Sample, assert_same_tensors, cli, flat_tensors, report
 from ranks import rank, run_on_ranks, world
 
 TOKENS = torch.arange(12).view(2, 6)

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from anyshard import ShardingError
 from anyshard.formats.contents import in_memory
 from anyshard.formats.detect import Hints, open_checkpoint
-from checkpoints.samples import CODE, assert_same_tensors, cli, flat_tensors
+from formats.samples import CODE, assert_same_tensors, cli, flat_tensors
 from ranks import rank, run_on_ranks
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from assistant.commands import anyshard_command
+from cli.commands import anyshard_command
 
 TRAINER = "--output_dir out --save_steps 2 --use_cpu --ddp_backend gloo"
 
