@@ -26,10 +26,10 @@ def outcome(record: Record) -> str:
 def _releases(results: Mapping[str, Record]) -> str:
     def row(name: str) -> list[str]:
         record = results.get(name, {"status": _UNTESTED})
-        facts = [record.get(key, "") for key in ("torch", "python", "device", "suite")]
-        return [name, *facts, outcome(record), record.get("commit", "")[:8]]
+        facts = [record.get(key, "") for key in ("python", "device", "suite")]
+        return [record.get("torch", name), *facts, outcome(record), record.get("commit", "")[:8]]
 
-    text = table(("torch", "Build", "Python", "Device", "Suite", "Result", "Commit"), map(row, RELEASES))
+    text = table(("torch", "Python", "Device", "Suite", "Result", "Commit"), map(row, RELEASES))
     missing = [name for name in RELEASES if results.get(name, {}).get("status") == NOT_INSTALLED]
     failures = [f"- torch {name}: `{test}`" for name in RELEASES for test in results.get(name, {}).get("failures", [])]
     if missing:
@@ -69,8 +69,8 @@ def _cell(record: Record, backend: str, feature: str, reasons: list[str]) -> str
     return level + mark + (f" ({reasons.index(reason) + 1})" if reason else "")
 
 
-def _backend(results: Mapping[str, Record], backend: str, features: Sequence[str]) -> str:
-    reasons: list[str] = []
+def _backend(results: Mapping[str, Record], backend: str, features: Sequence[str], reasons: list[str]) -> str:
+    """Neighbouring releases with equal results share a column, and features with equal results a row."""
 
     def column(name: str) -> list[str]:
         record = results.get(name, {})
@@ -78,20 +78,26 @@ def _backend(results: Mapping[str, Record], backend: str, features: Sequence[str
 
     runs = [(cells, list(names)) for cells, names in itertools.groupby(RELEASES, key=column)]
     header = [names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}" for _, names in runs]
-    rows = zip(["Ran on", *(f"`{feature}`" for feature in features)], *(cells for cells, _ in runs))
-    notes = "\n".join(f"{number}. {reason}." for number, reason in enumerate(reasons, 1))
-    return f"### {backend}\n\n{table(['torch', *header], rows)}\n\n{notes}".strip()
+    devices, *outcomes = zip(*(cells for cells, _ in runs))
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for feature, cells in zip(features, outcomes):
+        alike.setdefault(cells, []).append(f"`{feature}`")
+    rows = [("Ran on", *devices), *((", ".join(names), *cells) for cells, names in alike.items())]
+    return f"### {backend}\n\n{table(['torch', *header], rows)}"
 
 
 def render(results: Mapping[str, Record], checks: Sequence[Record] = ()) -> str:
     declared = [record.get("declared", {}) for record in results.values()]
     backends = dict.fromkeys(backend for each in declared for backend in each)
     features = list(dict.fromkeys(feature for each in declared for cells in each.values() for feature in cells))
+    reasons: list[str] = []
+    tables = [_backend(results, backend, features, reasons) for backend in backends]
+    notes = "\n".join(f"{number}. {reason}." for number, reason in enumerate(reasons, 1))
     return Template(_TEMPLATE.read_text(encoding="utf-8")).substitute(
         releases=_releases(results),
         checks=section.render(checks),
         crossings=_crossings(results.get(RESUME)),
-        features="\n\n".join(_backend(results, backend, features) for backend in backends),
+        features="\n\n".join([*tables, notes]),
     )
 
 

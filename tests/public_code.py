@@ -3,7 +3,7 @@
     python -m tests.public_code FOLDER [JOB ...]
 
 FOLDER has clones of pytorch/examples, karpathy/nanoGPT, meta-llama/llama-cookbook and facebookresearch/dinov3. Their
-data is made up here. A script that can resume does that too. docs/which-way-in.md has the results.
+data is made up here. A script that can resume does that too. docs/downstream.md has the results.
 """
 
 import argparse

@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,6 @@ RUN_HERE = (
     "local-parameters",
     "reference",
     "checkpoints",
-    "faults",
     "cluster",
     "fairscale",
     "pytorch",
@@ -33,18 +33,26 @@ RUN_ELSEWHERE = {
     "backends": "tests/backends/test_plug_in.py",
     "frozen": "tests/clients/quantised/test_qlora.py",
     "meshes": "tests/meshes/test_checkpoints.py",
-    "mmcv": "tests/clients/mmengine/test_mmengine.py",
+    "mmcv": "tests/clients/mmcv/test_wrappers.py",
     "scan": "tests/scan/test_command.py",
-    "simulator": "tests/gpu/test_simulator.py",
     "trainers": "tests/clients/trainers/test_hugging_face_trainers.py",
-    "verify": "tests/verification/test_verify.py",
+    "verify": "tests/cli/test_plan_and_verify_pages.py",
 }
 #: A block that has the text needs that release of torch.
-NEEDS = {"Adafactor": (2, 5), "async_save": (2, 3), 'backend="fsdp2"': (2, 4)}
+NEEDS = {"Adafactor": (2, 5), "async_save": (2, 3)}
 
 
-def blocks_of(page):
-    return re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+def blocks_of(page, language="python"):
+    text = PAGES[page].read_text(encoding="utf-8")
+    if TORCH < (2, 4):  # the README's example tries each backend
+        text = text.replace('"fsdp1", "fsdp2"]', '"fsdp1"]')
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def first_command_of(page):
+    """As its words, with a backend that every release has."""
+    line = (blocks_of(page, "console") or blocks_of(page, "sh"))[0].splitlines()[0]
+    return shlex.split(line.removeprefix("$ ").replace("fsdp2", "fsdp1"), comments=True)
 
 
 def names_in_a_training_loop():
@@ -61,13 +69,12 @@ def names_in_a_training_loop():
 
 
 @pytest.mark.core
-@pytest.mark.filterwarnings("ignore:anyshard. this step has gathered")  # which one example shows
 @pytest.mark.parametrize("page", RUN_HERE)
 @on_ranks(2)
 def test_the_examples_of_a_page_run(page, tmp_path):
     os.chdir(tmp_path)
     names = names_in_a_training_loop()
-    blocks = [block for block in blocks_of(page) if "s3://" not in block]  # tests/clients/storage has a server
+    blocks = blocks_of(page)
     assert blocks
     for block in blocks:
         if all(release <= TORCH for text, release in NEEDS.items() if text in block):
@@ -80,6 +87,15 @@ def test_the_examples_of_a_page_run(page, tmp_path):
 def test_no_page_has_examples_that_no_test_knows():
     assert {page for page in PAGES if blocks_of(page)} == {*RUN_HERE, *RUN_ELSEWHERE}
     assert all((PROJECT / test).is_file() for test in RUN_ELSEWHERE.values())
+
+
+def test_each_link_leads_to_a_file_and_a_heading():
+    for page in (*PAGES.values(), PROJECT / "CHANGELOG.md"):
+        for name, anchor in re.findall(r"\]\((?!https:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+            text = (page.parent / name if name else page).read_text(encoding="utf-8")
+            headings = re.findall(r"^#+ (.+)$", text.lower(), re.MULTILINE)
+            anchors = {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+            assert not anchor or anchor in anchors, f"{page.name} links to {name}#{anchor}"
 
 
 def test_each_dotted_name_in_the_docs_exists():

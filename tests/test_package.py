@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from test_docs import blocks_of
+
 PROJECT = Path(__file__).parents[1]
 TRAIN = """
 import sys, torch, anyshard
@@ -111,6 +113,5 @@ def test_each_declared_dependency_is_used_and_each_import_is_declared():
 
 
 def test_the_readmes_example_runs_with_no_launcher(tmp_path):
-    example = (PROJECT / "README.md").read_text(encoding="utf-8").split("```python")[1].split("```")[0]
-    python("-c", example, cwd=tmp_path)
+    python("-c", blocks_of("README")[0], cwd=tmp_path)
     assert (tmp_path / "runs" / "last" / "anyshard.json").is_file()

@@ -8,6 +8,8 @@ import pytest
 
 from anyshard.cli import plan, verify
 from cli.commands import anyshard_command
+from ranks import run_in_fork
+from test_docs import blocks_of
 
 PROJECT = Path(__file__).parents[2]
 
@@ -27,4 +29,13 @@ def test_the_plan_page_has_todays_figures(monkeypatch):
     monkeypatch.chdir(PROJECT)
     command, shown = re.search(r"\$ anyshard (.*?)\n(.*?)```", page("plan"), re.DOTALL).groups()
     sizes = re.compile(r"[\d.,]+ [KMG]?i?B")
-    assert sizes.findall(anyshard_command(*shlex.split(command)).out) == sizes.findall(shown) != []
+    printed = anyshard_command(*shlex.split(command)).out
+    start, end = shown.split("\n...\n")
+    assert sizes.findall(printed)[: len(sizes.findall(start))] == sizes.findall(start) != []
+    assert printed.endswith(end)
+
+
+def test_the_verify_pages_test_passes(monkeypatch):
+    monkeypatch.chdir(PROJECT)
+    exec(blocks_of("verify")[0], names := {})
+    run_in_fork(names["test_sharding_changes_nothing"])

@@ -11,6 +11,7 @@ import torch
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 
 from anyshard import ShardedModel
+from anyshard.state import sharded_states_in
 from anyshard.versions import cpu
 from dropin.student_teacher import precision
 from dropin.support import real_fairscale, text_loss, tiny
@@ -28,7 +29,7 @@ def losses_of(page, side, name):
     names.update(device=device(), device_id=device() if TORCH >= (2, 1) else None, model_cfg=precision())
     exec("\n".join(line[1:] for line in diff.splitlines() if line[:1] in (side, " ")), names)
     model, optimizer, losses = names["model"], names["optimizer"], []
-    assert hasattr(model, "plan") == (side == "+")
+    assert bool(sharded_states_in(model)) == (side == "+")
     for step in range(2):
         # The plain transformers model averages nothing, so there all ranks get one batch.
         losses.append(text_loss(model, step, 0) if page == "transformers" else token_loss(model, step, rank()))
@@ -38,7 +39,7 @@ def losses_of(page, side, name):
     return losses
 
 
-@pytest.mark.parametrize("page", ["fairscale", "dinov2", "corenet", "transformers"])
+@pytest.mark.parametrize("page", ["fairscale", "dinov2", "corenet", "transformers", *["pytorch"] * (TORCH >= (2, 8))])
 @on_ranks(2)
 def test_before_and_after_give_the_same_losses(page, tmp_path):
     if page == "transformers":

@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from cli.commands import anyshard_command
+from ranks import on_gpu
+from test_docs import PROJECT, blocks_of, first_command_of
 
 SPAWNING = """
 import sys
@@ -117,3 +119,13 @@ def test_a_script_knows_its_whole_path_as_under_python(tmp_path):
 def test_a_program_that_is_not_there_is_bad_input(program):
     done = anyshard_command("run", *program)
     assert done.status == 2 and repr(program[-1]) in done.err
+
+
+@pytest.mark.skipif('config.getoption("--quick")', reason="it starts four ranks, and each imports torch anew")
+@pytest.mark.skipif(on_gpu(), reason="the script chooses its own device")
+def test_the_command_of_the_page_runs(tmp_path):
+    _, *arguments = first_command_of("which-way-in")
+    command = [sys.executable, "-m", "torch.distributed.run", *arguments, "--steps", "1", "--output-dir", tmp_path]
+    done = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True, timeout=300)
+    shown = blocks_of("which-way-in", "console")[0].splitlines()[1]
+    assert done.returncode == 0 and shown.replace("fsdp2", "fsdp1") in done.stderr, done.stderr

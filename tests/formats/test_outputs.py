@@ -4,6 +4,8 @@ import itertools
 import json
 import random
 import resource
+import shlex
+import shutil
 import subprocess
 import sys
 
@@ -30,6 +32,7 @@ from formats.samples import (
 )
 from parity import TORCH
 from ranks import run_on_ranks
+from test_docs import blocks_of
 
 SAMPLE = Sample("fairscale_flat_w3")
 OUTPUTS = {"anyshard": "out", "safetensors": "out.safetensors", "pt": "OUT.PT", "dcp": "out", "hf": "out"}
@@ -364,3 +367,11 @@ def test_large_tensors_stream_in_order_and_damage_outside_them_is_found(tmp_path
         file.write(b"oops")
     assert "checksum" in cli("convert", tmp_path / "in.pt", tmp_path / "bad", "--to", kind, status=2)
     assert not (tmp_path / "bad").exists()
+
+
+def test_the_commands_of_the_page_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(Sample("fsdp2_dcp_torch213_w2").folder, "old_run")
+    for line in blocks_of("convert", "sh")[0].splitlines():
+        cli(*shlex.split(line, comments=True)[1:])
+    assert (tmp_path / "weights.safetensors").is_file()

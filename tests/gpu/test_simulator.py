@@ -12,6 +12,7 @@ from torch import nn
 
 import simulator
 from ranks import device, on_ranks
+from test_docs import first_command_of
 
 pytestmark = pytest.mark.simulated
 
@@ -177,3 +178,8 @@ def test_a_recurrent_layer_moves_its_weights_into_one_buffer():
     after = list(layer.to(device()).parameters())
     assert len({weight.untyped_storage().data_ptr() for weight in after}) == 1
     torch.testing.assert_close(after, before, check_device=False)
+
+
+def test_the_command_of_the_page_runs():
+    *options, _, code = first_command_of("simulator")[3:]
+    assert launch(code, *options).stdout == "tensor([1., 1.], device='cuda:0')\n"

@@ -19,6 +19,7 @@ from cli.commands import anyshard_command
 from parity import TORCH
 from ranks import on_gpu
 from simulator import activation
+from test_docs import PROJECT, blocks_of, first_command_of
 
 SCRIPTS = Path(__file__).parent / "scripts"
 FAULTY = ("--steps", 4, "--script", SCRIPTS / "with_faults.py", "--")
@@ -233,3 +234,10 @@ def test_a_summary_does_not_depend_on_the_split_and_measures_any_difference():
         true = (other.flatten().double() - whole.flatten()).square().mean().sqrt()
         assert 0.5 < summary_of(other).distance(summary_of(whole)) / true < 1.5
     assert summary_of(whole / 0).distance(summary_of(whole)) == float("inf")
+
+
+@slow
+def test_the_command_of_the_page_runs(monkeypatch):
+    monkeypatch.chdir(PROJECT)
+    done = anyshard_command(*first_command_of("verify")[1:])
+    assert done.status == 0 and done.out.splitlines()[-2:] == blocks_of("verify", "console")[0].splitlines()[-2:]

@@ -1,4 +1,9 @@
-"""The code that a module has of its own for loading and saving, which a load must run."""
+"""The code that a module has of its own for loading and saving, which a load must run.
+
+Our saves hold the tensors as the modules do. So where a part of the model has code for both saving and loading, a load
+passes the tensors through that part's `state_dict()` first, which with local parameters gathers the part. Our saves
+without versions, and distributed checkpoints, count as current. Other files without `_metadata` have none, as in torch.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,21 @@
 """The index within a manifest, by which a reader finds a few ranges without parsing those of every rank.
 
-A manifest's first line points to the *outline*: the contents, with *runs* in place of each tensor's ranges, and with
-pointers to each extra and to each data file's *places*. docs/checkpoint-format.md has the layout.
+    {"format":"anyshard","version":1,"crc32":...,"index":[offset,size,crc32],
+    "contents":{...},
+    "places":[...],
+    "outline":{...}}
+
+A *pointer* such as `index` has an offset from the start of the second line, a size in bytes and a checksum. That one
+leads to the *outline*, which is `contents` with these changes:
+
+- A tensor has `runs` in place of `ranges`. Each is `[start, length, file, count]`: that many equally long ranges, one
+  in each of the `files` from that position on. Entries of `stored` values keep their `ranges`.
+- A tensor has a `key` into a file's *places*. There it has a list: the range's offset, and then its checksums.
+- `places` has a pointer for each file, and `extras` one for each extra.
+- `blocks` has a checksum for each MiB from the second line to the outline. The loading ranks share the checks of those,
+  and of the files' sizes.
+
+A manifest without an index, or one that a tool has reformatted, is parsed whole by each rank.
 """
 
 from __future__ import annotations

@@ -1,4 +1,13 @@
-"""Writes our format. Each rank writes one share; the first rank then joins them in a new manifest."""
+"""Writes our format. Each rank writes one share; the first rank then joins them in a new manifest.
+
+1. The first rank refuses an anyshard.json that is no manifest. It deletes the debris of failed saves: files with our
+   name patterns that the manifest does not list, and none at all if the manifest is unreadable.
+2. The ranks try the place out (destination.py). Quotas and the space behind a URL cannot be asked, and fail later.
+3. Each rank writes and flushes its data file, and then its part of the manifest.
+4. The first rank joins the parts, flushes the manifest, and renames it into place. In a store that hides an upload
+   until it is complete, it uploads it under that name. Until then the previous checkpoint is untouched.
+5. The first rank deletes the previous save's files.
+"""
 
 from __future__ import annotations
 

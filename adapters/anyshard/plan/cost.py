@@ -1,4 +1,9 @@
-"""The bytes that a rank holds and sends in a step that runs each unit once, in the model's order."""
+"""The bytes that a rank holds and sends in a step that runs each unit once, in the model's order.
+
+Collectives count as rings, in which a rank receives as much as it sends. Frozen units count as gathered twice, though
+backward skips those that come before every trained weight. The optimizer's state is what a real step on a small matrix
+leaves, per element. What `offload` keeps on the CPU is not in the total.
+"""
 
 from __future__ import annotations
 

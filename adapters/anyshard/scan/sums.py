@@ -1,6 +1,10 @@
 """Finds collectives that add up, over the ranks, a norm or size of parameters or gradients.
 
 It follows values through the variables of one function, in the order of the source.
+
+It passes over a loss, a maximum, and a sum that is divided by the number of ranks. If all of a code base shards with
+global parameters, every file is searched, and otherwise only the code that does. A model counts as local if its
+`parameters` is no literal, or if it gets a config and some Python file has `parameters="local"`.
 """
 
 from __future__ import annotations

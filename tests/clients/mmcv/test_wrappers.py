@@ -15,6 +15,7 @@ from anyshard.dropin.mmcv import FSDP2Wrapper, MMShardedModel
 from anyshard.state import param_of
 from parity import TORCH, WIDTH, Block, assert_close, assert_same_gradients, backward_both, seeded, vector_loss, vectors
 from ranks import device, on_ranks, rank
+from test_docs import blocks_of
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -179,3 +180,9 @@ def test_weights_can_be_initialised_after_wrapping():
         each.init_weights()
     assert_close(model.state_dict(), plain.state_dict(), 0)
     assert plain.head.weight.eq(0.5).all()
+
+
+@on_ranks(2)
+def test_the_example_of_the_page_runs():
+    exec(blocks_of("mmcv")[0], names := {"module": Regressor().to(device())})
+    assert isinstance(names["model"], ShardedModel) and names["model"].backend == "fsdp1"

@@ -23,6 +23,7 @@ from anyshard import ShardedModel, ShardingError
 from anyshard.dropin import mmengine as dropin
 from parity import BACKENDS, SHARDING_BACKENDS, TORCH, WIDTH, Block, assert_close, seeded, vectors
 from ranks import device, on_ranks, rank, run_on_ranks, world
+from test_docs import blocks_of
 
 NEWEST = SHARDING_BACKENDS[-1]
 DATA = Path(__file__).parents[2] / "data"
@@ -266,7 +267,8 @@ class Snapshots(Hook):
 def test_the_wrapper_in_a_config_needs_no_install(tmp_path):
     from anyshard.dropin.mmengine import MMShardedModel
 
-    wrapper = {"type": "MMShardedModel", "backend": NEWEST, "broadcast_buffers": False}
+    exec(blocks_of("mmcv")[1], config := {})
+    wrapper = {**config["model_wrapper_cfg"], "backend": NEWEST}
     for name, cfg in (("stock", {}), ("ours", {"model_wrapper_cfg": wrapper})):
         with installed(None):
             cfg["activation_checkpointing"] = ["blocks.1"]

@@ -3,6 +3,7 @@
 import copy
 import fnmatch
 import functools
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -23,6 +24,7 @@ from clients.trainers.lightning_jobs import as_under_torchrun
 from parity import SHARDING_BACKENDS, seeded
 from patch_tables import assert_table_is_true, listed
 from ranks import device, on_gpu, on_ranks, run_in_fork, run_on_ranks
+from test_docs import blocks_of
 from under_ddp import assert_same, plain
 
 pytestmark = pytest.mark.unforked
@@ -229,6 +231,18 @@ def test_the_example_trains_and_saves(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     before, after = (jobs.LlamaForCausalLM.from_pretrained(each).model.norm.weight for each in (source, tmp_path))
+    assert not torch.equal(before, after)
+
+
+@pytest.mark.core
+@on_ranks(2)
+def test_the_example_of_the_page_runs(source, tmp_path):
+    os.chdir(tmp_path)
+    jobs.start_as_torchrun_does()
+    os.environ["ACCELERATE_USE_CPU"] = str(not on_gpu())
+    exec(blocks_of("trainers")[0].replace("distilbert/distilgpt2", str(source)), {"rows": jobs.rows(4)})
+    torch.distributed.barrier()
+    before, after = (jobs.LlamaForCausalLM.from_pretrained(each).model.norm.weight for each in (source, "runs/a"))
     assert not torch.equal(before, after)
 
 

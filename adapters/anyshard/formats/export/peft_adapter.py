@@ -1,4 +1,8 @@
-"""What peft's `save_pretrained` would keep of a checkpoint."""
+"""What peft's `save_pretrained` would keep of a checkpoint.
+
+Resized embeddings are kept if the base model's config is in a folder or in the hub's cache. With `--model`, so are
+layers that were unfrozen by hand.
+"""
 
 from __future__ import annotations
 

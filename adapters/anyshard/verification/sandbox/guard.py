@@ -1,4 +1,8 @@
-"""Decides on each call that could change a file. A run may change only what it has made itself."""
+"""Decides on each call that could change a file. A run may change only what it has made itself.
+
+Opening an earlier file for writing stops the run even if it would only read. A change to such a file's mode, owner or
+times is left undone. An empty one gets a stand-in, so a lock on it holds only within the run.
+"""
 
 from __future__ import annotations
 
