@@ -129,3 +129,12 @@ def test_the_command_of_the_page_runs(tmp_path):
     done = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True, timeout=300)
     shown = blocks_of("which-way-in", "console")[0].splitlines()[1]
     assert done.returncode == 0 and shown.replace("fsdp2", "fsdp1") in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("name", ["__main__", "__mp_main__", "__main__.train"])
+def test_the_running_program_is_refused_as_a_module(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "__main__.py").touch()  # which `python -m __main__` does not run either
+    monkeypatch.setitem(sys.modules, "__mp_main__", sys.modules["__main__"])
+    done = anyshard_command("run", "-m", name)
+    assert done.status == 2 and "names the running program" in done.err

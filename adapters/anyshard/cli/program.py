@@ -57,8 +57,14 @@ class Program(NamedTuple):
 def _file_of_module(name: str) -> str:
     """Its packages are not imported, since that would run their code."""
     parts = name.split(".")
+    loaded = sys.modules.get(parts[0])
+    if loaded is sys.modules["__main__"]:  # also under the name that multiprocessing gives it
+        raise ShardingError(
+            f"-m {name!r} names the running program, which is anyshard itself. Pass your script's path, or its "
+            "package's name after -m."
+        )
     spec: ModuleSpec | None = None
-    if all(parts):
+    if all(parts) and (loaded is None or loaded.__spec__ is not None):  # find_spec raises for one with no spec
         spec = PathFinder.find_spec(parts[0], [os.getcwd(), *sys.path]) or importlib.util.find_spec(parts[0])
     for part in parts[1:]:
         spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
