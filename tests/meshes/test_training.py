@@ -11,7 +11,20 @@ from torch import nn
 import anyshard
 from anyshard import ShardingError
 from anyshard.ranks import rendezvous
-from meshes.layers import LAYOUTS, NEEDS_DTENSORS, AllToAll, Net, Pair, cases, loss_of, mesh_of, spread, spread_experts
+from anyshard.versions.subclasses import is_dtensor
+from meshes.layers import (
+    LAYOUTS,
+    NEEDS_DTENSORS,
+    AllToAll,
+    Net,
+    Pair,
+    cases,
+    loss_of,
+    mesh_of,
+    split_mlps,
+    spread,
+    spread_experts,
+)
 from parity import TORCH, assert_close, gathered_bytes, held, seeded
 from ranks import device, from_all, on_ranks, rank
 
@@ -203,6 +216,96 @@ def test_a_mesh_that_is_missing_or_too_small_is_an_error():
         loss_of(model, 0, rank()).backward()
 
 
+class ByHand(nn.Module):
+    """Tensor parallelism by columns, on the plain slice. Each rank backpropagates its own columns of the one loss."""
+
+    def __init__(self, mesh):
+        from torch.distributed._tensor import Shard, distribute_tensor
+
+        super().__init__()
+        self.group, self.weight = mesh.get_group(), nn.Parameter(distribute_tensor(torch.randn(4, 4), mesh, [Shard(1)]))
+
+    def forward(self, x):
+        own = x @ self.weight.to_local()
+        parts = [torch.empty_like(own) for _ in range(2)]
+        dist.all_gather(parts, own.detach(), group=self.group)
+        parts[self.group.rank()] = own
+        return torch.cat(parts, 1)
+
+
+@NEEDS_DTENSORS
+@pytest.mark.core
+@on_ranks(4)
+def test_a_tensor_axis_within_the_mesh_is_an_error():
+    mesh, world = mesh_of(dp=2, tp=2)["tp"], mesh_of(world=4)
+    x = seeded(lambda: torch.randn(3, 4), rank() // 2).to(device())
+    model = anyshard.ShardedModel(seeded(lambda: ByHand(mesh)), mesh=world)
+    with pytest.raises(ShardingError, match=r"Ranks \[0, 1\] have one loss"):
+        model(x).square().mean().backward()
+    module = seeded(Net).to(device())
+    split_mlps(module, mesh)
+    with pytest.raises(ShardingError, match="Leave a tensor axis out"):
+        loss_of(anyshard.ShardedModel(module, mesh=world), 0, rank() // 2)
+
+
+@NEEDS_DTENSORS
+@on_ranks(4)
+def test_experts_may_get_one_batch_on_all_ranks():
+    pair = Pair("experts")
+    for model in pair.model, pair.plain:
+        loss_of(model, 0, 0).backward()
+    pair.assert_same_gradients()
+
+
+@NEEDS_DTENSORS
+@on_ranks(4)
+def test_a_mesh_without_the_experts_axis_is_an_error_if_only_they_train():
+    module, mesh = seeded(Net).to(device()).requires_grad_(False), mesh_of(dp=2, ep=2)
+    for block in module.blocks:
+        block.experts.requires_grad_()
+    spread_experts(module, mesh["ep"])
+    with pytest.raises(ShardingError, match="different losses, though by the mesh they work on one batch"):
+        loss_of(anyshard.ShardedModel(module, mesh=mesh["dp"]), 0, rank()).backward()
+
+
+def whole(tensor):
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+
+
+PENALTIES = [
+    lambda weight: whole(weight).square().sum(),
+    lambda weight: whole(weight.square().sum()),
+    lambda weight: weight.square().sum(),  # joined after the forward
+]
+
+
+@cases(BOTH, core=["experts"])
+@on_ranks(4)
+def test_a_penalty_through_full_tensor_within_a_forward(layout):
+    for penalty in PENALTIES:
+        pair, kept = Pair(layout), []
+        for module in pair.model.module, pair.plain:
+            for layer in module.blocks[0].experts, module.blocks[0].mlp.down, module.blocks[0].norm:
+                layer.register_forward_hook(lambda layer, *_: kept.append(penalty(layer.weight)))  # noqa: B023
+        (pair.loss() + (1 + pair.layout.index) * sum(map(whole, kept))).backward()
+        for index in range(pair.layout.batches):
+            kept.clear()
+            ((loss_of(pair.plain, 0, index) + (1 + index) * sum(kept)) / pair.layout.batches).backward()
+        pair.assert_same_gradients(1e-4)
+
+
+@cases(BOTH)
+@pytest.mark.parametrize("options", [{}, {"param_dtype": "float64"}], ids=str)
+@on_ranks(4)
+def test_a_gradient_that_a_hook_has_kept_shows_the_average(layout, options):
+    pair, kept = Pair(layout, **options), {}
+    for name, parameter in pair.model.module.named_parameters():
+        parameter.register_post_accumulate_grad_hook(lambda each, name=name: kept.update({name: each.grad}))
+    pair.backward()
+    for name, parameter in pair.plain.named_parameters():
+        assert_close(whole(kept[name]).float(), parameter.grad, 1e-5, name)
+
+
 @pytest.mark.parametrize("edit", [lambda weight: weight, lambda weight: weight.data, lambda weight: weight.to_local()])
 @NEEDS_DTENSORS
 @on_ranks(4)
@@ -271,8 +374,11 @@ def test_a_replicated_dtensor_whose_ranks_get_different_tokens():
     module.weight = nn.Parameter(distribute_tensor(module.weight.data, mesh, [Replicate()]))
     model = anyshard.ShardedModel(module, mesh=mesh_of(world=4))
     model(DTensor.from_local(batches[rank()], mesh, [Shard(0)])).to_local().square().mean().backward()
-    plain(batches).square().mean().backward()
+    model(DTensor.from_local(batches[rank()], mesh, [Shard(0)])).square().mean().full_tensor().backward()
+    (2 * plain(batches).square().mean()).backward()
     assert_close(torch.tensor(module.weight.grad.tolist()), plain.weight.grad.cpu(), 1e-5)
+    with pytest.raises(ShardingError, match="The loss is a DTensor"):
+        model(DTensor.from_local(batches[rank()], mesh, [Shard(0)])).square().mean().backward()
 
 
 @NEEDS_DTENSORS

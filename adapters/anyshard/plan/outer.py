@@ -32,14 +32,14 @@ class Outer:
         self.mesh, self.placements, self.shape = spec.mesh, tuple(spec.placements), torch.Size(spec.shape)
         self.slicing, self.index = slicing_of(self.shape, (self.mesh, self.placements))
         self.is_sliced = len(self.slicing.slices) > 1
-        #: The axes of its mesh whose ranks get different batches. The reduction takes the mean over those.
+        #: The axes of its mesh whose ranks get different batches, and so have a loss each.
         self.data_axes: list[int] = []
         self._spec, self._specs = spec, dict[torch.dtype, Any]()
 
-    def find_data_axes(self, data_ranks: Collection[int]) -> None:
-        ranks, place = self.mesh.mesh, tuple(self.mesh.get_coordinate())
-        lines = (ranks[(*place[:axis], slice(None), *place[axis + 1 :])].tolist() for axis in range(ranks.ndim))
-        self.data_axes = [axis for axis, line in enumerate(lines) if set(line).issubset(data_ranks)]
+    def cut_data_line(self) -> list[int]:
+        """The ranks, with this one, that get different batches and have different slices."""
+        cut = (axis for axis in self.data_axes if not self.placements[axis].is_replicate())
+        return next((_line_of(self.mesh, axis) for axis in cut), [])
 
     def wrap(self, local: torch.Tensor) -> Any:
         if local.dtype not in self._specs:
@@ -51,14 +51,16 @@ class Outer:
         return _Lend.apply(leaf, self)  # type: ignore[no-untyped-call, no-any-return]
 
     def unwrap(self, gradient: Any) -> torch.Tensor:
-        """That of a replicated weight may still need its sum over the mesh."""
+        """That of a replicated weight may still need its sum over the mesh. The reduction sums over data axes."""
         if tuple(gradient.placements) != self.placements:
             placements = list(self.placements)
             for axis in self.data_axes:
                 if placements[axis].is_replicate() and dtensors.is_partial_sum(gradient.placements[axis]):
                     placements[axis] = gradient.placements[axis]
             gradient = gradient.redistribute(self.mesh, placements)
-        return dtensors.arrived(gradient.to_local() if gradient.requires_grad else gradient._local_tensor)
+        local = dtensors.arrived(gradient.to_local() if gradient.requires_grad else gradient._local_tensor)
+        copies = math.prod(self.mesh.size(axis) for axis in self.data_axes if gradient.placements[axis].is_replicate())
+        return local if copies == 1 else local / copies
 
 
 class _Lend(torch.autograd.Function):
@@ -71,6 +73,17 @@ class _Lend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[torch.Tensor | None, None]:
         return None if gradient is None else ctx.outer.unwrap(gradient), None
+
+
+def _line_of(mesh: Any, axis: int) -> list[int]:
+    place = tuple(mesh.get_coordinate())
+    return mesh.mesh[(*place[:axis], slice(None), *place[axis + 1 :])].tolist()  # type: ignore[no-any-return]
+
+
+def axes_within(mesh: Any, ranks: Collection[int]) -> list[int]:
+    """Those along which this rank has neighbours, and all are among `ranks`."""
+    axes = range(mesh.ndim if mesh.get_coordinate() is not None else 0)
+    return [axis for axis in axes if mesh.size(axis) > 1 and set(_line_of(mesh, axis)).issubset(ranks)]
 
 
 def slicing_of(shape: Sequence[int], *layouts: tuple[Any, Sequence[Any]]) -> tuple[Slicing, int]:

@@ -89,6 +89,7 @@ class Runtime(Scheduler):
         if is_recomputed:
             if method.is_wrappers and parent is None:  # as when a hook replays the model
                 self.buffers.before_forward(self.backward.syncs)
+            self.backward.expect()
             self.backward.start()
             return self._run_call(call, args, kwargs)
         if parent is None:
@@ -145,6 +146,7 @@ class Runtime(Scheduler):
         call.participants = order.participants
         if records:
             order.note_forward()
+            self.backward.expect()
         try:
             if found is Participants.ALONE and not self.backward.needs_no_rank:
                 with self._own_collectives.watching(method.label, key):

@@ -1,31 +1,43 @@
-"""Under tensor parallelism several ranks get one batch, and so one gradient of each weight that is not cut.
+"""The mesh says which ranks work on one batch. If that is wrong, a mean would hide it, so the first backward checks it.
 
-If they do not, the mesh is wrong or the weight is cut by hand, and a mean would hide that. So it is checked, once.
+The host waits for the device in both checks.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from anyshard.errors import ShardingError
 from anyshard.ranks.axes import values_of_peers
 from anyshard.runtime.handle import Handle
+from anyshard.state.param import ShardedParam
+from anyshard.state.sharded import ShardedState
+from anyshard.versions import counting
+from anyshard.versions.autograd import is_backward_running
+from anyshard.versions.one_thread import BEFORE_NEXT_PASS
+from anyshard.versions.subclasses import as_plain_tensors, is_dtensor, local_of
 
+_CALL = "backward()"
 _SAMPLES = 16
 #: Of a gradient's own size, and of the largest in its flat parameter. Rounding stays far below both.
 _TOLERANCE, _FLOOR = 0.1, 1e-3
+#: Of a loss.
+_ROUNDING = 1e-5
+_PASS_BOTH = "If they get different batches, as with experts, pass a mesh that has both."
 
 
 def require_same_gradients(handle: Handle, flat: torch.Tensor) -> None:
-    """On all ranks. The host waits for the device."""
+    """On all ranks, for weights that are not cut. They differ too if one is cut by hand."""
     topology, gradients = handle.params[0].topology, []
     for slot in handle.layout.slots:
         gradient = flat.narrow(0, slot.offset, slot.numel)
         gradient = (gradient.abs() if gradient.is_complex() else gradient).float()
         gradients.append([gradient.norm().item(), *gradient[:: slot.numel // _SAMPLES + 1].tolist()])
-    for first, firsts, rank, others in values_of_peers(topology.roll_call, topology.data, "backward()", gradients):
+    for first, firsts, rank, others in values_of_peers(topology.roll_call, topology.data, _CALL, gradients):
         largest = max(each[0] for each in firsts)
         for param, (norm, *ours), (other_norm, *theirs) in zip(handle.params, firsts, others):
             floor = _FLOOR * largest
@@ -33,6 +45,81 @@ def require_same_gradients(handle: Handle, flat: torch.Tensor) -> None:
             if differs or math.dist(ours, theirs) > _TOLERANCE * math.hypot(*ours) + floor:
                 raise ShardingError(
                     f"Ranks {first} and {rank} have different gradients of {param.name!r}, though by the mesh they "
-                    "work on one batch. If they get different batches, as with experts, pass a mesh that has both. "
-                    "Otherwise seed them alike, and make each weight that they cut or sum over a DTensor."
+                    f"work on one batch. {_PASS_BOTH} Otherwise seed them alike, and make each weight that they cut "
+                    "or sum over a DTensor."
                 )
+
+
+class LossCheck:
+    """For weights that are cut, whose gradients no two ranks can compare. It compares the ranks' losses."""
+
+    def __init__(self, sharded: ShardedState) -> None:
+        self._sharded = sharded
+        self._loss: torch.Tensor | None = None
+        #: The collectives begun before the pass, and ours since.
+        self._not_the_models = 0
+        #: One that is cut along ranks with different batches, and got its gradient before the model had a collective.
+        self._unshared: ShardedParam | None = None
+        self._hooks = [self._watch(each) for each in sharded.params if each.outer and each.outer.cut_data_line()]
+
+    def _watch(self, param: ShardedParam) -> torch.utils.hooks.RemovableHandle:
+        def note(_: object) -> None:
+            if self._unshared is None and _collectives_begun() == self._not_the_models:
+                self._unshared = param
+
+        with as_plain_tensors():
+            hook = torch.Tensor.register_hook(param.unsharded.requires_grad_(), note)  # type: ignore[no-untyped-call]
+            param.unsharded.requires_grad_(param.trainable)
+        return hook  # type: ignore[no-any-return]
+
+    def expect_backward(self) -> None:
+        if not is_backward_running():
+            BEFORE_NEXT_PASS.add(self)
+
+    def before_pass(self, roots: Sequence[torch.Tensor]) -> None:
+        is_loss = len(roots) == 1 and isinstance(roots[0], torch.Tensor) and roots[0].numel() == 1
+        self._loss = roots[0].detach() if is_loss else None
+        self._not_the_models, self._unshared = _collectives_begun(), None
+
+    @contextlib.contextmanager
+    def not_counting(self) -> Iterator[None]:
+        before = _collectives_begun()
+        try:
+            yield
+        finally:
+            self._not_the_models += _collectives_begun() - before
+
+    def finish(self) -> None:
+        """On all ranks, after a backward that has averaged."""
+        topology, unshared = self._sharded.topology, self._unshared
+        for hook in self._hooks:
+            hook.remove()
+        is_local = self._loss is not None and not is_dtensor(self._loss)
+        loss = float(local_of(self._loss)) if is_local else None  # type: ignore[arg-type]
+        line = unshared.outer.cut_data_line() if unshared and unshared.outer and self._loss is not None else []
+        trains_uncut = any(each.local.requires_grad and not each.is_sliced for each in self._sharded.params)
+        report = loss, unshared and unshared.name, line, trains_uncut
+        reports = values_of_peers(topology.roll_call, topology.data, _CALL, report)
+        losses = {rank: report[0] for _, _, rank, report in reports}
+        for first, _, rank, (loss, name, line, trains_uncut) in reports:
+            if line and not any(_differ(loss, losses[other]) for other in line):
+                raise ShardingError(
+                    f"Ranks {line} have one loss, and the gradient of {name!r} comes from it alone, as under tensor "
+                    "parallelism. By the mesh they get different batches, so it would be too small. Leave the tensor "
+                    "axis out, as in mesh=mesh['dp']."
+                )
+            if not trains_uncut and _differ(loss, losses[first]):
+                raise ShardingError(
+                    f"Ranks {first} and {rank} have different losses, though by the mesh they work on one batch. "
+                    f"{_PASS_BOTH} Otherwise seed them alike."
+                )
+
+
+def _differ(first: float | None, second: float | None) -> bool:
+    """A loss that is a `DTensor` is one for all."""
+    is_known = first is not None and second is not None and math.isfinite(first + second)
+    return is_known and not math.isclose(first, second, rel_tol=_ROUNDING)  # type: ignore[arg-type]
+
+
+def _collectives_begun() -> int:
+    return sum(counting.read_named().values())

@@ -16,7 +16,7 @@ from anyshard.errors import ShardingError
 from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import Former, ShardedState, state_of_param
-from anyshard.state.slices import SliceMirror
+from anyshard.state.slices import OneWayMirror
 from anyshard.tensors.protocols import try_becoming_global
 from anyshard.tensors.shared_memory import Mirror, bytes_reached, mirrors_in, overlap
 from anyshard.tensors.tensor import GlobalView, Window
@@ -39,7 +39,7 @@ def keep_earlier_aliases(sharded: ShardedState, leaves: Mapping[ShardedParam, to
             continue
         shared[param] = old
         if param.is_sliced:
-            SliceMirror(param, storage, old).follow()
+            OneWayMirror(param, storage, old).follow()
         elif param.is_split:
             Mirror(storage, old.view(-1) if old.is_contiguous() else old, is_behind=True).follow()
         else:

@@ -465,7 +465,7 @@ class GlobalWeight:
         return edited.to(gradient.dtype)
 
     def _run_later_hooks(self, leaf: torch.Tensor) -> None:
-        if self.later_hooks and read_grad(leaf) is not None and not self._sharded.hooks_see_average:
+        if self.later_hooks and read_grad(leaf) is not None and not self._sharded.follows_fsdp2:
             with self._showing_own_gradient():
                 self.call_later_hooks()
 
@@ -500,21 +500,25 @@ class GlobalWeight:
     def _part_with_shown_gradient(self) -> None:
         """The reduction gets a copy, so that the memory lives on only if a hook has kept it."""
         param, shown = self._param, read_grad(self._param.unsharded)
-        if shown is not None and not shown.is_sparse and not param.is_sliced:
+        if shown is not None and not shown.is_sparse:
             write_grad(param.unsharded, shown.clone())
             self._sharded.kept_gradients.append(functools.partial(self._adopt_gradient, watch_memory(shown)))
 
     def _adopt_gradient(self, memory: Watch) -> None:
         """As under DDP, it shows the average from now on, and its edits count."""
         param, kept, part = self._param, memory(), read_grad(self._param.local)
-        if kept is None or (kept.dtype, kept.device) != (param.shard.dtype, param.shard.device):
+        if kept is None:
             return
+        is_alike = (kept.dtype, kept.device) == (param.shard.dtype, param.shard.device) and not param.is_sliced
         if self._synchronizer is not None:
-            mirror = Mirror(self._gradient_storage, kept.view(-1) if kept.is_contiguous() else kept, is_behind=True)
+            storage, flat = self._gradient_storage, kept.view(-1) if kept.is_contiguous() else kept
+            mirror = Mirror(storage, flat, is_behind=True) if is_alike else slices.OneWayMirror(param, storage, kept)
             if not self._synchronizer.is_reducing:
                 mirror.follow()
         elif part is not None:
-            write_grad(param.local, kept.copy_(part))
+            kept.copy_(part)
+            if is_alike:
+                write_grad(param.local, kept)
 
 
 def make_global(sharded: ShardedState) -> dict[ShardedParam, torch.Tensor]:

@@ -23,7 +23,7 @@ from torch import nn
 from anyshard.errors import ShardingError
 from anyshard.formats.contents import SlicedTensor, StoredTensor
 from anyshard.plan.layout import BucketPlan, Slot
-from anyshard.plan.outer import outer_of
+from anyshard.plan.outer import axes_within, outer_of
 from anyshard.plan.packed import GATHER_HOOKS
 from anyshard.ranks.topology import Topology
 from anyshard.state.retired import retire
@@ -42,6 +42,7 @@ class Owner(Protocol):
     """The model's state."""
 
     splits_in_one: bool
+    follows_fsdp2: bool
 
 
 def find_param(tensor: object) -> ShardedParam | None:
@@ -118,9 +119,9 @@ class ShardedParam:
         #: Its `GatherHooks`, if it has come out of such a subclass.
         self.hooks: Any = vars(original).get(GATHER_HOOKS)
         #: What the average gradient is multiplied by.
-        self.gradient_scale = _share_of_batches(topology) if self.is_sliced else 1.0
-        if self.outer is not None:
-            self.outer.find_data_axes(topology.data.ranks)
+        self.gradient_scale = _share_of_batches(topology) if self.is_sliced and not owner.follows_fsdp2 else 1.0
+        if self.outer is not None and not owner.follows_fsdp2:
+            self.outer.data_axes = axes_within(self.outer.mesh, topology.data.ranks)
         self.local = nn.Parameter(self.shard.view(-1 if self.is_split else self.shape).data, self.trainable)
         self._local_version: int = self.local._version
         self.parameter = self.shown = self._take_over(original)

@@ -26,7 +26,7 @@ from anyshard.state.view import Form, View
 from anyshard.tensors.shared_memory import Watch
 from anyshard.tensors.synchronizer import Synchronizer
 
-#: A drop-in sets this attribute on a root if its original is FSDP2. See `splits_in_one` and `hooks_see_average`.
+#: A drop-in sets this attribute on a root if its original is FSDP2. See `splits_in_one` and `follows_fsdp2`.
 FOLLOWS_FSDP2 = "_anyshard_follows_fsdp2"
 #: Where a module that stands in for one of torch's wrappers keeps its record. An outer wrap may shard such a module.
 STAND_IN = "_anyshard_wrap"
@@ -74,11 +74,10 @@ class ShardedState:
         self.buffer_dtypes: dict[str, torch.dtype] = {}
         #: As configured, until a wrapper takes that over.
         self.broadcasts_buffers = config.broadcast_buffers
-        follows_fsdp2 = FOLLOWS_FSDP2 in vars(root) and not config.exposes_shards
+        #: As in stock FSDP2, the script scales the gradients of cut weights, and post-accumulate hooks see the average.
+        self.follows_fsdp2 = FOLLOWS_FSDP2 in vars(root) and not config.exposes_shards
         #: Its parameters count as split, into one part, so that gradients and derived tensors are global too.
-        self.splits_in_one = follows_fsdp2 and topology.shard.size == 1
-        #: Post-accumulate hooks run once the gradients are averaged, and not on each rank's own.
-        self.hooks_see_average = follows_fsdp2
+        self.splits_in_one = self.follows_fsdp2 and topology.shard.size == 1
         #: Counts the moments at which shards may have changed.
         self.version = 0
         self.scheduler = Scheduler()

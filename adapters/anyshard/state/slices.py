@@ -52,8 +52,8 @@ def whole_leaf(param: ShardedParam) -> torch.Tensor:
     return _WholeLeaf.apply(param.unsharded, param)  # type: ignore[no-untyped-call, no-any-return]
 
 
-class SliceMirror:
-    """A slice's memory from before the wrap, which other code still has, as `SharedMemory` of the whole weight."""
+class OneWayMirror:
+    """Memory that other code has kept, as `SharedMemory` that only follows: a slice, or in another dtype or place."""
 
     def __init__(self, param: ShardedParam, storage: GlobalStorage, memory: torch.Tensor) -> None:
         self._param, self._storage, self._memory = param, storage, watch_memory(memory)
@@ -67,11 +67,16 @@ class SliceMirror:
         if (memory := self._memory()) is None:
             self.part_ways()
         elif checksum(memory) != self._checksum:
-            raise refuse(self._param, "It cannot be edited through a tensor from before the wrap. Edit the parameter.")
+            self.part_ways()
+            raise ShardingError(
+                f"A kept tensor that shows {self._storage.label} was edited. It is only a slice, or a copy in another "
+                "dtype or on another device, so the edit would be lost. Edit the parameter or its .grad."
+            )
 
     def follow(self) -> None:
         storage, memory = self._storage, self._memory()
-        if memory is not None and self._moment != storage.synchronizer.moment_of(storage):
+        is_absent = storage.part is None and storage.whole is None  # a gradient, until its reduction
+        if memory is not None and not is_absent and self._moment != storage.synchronizer.moment_of(storage):
             (whole,) = storage.synchronizer.read([storage], "Memory that is shared with a sharded tensor")
             with outside_autograd():
                 memory.copy_(self._param.own_slice(whole))

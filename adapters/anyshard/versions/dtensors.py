@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +60,19 @@ def joined(first: Any, second: Any) -> Any:
         "torch.distributed.device_mesh", "_mesh_resources.get_root_mesh", "_mesh_resources.get_parent_mesh"
     )
     return find_root(first)[first.mesh_dim_names + second.mesh_dim_names]
+
+
+def conversions() -> tuple[Any, Any]:
+    """The autograd functions that make a plain tensor of a `DTensor`, and the other way."""
+    module = dtensor_class().to_local.__module__
+    return private(module, "_ToTorchTensor"), private(module, "_FromTorchTensor")
+
+
+def gradient_placements(placements: Sequence[Any], partial: Collection[int]) -> tuple[Any, ...]:
+    """torch's default for a local tensor's gradient, but a partial sum along those axes."""
+    api = fsdp2.dtensors()
+    usual = [api.Replicate() if each.is_partial() else each for each in placements]
+    return tuple(api.Partial() if axis in partial else each for axis, each in enumerate(usual))
 
 
 def is_partial_sum(placement: Any) -> bool:

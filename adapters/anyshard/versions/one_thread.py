@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Sequence
-from typing import Any, Callable, ClassVar
+from typing import Any, Callable, ClassVar, Protocol
 
 import torch
 from torch.autograd import Variable
@@ -44,6 +44,14 @@ class AwaitedBackward:
 _AWAITED: weakref.WeakSet[AwaitedBackward] = weakref.WeakSet()
 
 
+class PassListener(Protocol):
+    def before_pass(self, roots: Sequence[torch.Tensor]) -> None: ...
+
+
+#: Each hears of the next pass, and is then forgotten.
+BEFORE_NEXT_PASS: weakref.WeakSet[PassListener] = weakref.WeakSet()
+
+
 class _OneThreadEngine(torch._C._ImperativeEngine):
     translate: ClassVar[Translation | None] = None
     around_pass: ClassVar[contextlib.AbstractContextManager[None]]
@@ -60,6 +68,8 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
         cls.creates_graph = args[3] if len(args) > 3 else kwargs.get("create_graph", False)
         compiler = _switch_compiler(None)  # a compiled step would trace the runtime's hooks
         try:
+            while BEFORE_NEXT_PASS and accumulates:
+                BEFORE_NEXT_PASS.pop().before_pass(args[0] if args else ())
             with cls.around_pass:
                 return self._run_translated(args, kwargs, accumulates)
         finally:

@@ -162,8 +162,6 @@ class FullyShardCall(TorchWrap):
         for parameter, (mesh, _) in self._placements().items():
             if (param := find_param(parameter)) is not None:
                 param.gradient_scale = 1.0 if self.divisor is None else mesh.size() / self.divisor
-                if param.outer is not None:
-                    param.outer.data_axes = []
 
     def convert(self, convert: Convert) -> None:
         super().convert(convert)
