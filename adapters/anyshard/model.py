@@ -240,13 +240,22 @@ class ShardedModel(Front):
         return clipping.clip_grad_norm(self._sharded, float(max_norm), float(norm_type))
 
     @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """A backward in this block adds to whole local gradients. The next one outside reduces them."""
-        syncs, self._is_syncing = self._is_syncing, False
+    def no_sync(self, sharded: bool = False) -> Iterator[None]:
+        """A backward in this block adds to whole local gradients. The next one outside reduces them.
+
+        With `sharded`, it reduces them within each shard group, and only the mean over the groups waits.
+        """
+        syncs, stays = self._is_syncing, self._runtime.collectives.stays_within
+        self._is_syncing = syncs and sharded
+        self._stay_within(sharded)
         try:
             yield
         finally:
             self._is_syncing = syncs
+            self._stay_within(stays)
+
+    def _stay_within(self, stays: bool) -> None:
+        self._runtime.collectives.stays_within = stays
 
     @property
     def _is_syncing(self) -> bool:

@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec, Level, Support
 from anyshard.backends.whole import WholeHolder
-from anyshard.backends.wrapping import FlatModule, average, run_backward
+from anyshard.backends.wrapping import FlatModule, run_backward
+from anyshard.ranks.topology import Team
 from anyshard.versions.groups import needs_wider_reduction
 
 _OURS = (
@@ -24,7 +25,7 @@ _NOTHING_TO_GATHER = Support(Level.IGNORED, "ddp gathers nothing")
 
 def _reduce_in_other_dtype(spec: HolderSpec, bucket: Any) -> Any:
     done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-    done.set_result(bucket.buffer().copy_(average(bucket.buffer(), spec.topology.holders, spec)))
+    done.set_result(bucket.buffer().copy_(spec.among(spec.topology.holders).average(bucket.buffer())))
     return done
 
 
@@ -34,6 +35,11 @@ _reduce_in_other_dtype.__annotations__.clear()
 
 class _DdpHolder(WholeHolder):
     takes_wide_gradients = False
+
+    def __init__(self, flat: torch.Tensor, spec: HolderSpec) -> None:
+        super().__init__(flat, spec)
+        self.reduces_in_place = False  # DDP copies out of its bucket
+        self.replicas = spec.among(Team.of(None))  # DDP averages
 
     @functools.cached_property
     def _wrapper(self) -> DistributedDataParallel:

@@ -12,7 +12,7 @@ from typing import Any, Callable
 import torch
 
 from anyshard.backends.protocol import NATIVE, Backend, Holder, HolderSpec
-from anyshard.backends.wrapping import FlatModule, WrapperHolder, give_gradient, replacing
+from anyshard.backends.wrapping import FlatModule, WrapperHolder, can_reduce_in_place, give_gradient, replacing
 from anyshard.versions import cpu, gloo, groups, packing
 from anyshard.versions.release import private
 from anyshard.versions.storages import storage_of
@@ -104,6 +104,9 @@ class _FairscaleHolder(WrapperHolder):
             wrapper.mixed_precision, wrapper.fp32_reduce_scatter = True, spec.reduce_dtype == stored
             self._flat._fp16_shard = torch.zeros_like(self._flat, device=flat.device, dtype=spec.compute_dtype)  # type: ignore[attr-defined]
             storage_of(self._flat._fp16_shard).resize_(0)  # type: ignore[attr-defined]
+        self.reduces_in_place = can_reduce_in_place(stored, spec) and spec.compute_dtype == stored
+        if self.reduces_in_place:
+            wrapper.set_gradient_divide_factors(team.size, 1, recursive=False)
         reducer = private(wrapper, "_reducer") if self._on_gpu else _CpuReducer()
         self._reducer = wrapper._reducer = _CastingReducer(reducer, spec.reduce_dtype)
         self._without_copies = packing.for_fairscale() if self._on_gpu else contextlib.nullcontext()

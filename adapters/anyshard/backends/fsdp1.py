@@ -13,6 +13,7 @@ from anyshard.backends.wrapping import (
     FlatModule,
     SharedStreams,
     WrapperHolder,
+    can_reduce_in_place,
     give_gradient,
     replacing,
     run_backward,
@@ -60,6 +61,7 @@ class _Fsdp1Holder(WrapperHolder):
         self._post_backward = fsdp1.post_backward_hook(self.wrapper)
         self.takes_wide_gradients = self._post_backward is not None
         self.frees_lazily = self._post_backward is None or groups.nccl_records_streams()
+        self.reduces_in_place = can_reduce_in_place(flat.dtype, spec) and fsdp1.try_dividing_first(self.wrapper)
 
     def _all_gather(self) -> torch.Tensor:
         if not self.keeps_memory:

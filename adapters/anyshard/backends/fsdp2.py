@@ -14,7 +14,7 @@ from anyshard.backends.wrapping import (
     FlatModule,
     SharedStreams,
     WrapperHolder,
-    average,
+    can_reduce_in_place,
     give_gradient,
     replacing,
     run_backward,
@@ -22,7 +22,7 @@ from anyshard.backends.wrapping import (
 )
 from anyshard.ranks.topology import Team
 from anyshard.versions import cpu, fsdp2, packing
-from anyshard.versions.release import private
+from anyshard.versions.release import NEWEST_KNOWN, TORCH, private
 
 _OURS = ("module", "mesh", "reshard_after_forward", "shard_placement_fn", "mp_policy", "ignored_params", "dp_mesh_dims")
 
@@ -33,36 +33,41 @@ class _Fsdp2Holder(WrapperHolder):
         api, options = fsdp2.api(), dict(spec.options)
         if spec.offload:
             options.setdefault("offload_policy", api.CPUOffloadPolicy())
-        precision = api.MixedPrecisionPolicy(spec.compute_dtype, spec.reduce_dtype, cast_forward_inputs=False)
+        cast_to = None if spec.compute_dtype == flat.dtype else spec.compute_dtype  # or some releases copy the shard
+        precision = api.MixedPrecisionPolicy(cast_to, spec.reduce_dtype, cast_forward_inputs=False)
         self.wrapper = FlatModule(flat)
         with self.device_support:
             api.fully_shard(self.wrapper, mesh=mesh, reshard_after_forward=False, mp_policy=precision, **options)
         self._whole = self._first_forward()
+        #: The wrapper's own `unshard` and `reshard` only check again what that forward has set up, and call these.
+        self._group = fsdp2.parameter_group(self.wrapper)
         self._unsharded = self.wrapper.flat
         self.free()
         streams.join(fsdp2.communication_context(self.wrapper))
         self._sharded = self.wrapper.flat
         self.shard = private(self._sharded, "_local_tensor").data
-        self._freer = fsdp2.parameter_group(self.wrapper), "reshard"
+        self._freer = self._group, "reshard"
         self._backward_hooks = fsdp2.backward_hooks(self.wrapper)
         self.takes_wide_gradients = self._backward_hooks is not None
         if not self._on_gpu:
             self.gathers_in_place = fsdp2.gather_in_place(self.wrapper, self._whole)
+            self.reduces_in_place = can_reduce_in_place(flat.dtype, spec) and TORCH <= NEWEST_KNOWN
         elif spec.offload:
             fsdp2.skip_wait_for_offload(self.wrapper)
-            if self._replicas.size > 1 and hasattr(self.wrapper, "set_all_reduce_hook"):  # before it leaves the GPU
-                self.wrapper.set_all_reduce_hook(functools.partial(average, team=self._replicas, spec=spec))
-                self._replicas = Team.of(None)
+            if self.replicas.team.size > 1 and hasattr(self.wrapper, "set_all_reduce_hook"):  # before it leaves the GPU
+                self.wrapper.set_all_reduce_hook(self.replicas.average)
+                self.replicas = spec.among(Team.of(None))
 
     def _all_gather(self) -> torch.Tensor:
-        self.wrapper.unshard()
+        self._group.unshard()
+        self._group.wait_for_unshard()
         return self._whole
 
     def _reshard(self) -> None:
-        self.wrapper.reshard()
+        self._group.reshard()
 
     def _sparing_memory(self) -> contextlib.AbstractContextManager[None]:
-        (parameter,) = private(fsdp2.parameter_group(self.wrapper), "fsdp_params")
+        (parameter,) = private(self._group, "fsdp_params")
         return replacing(parameter, "free_unsharded_param")
 
     def _reduce_scatter(self, gradients: list[torch.Tensor]) -> torch.Tensor:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from anyshard.backends.direct import own_range, scatter_mean
 from anyshard.backends.protocol import Holder, HolderSpec
-from anyshard.backends.wrapping import average, beside
+from anyshard.backends.replicas import Replicas
+from anyshard.backends.wrapping import beside
 from anyshard.versions import fsdp2
 
 
@@ -17,10 +19,9 @@ class HookedHolder(Holder):
 
     def __init__(self, flat: torch.Tensor, spec: HolderSpec, hooks: Any) -> None:
         self.spec, self._hooks, self._team = spec, hooks, spec.topology.shard
+        self.replicas: Replicas = spec.among(spec.topology.replicas)
         self._mesh = fsdp2.mesh_of(self._team.group, flat.device)
-        self.shard = flat.chunk(self._team.size)[self._team.rank].clone()
-        if spec.offload and flat.is_cuda:
-            self.shard = self.shard.cpu().pin_memory()
+        self.shard = own_range(flat, spec)
         #: The weight as the hooks make it, and the tensors that hold it. Each gather makes new ones.
         self.whole: torch.Tensor | None = None
         self.memory: list[torch.Tensor] = []
@@ -43,5 +44,4 @@ class HookedHolder(Holder):
 
     def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         self.free()
-        gradient = self._team.reduce_scatter(gradients.pop().to(self.spec.reduce_dtype).div_(self._team.size))
-        return beside(self.shard, average(gradient, self.spec.topology.replicas, self.spec))
+        return beside(self.shard, self.replicas.average(scatter_mean(gradients.pop(), self.spec, self._team)))

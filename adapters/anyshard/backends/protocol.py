@@ -11,8 +11,9 @@ from typing import Any, Callable, ClassVar
 
 import torch
 
+from anyshard.backends.replicas import Replicas
 from anyshard.errors import ShardingError, did_you_mean
-from anyshard.ranks.topology import Topology
+from anyshard.ranks.topology import Team, Topology
 
 
 class Level(enum.Enum):
@@ -41,16 +42,25 @@ class HolderSpec:
     offload: bool
     options: Mapping[str, Any]
 
+    def among(self, team: Team) -> Replicas:
+        return Replicas(team, self.topology.device, self.reduce_dtype)
+
 
 class Holder(abc.ABC):
     """One flat tensor. All ranks of the shard group make the same calls in the same order."""
 
     #: This rank's range, in the stored dtype. Edits show in the next gather.
     shard: torch.Tensor
+    #: If `reduce` ends with this one's `average`, accumulation can put that off.
+    replicas: Replicas | None = None
     #: Whether freed memory returns only once the device has caught up, so that gathers need a limit.
     frees_lazily = False
     #: Whether `gather` leaves the collective's output unread, so that on the CPU it may return before that is full.
     gathers_in_place = False
+    #: The same for `reduce`.
+    reduces_in_place = False
+    #: Whether `reduce` may be called while the tensor is free.
+    reduces_ungathered = False
     #: Whether `reduce` also takes its gradient in the reduce dtype, where that is wider than the compute dtype.
     takes_wide_gradients = False
     #: Whether it has `reduce_and_keep`, without which `memory_budget` keeps weights only until backward.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import torch
 
@@ -11,6 +12,7 @@ from anyshard.backends.registry import BUILT_IN, available
 from anyshard.config import ShardConfig
 from anyshard.errors import MovedNameError, ShardingError
 from anyshard.ranks.topology import Topology
+from anyshard.versions import gloo
 from anyshard.versions.storages import storage_id, storage_of
 
 #: Added to 1, it vanishes in fp16 and bf16.
@@ -97,7 +99,10 @@ def _run_rounds(backend: Backend, spec: HolderSpec) -> dict[str, bool]:
     second = holder.gather()
     keeps_storage = storage_id(first) == storage_id(second)
     gathers &= storage_of(second).nbytes() > 0 and torch.equal(second, -weights)
-    reduced = holder.reduce([weights * (1 + team.rank)]).to(topology.device)
+    reduce = functools.partial(holder.reduce, [weights * (1 + team.rank)])
+    reduced, transfers = gloo.start(reduce) if holder.reduces_in_place else (reduce(), [])
+    gloo.finish(transfers)
+    reduced = reduced.to(topology.device)
     mean = weights * (team.size + 1) / 2
     expected = mean.chunk(team.size)[team.rank] if backend.shards else mean
     reduces = reduced.shape == expected.shape and torch.allclose(reduced, expected, rtol=1e-3)

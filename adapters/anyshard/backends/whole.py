@@ -5,15 +5,18 @@ from __future__ import annotations
 import torch
 
 from anyshard.backends.protocol import Holder, HolderSpec
-from anyshard.backends.wrapping import average, beside
+from anyshard.backends.replicas import Replicas
+from anyshard.backends.wrapping import beside, can_reduce_in_place
 from anyshard.versions.storages import storage_of
 
 
 class WholeHolder(Holder):
     takes_wide_gradients = True
+    replicas: Replicas
 
     def __init__(self, flat: torch.Tensor, spec: HolderSpec) -> None:
-        self.spec = spec
+        self.spec, self.replicas = spec, spec.among(spec.topology.holders)
+        self.reduces_in_place = can_reduce_in_place(flat.dtype, spec)
         offloads = spec.offload and flat.is_cuda
         self.shard = flat.cpu().pin_memory() if offloads else flat
         self._copy: torch.Tensor | None = None
@@ -38,4 +41,4 @@ class WholeHolder(Holder):
 
     def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         self.free()
-        return beside(self.shard, average(gradients.pop(), self.spec.topology.holders, self.spec))
+        return beside(self.shard, self.replicas.average(gradients.pop()))

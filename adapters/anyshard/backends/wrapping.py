@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from anyshard.backends.protocol import Holder, HolderSpec
-from anyshard.ranks.topology import Team
+from anyshard.backends.replicas import Replicas
 from anyshard.versions.one_thread import AwaitedBackward
 from anyshard.versions.release import private
 
@@ -47,14 +46,10 @@ def run_backward(wrapper: nn.Module, gradients: list[torch.Tensor], target: torc
         wrapper(lambda flat: _Supply.apply(flat if target is None else target, gradients)).backward()  # type: ignore[no-untyped-call]
 
 
-def average(gradient: torch.Tensor, team: Team, spec: HolderSpec) -> torch.Tensor:
-    if team.size == 1:
-        return gradient
-    gradient = gradient.to(spec.topology.device, non_blocking=True).to(spec.reduce_dtype)
-    # Either way it is divided first, so that an fp16 sum cannot overflow.
-    if gradient.is_cuda and "nccl" in str(dist.get_backend(team.group)):
-        return team.all_reduce(gradient, dist.ReduceOp.AVG)
-    return team.all_reduce(gradient.div_(team.size))
+def can_reduce_in_place(stored: torch.dtype, spec: HolderSpec) -> bool:
+    """Whether no cast need follow a reduction on the CPU, nor a division that keeps a sum from overflowing."""
+    is_plain = spec.topology.device.type == "cpu" and not spec.offload and not spec.options
+    return is_plain and stored == spec.reduce_dtype and stored in (torch.float32, torch.bfloat16)
 
 
 def beside(shard: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
@@ -93,6 +88,7 @@ class WrapperHolder(Holder):
     """A flat module inside a sharding wrapper that is its own root."""
 
     wrapper: Any
+    replicas: Replicas
     can_keep = True
     #: The object whose method frees the gathered tensor after a reduction, and that method's name.
     _freer: tuple[Any, str]
@@ -101,7 +97,7 @@ class WrapperHolder(Holder):
         self.spec = spec
         self._on_gpu = spec.topology.device.type == "cuda"
         self.device_support = contextlib.nullcontext() if self._on_gpu else cpu_support(spec.offload)
-        self._replicas = spec.topology.replicas
+        self.replicas = spec.among(spec.topology.replicas)
         self._gather_stream: Any = None
 
     def _first_forward(self) -> torch.Tensor:
@@ -121,7 +117,7 @@ class WrapperHolder(Holder):
     def reduce(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         with self.device_support, self._sparing_memory() if self.keeps_memory else contextlib.nullcontext():
             gradient = self._reduce_scatter(gradients)
-        return beside(self.shard, average(gradient, self._replicas, self.spec))
+        return beside(self.shard, self.replicas.average(gradient))
 
     def reduce_and_keep(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         with replacing(*self._freer):

@@ -26,6 +26,7 @@ from anyshard.versions.subclasses import class_of
 _ALIGNMENT = 16
 #: A drop-in sets this attribute on modules whose own weights and buffers must not be cast.
 KEEPS_PRECISION = "_anyshard_keeps_precision"
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -65,7 +66,7 @@ def cast_buffer_dtype(module: nn.Module, buffer: torch.Tensor, config: ShardConf
 def _check_layers(root: nn.Module) -> None:
     for name, module in root.named_modules():
         where = repr(name) if name else "This model"
-        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
+        if isinstance(module, _EMBEDDINGS) and module.max_norm is not None:
             raise ShardingError(
                 f"{where} has max_norm, with which each rank would rewrite the rows of its own batch. Drop it, and "
                 "renormalise the looked-up vectors."
@@ -127,6 +128,7 @@ def make_plan(
                 for run in _runs_of(parameters, limit)
             ),
             tuple(names[each] for each in groups.get(module, ())),
+            isinstance(module, _EMBEDDINGS) and module not in roots and module not in groups,
         )
         for module, name in names.items()
         if module in roots or module in members

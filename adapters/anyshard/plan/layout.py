@@ -133,6 +133,8 @@ class UnitPlan:
     buckets: tuple[BucketPlan, ...]
     #: The units that share flat buffers, if this is one of them. The first has the buckets.
     group: tuple[str, ...] = ()
+    #: It is an embedding by itself, whose gradient needs no weights.
+    is_lookup: bool = False
 
     @property
     def label(self) -> str:

@@ -70,20 +70,28 @@ class Team:
                 groups.all_reduce(tensor, op, self.group)
         return tensor
 
-    def all_gather(self, part: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, part: torch.Tensor, whole: torch.Tensor | None = None) -> torch.Tensor:
         """The ranks' parts, joined along the first dimension. They travel as bytes."""
-        whole = part.new_empty((self.size * len(part), *part.shape[1:]) if part.dim() else (self.size,))
+        if whole is None:
+            whole = part.new_empty((self.size * len(part), *part.shape[1:]) if part.dim() else (self.size,))
         LOG.debug("all-gather over %d ranks: %d bytes", self.size, whole.numel() * whole.element_size())
         with self.explaining("gather a tensor"):
             gather = dist.all_gather_into_tensor if part.is_cuda else gloo.all_gather
             gather(whole.view(-1).view(torch.uint8), part.reshape(-1).view(torch.uint8), group=self.group)
         return whole
 
-    def reduce_scatter(self, flat: torch.Tensor) -> torch.Tensor:
-        """This rank's range of the sum."""
-        part = flat.new_empty(len(flat) // self.size)
+    def scatter_mean(self, rows: torch.Tensor, places: Sequence[int] | None = None) -> torch.Tensor:
+        """The ranks' mean of this one's row. `places` says which row is whose, if there are more. It may edit them."""
+        chosen = rows.unbind() if places is None else [rows[place] for place in places]
+        if self.size == 1:
+            return chosen[0].clone()
+        part = torch.empty_like(chosen[0])
         with self.explaining("reduce a tensor"):
-            (dist.reduce_scatter_tensor if flat.is_cuda else gloo.reduce_scatter)(part, flat, group=self.group)
+            if not rows.is_cuda and rows.dtype != torch.float16:
+                gloo.reduce_scatter_list(part, chosen, dist.ReduceOp.AVG, self.group)
+            else:  # divided first, so that an fp16 sum cannot overflow
+                flat = (rows.view(-1) if places is None else torch.cat(chosen)).div_(self.size)
+                (dist.reduce_scatter_tensor if flat.is_cuda else gloo.reduce_scatter)(part, flat, group=self.group)
         return part
 
     @contextlib.contextmanager

@@ -14,6 +14,7 @@ import torch
 
 from anyshard.errors import ShardingError
 from anyshard.runtime import participants
+from anyshard.runtime.accumulation import Accumulation
 from anyshard.runtime.calls import Call
 from anyshard.runtime.collectives import Collectives
 from anyshard.runtime.conversions import Conversions
@@ -21,7 +22,7 @@ from anyshard.runtime.handle import Handle
 from anyshard.runtime.participants import Participants
 from anyshard.runtime.unused import Usage
 from anyshard.state import slices
-from anyshard.state.global_parameter import GlobalWeight, weight_of
+from anyshard.state.global_parameter import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
 from anyshard.tensors.whole import value_of
@@ -33,7 +34,7 @@ from anyshard.versions.autograd import (
     may_be_in_custom_function,
     outside_autograd,
 )
-from anyshard.versions.one_thread import AwaitedBackward, is_accumulating, is_creating_graph
+from anyshard.versions.one_thread import RUNNING_PASS, AwaitedBackward, is_accumulating
 from anyshard.versions.streams import refuse_capture
 from anyshard.versions.subclasses import as_plain_tensors, outside_modes, write_grad
 
@@ -62,11 +63,9 @@ class Backward:
         #: Since the last pass, all ranks have run a training forward of the wrapper together.
         self.follows_joint_forward = False
         self._reached: set[Participants] = set()
-        self._has_pending = False
+        self._accumulation = Accumulation(sharded, collectives)
         #: Whether the running pass writes `.grad`, and whether it has begun under `no_sync` with no other rank.
         self._accumulates, self._is_apart = True, False
-        #: Those whose kept `.grad` must first get what is pending.
-        self._expecting: list[GlobalWeight] = []
         self._weights = {param: weight_of(param) for param in sharded.params}
         #: Whether the pass has collectives of the model's own, which no reduction may come before on only some ranks.
         self._reduces_alike = any(param.is_sliced for param in sharded.params)
@@ -154,12 +153,12 @@ class Backward:
         refuse_capture("the backward")
         _forget_failed_passes()
         self._is_full = backward_fills_every_leaf()
-        if self._is_full and is_creating_graph():
+        if self._is_full and RUNNING_PASS.creates_graph:
             raise ShardingError(_NO_GRAPH)
         self._accumulates = self._is_full or is_accumulating()
         # The ranks compare the gradients of all models now, and this pass may reach any of them.
-        others = [each for each in _EVERY_MODELS if each._waits_beside(self) and each._take_back_own()]
-        self._take_back_own()
+        others = [each for each in _EVERY_MODELS if each._waits_beside(self) and each._accumulation.take_back()]
+        self._accumulation.take_back()
         found = self._find_participants()
         self._is_apart = found is Participants.ALONE and not self.syncs
         finisher = functools.partial(Backward._finish, self)
@@ -169,8 +168,9 @@ class Backward:
         for other in others:
             after_backward(other._show_pending)
         # With no meeting, nothing has told whether all ranks have something pending.
-        has_pending = self._has_pending and found is not Participants.UNKNOWN
-        self._collectives.order.open_backward(finisher, (self.syncs, self._is_full, has_pending))
+        has_pending = self._accumulation.has_pending and found is not Participants.UNKNOWN
+        replicas = self._collectives.stays_within, self._collectives.awaits_replicas
+        self._collectives.order.open_backward(finisher, (self.syncs, self._is_full, has_pending, replicas))
         self._collectives.order.note_participants(found)
         if self._is_full:
             self._on_start()
@@ -188,6 +188,8 @@ class Backward:
     def _find_participants(self) -> Participants:
         """Under `no_sync` a pass needs no other rank's gradients, so the ranks may make different numbers of them."""
         call = "backward()" if self._accumulates else "autograd.grad()"  # the two must not pair up
+        if self.syncs and self._collectives.stays_within:
+            call += " in no_sync(sharded=True)"
         if self.syncs or self._sharded.config.exposes_shards:
             return participants.for_backward(self._sharded, call, is_optional=not self._is_full)
         if self.needs_no_rank and not self._collectives.order.is_open:
@@ -220,90 +222,49 @@ class Backward:
             self._owes_gradients = False
             self._sharded.topology.watchdog.record_failure("backward()")
 
-    def _hand_out_pending(self, only_plain: bool = False) -> None:
-        """What `no_sync` has left is this rank's own gradient, as under DDP."""
-        self._stop_expecting()
-        weights = {
-            param: self._weights[param]
-            for handle in self._handles
-            for param in handle.params
-            if param in handle.used and (not only_plain or self._weights[param].has_plain_gradient)
-        }
-        for param in (param for param in weights if param.is_sliced):
-            raise slices.refuse(param, "So gradients cannot be used after no_sync(), until a backward outside it.")
-        values = GlobalWeight.read_gradients(weights.values())
-        for handle in self._handles:
-            for param in handle.params:
-                if param in weights and handle.pending is not None:
-                    own = handle.pending[param.slot.offset :][: param.slot.numel].view(param.shape)
-                    weights[param].add_own_gradient(own.to(param.shard.device, param.shard.dtype, copy=True), values)
-                    handle.used.remove(param)
-                    own.zero_()
-            if not handle.used:
-                handle.pending = None
-        self._has_pending = any(handle.pending is not None for handle in self._handles)
-
-    def _expect_own(self) -> None:
-        self._expecting = [self._weights[param] for handle in self._handles for param in handle.used]
-        for weight in self._expecting:
-            weight.expect_own_gradient()
-
-    def _stop_expecting(self) -> None:
-        while self._expecting:
-            self._expecting.pop().stop_expecting_own_gradient()
-
-    def _take_back_own(self) -> bool:
-        """The next reduction averages them with the new ones. Returns whether there were any."""
-        own = [param for param, weight in self._weights.items() if weight.has_own_gradient]
-        if own:
-            self._stop_expecting()
-            with outside_autograd():
-                for param in own:
-                    handle = self._collectives.handle_of[param]
-                    self._weights[param].take_own_gradient(functools.partial(handle.add_pending, param))
-                    self._has_pending |= handle.pending is not None
-            self._expect_own()
-        return bool(own)
-
     def _show_pending(self) -> None:
-        """After a pass, to those who have kept a gradient."""
-        if self._has_pending and self._finisher is None and not self._sharded.config.exposes_shards:
-            with outside_autograd():
-                self._hand_out_pending(only_plain=True)  # nothing would tell when those are read
-            self._expect_own()
+        if self._finisher is None:
+            self._accumulation.show()
 
     def complete_gradients(self, averages: bool) -> None:
         """Deal with what `no_sync` has left, so that whoever reads a gradient gets all of it."""
         if averages and not self._sharded.config.exposes_shards and not is_backward_running():  # pieces ask often
-            self._take_back_own()
+            self._accumulation.take_back()
         if self._sharded.synchronizer is not None and self._sharded.synchronizer.is_reducing:
             _forget_failed_passes()
-        if not self._has_pending and self._finisher is None:
+        if not (self._accumulation.has_pending or self._collectives.awaits_replicas) and self._finisher is None:
             return
         if is_backward_running():  # a hook reads what has been reduced so far
             self._collectives.streams.wait_for_reductions()
             self._collectives.streams.wait_for_uploads()
         else:
             self.recover()
-            if self._has_pending and not averages:
-                with outside_autograd():
-                    self._hand_out_pending()
-            elif self._has_pending:
-                call = "Reading gradients after no_sync()"
-                found = participants.for_backward(self._sharded, call, is_optional=False)
-                self._collectives.order.open(self, call, (), is_routine=False)
-                self._collectives.order.note_participants(found)
-                with outside_autograd():
-                    self._flush(self, syncs=True)
+            if self._accumulation.owes_replicas or (self._accumulation.has_pending and averages):
+                self._average_what_waits()
+            elif self._accumulation.has_pending:
+                self._accumulation.hand_out()
+
+    def _average_what_waits(self) -> None:
+        call, collectives = "Reading gradients after no_sync()", self._collectives
+        found = participants.for_backward(self._sharded, call, is_optional=False)
+        collectives.order.open(self, call, (), is_routine=False)
+        collectives.order.note_participants(found)
+        stays, collectives.stays_within = collectives.stays_within, False
+        try:
+            with outside_autograd():
+                self._flush(self, syncs=True)
+        finally:
+            collectives.stays_within = stays
 
     @outside_modes
     def _begin(self, call: Call) -> None:
         self.start()
         if call in self._active:
             return
-        if call.parent is not None and not call.parent.is_running:
-            self._begin(call.parent)
-        elif call.parent is None and not call.is_recomputed:
+        if call.parent is not None:
+            if not call.parent.is_running and call.parent not in self._active:
+                self._begin(call.parent)
+        elif not call.is_recomputed:
             call.method.is_routine = True
             self._reached.add(call.participants)
         left = [] if call.is_recomputed else [other for other in self._active if other.order > call.order]
@@ -317,7 +278,8 @@ class Backward:
         self._unshard(call)
         for handle, block in call.handles.items():
             self._collectives.wait_for(handle)
-            handle.catch_up(handle.params[block])
+            if handle.outdated and handle not in call.unsaved:
+                handle.catch_up(handle.params[block])
             handle.sync_requires_grad(block)
         if call.is_recomputed:
             after_backward(functools.partial(self._end, call))
@@ -330,7 +292,8 @@ class Backward:
 
     def _unshard(self, call: Call) -> None:
         for handle in call.handles:
-            self._collectives.unshard(handle, in_backward=True)
+            if handle not in call.unsaved:
+                self._collectives.unshard(handle, in_backward=True)
 
     def _end(self, call: Call) -> None:
         if call not in self._active:
@@ -367,7 +330,7 @@ class Backward:
         else:
             with outside_autograd():
                 handle.set_aside()
-            self._has_pending = self._sharded.has_set_aside = True
+            self._accumulation.has_pending = self._sharded.has_set_aside = True
 
     def _finish(self) -> None:
         for handle in self._handles:
@@ -403,15 +366,16 @@ class Backward:
             self._collectives.loss_check = None
 
     def _flush(self, sequence: object, syncs: bool) -> None:
-        self._stop_expecting()
-        usage = self._collectives.usage
+        self._accumulation.stop_expecting()
+        usage, crosses = self._collectives.usage, syncs and not self._collectives.stays_within
         try:
             for handle in reversed(self._handles):
-                if handle.has_gradients() or (syncs and handle.pending is not None):
+                has_earlier = (syncs and handle.pending is not None) or (crosses and handle.awaits_replicas)
+                if has_earlier or handle.has_gradients():
                     self._collect(handle, syncs)
                 self._collectives.reshard_if_idle(handle)
             self._collectives.drop_unused_gradients()
-            for param in self._sharded.zeros_if_unused if syncs and self._is_full else ():
+            for param in self._sharded.zeros_if_unused if crosses and self._is_full else ():
                 if param.local.requires_grad and param.gradient_part() is None:
                     self._weights[param].write_gradient(torch.zeros_like(param.local))
             self._collectives.free_unused_buffers()
@@ -420,7 +384,8 @@ class Backward:
             self._collectives.order.abandon(sequence)
             participants.end_backward(self._sharded)
             raise
-        self._has_pending = self._has_pending and not syncs
+        self._accumulation.has_pending &= not syncs
+        self._collectives.awaits_replicas &= not crosses
         self._collectives.order.close(sequence, self._collectives)
         self._collectives.streams.wait_for_reductions()
         self._collectives.streams.wait_for_uploads()
@@ -439,8 +404,9 @@ class Backward:
                 weight.call_later_hooks()
 
     def _on_unsharded_gradient(self, gradient: torch.Tensor) -> None:
-        self.start()
-        if is_creating_graph() and is_accumulating():
+        if self._finisher is None or self._finisher() is None:  # `is_running`, which is too slow for each weight
+            self.start()
+        if RUNNING_PASS.creates_graph and RUNNING_PASS.is_accumulating:
             raise ShardingError(_NO_GRAPH)
 
     def _on_global_gradient(self, param: ShardedParam, gradient: torch.Tensor | None) -> torch.Tensor | None:
@@ -458,7 +424,7 @@ class Backward:
         self.start()
         with outside_autograd():
             self._collectives.handle_of[param].add_pending(param, gradient)
-        self._has_pending = True
+        self._accumulation.has_pending = True
         return torch.zeros_like(gradient)
 
 

@@ -53,6 +53,8 @@ class Call:
     provide: Callable[[Call, Handle, torch.Tensor], torch.Tensor]
     #: The flat parameters that it used, in order, each with the part of its parameters.
     handles: dict[Handle, slice] = dataclasses.field(default_factory=dict)
+    #: Those that its backward need not gather. That is an embedding's, until autograd saves the weight.
+    unsaved: set[Handle] = dataclasses.field(default_factory=set)
     participants: Participants = Participants.UNKNOWN
     is_running: bool = True
     is_in_graph: bool = False

@@ -17,6 +17,7 @@ from anyshard.runtime.peers import LossCheck, require_same_gradients
 from anyshard.runtime.streams import CpuStreams, CudaStreams
 from anyshard.runtime.unused import Usage
 from anyshard.state.global_parameter import weight_of
+from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
 from anyshard.versions import gloo
 from anyshard.versions.autograd import outside_autograd
@@ -36,13 +37,17 @@ class Collectives:
         ]
         self.handle_of = {param: handle for handle in self.handles for param in handle.params}
         on_gpu = topology.device.type == "cuda"
-        self.streams = CudaStreams(topology.device, config.limit_all_gathers) if on_gpu else CpuStreams()
+        self.streams = (
+            CudaStreams(topology.device, config.limit_all_gathers) if on_gpu else CpuStreams(self._communicating)
+        )
         self.order = order_of(topology)
         self.number = self.order.enrol(self, always_votes=config.find_unused_parameters)
         self._lingering: dict[Handle, None] = {}
         #: Those of whose buffers other code may still have views.
         self._followed: dict[Handle, None] = {}
         self.usage = Usage()
+        #: Whether reductions stay within the shard groups for now, and whether any has so far.
+        self.stays_within = self.awaits_replicas = False
         has_peers = topology.data.size < topology.everyone.size
         self._unchecked = {handle for handle in self.handles if has_peers and not handle.layout.slice_indices}
         is_cut = any(param.is_sliced for param in sharded.params)
@@ -56,7 +61,8 @@ class Collectives:
         is_alone = self.order.participants is Participants.ALONE and handle.is_spread
         is_usable = handle.is_unsharded and (is_alone or not handle.is_fetched)
         if is_usable and (in_backward or handle.suits_forward(self._sharded.version)):
-            handle.resume()
+            if handle.residence is Residence.IDLE:
+                handle.resume()
             return
         if is_alone:
             self._unshard(handle, is_alone)
@@ -103,6 +109,8 @@ class Collectives:
     def linger(self, handle: Handle) -> None:
         """It stays for the rest of its group. That may never run, so only a few can wait."""
         self._lingering[handle] = self._lingering.pop(handle, None)
+        if len(self._lingering) <= _MOST_LINGERING:
+            return
         units = list(dict.fromkeys(each.unit for each in self._lingering))
         for oldest in [each for each in self._lingering if each.unit in units[:-_MOST_LINGERING]]:
             del self._lingering[oldest]
@@ -117,7 +125,8 @@ class Collectives:
     def reduce(self, handle: Handle) -> None:
         if self.order.participants is Participants.ALONE:
             raise ShardingError(f"Only this rank has gradients for {handle.label}. Call backward() on every rank.")
-        self.unshard(handle, in_backward=True)
+        if not handle.holder.reduces_ungathered or handle.is_fetched:
+            self.unshard(handle, in_backward=True)
         self._lingering.pop(handle, None)
         if self.order.take_turn(self._wish(handle, True, _REDUCE), self):
             self._reduce(handle, is_mine=True)
@@ -176,14 +185,26 @@ class Collectives:
             if handle in self._unchecked:
                 self._unchecked.remove(handle)
                 require_same_gradients(handle, gradients[0])
-            receivers, holders = self.usage.note_reduction(handle, used), handle.params[0].topology.holders
-            if handle.layout.shard_size < holders.size and self.topology.device.type == "cpu":
-                # gloo's own all-reduce follows, which would pair up with any other.
-                gloo.exchange(torch.zeros(1, device="cpu"), holders.group, f"line up {self.number} {handle.index}")
+            receivers = self._prepare_replicas(handle, used)
             if not handle.is_resident:
                 self._suspend(handle)
-                handle.residence = Residence.SHARDED  # the backend frees it
+                handle.move_to(Residence.SHARDED)  # the backend frees it
             self.streams.reduce(handle, gradients, receivers)
+
+    def _prepare_replicas(self, handle: Handle, used: set[ShardedParam]) -> list[ShardedParam]:
+        """Returns the parameters that get a gradient from this reduction."""
+        replicas, holders = handle.holder.replicas, handle.params[0].topology.holders
+        if replicas is not None and replicas.team.size > 1:
+            replicas.waits = self.stays_within
+            if self.stays_within:
+                handle.used_within |= used
+                self.awaits_replicas = True
+                return []
+            used, handle.used_within = used | handle.used_within, set()
+        if handle.layout.shard_size < holders.size and self.topology.device.type == "cpu":
+            # gloo's own all-reduce follows, which would pair up with any other.
+            gloo.exchange(torch.zeros(1, device="cpu"), holders.group, f"line up {self.number} {handle.index}")
+        return self.usage.note_reduction(handle, used)
 
     def _keep_edits(self, handle: Handle) -> None:
         self.wait_for(handle)
@@ -196,10 +217,7 @@ class Collectives:
             self._drop_unused_gradients()
             return
         handle, action = self._meaning(wish)
-        stays = is_mine or handle.residence in (
-            Residence.UNSHARDED,
-            Residence.FETCHED,
-        )  # an idle one is suspended again
+        stays = is_mine or handle.residence in (Residence.UNSHARDED, Residence.FETCHED)  # not an idle one
         self._unshard(handle)
         if action == _REDUCE:
             self._reduce(handle, is_mine)

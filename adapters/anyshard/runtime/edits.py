@@ -104,8 +104,18 @@ class Edits:
                 view.copy_(param.own_slice(value_of(param.parameter, "An edit") if param.is_split else param.shard))
             if param.before_edits is not None:
                 param.before_edits = view.clone()
-            param.pass_on_version()
+            ShardedParam.pass_on_versions([param])
         (self._versions[place],) = _versions_of([param])
+
+    def is_untouched(self, block: slice) -> bool:
+        """As nearly always. It tells for all at once that `_take_edit` would find nothing."""
+        params, address = self._params[block], torch.Tensor.data_ptr
+        if [param for param in params if param.lent or param.before_edits is not None or param.computes_on_shard]:
+            return False
+        leaves = [param.unsharded for param in params]
+        with as_plain_tensors():
+            is_unedited = [leaf._version for leaf in leaves] == self._versions[block]
+            return is_unedited and [*map(address, leaves)] == [*map(address, self._views[block])]
 
     def _take_edit(self, place: int, version: int) -> bool:
         """Whether a call has edited the unsharded weight, in a way that has not reached the shard."""

@@ -55,8 +55,8 @@ class FormerViews:
 
     def _with_bases(self, tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
         ours = {id(each) for each in (self._buffer.flat, *self._places, *(param.unsharded for param in self._params))}
-        ours |= self._buffer.saved_views
         views = [each for each in tensors if each is not None and id(each) not in ours and self._has(each)]
+        views = [each for each in views if each._cdata not in self._buffer.saved_views]
         bases = [each._base for each in views if each._base is not None and id(each._base) not in ours]
         return list({id(each): each for each in (*views, *filter(self._has, bases))}.values())
 

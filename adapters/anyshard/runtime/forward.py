@@ -31,7 +31,7 @@ from anyshard.state.param import ShardedParam
 from anyshard.state.scheduler import Scheduler
 from anyshard.state.sharded import ShardedState
 from anyshard.state.summon import Summoned
-from anyshard.versions.autograd import is_backward_running, outside_autograd
+from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.one_thread import take_over_engine
 from anyshard.versions.streams import refuse_capture
 from anyshard.versions.subclasses import is_transforming, outside_modes, outside_transforms, read_grad
@@ -96,7 +96,8 @@ class Runtime(Scheduler):
             SIGNALS.watch()
             with SIGNALS:
                 return self._run_outermost(call, args, kwargs)
-        self._expect_shard_edits()
+        if parent.method.is_step or parent.method.lists_at_rest:
+            self._expect_shard_edits()
         return self._run_call(call, args, kwargs)
 
     def _is_other_thread(self) -> bool:
@@ -203,9 +204,8 @@ class Runtime(Scheduler):
                 call.undo = unit.open()
             result = method.function(*args, **kwargs)
             unit.check_tables()
-            with outside_autograd():
-                for handle, block in call.handles.items():
-                    handle.keep_edits(block)
+            for handle, block in call.handles.items():
+                handle.keep_edits(block)
             return outputs.finish(result)
         finally:
             self._calls.pop()
@@ -216,7 +216,7 @@ class Runtime(Scheduler):
     @outside_modes
     def _use(self, call: Call, handle: Handle, block: slice = EVERY) -> None:
         params = handle.params[block]
-        if handle.is_unsharded and [param for param in params if param.is_edited() and param not in handle.outdated]:
+        if handle.is_unsharded and not handle.outdated.issuperset(ShardedParam.edited_among(params)):
             handle.is_stale = True
         if self.config.exposes_shards and any(param.is_edited_through_alias() for param in params):
             handle.is_stale = True
@@ -233,12 +233,14 @@ class Runtime(Scheduler):
     @outside_modes
     def _prefetch_after(self, unit: Unit, call: Call) -> None:
         if not call.is_recomputed and self.collectives.order.participants is not Participants.ALONE:
-            if self._last_unit is not None:
-                self._last_unit.followers[self._is_routine] = unit
+            last = self._last_unit
+            has_fetched = last is not None and unit.group is not None and last.group == unit.group
+            if last is not None:
+                last.followers[self._is_routine] = unit
             self._last_unit, follower = unit, unit.followers.pop(self._is_routine, None)
             if call.parent and call.parent.method.is_step:
                 return
-            for ahead in self._units_to_fetch(unit, follower):
+            for ahead in () if has_fetched else self._units_to_fetch(unit, follower):
                 for handle in ahead.handles:
                     # A running call would go on reading it while it arrives, or could still write to it.
                     if not handle.users and not handle.has_aliases:
@@ -345,9 +347,8 @@ class Runtime(Scheduler):
         self.collectives.streams.wait_for_uploads()
         if self._may_have_edits:
             self._may_have_edits = False
-            with outside_autograd():
-                for handle in (handle for call in self._calls for handle in call.handles):
-                    handle.keep_edits()
+            for handle in (handle for call in self._calls for handle in call.handles):
+                handle.keep_edits()
 
     def before_edit(self, param: ShardedParam) -> None:
         self.collectives.handle_of[param].expect_edit_of(param)

@@ -23,8 +23,8 @@ class GatheredBuffer:
         self.flat = torch.empty(0)
         #: Its storage's id. None while it is not known, or if it is the shard itself and so never freed.
         self.key: int | None = None
-        #: The ids of the views that autograd has saved through our hook. They ask for the weights when needed.
-        self.saved_views: set[int] = set()
+        #: The views that autograd has saved through our hook, by `_cdata`. They ask for the weights when needed.
+        self.saved_views: dict[int, None] = {}
         #: It counts as free, and still has its memory.
         self.is_held = False
         self._own_users, self._fewest_users = 0, sys.maxsize

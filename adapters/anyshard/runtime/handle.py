@@ -19,6 +19,7 @@ from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import FlatGroup, ShardedState
 from anyshard.state.unsharded import after_gather, before_free
 from anyshard.versions import optim
+from anyshard.versions.autograd import outside_autograd
 from anyshard.versions.subclasses import as_plain_tensors, read_grad, write_data, write_grad
 
 EVERY = slice(None)
@@ -50,7 +51,7 @@ class Handle:
         self.gradient_dtype = wide if self.holder.takes_wide_gradients else self.layout.compute_dtype
         #: It stays unsharded until its weights change.
         self.is_resident = self.holder.can_keep and group.unit in resident_units(sharded.plan, sharded.config)
-        self.residence = Residence.SHARDED
+        self.move_to(Residence.SHARDED)
         #: The state's version at the last gather. In a later one the shard may have changed.
         self.version = 0
         #: The shard may have changed since, within that version.
@@ -66,6 +67,8 @@ class Handle:
         #: Whole gradients that wait for a reduction, and the weights that they came from.
         self.pending: torch.Tensor | None = None
         self.used: set[ShardedParam] = set()
+        #: Those whose gradients have been reduced within the shard group, and wait for the replicas.
+        self.used_within: set[ShardedParam] = set()
         self.buffer = GatheredBuffer(self.label, self.holder)
         #: A gather has begun, and nobody has waited for it yet. Whether others had views as it began.
         self.is_arriving = self._was_held = False
@@ -80,20 +83,21 @@ class Handle:
 
     @property
     def is_trainable(self) -> bool:
-        return any(param.trainable for param in self.params)
+        return self.params[0].trainable or any(param.trainable for param in self.params)
+
+    @property
+    def awaits_replicas(self) -> bool:
+        return self.holder.replicas is not None and self.holder.replicas.waiting is not None
 
     @property
     def has_aliases(self) -> bool:
         """Whether other code can write to its shard unseen. Only one that is not split hands out plain aliases."""
         return self.layout.shard_size == 1 and any(param.has_aliases for param in self.params)
 
-    @property
-    def is_unsharded(self) -> bool:
-        return self.residence is not Residence.SHARDED
-
-    @property
-    def is_fetched(self) -> bool:
-        return self.residence is Residence.FETCHED
+    def move_to(self, residence: Residence) -> None:
+        self.residence = residence
+        # Each call asks for these several times.
+        self.is_unsharded, self.is_fetched = residence is not Residence.SHARDED, residence is Residence.FETCHED
 
     @property
     def is_fresh(self) -> bool:
@@ -121,12 +125,12 @@ class Handle:
         return self.version == version and (not self.is_stale or bool(self.users))
 
     def resume(self) -> None:
-        if self.residence is Residence.IDLE:
-            self._stop_following()
-            self.residence = Residence.UNSHARDED
-            after_gather(self.params)
-            if self.buffer.is_fixed:
-                self._edits.take_snapshots()
+        """An idle one."""
+        self._stop_following()
+        self.move_to(Residence.UNSHARDED)
+        after_gather(self.params)
+        if self.buffer.is_fixed:
+            self._edits.take_snapshots()
 
     def prepare_refill(self) -> bool:
         """Before `unshard` or `fetch`. Returns whether others have views, and so must not run until it is full."""
@@ -135,15 +139,15 @@ class Handle:
         return self._was_held
 
     def unshard(self) -> None:
-        for param in self.params:
-            param.refresh_flat_shard()
+        ShardedParam.refresh_flat_shard(self.params)
         self._show(self.buffer.gather().view(self.layout.compute_dtype))
-        self.residence = Residence.UNSHARDED
+        self.move_to(Residence.UNSHARDED)
 
     def fetch(self) -> None:
         """Unshard it over the side channel, with no collective."""
         self.buffer.allocate()
-        self.residence, flat = Residence.FETCHED, self.buffer.flat
+        self.move_to(Residence.FETCHED)
+        flat = self.buffer.flat
         for param in self.params:
             storage = weight_of(param).storage
             own = param.own_slice(storage.synchronizer.read_alone(storage))
@@ -156,8 +160,7 @@ class Handle:
             for param, view in zip(self.params, views):
                 write_data(param.unsharded, param.shard.view(param.shape) if param.computes_on_shard else view)
             self._edits = Edits(self.buffer, self.params, views)
-        for param in self.params:
-            param.pass_on_version()
+        ShardedParam.pass_on_versions(self.params)
         self._edits.restart()
         self.is_stale, self.is_arriving = False, True
         self.outdated.clear()
@@ -192,7 +195,7 @@ class Handle:
             else:
                 self._edits.drop_snapshots()
         if self.residence is Residence.UNSHARDED:
-            self.residence = Residence.IDLE
+            self.move_to(Residence.IDLE)
 
     def reshard(self) -> None:
         if self.is_fetched:
@@ -201,7 +204,7 @@ class Handle:
                 self.buffer.release()
         elif self.is_unsharded:
             self.buffer.run_freeing(self.holder.free, self.is_followed)
-        self.residence = Residence.SHARDED
+        self.move_to(Residence.SHARDED)
 
     @property
     def is_followed(self) -> bool:
@@ -243,14 +246,19 @@ class Handle:
         return self._edits.take(place)
 
     def keep_edits(self, block: slice = EVERY) -> None:
-        if self.is_unsharded or self.buffer.is_held:
-            was_keeping, self._is_keeping_edits = self._is_keeping_edits, True
-            try:
-                if self.buffer.is_fixed:
+        if not (self.is_unsharded or self.buffer.is_held):
+            return
+        is_fixed = self.buffer.is_fixed
+        if not is_fixed and self._edits.is_untouched(block):
+            return
+        was_keeping, self._is_keeping_edits = self._is_keeping_edits, True
+        try:
+            with outside_autograd():
+                if is_fixed:
                     self._make_up_for_snapshots()
                 self._edits.keep(block)
-            finally:
-                self._is_keeping_edits = was_keeping
+        finally:
+            self._is_keeping_edits = was_keeping
 
     def _make_up_for_snapshots(self) -> None:
         """NumPy has got the memory since the gather, and its writes leave no trace. The shards tell what was there."""
@@ -262,21 +270,24 @@ class Handle:
 
     def has_gradients(self) -> bool:
         with as_plain_tensors():
-            return any(read_grad(param.unsharded) is not None for param in self.params)
+            return bool([param for param in self.params if read_grad(param.unsharded) is not None])
 
     def has_every_gradient(self) -> bool:
-        return not [param for param in self.params if param.trainable and read_grad(param.unsharded) is None]
+        with as_plain_tensors():
+            return not [param for param in self.params if param.trainable and read_grad(param.unsharded) is None]
 
     def _flatten_gradients(self, buffer: torch.Tensor | None = None) -> torch.Tensor:
         parts = []
         zero = torch.zeros((), dtype=self.layout.compute_dtype, device=self.device)
-        for param, gap in zip(self.params, self._gaps):
-            gradient = read_grad(param.unsharded)
-            write_grad(param.unsharded, None)
+        with as_plain_tensors():  # an embedding's is not in use
+            gradients = [read_grad(param.unsharded) for param in self.params]
+            for param in self.params:
+                write_grad(param.unsharded, None)
+        self.used.update([param for param, each in zip(self.params, gradients) if each is not None])
+        for param, gap, gradient in zip(self.params, self._gaps, gradients):
             if gradient is None:
                 gap += param.slot.numel
             else:
-                self.used.add(param)
                 gradient = gradient.to_dense() if gradient.is_sparse else gradient
                 parts += [gradient if gradient.ndim == 1 else gradient.flatten()]
             if gap:

@@ -32,7 +32,7 @@ class HookedHandle(Handle):
         return in_graph(param.unsharded, whole)
 
     def fetch(self) -> None:
-        self.residence = Residence.FETCHED
+        self.move_to(Residence.FETCHED)
         self._show(self.holder.blank)
 
     def catch_up(self, params: Sequence[ShardedParam]) -> None:
@@ -40,7 +40,7 @@ class HookedHandle(Handle):
 
     def reshard(self) -> None:
         self.holder.free()
-        self.residence = Residence.SHARDED
+        self.move_to(Residence.SHARDED)
 
     def without_memory(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """For autograd to save. It gives that tensor again, over a later gather."""

@@ -40,6 +40,7 @@ class Installed:
         inner: dict[nn.Module, tuple[Function, Function | None]] = {}
         for module, unit in units.items():
             self._units[module] = unit
+            unit.is_lookup = planned[module].is_lookup
             if planned[module].group:
                 unit.join_group(planned[module].group)
             if config.compile or any(map(is_compiled, unit.modules)):

@@ -18,16 +18,17 @@ from anyshard.tensors.tensor import GlobalTensor
 
 def _nodes_of(tensor: torch.Tensor) -> list[Any]:
     # An in-place edit of a view reroutes its history through the base.
-    nodes = (tensor.grad_fn, None if tensor._base is None else tensor._base.grad_fn)
-    return [node for node in nodes if node is not None]
+    return [*filter(None, (tensor.grad_fn, None if tensor._base is None else tensor._base.grad_fn))]
 
 
 class Outputs:
     def __init__(self, backward: Backward, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._backward, self._call = backward, call
         self._records = torch.is_grad_enabled()
-        inputs = nested.tensors_in((args, kwargs)) if self._records else []
-        self._seen = {node for tensor in inputs for node in _nodes_of(tensor)}
+        self._seen: set[Any] = set()
+        for value in (*args, *kwargs.values()) if self._records else ():
+            for tensor in (value,) if type(value) is torch.Tensor else nested.tensors_in(value):
+                self._seen.update(_nodes_of(tensor))
 
     def link_inputs(self) -> None:
         for node in self._seen:
@@ -35,19 +36,22 @@ class Outputs:
 
     def finish(self, result: Any) -> Any:
         call = self._call
-        result = nested.replace_in_place(result, self._hand_out)
+        is_plain = type(result) is torch.Tensor
+        result = self._hand_out(result) if is_plain else nested.replace_in_place(result, self._hand_out)
         # Its loss may have left by a way that we cannot see.
-        call.is_in_graph |= self._records and call.method.is_forward and any(b.is_trainable for b in call.handles)
+        if self._records and call.method.is_forward and not call.is_in_graph:
+            call.is_in_graph = any(handle.is_trainable for handle in call.handles)
         return result
 
     def _hand_out(self, tensor: torch.Tensor) -> torch.Tensor:
-        param = find_param(tensor)
-        if isinstance(tensor, GlobalTensor) or (param is not None and tensor is param.shown):
-            return tensor
-        if param is not None:
-            if not self._call.method.is_forward and self._call.parent is None:
-                return param.shown
-            tensor = tensor.view_as(tensor)  # the weight itself would be gathered again for each use
+        if type(tensor) is not torch.Tensor:
+            param = find_param(tensor)
+            if isinstance(tensor, GlobalTensor) or (param is not None and tensor is param.shown):
+                return tensor
+            if param is not None:
+                if not self._call.method.is_forward and self._call.parent is None:
+                    return param.shown
+                tensor = tensor.view_as(tensor)  # the weight itself would be gathered again for each use
         if tensor.requires_grad:
             for node in _nodes_of(tensor):
                 if node not in self._seen:

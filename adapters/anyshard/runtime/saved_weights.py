@@ -20,6 +20,7 @@ from anyshard.plan.packed import inner_tensors, is_wrapper
 from anyshard.runtime.calls import Call
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.hooked import HookedHandle
+from anyshard.state.unsharded import UnshardedParameter
 from anyshard.tensors.bypasses import DATA_LISTENERS
 from anyshard.versions import dtensors, saved_tensors
 from anyshard.versions.saved_tensors import Hooks
@@ -37,18 +38,21 @@ class _Running(threading.local):
 
 
 _RUNNING = _Running()
+_PLAIN = {torch.Tensor, torch.nn.Parameter, UnshardedParameter}
 
 
 class _SavedWeight:
-    __slots__ = ("call", "handle", "version", "view")
+    __slots__ = ("call", "handle", "key", "version", "view")
 
     def __init__(self, view: torch.Tensor, call: Call, handle: Handle) -> None:
         self.view, self.version = view, view._version
-        self.call, self.handle = call, handle
-        handle.buffer.saved_views.add(id(view))
+        self.call, self.handle, self.key = call, handle, view._cdata
+        handle.buffer.saved_views[self.key] = None
+        if call.unsaved:
+            call.unsaved.discard(handle)
 
     def __del__(self) -> None:
-        self.handle.buffer.saved_views.discard(id(self.view))
+        del self.handle.buffer.saved_views[self.key]
 
 
 class _SavedDTensor(_SavedWeight):
@@ -73,8 +77,8 @@ class _SavedHooked:
     def __init__(self, tensor: torch.Tensor, call: Call, handle: HookedHandle) -> None:
         self.rebuild, self.call, self.handle = handle.without_memory(tensor), call, handle
         self.view = torch.detach(handle.params[0].unsharded)  # which counts the weight's edits
-        self.version = self.view._version
-        handle.buffer.saved_views.add(id(self.view))
+        self.version, self.key = self.view._version, self.view._cdata
+        handle.buffer.saved_views[self.key] = None
 
     __del__ = _SavedWeight.__del__
 
@@ -82,13 +86,13 @@ class _SavedHooked:
 def _save(tensor: torch.Tensor, call: Call, handle: Handle) -> _SavedWeight | _SavedHooked:
     if type(handle) is HookedHandle:
         return _SavedHooked(tensor, call, handle)
-    if type(tensor) is not torch.Tensor and is_dtensor(tensor):
+    if type(tensor) not in _PLAIN and is_dtensor(tensor):
         return _SavedDTensor(tensor, call, handle)
     return _SavedWeight(torch.detach(tensor), call, handle)
 
 
 def _reader_of(tensor: torch.Tensor) -> tuple[Call, Handle] | None:
-    if type(tensor) is not torch.Tensor and is_wrapper(tensor):
+    if type(tensor) not in _PLAIN and is_wrapper(tensor):
         if is_dtensor(tensor):
             local = local_of(tensor)
             return None if is_wrapper(local) else _reader_of(local)
@@ -101,28 +105,38 @@ def _reader_of(tensor: torch.Tensor) -> tuple[Call, Handle] | None:
 
 
 def _pack(tensor: torch.Tensor) -> Any:
-    reader = _reader_of(tensor)
-    if reader is not None:
+    """It runs for every tensor that autograd saves, so plain ones take the shortest way."""
+    if type(tensor) in _PLAIN:
+        try:
+            key, readers = storage_id(tensor), _RUNNING.readers
+        except RuntimeError:  # it is sparse, say
+            key, readers = 0, {}
+        if key in readers:
+            call, handle = readers[key]
+            if type(handle) is Handle:
+                return _SavedWeight(torch.detach(tensor), call, handle)
+            return _save(tensor, call, handle)
+    elif (reader := _reader_of(tensor)) is not None:
         return _save(tensor, *reader)
     # A node that held its own result would never be freed.
     return tensor.detach() if tensor.requires_grad else tensor, tensor._version
 
 
 def _unpack(saved: Any) -> torch.Tensor:
-    if type(saved) is _SavedWeight:
-        tensor, now, version = (
-            saved.call.provide(saved.call, saved.handle, saved.view),
-            saved.view._version,
-            saved.version,
-        )
+    tensor: torch.Tensor
+    if type(saved) is tuple:
+        tensor, version = saved
+        now = tensor._version
+    elif type(saved) is _SavedWeight:
+        call, handle, view = saved.call, saved.handle, saved.view
+        tensor = view if call in handle.users else call.provide(call, handle, view)
+        now, version = view._version, saved.version
     elif type(saved) is _SavedDTensor:
         tensor = dtensors.build(saved.call.provide(saved.call, saved.handle, saved.view), saved.spec)
         now, version = _version_of(saved.leaf), saved.version
-    elif type(saved) is _SavedHooked:
+    else:
         saved.call.provide(saved.call, saved.handle, saved.view)
         tensor, now, version = saved.rebuild(), saved.view._version, saved.version
-    else:
-        tensor, now, version = saved[0], saved[0]._version, saved[1]
     if now != version:  # autograd leaves this check to the hooks
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
@@ -206,11 +220,18 @@ class Saving:
             _RUNNING.hooks.append(self._hooks)
             saved_tensors.push_hooks(*self._hooks)
 
+    def _is_watched_lookup(self) -> bool:
+        call = self._call
+        is_lookup = call.method.unit.is_lookup and call.method.is_units_forward and not call.is_recomputed
+        return is_lookup and self._can_hook and bool(_RUNNING.hooks)
+
     def watch(self, handle: Handle) -> None:
         """The call is about to compute with it."""
         for key in handle.keys:
             self._outer_readers.setdefault(key, _RUNNING.readers.get(key))
             _RUNNING.readers[key] = self._call, handle
+        if handle.holder.reduces_ungathered and self._is_watched_lookup():
+            self._call.unsaved.add(handle)
         if not self._can_hook and torch.is_grad_enabled() and handle.buffer.key is not None:
             handle.buffer.pin()
 

@@ -1,11 +1,13 @@
-"""Where gathers and reductions run: on side streams of a GPU. On the CPU only gathers run beside the computation."""
+"""Where gathers and reductions run: on side streams of a GPU. On the CPU, gloo's thread completes them."""
 
 from __future__ import annotations
 
 import collections
+import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Callable
 
 import torch
 
@@ -17,11 +19,15 @@ _FREES_IN_FLIGHT = 2
 
 
 class CpuStreams:
-    _spare: torch.Tensor | None = None
+    def __init__(self, communicating: Callable[[str, Handle], AbstractContextManager[None]]) -> None:
+        self._communicating = communicating
+        self._spare: torch.Tensor | None = None
+        #: The one reduction that is under way: its transfers, and what is then delivered.
+        self._reduction: tuple[list[Any], Handle, torch.Tensor, Sequence[ShardedParam]] | None = None
 
     def unshard(self, handle: Handle) -> None:
         if handle.holder.gathers_in_place:
-            handle.ready = gloo.start_gathers(handle.unshard)
+            _, handle.ready = gloo.start(handle.unshard)
         else:
             handle.unshard()
 
@@ -37,6 +43,7 @@ class CpuStreams:
 
     def gradient_buffer(self, handle: Handle) -> torch.Tensor | None:
         """Memory for a whole gradient that is about to be reduced. Fresh pages would cost more than filling them."""
+        self._finish_reduction()  # which reads the buffer
         length, dtype = handle.layout.length, handle.gradient_dtype
         if handle.layout.shard_size == 1:  # the result lies in it
             return None
@@ -48,10 +55,22 @@ class CpuStreams:
         self._spare = None
 
     def reduce(self, handle: Handle, gradients: list[torch.Tensor], receivers: Sequence[ShardedParam]) -> None:
-        handle.deliver(handle.reduce(gradients), receivers)
+        if handle.holder.reduces_in_place:
+            reduced, transfers = gloo.start(functools.partial(handle.reduce, gradients))
+            self._reduction = transfers, handle, reduced, receivers
+        else:
+            handle.deliver(handle.reduce(gradients), receivers)
+
+    def _finish_reduction(self) -> None:
+        if self._reduction is not None:
+            (transfers, handle, reduced, receivers), self._reduction = self._reduction, None
+            with self._communicating("reduce", handle):
+                gloo.finish(transfers)
+                handle.deliver(reduced, receivers)
 
     def wait_for_reductions(self) -> None:
         """Call before anything reads the gradients' shards."""
+        self._finish_reduction()
         self.release_buffer()
 
     def wait_for_uploads(self) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 
 from anyshard.plan.packed import is_packed, packed_in
 from anyshard.runtime.handle import EVERY, Handle
-from anyshard.state.param import ShardedParam, refuse_change
+from anyshard.state.param import ShardedParam
 from anyshard.state.tables import ParameterTable
 from anyshard.versions.transforms import may_compile_unseen_edits, outside_compiler
 
@@ -36,6 +36,7 @@ class Unit:
         self.has_earlier = self.has_later = False
         #: The name of its group's first unit.
         self.group: str | None = None
+        self.is_lookup = False
         self._recurrent = [module for module in modules if isinstance(module, nn.RNNBase)]
         #: For each inner module: its attributes, our `forward`, and the instance's own that this shadows.
         self.inner_methods: list[tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = []
@@ -79,17 +80,16 @@ class Unit:
         """Swap in plain dicts of whole weights, which are fast and which torch.compile can trace."""
         if self._is_compiled:
             self._expect_compiled_edits()
-        undo: list[Any] = []
+        undo: list[Any] = [(attributes, "_parameters", attributes["_parameters"]) for attributes, _ in self._tables]
         for attributes, table in self._tables:
-            undo.append((attributes, "_parameters", attributes["_parameters"]))
             attributes["_parameters"] = table.plain
         for attributes, method, shadowed in self.inner_methods:
-            if attributes.get("forward") is method:
-                undo.append((attributes, "forward", method))
+            if "forward" in attributes and attributes["forward"] is method:
+                undo += [(attributes, "forward", method)]
                 del attributes["forward"]
                 if shadowed is not None:
                     attributes["forward"] = shadowed
-                elif id(attributes) in self._uncompiled:
+                elif self._uncompiled and id(attributes) in self._uncompiled:
                     attributes["forward"] = self._uncompiled[id(attributes)]
         for module in self._recurrent:
             cache_weights(module)
@@ -103,11 +103,8 @@ class Unit:
 
     def check_tables(self) -> None:
         for _, table in self._tables:
-            for name, parameter in dict.items(table.plain):
-                param = table.params[name] if name in table.params else None  # noqa: SIM401, which is slower
-                if parameter is not (table.unsharded(name) if param is None else param.unsharded):
-                    table.plain[name] = table.unsharded(name)
-                    raise refuse_change(param.name if param else name)
+            if table.plain_is_edited or type(table.plain) is dict:
+                table.check_plain()
 
 
 def _plain_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

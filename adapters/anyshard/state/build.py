@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from anyshard.backends import features, registry
+from anyshard.backends.direct import DirectHolder
 from anyshard.backends.hooked import HookedHolder
 from anyshard.backends.protocol import Backend, Holder, HolderSpec
 from anyshard.backends.rehearsal import rehearse
@@ -29,7 +30,7 @@ from anyshard.plan.ignored import (
     managed_buffers,
     managed_parameters,
 )
-from anyshard.plan.layout import BucketPlan, Plan, Slot
+from anyshard.plan.layout import BucketPlan, Plan, Slot, UnitPlan
 from anyshard.plan.outer import outer_of
 from anyshard.plan.packed import GATHER_HOOKS, has_gather_hooks
 from anyshard.ranks import axes
@@ -177,7 +178,7 @@ def shard(prepared: Prepared) -> ShardedState:
         for unit in plan.units:
             for layout in unit.buckets:
                 originals = {slot.name: _plain(root, slot.name, weights[slot.name], owners) for slot in layout.slots}
-                holder = _hold(prepared, layout, originals)
+                holder = _hold(prepared, unit, layout, originals)
                 is_split = layout.slice_indices or (sharded.splits_in_one and not layout.whole_because)
                 if is_split and isinstance(holder, WholeHolder):
                     holder.gather_into_copy()  # no call computes on the memory of a split parameter
@@ -249,7 +250,7 @@ def _watch(data: torch.Tensor, stored_on: torch.device, computed_on: torch.devic
     return watch_memory(data) if data.device == computed_on else watch_storage(data)
 
 
-def _hold(prepared: Prepared, layout: BucketPlan, originals: Mapping[str, nn.Parameter]) -> Holder:
+def _hold(prepared: Prepared, unit: UnitPlan, layout: BucketPlan, originals: Mapping[str, nn.Parameter]) -> Holder:
     topology, config, backend = prepared.topology_of(layout), prepared.config, prepared.backend
     flat = torch.zeros(layout.length, dtype=layout.dtype, device=topology.device)
     for slot in layout.slots:
@@ -268,8 +269,18 @@ def _hold(prepared: Prepared, layout: BucketPlan, originals: Mapping[str, nn.Par
     if layout.shard_size > 1 and not is_castable(layout.dtype):
         as_floats = dataclasses.replace(spec, compute_dtype=torch.float32, reduce_dtype=torch.float32)
         return backend.hold(flat.view(torch.float32), as_floats)
+    if layout.shard_size > 1 and (senders := _direct_senders(prepared, unit, layout)) is not None:
+        return DirectHolder(flat, spec, senders)
     replicates = not backend.shards and topology.holders.size > 1 and is_castable(layout.dtype)
     return backend.hold(flat, spec) if layout.shard_size > 1 or replicates else WholeHolder(flat, spec)
+
+
+def _direct_senders(prepared: Prepared, unit: UnitPlan, layout: BucketPlan) -> Team | None:
+    """The ranks that reduce a flat parameter with each other, if no backend can do that as cheaply."""
+    topology = prepared.topology_of(layout)
+    if topology.data.size < topology.shard.size == topology.everyone.size:
+        return topology.data  # the ranks of one batch have equal gradients, so each sends only some ranges
+    return topology.shard if unit.is_lookup else None
 
 
 def _place_buffers(prepared: Prepared) -> None:

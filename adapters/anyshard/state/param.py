@@ -15,6 +15,7 @@ import copy
 import dataclasses
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any, Callable, Protocol
 
 import torch
@@ -28,7 +29,7 @@ from anyshard.plan.packed import GATHER_HOOKS
 from anyshard.ranks.topology import Topology
 from anyshard.state.retired import retire
 from anyshard.tensors.storage import Split
-from anyshard.versions.autograd import can_hold, outside_autograd
+from anyshard.versions.autograd import can_hold, count_edits, outside_autograd
 from anyshard.versions.storages import storage_id
 from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad, write_data, write_grad
 
@@ -234,21 +235,27 @@ class ShardedParam:
 
     def is_edited(self) -> bool:
         """Since the last gather."""
-        return bool(self.local._version != self._local_version)
+        return bool(self.edited_among([self]))
 
     def is_edited_through_alias(self) -> bool:
         """Since the last gather, as through a piece's `.data`."""
         return any((alias := each()) is not None and alias._version != then for each, then in self._alias_versions)
 
-    def pass_on_version(self) -> None:
-        """If the shard was edited, let autograd refuse a backward that saved the old values, as it does unsharded."""
-        if self._alias_versions:
-            noted = self._alias_versions
-            self._alias_versions = [(each, alias._version) for each, _ in noted if (alias := each()) is not None]
-        if self.is_edited():
-            self._local_version = self.local._version
+    @staticmethod
+    def edited_among(params: Sequence[ShardedParam]) -> list[ShardedParam]:
+        return [param for param in params if param.local._version != param._local_version]
+
+    @staticmethod
+    def pass_on_versions(params: Sequence[ShardedParam]) -> None:
+        """If a shard was edited, let autograd refuse a backward that saved the old values, as it does unsharded."""
+        for param in params:
+            if noted := param._alias_versions:
+                param._alias_versions = [(each, alias._version) for each, _ in noted if (alias := each()) is not None]
+        if edited := ShardedParam.edited_among(params):
+            for param in edited:
+                param._local_version = param.local._version
             with as_plain_tensors():
-                torch.detach(self.unsharded).as_strided((0,), (1,)).zero_()
+                count_edits([param.unsharded for param in edited])
 
     def expect_unseen_edits(self) -> None:
         """Writes through `.data` leave no trace, so the value of `unsharded` is kept to compare with."""
@@ -343,6 +350,8 @@ class ShardedParam:
         if self.computes_on_shard:
             write_data(self.unsharded, self._home.view(self.shape))
 
-    def refresh_flat_shard(self) -> None:
-        if self.shard is not self._home and not self.computes_on_shard:
-            self._home.copy_(self.shard)
+    @staticmethod
+    def refresh_flat_shard(params: Sequence[ShardedParam]) -> None:
+        for param in params:
+            if param.shard is not param._home and not param.computes_on_shard:
+                param._home.copy_(param.shard)

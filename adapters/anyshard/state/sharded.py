@@ -159,7 +159,8 @@ class ShardedState:
 
     def _list_members(self) -> list[Any]:
         """The children themselves, since a layer with an adapter takes the place of a plain one."""
-        return [each for module in self._modules for each in (len(module._parameters), *module._modules.values())]
+        children = map(dict.values, [module._modules for module in self._modules])
+        return [*map(len, [module._parameters for module in self._modules]), *map(list, children)]
 
     def take_stock(self) -> None:
         self.on_new_tree(self)

@@ -17,7 +17,7 @@ from anyshard.state.param import LENT_BY, PARAM, ShardedParam, find_param, refus
 from anyshard.state.retired import retire
 from anyshard.state.sharded import FOLLOWS_FSDP2, ShardedState, parameters_by_name
 from anyshard.versions.autograd import is_backward_running
-from anyshard.versions.transforms import is_compiling
+from anyshard.versions.transforms import is_compiling, is_in_trace
 
 
 class ParameterTable(dict):  # type: ignore[type-arg]
@@ -29,6 +29,7 @@ class ParameterTable(dict):  # type: ignore[type-arg]
         super().__init__((name, param.shown if param else parameters[name]) for name, param in self.params.items())
         #: What a unit puts in this table's place while it runs.
         self.plain: dict[str, Any] = _OpenTable(self)
+        self.plain_is_edited = False
         #: What a running call has put in place of a `DTensor`, such as its local tensor. It must put that back.
         self.swapped: dict[str, Any] = {}
 
@@ -45,6 +46,14 @@ class ParameterTable(dict):  # type: ignore[type-arg]
     def unsharded(self, name: str) -> Any:
         param = self.params.get(name)
         return super().get(name) if param is None else param.unsharded
+
+    def check_plain(self) -> None:
+        """After a unit's forward, which must not have replaced or added a parameter."""
+        for name, parameter in dict.items(self.plain):
+            if parameter is not self.unsharded(name):
+                self.plain[name], param = self.unsharded(name), self.params.get(name)
+                raise refuse_change(param.name if param else name)
+        self.plain_is_edited = False
 
     def __getitem__(self, name: str) -> Any:
         param = self.params[name]
@@ -151,12 +160,24 @@ class _OpenTable(dict):  # type: ignore[type-arg]
         self._table = table
 
     def __getitem__(self, name: str) -> Any:
-        if is_compiling() or get_ident() == self._table.sharded.scheduler.thread or is_backward_running():
+        if is_in_trace() or get_ident() == self._table.sharded.scheduler.thread or _is_ours_anyway():
             return dict.__getitem__(self, name)
         return self._table[name]
 
+    def __setitem__(self, name: str, parameter: Any) -> None:
+        self._table.plain_is_edited = True
+        super().__setitem__(name, parameter)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        self._table.plain_is_edited = True
+        super().update(*args, **kwargs)
+
+    def setdefault(self, name: str, default: Any = None) -> Any:
+        self._table.plain_is_edited = True
+        return super().setdefault(name, default)
+
     def items(self) -> Any:
-        if is_compiling() or get_ident() == self._table.sharded.scheduler.thread or is_backward_running():
+        if is_in_trace() or get_ident() == self._table.sharded.scheduler.thread or _is_ours_anyway():
             return dict.items(self)
         return self._table.items()
 
@@ -165,6 +186,11 @@ class _OpenTable(dict):  # type: ignore[type-arg]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (dict(self.items()),)
+
+
+def _is_ours_anyway() -> bool:
+    """The compiler and autograd may have threads of their own."""
+    return is_compiling() or is_backward_running()
 
 
 def _stays(parameter: Any) -> bool:

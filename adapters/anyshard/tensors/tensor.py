@@ -278,6 +278,18 @@ def storage_behind(value: object) -> GlobalStorage | None:
     return None
 
 
+def storages_behind(values: Sequence[Any]) -> list[GlobalStorage | None]:
+    """The same for many, with no call for each."""
+    ours = {cls for cls in set(map(type, values)) if issubclass(cls, GlobalTensor)}
+    views = [value._anyshard_view if type(value) in ours else None for value in values]
+    return [
+        None
+        if view is None or view.window is not None or view.plain is not None or view.cell.storage.whole is not None
+        else view.cell.storage
+        for view in views
+    ]
+
+
 def requires_grad(tensor: torch.Tensor) -> bool:
     with as_plain_tensors():
         return tensor.requires_grad

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
-from typing import Callable, Optional
+from typing import Any, Callable, Optional
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from anyshard.ranks.referee import Urgency
 from anyshard.ranks.rendezvous import Point
 from anyshard.ranks.topology import Topology
 from anyshard.state import ShardedParam, ShardedState, params_of_one_model, read_grad, state_of_param, weight_of
-from anyshard.tensors.expressions import digest
+from anyshard.tensors.expressions import digest, spell
 from anyshard.versions import optim
 from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.subclasses import local_of
@@ -22,15 +23,14 @@ from anyshard.versions.subclasses import local_of
 CALL = "clip_grad_norm_()"
 #: This rank's tensors of one model, each after the parameter of which it is a part. That is None if the rank owns it.
 Parts = Sequence[tuple[Optional[ShardedParam], torch.Tensor]]
+Gradients = Sequence[tuple[ShardedParam, torch.Tensor]]
 
 
-def global_norm(
-    topology: Topology, gradients: Sequence[tuple[ShardedParam, torch.Tensor]], order: float
-) -> torch.Tensor:
+def global_norm(topology: Topology, gradients: Gradients, order: float) -> torch.Tensor:
     """One collective. A gradient that every rank holds whole counts once."""
     if not order > 0:
         raise ShardingError(f"norm_type={order} is not a norm. Pass a number above 0, or float('inf').")
-    filled = [(param, each) for param, each in gradients if each.numel()]
+    filled = list(itertools.compress(gradients, map(torch.numel, [each for _, each in gradients])))
     if [param for param, _ in gradients if param.is_sliced]:
         team, counted = topology.everyone, [each for param, each in filled if param.is_first_copy]
     else:
@@ -109,8 +109,34 @@ def clip_grad_norm(
 @torch.no_grad()
 def try_clipping_together(parameters: Sequence[torch.Tensor], max_norm: float, order: float) -> torch.Tensor | None:
     """As torch's function, for one model's global parameters. None unless all ranks clip the same gradients alike."""
+
+    def clip(topology: Topology, gradients: Gradients) -> torch.Tensor:
+        with topology.watchdog.communicating:
+            norm = global_norm(topology, gradients, order).to(gradients[0][1])
+        scale_to(max_norm, norm, [each for _, each in gradients])
+        return norm
+
+    return _try_together(parameters, (max_norm, order), clip) if order > 0 else None
+
+
+@torch.no_grad()
+def try_scaling_together(parameters: Sequence[torch.Tensor], max_norm: float, norm: torch.Tensor) -> bool:
+    """The same for its second half, `clip_grads_with_norm_`."""
+
+    def scale(topology: Topology, gradients: Gradients) -> torch.Tensor:
+        scale_to(max_norm, norm, [each for _, each in gradients])
+        return norm
+
+    return (
+        type(norm) is torch.Tensor and not norm.ndim and _try_together(parameters, (max_norm, norm), scale) is not None
+    )
+
+
+def _try_together(
+    parameters: Sequence[torch.Tensor], arguments: Sequence[Any], action: Callable[[Topology, Gradients], torch.Tensor]
+) -> torch.Tensor | None:
     params = params_of_one_model(parameters)
-    if params is None or not order > 0 or is_backward_running():
+    if params is None or is_backward_running():
         return None
     sharded = state_of_param(params[0])
     synchronizer = sharded.synchronizer
@@ -119,17 +145,13 @@ def try_clipping_together(parameters: Sequence[torch.Tensor], max_norm: float, o
     sharded.scheduler.finish_gradients()
     gradients = [(param, each) for param in params if (each := read_grad(param.local)) is not None]
     dtypes = {param.layout.dtype for param, _ in gradients}
-    if len(dtypes) != 1 or not (dtype := dtypes.pop()).is_floating_point:
+    if len(dtypes) != 1 or not dtypes.pop().is_floating_point:
         return None
-    key = digest([max_norm, order, *[param.name for param, _ in gradients]])
+    shared = spell([synchronizer.assume_equal(each, CALL) for each in arguments])
+    key = digest([action.__name__, shared, *[param.name for param, _ in gradients]])
     point = Point(Urgency.READ, CALL, (key, weight_of(params[0]).storage.name), synchronizer.slow_path.model_bytes)
     with synchronizer.writing_if_all_come(point, [sharded.number]) as may_write:
-        if not may_write:
-            return None
-        with sharded.topology.watchdog.communicating:
-            norm = global_norm(sharded.topology, gradients, order).to(gradients[0][1].device, dtype)
-        scale_to(max_norm, norm, [each for _, each in gradients])
-        return norm
+        return action(sharded.topology, gradients) if may_write else None
 
 
 def joined_norm(norm: torch.Tensor, others: Sequence[torch.Tensor], order: float) -> torch.Tensor:

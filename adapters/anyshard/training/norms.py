@@ -24,6 +24,7 @@ from anyshard.versions.storages import storage_of
 from anyshard.versions.transforms import outside_compiler
 
 _try_clipping = outside_compiler(clipping.try_clipping_together)
+_try_scaling = outside_compiler(clipping.try_scaling_together)
 _MODELS: weakref.WeakSet[ShardedState] = weakref.WeakSet()
 #: A tensor's model, and the parameter of which it is a part. That is None if the rank owns it.
 _Place = tuple[ShardedState, Optional[ShardedParam]]
@@ -37,6 +38,8 @@ def span_the_ranks(sharded: ShardedState) -> None:
 @functools.cache
 def take_over_clipping() -> None:
     Patches().wrap(torch.nn.utils.clip_grad, "clip_grad_norm_", _clip_grad_norm)
+    if hasattr(torch.nn.utils.clip_grad, "_clip_grads_with_norm_"):
+        Patches().wrap(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", _clip_grads_with_norm)
 
 
 @functools.cache
@@ -87,6 +90,15 @@ def _clip_grad_norm(
         norm = _norm(states, placed, float(norm_type), *rest, **keywords)
         clipping.scale_to(float(max_norm), norm, [gradient for _, gradient in placed])
     return norm
+
+
+def _clip_grads_with_norm(
+    stock: Function, parameters: Any, max_norm: float, total_norm: Any, *rest: Any, **keywords: Any
+) -> None:
+    parameters = _listed(parameters)
+    is_ours = bool(parameters) and isinstance(parameters[0], GlobalTensor)
+    if not (is_ours and _try_scaling(parameters, float(max_norm), total_norm)):
+        stock(parameters, max_norm, total_norm, *rest, **keywords)
 
 
 def _get_total_norm(stock: Function, tensors: Any, norm_type: float = 2.0, *rest: Any, **keywords: Any) -> Any:

@@ -13,7 +13,7 @@ from anyshard.state import ShardedParam, as_global
 from anyshard.tensors.protocols import try_becoming_global
 from anyshard.tensors.shared_memory import mirror_in, watch_memory
 from anyshard.tensors.synchronizer import Synchronizer
-from anyshard.tensors.tensor import GlobalTensor, storage_behind
+from anyshard.tensors.tensor import GlobalTensor, storages_behind
 from anyshard.training.stand_ins import standing_in
 from anyshard.versions.optim import empty_ones_first
 
@@ -28,11 +28,12 @@ def step_on_shards(optimizer: Any, step: Callable[[Any], object], params: Sequen
     for (key, entries), identity in zip(known, map(id, [key for key, _ in known])):
         if identity not in param_of:
             shown[key] = entries
-        elif isinstance(entries, dict):
-            parts = given[param_of[identity]] = {
-                name: value._anyshard_view.cell.storage.part if isinstance(value, GlobalTensor) else value
-                for name, value in entries.items()
-            }
+        elif type(entries) is dict or isinstance(entries, dict):
+            parts = given[param_of[identity]] = {**entries}
+            for name in parts:
+                cls = type(parts[name])  # quicker than isinstance, and nearly always one of these two
+                if cls is GlobalTensor or (cls is not torch.Tensor and issubclass(cls, GlobalTensor)):
+                    parts[name] = parts[name]._anyshard_view.cell.storage.part
             shown[param_of[identity].local] = {**parts}
         else:
             raise ShardingError(
@@ -51,14 +52,24 @@ def step_on_shards(optimizer: Any, step: Callable[[Any], object], params: Sequen
         with standing_in(optimizer, shown, replace) as stand_in:
             step(stand_in)
     finally:
-        left = {id(key): (key, entries) for key, entries in shown.items()}
-        for param in params:  # not in the state's order, since all ranks must make new global tensors in the same
-            before = given.get(param, {})
-            for name, value in left.pop(id(param.local), (None, before))[1].items():
-                if name not in before or value is not before[name]:
-                    is_part = param.is_split and name != "step" and isinstance(value, torch.Tensor) and value.dim() == 1
-                    state[param.parameter][name] = as_global(param, value) if is_part else value
-        state.update(left.values())
+        _take_back(state, shown, given, params)
+
+
+def _take_back(state: Any, shown: Any, given: dict[ShardedParam, Any], params: Sequence[ShardedParam]) -> None:
+    """What the step has added to the state, or replaced there."""
+    left = dict(zip(map(id, shown), shown.items()))
+    # Not in the state's order, since all ranks must make new global tensors in the same.
+    for param, identity in zip(params, map(id, [param.local for param in params])):
+        if identity not in left:
+            continue
+        entries, before = left[identity][1], given[param] if param in given else {}  # noqa: SIM401, which is slower
+        del left[identity]
+        for name in entries:
+            if name not in before or entries[name] is not before[name]:
+                value = entries[name]
+                is_part = param.is_split and name != "step" and isinstance(value, torch.Tensor) and value.dim() == 1
+                state[param.parameter][name] = as_global(param, value) if is_part else value
+    state.update(left.values())
 
 
 def shard_state(optimizer: Any) -> tuple[list[Any], list[Any]]:
@@ -67,21 +78,27 @@ def shard_state(optimizer: Any) -> tuple[list[Any], list[Any]]:
     With them come the numbers in the state, such as Adam's `step`, of which each rank has its own.
     """
     found, numbers = list[Any](), list[Any]()
-    for parameter, entries in list(optimizer.state.items()):
-        own = storage_behind(parameter)
+    state, rows = list(optimizer.state.items()), []
+    for (parameter, entries), own in zip(state, storages_behind([parameter for parameter, _ in state])):
         if own is None and isinstance(parameter, torch.Tensor):  # a whole weight is its rank's own affair
             continue
-        can_split = own is not None and isinstance(entries, dict)
-        for name, value in entries.items() if can_split or isinstance(entries, dict) else [("", entries)]:
-            if type(value) is torch.Tensor and not value.ndim:
-                numbers += [value]
-            elif can_split and name != "step" and _is_split_alike(value, own):
-                found += [value]
-            elif isinstance(value, (int, float)):
-                numbers += [value]
-            elif can_split and name != "step" and isinstance(value, torch.Tensor) and value.shape == parameter.shape:
-                entries[name] = _split_in_place(parameter, value)
-                found += [entries[name]]
+        if type(entries) is dict or isinstance(entries, dict):
+            for name in entries:
+                rows += [(entries[name], None if name == "step" else own, parameter, entries, name)]
+        else:
+            rows += [(entries, None, parameter, entries, "")]
+    for (value, own, parameter, entries, name), storage in zip(rows, storages_behind([row[0] for row in rows])):
+        if storage is not None and own is not None and storage.synchronizer is own.synchronizer:
+            is_alike = storage.split is own.split or storage.split == own.split  # the first is much quicker
+        else:
+            is_alike = False
+        if is_alike:
+            found += [value]
+        elif (type(value) is torch.Tensor and not value.ndim) or isinstance(value, (int, float)):
+            numbers += [value]
+        elif own is not None and isinstance(value, torch.Tensor) and value.shape == parameter.shape:
+            entries[name] = _split_in_place(parameter, value)
+            found += [entries[name]]
     return found, numbers
 
 
@@ -106,13 +123,6 @@ def _split_in_place(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tenso
         if (old := memory()) is not None:
             mirror_in(view.cell.storage, old)
     return split  # type: ignore[no-any-return]
-
-
-def _is_split_alike(value: object, own: Any) -> bool:
-    storage = storage_behind(value)
-    if storage is None or storage.synchronizer is not own.synchronizer:
-        return False
-    return storage.split is own.split or bool(storage.split == own.split)  # the first is much quicker
 
 
 def split_like(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -80,6 +80,15 @@ def _outside_inference() -> Iterator[None]:
         yield
 
 
+def count_edits(tensors: list[torch.Tensor]) -> None:
+    """As if each had been edited in place. They need no memory."""
+    if TORCH >= (2, 6):
+        torch.autograd.graph.increment_version(tensors)
+        return
+    for tensor in tensors:
+        torch.detach(tensor).as_strided((0,), (1,)).zero_()
+
+
 def can_hold(parameter: torch.Tensor, data: torch.Tensor) -> bool:
     """Whether `parameter.data = data` works. It does not across the meta device."""
     return bool(private(torch, "_has_compatible_shallow_copy_type")(parameter, data))

@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import torch
 
-from anyshard.versions.release import TORCH, private
+from anyshard.versions.release import NEWEST_KNOWN, TORCH, private
 
 _PACKAGE = "torch.distributed.fsdp"
 
@@ -46,6 +46,15 @@ def post_backward_hook(wrapper: Any) -> Callable[[], torch.Tensor] | None:
         return gradient  # type: ignore[no-any-return]
 
     return run
+
+
+def try_dividing_first(wrapper: Any) -> bool:
+    """By default it divides a gradient both before and after the reduce-scatter."""
+    is_possible = (2, 1) <= TORCH <= NEWEST_KNOWN
+    if is_possible:
+        wrapper._gradient_predivide_factor *= private(wrapper, "_gradient_postdivide_factor")
+        wrapper._gradient_postdivide_factor = 1
+    return is_possible
 
 
 def skip_order_check(wrapper: Any) -> None:

@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import types
+import weakref
 from typing import Any, Callable
 
 import torch
@@ -78,7 +79,10 @@ def backward_hooks(module: Any) -> Callable[[], None] | None:
     """Runs what backward would run once the root's parameters have their gradients. New releases need a real one."""
     if TORCH >= (2, 15):
         return None
-    return private(private(module, "_get_fsdp_state")(), "_root_post_backward_final_callback")  # type: ignore[no-any-return]
+    state, group = private(module, "_get_fsdp_state")(), parameter_group(module)
+    # Each call of these two would build a new guard against torch.compile, which is paused while we reduce.
+    group.post_backward = functools.partial(inspect.unwrap(private(type(group), "post_backward")), weakref.proxy(group))
+    return functools.partial(inspect.unwrap(private(type(state), "_root_post_backward_final_callback")), state)
 
 
 def parameter_group(module: Any) -> Any:

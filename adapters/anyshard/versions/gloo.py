@@ -10,13 +10,14 @@ import contextlib
 import contextvars
 import os
 import zlib
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from anyshard.versions.threads import threads_named
 
+_Result = TypeVar("_Result")
 # Keeps our messages apart from the user's own sends on the same group.
 _FIRST_TAG = 1 << 30
 #: Transfers pair up only if they have one purpose. gloo ends the process over two of different sizes.
@@ -29,6 +30,20 @@ _under_way: dict[int, list[Any]] = {}
 class _Finished:
     def wait(self, timeout: object = None) -> bool:
         return True
+
+
+class _Addition(NamedTuple):
+    """It is waited for after the transfers that bring its terms."""
+
+    total: torch.Tensor
+    others: list[torch.Tensor]
+    divisor: int
+
+    def wait(self) -> None:
+        for other in self.others:
+            self.total.add_(other)
+        if self.divisor != 1:
+            self.total.div_(self.divisor)
 
 
 def _start_exchange(outgoing: Any, incoming: Any, group: Any, subject: str = "") -> list[Any]:
@@ -53,19 +68,42 @@ def exchange(tensor: torch.Tensor, group: Any, subject: str) -> torch.Tensor:
     return rows
 
 
-def start_gathers(action: Callable[[], None]) -> list[Any]:
-    """Run `action`, in which all-gathers return with only this rank's row in place. `finish` brings the others."""
+def start(action: Callable[[], _Result]) -> tuple[_Result, list[Any]]:
+    """Run `action`, in which these collectives return before their outputs are full. `finish` the transfers."""
     transfers: list[Any] = []
     _under_way[id(transfers)] = transfers
     token = _postponed.set(transfers)
     try:
-        action()
+        result = action()
     except BaseException:
         finish(transfers)
         raise
     finally:
         _postponed.reset(token)
-    return transfers
+    return result, transfers
+
+
+def catch_up() -> None:
+    """Within `start`, before reading an output."""
+    postponed = _postponed.get()
+    while postponed:
+        postponed.pop(0).wait()
+
+
+def _finish_or_postpone(transfers: list[Any]) -> None:
+    if (postponed := _postponed.get()) is None:
+        finish(transfers)
+    else:
+        postponed += transfers
+
+
+def try_starting_sum(tensor: torch.Tensor, group: Any) -> bool:
+    """An all-reduce, if this is within `start`."""
+    postponed = _postponed.get()
+    if postponed is None or tensor.dtype != torch.float32:
+        return False
+    postponed.append(dist.all_reduce(tensor, group=group, async_op=True))
+    return True
 
 
 def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool = False) -> Any:
@@ -78,11 +116,7 @@ def all_gather_list(tensor_list: Any, tensor: torch.Tensor, group: Any, async_op
     if mine.data_ptr() != tensor.data_ptr():
         mine.copy_(tensor.data.view(-1))
     # Sent from the output, since a backend frees a cast shard at once.
-    transfers, postponed = _start_exchange([mine] * group.size(), rows, group), _postponed.get()
-    if postponed is None:
-        finish(transfers)
-    else:
-        postponed += transfers
+    _finish_or_postpone(_start_exchange([mine] * group.size(), rows, group))
     return _Finished() if async_op else None
 
 
@@ -98,14 +132,11 @@ def reduce_scatter_list(
     rank, size, total = group.rank(), group.size(), output.data.view(-1)
     peers = [peer for peer in range(size) if peer != rank]
     received = {peer: total if peer == peers[0] else torch.empty_like(total) for peer in peers}
-    finish(_start_exchange(rows, received, group))
-    total.add_(rows[rank])
-    for peer in peers[1:]:
-        total.add_(received[peer])
-    if op == dist.ReduceOp.AVG:
-        total.div_(size)
-    elif op != dist.ReduceOp.SUM:
+    if op not in (dist.ReduceOp.AVG, dist.ReduceOp.SUM):
         raise NotImplementedError(f"reduce-scatter with {op} on the CPU")
+    others = [rows[rank].data, *(received[peer] for peer in peers[1:])]
+    last = _Addition(total, others, size if op == dist.ReduceOp.AVG else 1)
+    _finish_or_postpone([*_start_exchange(rows, received, group), last])
     return _Finished() if async_op else None
 
 

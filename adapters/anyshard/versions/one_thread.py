@@ -106,14 +106,13 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
         return results[0]
 
 
+#: For its three flags. Grad mode cannot tell `creates_graph`, since a hook may switch that on.
+RUNNING_PASS = _OneThreadEngine
+
+
 def is_accumulating() -> bool:
     """Whether the running pass writes `.grad`. `torch.autograd.grad` does not."""
     return _OneThreadEngine.is_accumulating
-
-
-def is_creating_graph() -> bool:
-    """Whether the running pass has `create_graph=True`. Grad mode cannot tell: a hook may switch it on."""
-    return _OneThreadEngine.creates_graph
 
 
 def take_over_engine(translate: Translation, around_pass: contextlib.AbstractContextManager[None]) -> None:

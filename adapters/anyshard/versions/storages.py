@@ -60,9 +60,12 @@ def _place_of_resizable() -> int:
     raise MovedNameError(f"torch {torch.__version__} does not tell whether a storage can be resized")
 
 
+_TELLS_RESIZABLE = hasattr(torch.UntypedStorage, "resizable")
+
+
 def is_resizable(storage: Any) -> bool:
     """Not once NumPy has had it."""
-    if hasattr(storage, "resizable"):
+    if _TELLS_RESIZABLE:
         return bool(storage.resizable())
     return ctypes.c_bool.from_address(storage._cdata + _place_of_resizable()).value
 

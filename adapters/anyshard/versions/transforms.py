@@ -82,6 +82,10 @@ def is_compiling() -> bool:
     return context is not None and context.try_get() is not None
 
 
+#: Enough for code that needs no more than to skip what the compiler cannot trace. The first is much quicker.
+is_in_trace: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", is_compiling)
+
+
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `never_compile`, also if the program imports the compiler only later."""
     disabled: list[Any] = []

@@ -55,7 +55,7 @@ class FullyShardCall(TorchWrap):
         replicated = (each for each in module.modules() if composable.is_applied("replicate", each))
         ignored = {*(given.get("ignored_params") or ()), *(p for each in replicated for p in each.parameters())}
         super().__init__(module, config, options, ignored)
-        self.syncs = True
+        self.syncs = self.all_reduces = True
         self.divisor: float | None = None
         #: Those of one call with a list, which share their settings.
         self.group = [self]
@@ -153,6 +153,8 @@ class FullyShardCall(TorchWrap):
         if self.is_sharded:
             family: list[Any] = list(self.root.family())
             self.sharding().model._sync_own(any(wrap.syncs for wrap in family))
+            is_hybrid = self.root.mesh.ndim > 1  # type: ignore[attr-defined]
+            self.sharding().model._stay_within(is_hybrid and not any(wrap.all_reduces for wrap in family))
             for wrap in family:
                 if not wrap.zeroes_unused and (zeroed := self.sharding().sharded.zeros_if_unused):
                     zeroed.difference_update(wrap.params())

@@ -33,7 +33,7 @@ API = fsdp2.api()
 _SIGNATURE = inspect.signature(API.fully_shard)
 #: These choose when and where torch's communication runs, and change no value.
 _HINTS = """
-    set_is_last_backward set_requires_all_reduce set_reshard_after_backward set_modules_to_forward_prefetch
+    set_is_last_backward set_reshard_after_backward set_modules_to_forward_prefetch
     set_modules_to_backward_prefetch set_post_optim_event set_unshard_in_backward set_force_sum_reduction_for_comms
     set_allocate_memory_from_process_group_for_comm set_symm_mem_for_comm
     set_reduce_scatter_max_input_buffers set_separate_reduce_scatter_group set_unshard_in_current_stream
@@ -106,7 +106,10 @@ class _ModuleMethods:
                 sharding.model.reshard()
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
-        _set(self, recurse, syncs=requires_gradient_sync)
+        _set(self, recurse, syncs=requires_gradient_sync, all_reduces=requires_gradient_sync)
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        _set(self, recurse, all_reduces=requires_all_reduce)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         if not isinstance(reshard_after_forward, bool):

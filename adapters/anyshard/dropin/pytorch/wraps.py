@@ -69,9 +69,10 @@ class TorchWrap(Wrap):
         return any(topology.roll_call_of(self.team, self.config).exchange(call, is_meta))
 
     def prepare_inputs(self, inputs: Any) -> Any:
-        if self.is_outermost and self.device.type != "cpu":
+        is_root = self.is_outermost
+        if is_root and self.device.type != "cpu":
             inputs = nested.converted(inputs, lambda tensor: tensor.to(self.device))
-        return self.cast_inputs(inputs, is_root=self.is_outermost)
+        return self.cast_inputs(inputs, is_root)
 
     def cast_inputs(self, inputs: Any, is_root: bool) -> Any:
         if self.config.param_dtype is not None and self.config.cast_inputs in ("all", "root" if is_root else "units"):
