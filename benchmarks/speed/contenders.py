@@ -67,15 +67,21 @@ def fabric(module: nn.Module, block: type, device: torch.device) -> Setup:
     return model, launcher.setup_optimizers(optimizer), clip
 
 
-def fsdp1(module: nn.Module, block: type, device: torch.device, fused: bool) -> Setup:
+def fsdp1(module: nn.Module, block: type, device: torch.device, fused: bool, cls: Any = None) -> Setup:
     """Flat parameters are its fastest. Beside an ordinary optimizer it keeps the original ones, as anyshard does."""
     from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-    model = FullyShardedDataParallel(
+    model = (cls or FullyShardedDataParallel)(
         module, auto_wrap_policy=ModuleWrapPolicy({block}), device_id=device, use_orig_params=not fused
     )
     return _with_adamw(model, fused, model.clip_grad_norm_)
+
+
+def fsdp1_drop_in(module: nn.Module, block: type, device: torch.device) -> Setup:
+    from anyshard.dropin.fsdp1 import FullyShardedDataParallel
+
+    return fsdp1(module, block, device, fused=True, cls=FullyShardedDataParallel)
 
 
 def fairscale(module: nn.Module, block: type, device: torch.device, fused: bool) -> Setup:
@@ -86,11 +92,21 @@ def fairscale(module: nn.Module, block: type, device: torch.device, fused: bool)
         _let_fairscale_run_on_cpu()
         # Its buckets pass gloo a shape that gloo rejects.
         options.update(bucket_cap_mb=0, process_group_reduce_scatter=dist.group.WORLD)
+    return _wrap_each(functools.partial(FullyShardedDataParallel, **options), module, block, fused)
+
+
+def fairscale_drop_in(module: nn.Module, block: type, device: torch.device) -> Setup:
+    from anyshard.dropin.fairscale import FullyShardedDataParallel
+
+    return _wrap_each(functools.partial(FullyShardedDataParallel, compute_device=device), module, block, fused=True)
+
+
+def _wrap_each(wrap: Callable[[nn.Module], Any], module: nn.Module, block: type, fused: bool) -> Setup:
     for parent in list(module.modules()):
         for name, child in parent.named_children():
             if isinstance(child, block):
-                setattr(parent, name, FullyShardedDataParallel(child, **options))
-    model = FullyShardedDataParallel(module, **options)
+                setattr(parent, name, wrap(child))
+    model = wrap(module)
     return _with_adamw(model, fused, model.clip_grad_norm_)
 
 
@@ -108,8 +124,18 @@ def _let_fairscale_run_on_cpu() -> None:
 
 
 def ddp(module: nn.Module, block: type, device: torch.device) -> Setup:
-    model = nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True, broadcast_buffers=False)
+    model = nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)
     return _with_adamw(model, fused=True)
+
+
+def ddp_drop_in(module: nn.Module, block: type, device: torch.device) -> Setup:
+    from anyshard.dropin import ddp as drop_in
+
+    drop_in.install()
+    try:
+        return ddp(module, block, device)
+    finally:
+        drop_in.uninstall()
 
 
 def alone(module: nn.Module, block: type, device: torch.device) -> Setup:
@@ -181,6 +207,9 @@ CONTENDERS = {
         *_family("fsdp2", fsdp2),
         Contender("anyshard-unedited", "fsdp2", unedited, rival="fsdp2-fused"),
         Contender("anyshard-drop-in", "fsdp2", drop_in, rival="fsdp2-fused"),
+        Contender("anyshard-as-fsdp1", "drop-ins", fsdp1_drop_in, rival="fsdp2-fused"),
+        Contender("anyshard-as-fairscale", "drop-ins", fairscale_drop_in, rival="fsdp2-fused"),
+        Contender("anyshard-as-ddp", "drop-ins", ddp_drop_in, rival="fsdp2-fused"),
         Contender("anyshard-gloo", "fsdp2", ours_on_gloos_collectives, rival="fsdp2-fused"),
         Contender("ddp-fused", "fsdp2", ddp),
         Contender("anyshard-budget", "fsdp2", functools.partial(_ON_FSDP2, memory_budget="1TiB"), rival="ddp-fused"),

@@ -99,7 +99,7 @@ def publish(optimizer: Any, call: str) -> None:
     if not _MODELS:
         return
     params = _split_members(optimizer)
-    models = {state_of_param(param) for param in params.values()}
+    models = {state_of_param(param) for param in {param.owner: param for param in params.values()}.values()}
     synchronizers = {sharded.synchronizer for sharded in models}
     if len(synchronizers) != 1 or not all(sharded in _MODELS for sharded in models):
         return

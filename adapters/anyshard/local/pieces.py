@@ -25,14 +25,12 @@ class LocalParameter(nn.Parameter):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        scheduler = state_of_param(self._anyshard_param).scheduler
-        scheduler.finish_gradients(averages=True)
-        scheduler.before_step()  # whoever reads it may be about to update the piece
+        self._anyshard_param.owner.scheduler.before_piece_gradient()  # type: ignore[attr-defined]
         return read_grad(self)  # type: ignore[no-any-return]
 
     @grad.setter
     def grad(self, gradient: torch.Tensor | None) -> None:
-        state_of_param(self._anyshard_param).scheduler.finish_gradients(averages=True)
+        self._anyshard_param.owner.scheduler.before_piece_gradient()  # type: ignore[attr-defined]
         weight_of(self._anyshard_param).write_gradient(gradient)
 
     @grad.deleter

@@ -226,13 +226,18 @@ class Backward:
         if self._finisher is None:
             self._accumulation.show()
 
+    @property
+    def may_owe_gradients(self) -> bool:
+        """Whether a pass is running or has failed, or some wait for a reduction."""
+        return self._finisher is not None or self._accumulation.has_pending or self._collectives.awaits_replicas
+
     def complete_gradients(self, averages: bool) -> None:
         """Deal with what `no_sync` has left, so that whoever reads a gradient gets all of it."""
-        if averages and not self._sharded.config.exposes_shards and not is_backward_running():  # pieces ask often
+        if averages and not self._sharded.config.exposes_shards and not is_backward_running():
             self._accumulation.take_back()
         if self._sharded.synchronizer is not None and self._sharded.synchronizer.is_reducing:
             _forget_failed_passes()
-        if not (self._accumulation.has_pending or self._collectives.awaits_replicas) and self._finisher is None:
+        if not self.may_owe_gradients:
             return
         if is_backward_running():  # a hook reads what has been reduced so far
             self._collectives.streams.wait_for_reductions()

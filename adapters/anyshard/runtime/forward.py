@@ -218,7 +218,7 @@ class Runtime(Scheduler):
         params = handle.params[block]
         if handle.is_unsharded and not handle.outdated.issuperset(ShardedParam.edited_among(params)):
             handle.is_stale = True
-        if self.config.exposes_shards and any(param.is_edited_through_alias() for param in params):
+        if self.config.exposes_shards and ShardedParam.are_edited_through_aliases(params):
             handle.is_stale = True
         if handle.has_aliases:
             handle.is_stale = True  # copying it again needs no other rank
@@ -366,6 +366,13 @@ class Runtime(Scheduler):
                 handle.is_stale = True
         self.collectives.streams.wait_for_uploads()
         self._expect_shard_edits(is_direct=True)
+
+    def before_piece_gradient(self) -> None:
+        """An optimizer's step asks several times for each piece, and nearly always there is nothing to do."""
+        if self.backward.may_owe_gradients:
+            self.backward.complete_gradients(averages=True)
+        if self._calls or self._resident or self.config.offload:
+            self.before_step()
 
     def after_edit(self, param: ShardedParam) -> None:
         """A forward that is running may be about to compute with it. Any other catches up when it starts."""

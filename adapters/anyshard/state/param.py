@@ -237,9 +237,11 @@ class ShardedParam:
         """Since the last gather."""
         return bool(self.edited_among([self]))
 
-    def is_edited_through_alias(self) -> bool:
+    @staticmethod
+    def are_edited_through_aliases(params: Sequence[ShardedParam]) -> bool:
         """Since the last gather, as through a piece's `.data`."""
-        return any((alias := each()) is not None and alias._version != then for each, then in self._alias_versions)
+        noted = (each for param in params for each in param._alias_versions)
+        return any((alias := each()) is not None and alias._version != then for each, then in noted)
 
     @staticmethod
     def edited_among(params: Sequence[ShardedParam]) -> list[ShardedParam]:

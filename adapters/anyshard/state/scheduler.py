@@ -35,6 +35,9 @@ class Scheduler:
     def before_step(self) -> None:
         """An optimizer may be about to write to any shard that has a gradient."""
 
+    def before_piece_gradient(self) -> None:
+        """Code is about to use a piece's `.grad`, and may go on to update the piece."""
+
     def note_step(self) -> None:
         """One has stepped, with no meeting."""
 

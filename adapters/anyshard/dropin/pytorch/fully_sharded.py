@@ -262,7 +262,8 @@ class _WrapperMethods(nn.Module):
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         wrap = _root_of(self, "clip_grad_norm_()")
-        ignored = [each.grad for each in parameters_of(self).values() if each in wrap.ignored and each.grad is not None]
+        members = parameters_of(self).values() if wrap.ignored else ()
+        ignored = [each.grad for each in members if each in wrap.ignored and each.grad is not None]
         sharded = wrap.sharding().sharded
         # As in torch, each rank adds its own norm of an inner wrap that does not shard.
         unsummed = [each for each in sharded.family()[1:] if each.topology.shard.size == 1]
