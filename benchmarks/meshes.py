@@ -26,6 +26,7 @@ from anyshard.dropin import fsdp2
 from benchmarks.scale import join, run
 
 _EXPERTS, _TOKENS, _RANKS = 4, 64, 4
+_KINDS = ("experts", "tensor", "tensor-mlp")  # the last leaves the attention whole
 _STOCK = "FSDP2 by hand"
 
 
@@ -45,11 +46,26 @@ class _Experts(nn.Module):
         return all_to_all_single_autograd(result.view(x.shape), None, None, self.group)
 
 
+class _Attention(nn.Module):
+    """With heads of 16, of which a rank may have only some."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+
+    def forward(self, x: torch.Tensor, *_: torch.Tensor, need_weights: bool) -> tuple[torch.Tensor]:
+        heads = (each(x).unflatten(-1, (-1, 16)).transpose(0, 1) for each in (self.query, self.key, self.value))
+        return (self.out(nn.functional.scaled_dot_product_attention(*heads).transpose(0, 1).flatten(1)),)
+
+
 class _Block(nn.Module):
     def __init__(self, kind: str, width: int, mesh: Any) -> None:
         super().__init__()
         self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.attention = nn.MultiheadAttention(width, 4)
+        self.attention: nn.Module = _Attention(width) if kind == "tensor" else nn.MultiheadAttention(width, 4)
+        if kind == "tensor":
+            columns = {name: ColwiseParallel() for name in ("query", "key", "value")}
+            parallelize_module(self.attention, mesh, {**columns, "out": RowwiseParallel()})
         if kind == "experts":
             self.mlp: nn.Module = _Experts(width, mesh)
         else:
@@ -126,8 +142,10 @@ def time_rank(case: tuple[str, int, int, int], rank: int, ranks: int, folder: st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=9)
-    steps = parser.parse_args().steps
-    for kind in "experts", "tensor":
+    parser.add_argument("--kinds", nargs="+", choices=_KINDS, default=_KINDS)
+    arguments = parser.parse_args()
+    steps = arguments.steps
+    for kind in arguments.kinds:
         for width, depth in (64, 12), (256, 6):
             seconds = run(time_rank, [((kind, width, depth, steps), rank, _RANKS) for rank in range(_RANKS)])[0]
             stock = seconds.pop(_STOCK)

@@ -67,7 +67,7 @@ def exercise(folder):
     if TORCH >= (2, 4):
         (fsdp2 := importlib.import_module("anyshard.dropin.fsdp2")).install()
         fsdp2.fully_shard(torch.nn.Linear(2, 2))
-        importlib.import_module("anyshard.runtime.conversions").Conversions(())
+        importlib.import_module("anyshard.runtime.conversions").patch()
     patching.Patches().after_import("not_imported_yet", print)
     run._install_in_spawned_processes({}, Path())
     run.defer_moves(is_asked=False)

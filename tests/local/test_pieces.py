@@ -68,7 +68,9 @@ def test_what_cannot_work_on_pieces_is_refused():
         "cannot be copied": lambda: copy.deepcopy(model),
         "gradient hook on 'head.bias'": lambda: model.head.bias.register_hook(print),
         "cannot change to torch.float16": model.half,
-        "'head.bias' was added or replaced": lambda: setattr(model.head, "bias", nn.Parameter(torch.zeros(11))),
+        "'head.bias' was added, replaced or deleted": lambda: setattr(
+            model.head, "bias", nn.Parameter(torch.zeros(11))
+        ),
         "used 'embed.weight' from parameters": lambda: model.embed.weight.norm().backward(),
     }
     for message, mistake in mistakes.items():

@@ -264,7 +264,7 @@ def test_a_mesh_without_the_experts_axis_is_an_error_if_only_they_train():
     for block in module.blocks:
         block.experts.requires_grad_()
     spread_experts(module, mesh["ep"])
-    with pytest.raises(ShardingError, match="different losses, though by the mesh they work on one batch"):
+    with pytest.raises(ShardingError, match="different inputs, though by the mesh they work on one batch"):
         loss_of(anyshard.ShardedModel(module, mesh=mesh["dp"]), 0, rank()).backward()
 
 
@@ -292,6 +292,56 @@ def test_a_penalty_through_full_tensor_within_a_forward(layout):
             kept.clear()
             ((loss_of(pair.plain, 0, index) + (1 + index) * sum(kept)) / pair.layout.batches).backward()
         pair.assert_same_gradients(1e-4)
+
+
+@NEEDS_DTENSORS
+@on_ranks(4)
+def test_a_model_with_experts_leaves_the_dtensors_of_others_alone():
+    experts, tensor = Pair("experts"), Pair("tensor")
+    waiting = [experts.loss() for _ in range(2)]
+    tensor.backward()
+    tensor.assert_same_gradients()
+    assert all(each.requires_grad for each in waiting)
+
+
+@NEEDS_DTENSORS
+@on_ranks(4)
+def test_a_penalty_is_joined_after_the_backward_of_an_earlier_forward():
+    pair, kept = Pair("experts"), []
+    pair.model.blocks[0].experts.register_forward_hook(lambda layer, *_: kept.append(layer.weight.square().sum()))
+    for loss, penalty in zip([pair.loss(), pair.loss()], kept):
+        (loss + penalty.full_tensor()).backward()
+        (pair.plain_loss() + pair.plain.blocks[0].experts.weight.square().sum()).backward()
+    pair.assert_same_gradients(1e-4)
+
+
+@NEEDS_DTENSORS
+@on_ranks(4)
+def test_a_forward_makes_a_replicated_dtensor_of_a_weight_that_is_not_cut():
+    from torch.distributed._tensor import DTensor, Replicate
+
+    def add_product(block, _, result):
+        weight, scale = block.experts.weight, block.norm.weight
+        if is_dtensor(weight):
+            scale = DTensor.from_local(scale, weight.device_mesh, [Replicate()], run_check=False)
+        return result + whole((weight * scale).square().sum()) * torch.arange(6.0, device=device()) / 50
+
+    pair = Pair("experts")
+    for module in pair.model.module, pair.plain:
+        module.blocks[0].register_forward_hook(add_product)
+    pair.backward()
+    pair.assert_same_gradients(1e-4)
+
+
+@pytest.mark.skipif(TORCH < (2, 8), reason="earlier compilers know too little of DTensors")
+@cases(BOTH)
+@on_ranks(4)
+def test_a_compiled_model(layout):
+    pair = Pair(layout)
+    pair.model.module.blocks[0].mlp.compile(backend="eager")
+    pair.model.module.blocks[0].experts.compile(backend="eager")
+    pair.backward()
+    pair.assert_same_gradients()
 
 
 @cases(BOTH)

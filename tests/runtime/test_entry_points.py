@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from anyshard import ShardingError
 from parity import (
     WIDTH,
     Block,
@@ -203,4 +204,30 @@ def test_weights_written_in_forward_are_kept(backend, kind):
         assert_same_gradients(model, plain)
         for optimizer in optimizers:
             optimizer.step()
+    assert_same_weights(model, plain)
+
+
+@on_ranks(2)
+def test_a_forward_that_changes_the_set_of_parameters_is_an_error():
+    for change in (
+        lambda layer: delattr(layer, "bias"),
+        lambda layer: layer._parameters.pop("bias"),
+        lambda layer: layer._parameters.__ior__({"bias": nn.Parameter(torch.ones(WIDTH))}),
+    ):
+        model, _ = pair(Block)
+        model.module.down.register_forward_hook(lambda layer, *_, change=change: (change(layer), None)[1])
+        with pytest.raises(ShardingError, match="was added, replaced or deleted"):
+            model(vectors())
+
+
+@on_ranks(2)
+def test_a_forward_that_transposes_a_weight_keeps_that():
+    def transpose(layer, *_):
+        layer.weight.data = layer.weight.data.t()
+
+    model, plain = pair(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH)))
+    for each in model.module, plain:
+        each[0].register_forward_hook(transpose)
+        with torch.no_grad():
+            each(vectors())
     assert_same_weights(model, plain)

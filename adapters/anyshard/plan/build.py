@@ -26,6 +26,8 @@ from anyshard.versions.subclasses import class_of
 _ALIGNMENT = 16
 #: A drop-in sets this attribute on modules whose own weights and buffers must not be cast.
 KEEPS_PRECISION = "_anyshard_keeps_precision"
+# Of the largest unit. So much may stay gathered to save collectives.
+_SMALL_SHARE = 1 / 4
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -47,6 +49,9 @@ class _Kind(NamedTuple):
     #: The name of a weight with gather hooks, which shares its flat parameter with no other.
     hooked: str | None
     partition: Partition | None
+
+
+_Members = dict[_Kind, list[nn.Parameter]]
 
 
 def keeps_precision(module: nn.Module) -> bool:
@@ -94,7 +99,7 @@ def make_plan(
     find_methods(root, config)
     limit = size_limit(root) if bounds_units(root, config) else math.inf
     tied = _spread_ties(root, found, limit)
-    members: dict[nn.Module, dict[_Kind, list[nn.Parameter]]] = collections.defaultdict(dict)
+    members: dict[nn.Module, _Members] = collections.defaultdict(dict)
     members.update({module: {} for module in tied})
     for parameter, place in found.items():
         _check_parameter(parameter, place.names[0])
@@ -106,10 +111,13 @@ def make_plan(
         members[place.units[-1]].setdefault(kind, []).append(parameter)
     _check_overlaps(found)
     groups: dict[nn.Module, list[nn.Module]] = {}
+    has_moved = False
     # Exposed shards keep their ranges, since users store optimizer state for those.
     may_group = may_group and not config.exposes_shards and world_size > 1
     if may_group and getattr(config.units, "may_group", config.units is None) and config.min_params is None:
         sizes = {unit: _bytes_of(members[unit]) for unit in units - roots - tied if unit in members}
+        if len(roots) == 1 and has_forward(root):
+            has_moved = _move_small_uncut(members, root, [unit for unit in root.modules() if unit in sizes])
         for first, *others in group_neighbours(root, sizes, shard_size):
             groups.update({each: [first, *others] for each in (first, *others)})
             for other in others:
@@ -129,12 +137,25 @@ def make_plan(
             ),
             tuple(names[each] for each in groups.get(module, ())),
             isinstance(module, _EMBEDDINGS) and module not in roots and module not in groups,
+            has_moved and module is root,
         )
         for module, name in names.items()
         if module in roots or module in members
     ]
     notes = (*notes, *_notes_on(opaque))
     return Plan(backend, config.strategy, world_size, shard_size, tuple(planned), notes, scale_bytes=_scale_bytes(root))
+
+
+def _move_small_uncut(members: Mapping[nn.Module, _Members], root: nn.Module, units: Sequence[nn.Module]) -> bool:
+    """Beside cut weights, a unit's norms and biases would need collectives of their own. So the root takes them."""
+    units = [unit for unit in units if any(kind.partition for kind in members[unit])]
+    uncut = [(unit, kind) for unit in units for kind in members[unit] if not (kind.partition or kind.hooked)]
+    size = sum(_size_of(each) for unit, kind in uncut for each in members[unit][kind])
+    if not uncut or size > max(_bytes_of(members[unit]) for unit in units) * _SMALL_SHARE:
+        return False
+    for unit, kind in uncut:
+        members[root].setdefault(kind, []).extend(members[unit].pop(kind))
+    return True
 
 
 def _is_opaque(parameter: nn.Parameter) -> bool:
@@ -185,7 +206,7 @@ def _runs_of(parameters: list[nn.Parameter], limit: float) -> Iterator[list[nn.P
     yield run
 
 
-def _bytes_of(members: dict[_Kind, list[nn.Parameter]]) -> int:
+def _bytes_of(members: _Members) -> int:
     return sum(_size_of(each) for parameters in members.values() for each in parameters)
 
 

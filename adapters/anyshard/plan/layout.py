@@ -135,6 +135,8 @@ class UnitPlan:
     group: tuple[str, ...] = ()
     #: It is an embedding by itself, whose gradient needs no weights.
     is_lookup: bool = False
+    #: It has small weights of the units within it.
+    serves_inner: bool = False
 
     @property
     def label(self) -> str:

@@ -66,13 +66,13 @@ class Outer:
 class _Lend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, leaf: torch.Tensor, outer: Outer) -> Any:
-        ctx.outer = outer
+        ctx.anyshard_source = outer
         ctx.set_materialize_grads(False)
         return outer.wrap(torch.detach(leaf))
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[torch.Tensor | None, None]:
-        return None if gradient is None else ctx.outer.unwrap(gradient), None
+        return None if gradient is None else ctx.anyshard_source.unwrap(gradient), None
 
 
 def _line_of(mesh: Any, axis: int) -> list[int]:

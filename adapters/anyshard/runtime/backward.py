@@ -17,7 +17,6 @@ from anyshard.runtime import participants
 from anyshard.runtime.accumulation import Accumulation
 from anyshard.runtime.calls import Call
 from anyshard.runtime.collectives import Collectives
-from anyshard.runtime.conversions import Conversions
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.participants import Participants
 from anyshard.runtime.unused import Usage
@@ -69,8 +68,6 @@ class Backward:
         self._weights = {param: weight_of(param) for param in sharded.params}
         #: Whether the pass has collectives of the model's own, which no reduction may come before on only some ranks.
         self._reduces_alike = any(param.is_sliced for param in sharded.params)
-        has_data_axes = any(param.outer and param.outer.data_axes for param in sharded.params)
-        self._conversions = Conversions(sharded.topology.data.ranks) if has_data_axes else None
         _EVERY_MODELS.add(self)
 
     @property
@@ -84,13 +81,6 @@ class Backward:
                 with as_plain_tensors():
                     torch.Tensor.register_hook(tensor.requires_grad_(), hook)  # type: ignore[no-untyped-call]
                 tensor.requires_grad_(param.trainable)
-
-    def expect(self) -> None:
-        """Before a forward that a backward may follow."""
-        if self._conversions is not None:
-            self._conversions.start()
-        if self._collectives.loss_check is not None:
-            self._collectives.loss_check.expect_backward()
 
     def link(self, call: Call, node: Any) -> None:
         call.is_in_graph = True
@@ -342,8 +332,6 @@ class Backward:
             handle.users -= {self, *self._active}
         self._active.clear()
         finisher, self._finisher = self._finisher and self._finisher(), None
-        if self._conversions is not None and self._is_full:
-            self._conversions.stop()
         if self._is_full:
             for handle in self._handles:
                 handle.buffer.unpin()
@@ -366,9 +354,9 @@ class Backward:
             with outside_autograd():
                 self._sharded.kept_gradients.pop()()
         self._show_pending()
-        if has_averaged and self._collectives.loss_check is not None:
-            self._collectives.loss_check.finish()
-            self._collectives.loss_check = None
+        if has_averaged and self._collectives.batch_check is not None:
+            self._collectives.batch_check.finish()
+            self._collectives.batch_check = None
 
     def _flush(self, sequence: object, syncs: bool) -> None:
         self._accumulation.stop_expecting()

@@ -13,7 +13,7 @@ from anyshard.runtime.handle import Handle, Residence
 from anyshard.runtime.hooked import HookedHandle
 from anyshard.runtime.order import order_of
 from anyshard.runtime.participants import Participants
-from anyshard.runtime.peers import LossCheck, require_same_gradients
+from anyshard.runtime.peers import BatchCheck, require_same_gradients
 from anyshard.runtime.streams import CpuStreams, CudaStreams
 from anyshard.runtime.unused import Usage
 from anyshard.state.global_parameter import weight_of
@@ -52,7 +52,7 @@ class Collectives:
         self._unchecked = {handle for handle in self.handles if has_peers and not handle.layout.slice_indices}
         is_cut = any(param.is_sliced for param in sharded.params)
         #: None once it has passed.
-        self.loss_check = LossCheck(sharded) if is_cut and not sharded.follows_fsdp2 else None
+        self.batch_check = BatchCheck(sharded) if is_cut and not sharded.follows_fsdp2 else None
         #: The wish that ends a backward pass.
         self._last_wish = 2 * len(_WISHES) * len(self.handles)
 
@@ -251,10 +251,10 @@ class Collectives:
         watchdog, token = self.topology.watchdog, gloo.purpose.set(f"{action} {self.number} {handle.index}")
         try:
             with outside_autograd(), watchdog.communicating:
-                if self.loss_check is None:
+                if self.batch_check is None:
                     yield
                 else:
-                    with self.loss_check.not_counting():
+                    with self.batch_check.not_counting():
                         yield
         except BaseException as error:
             if isinstance(error, RuntimeError):

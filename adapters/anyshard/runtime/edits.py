@@ -110,8 +110,13 @@ class Edits:
     def is_untouched(self, block: slice) -> bool:
         """As nearly always. It tells for all at once that `_take_edit` would find nothing."""
         params, address = self._params[block], torch.Tensor.data_ptr
-        if [param for param in params if param.lent or param.before_edits is not None or param.computes_on_shard]:
+        if [param for param in params if param.before_edits is not None or param.computes_on_shard]:
             return False
+        if lent := [each for param in params for each in param.lent]:
+            if any(not each.is_inference() and each._version for each in lent):
+                return False
+            for param in params:
+                param.lent = []
         leaves = [param.unsharded for param in params]
         with as_plain_tensors():
             is_unedited = [leaf._version for leaf in leaves] == self._versions[block]
@@ -126,7 +131,9 @@ class Edits:
         is_edited = param.unsharded._version != version
         if lent:
             is_edited |= any(not each.is_inference() and each._version for each in lent)
-        if param.unsharded.data_ptr() != view.data_ptr():
+        if param.unsharded.data_ptr() != view.data_ptr() or (
+            param.unsharded.stride() != view.stride() and view.numel() > 1
+        ):
             assigned = _take_assigned(param, view).clone()  # it may be a view of the same weight
             self.former_views.move(place)
             view.copy_(assigned)

@@ -19,6 +19,7 @@ from anyshard.runtime.backward import Backward
 from anyshard.runtime.buffers import BufferSync
 from anyshard.runtime.calls import Call, Method
 from anyshard.runtime.collectives import Collectives
+from anyshard.runtime.conversions import Conversions
 from anyshard.runtime.handle import EVERY, Handle
 from anyshard.runtime.inputs import run_for_inputs
 from anyshard.runtime.outputs import Outputs
@@ -60,6 +61,8 @@ class Runtime(Scheduler):
         self._transformed = Transformed(sharded, self.run, self.collectives.handle_of)
         for param in sharded.params:
             self.backward.watch(param)
+        has_data_axes = any(param.outer and param.outer.data_axes for param in sharded.params)
+        self._conversions = Conversions(sharded, self.backward) if has_data_axes else None
         self._own_collectives = OwnCollectives(sharded, self.collectives.number)
         self.buffers = BufferSync(sharded, self.collectives.number)
         self.collectives.find_buffers()
@@ -89,7 +92,6 @@ class Runtime(Scheduler):
         if is_recomputed:
             if method.is_wrappers and parent is None:  # as when a hook replays the model
                 self.buffers.before_forward(self.backward.syncs)
-            self.backward.expect()
             self.backward.start()
             return self._run_call(call, args, kwargs)
         if parent is None:
@@ -147,7 +149,8 @@ class Runtime(Scheduler):
         call.participants = order.participants
         if records:
             order.note_forward()
-            self.backward.expect()
+            if self.collectives.batch_check is not None:
+                self.collectives.batch_check.note_inputs((args, kwargs))
         try:
             if found is Participants.ALONE and not self.backward.needs_no_rank:
                 with self._own_collectives.watching(method.label, key):

@@ -30,12 +30,11 @@ class Installed:
         self._names = {module: name for name, module in root.named_modules()}
         planned = {root.get_submodule(unit.name): unit for unit in runtime.sharded.plan.units}
         self._units: dict[nn.Module, Unit] = {}
-        units = {
-            module: Unit(
-                unit.name, list(dict.fromkeys(_members(module, planned))), unit.is_root, runtime.collectives.handle_of
-            )
-            for module, unit in planned.items()
-        }
+        units = {}
+        for module, plan in planned.items():
+            taken = [handle for handle in runtime.handles if handle.unit == plan.name] if plan.serves_inner else []
+            members = list(dict.fromkeys(_members(module, planned)))
+            units[module] = Unit(plan.name, members, plan.is_root, runtime.collectives.handle_of, taken)
         with_weights = _with_parameters(root)
         inner: dict[nn.Module, tuple[Function, Function | None]] = {}
         for module, unit in units.items():

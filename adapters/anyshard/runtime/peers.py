@@ -8,18 +8,20 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
+from anyshard import nested
 from anyshard.errors import ShardingError
 from anyshard.ranks.axes import values_of_peers
 from anyshard.runtime.handle import Handle
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
+from anyshard.tensors.expressions import checksum
 from anyshard.versions import counting
-from anyshard.versions.autograd import is_backward_running
-from anyshard.versions.one_thread import BEFORE_NEXT_PASS
-from anyshard.versions.subclasses import as_plain_tensors, is_dtensor, local_of
+from anyshard.versions.one_thread import PASS_LISTENERS
+from anyshard.versions.subclasses import as_plain_tensors, is_dtensor
 
 _CALL = "backward()"
 _SAMPLES = 16
@@ -50,17 +52,36 @@ def require_same_gradients(handle: Handle, flat: torch.Tensor) -> None:
                 )
 
 
-class LossCheck:
-    """For weights that are cut, whose gradients no two ranks can compare. It compares the ranks' losses."""
+class _Report(NamedTuple):
+    inputs: str
+    #: None if it is one for all ranks, or no scalar.
+    loss: float | None
+    #: The ranks, if any, whose losses should have added to a slice's gradient, and cannot have.
+    line: list[int]
+    trains_uncut: bool
+
+    def has_other_inputs(self, other: _Report) -> bool:
+        return self.inputs != other.inputs
+
+    def has_other_loss(self, other: _Report) -> bool:
+        if self.loss is None or other.loss is None or not math.isfinite(self.loss + other.loss):
+            return False
+        return not math.isclose(self.loss, other.loss, rel_tol=_ROUNDING)
+
+
+class BatchCheck:
+    """For weights that are cut, whose gradients no two ranks can compare. It compares their inputs and losses."""
 
     def __init__(self, sharded: ShardedState) -> None:
         self._sharded = sharded
+        self._inputs = ""
         self._loss: torch.Tensor | None = None
         #: The collectives begun before the pass, and ours since.
         self._not_the_models = 0
         #: One that is cut along ranks with different batches, and got its gradient before the model had a collective.
         self._unshared: ShardedParam | None = None
         self._hooks = [self._watch(each) for each in sharded.params if each.outer and each.outer.cut_data_line()]
+        PASS_LISTENERS.add(self)
 
     def _watch(self, param: ShardedParam) -> torch.utils.hooks.RemovableHandle:
         def note(_: object) -> None:
@@ -72,9 +93,11 @@ class LossCheck:
             param.unsharded.requires_grad_(param.trainable)
         return hook  # type: ignore[no-any-return]
 
-    def expect_backward(self) -> None:
-        if not is_backward_running():
-            BEFORE_NEXT_PASS.add(self)
+    def note_inputs(self, inputs: object) -> None:
+        plain = (
+            each for each in nested.tensors_in(inputs) if type(each) is torch.Tensor and each.layout == torch.strided
+        )
+        self._inputs = "".join(str(checksum(each)) for each in plain)
 
     def before_pass(self, roots: Sequence[torch.Tensor]) -> None:
         is_loss = len(roots) == 1 and isinstance(roots[0], torch.Tensor) and roots[0].numel() == 1
@@ -91,34 +114,32 @@ class LossCheck:
 
     def finish(self) -> None:
         """On all ranks, after a backward that has averaged."""
-        topology, unshared = self._sharded.topology, self._unshared
+        topology, unshared, loss = self._sharded.topology, self._unshared, self._loss
+        line = unshared.outer.cut_data_line() if unshared and unshared.outer and loss is not None else []
+        trains_uncut = any(each.local.requires_grad and not each.is_sliced for each in self._sharded.params)
+        own = _Report(self._inputs, None if loss is None or is_dtensor(loss) else float(loss), line, trains_uncut)
+        found = values_of_peers(topology.roll_call, topology.data, _CALL, own)
+        reports = {rank: _Report(*report) for _, _, rank, report in found}
+        for first, _, rank, _ in found:
+            report, firsts = reports[rank], reports[first]
+            if report.line and not any(
+                report.has_other_inputs(reports[other]) or report.has_other_loss(reports[other])
+                for other in report.line
+            ):
+                raise ShardingError(
+                    f"Ranks {report.line} have one loss, and the gradients of their slices come from it alone, as "
+                    "under tensor parallelism. By the mesh they get different batches, so those would be too small. "
+                    "Leave the tensor axis out, as in mesh=mesh['dp']."
+                )
+            differs = report.has_other_inputs(firsts) if report.inputs else report.has_other_loss(firsts)
+            if differs and not report.trains_uncut:
+                raise ShardingError(
+                    f"Ranks {first} and {rank} have different inputs, though by the mesh they work on one batch. "
+                    f"{_PASS_BOTH}"
+                )
+        PASS_LISTENERS.discard(self)
         for hook in self._hooks:
             hook.remove()
-        is_local = self._loss is not None and not is_dtensor(self._loss)
-        loss = float(local_of(self._loss)) if is_local else None  # type: ignore[arg-type]
-        line = unshared.outer.cut_data_line() if unshared and unshared.outer and self._loss is not None else []
-        trains_uncut = any(each.local.requires_grad and not each.is_sliced for each in self._sharded.params)
-        report = loss, unshared and unshared.name, line, trains_uncut
-        reports = values_of_peers(topology.roll_call, topology.data, _CALL, report)
-        losses = {rank: report[0] for _, _, rank, report in reports}
-        for first, _, rank, (loss, name, line, trains_uncut) in reports:
-            if line and not any(_differ(loss, losses[other]) for other in line):
-                raise ShardingError(
-                    f"Ranks {line} have one loss, and the gradient of {name!r} comes from it alone, as under tensor "
-                    "parallelism. By the mesh they get different batches, so it would be too small. Leave the tensor "
-                    "axis out, as in mesh=mesh['dp']."
-                )
-            if not trains_uncut and _differ(loss, losses[first]):
-                raise ShardingError(
-                    f"Ranks {first} and {rank} have different losses, though by the mesh they work on one batch. "
-                    f"{_PASS_BOTH} Otherwise seed them alike."
-                )
-
-
-def _differ(first: float | None, second: float | None) -> bool:
-    """A loss that is a `DTensor` is one for all."""
-    is_known = first is not None and second is not None and math.isfinite(first + second)
-    return is_known and not math.isclose(first, second, rel_tol=_ROUNDING)  # type: ignore[arg-type]
 
 
 def _collectives_begun() -> int:

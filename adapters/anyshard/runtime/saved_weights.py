@@ -23,10 +23,11 @@ from anyshard.runtime.hooked import HookedHandle
 from anyshard.state.unsharded import UnshardedParameter
 from anyshard.tensors.bypasses import DATA_LISTENERS
 from anyshard.versions import dtensors, saved_tensors
+from anyshard.versions.autograd import is_latest_result
 from anyshard.versions.saved_tensors import Hooks
 from anyshard.versions.storages import storage_id
 from anyshard.versions.subclasses import as_plain_tensors, is_dtensor, local_of
-from anyshard.versions.transforms import skip_frame
+from anyshard.versions.transforms import frame_switch, skip_frame
 
 
 class _Running(threading.local):
@@ -38,6 +39,7 @@ class _Running(threading.local):
 
 
 _RUNNING = _Running()
+_switch_compiler = frame_switch()
 _PLAIN = {torch.Tensor, torch.nn.Parameter, UnshardedParameter}
 
 
@@ -94,8 +96,8 @@ def _save(tensor: torch.Tensor, call: Call, handle: Handle) -> _SavedWeight | _S
 def _reader_of(tensor: torch.Tensor) -> tuple[Call, Handle] | None:
     if type(tensor) not in _PLAIN and is_wrapper(tensor):
         if is_dtensor(tensor):
-            local = local_of(tensor)
-            return None if is_wrapper(local) else _reader_of(local)
+            local = tensor._local_tensor  # type: ignore[attr-defined]
+            return None if type(local) not in _PLAIN and is_wrapper(local) else _reader_of(local)
         readers = (_reader_of(each.value) for each in inner_tensors(tensor))
         return next((each for each in readers if each is not None and isinstance(each[1], HookedHandle)), None)
     try:
@@ -116,10 +118,27 @@ def _pack(tensor: torch.Tensor) -> Any:
             if type(handle) is Handle:
                 return _SavedWeight(torch.detach(tensor), call, handle)
             return _save(tensor, call, handle)
-    elif (reader := _reader_of(tensor)) is not None:
-        return _save(tensor, *reader)
+    elif (saved := _without_compiler(_pack_subclass, tensor)) is not None:
+        return saved
     # A node that held its own result would never be freed.
     return tensor.detach() if tensor.requires_grad else tensor, tensor._version
+
+
+def _pack_subclass(tensor: torch.Tensor) -> Any:
+    if (reader := _reader_of(tensor)) is not None:
+        return _save(tensor, *reader)
+    if is_dtensor(tensor) and dtensors.CAN_BUILD and not is_latest_result(tensor):
+        return tensor, tensor._version  # detaching one is slow
+    return None
+
+
+def _without_compiler(function: Function, *args: Any) -> Any:
+    """A compiled unit calls the hooks, and the compiler would trip over a subclass."""
+    compiler = _switch_compiler(None)
+    try:
+        return function(*args)
+    finally:
+        _switch_compiler(compiler)
 
 
 def _unpack(saved: Any) -> torch.Tensor:
@@ -148,9 +167,9 @@ def _unpack(saved: Any) -> torch.Tensor:
 
 def _pack_within(outer: Hooks, scope: Call, tensor: torch.Tensor) -> Any:
     """Only weights of `scope` and the calls within it: a recomputation of it must leave `outer` the same tensors."""
-    reader = _reader_of(tensor)
+    reader = _without_compiler(_reader_of, tensor)
     if reader is not None and reader[0].order >= scope.order and reader[0].provide == scope.provide:
-        return _save(tensor, *reader)
+        return _without_compiler(_save, tensor, *reader)
     return outer[0](tensor)
 
 
@@ -166,7 +185,16 @@ def _on_data(tensor: torch.Tensor) -> None:
 
 @functools.cache
 def _prepare() -> Swaps:
-    for function in (_SavedWeight.__init__, _SavedWeight.__del__, _save, _reader_of, _pack, _pack_within, _on_data):
+    for function in (
+        _SavedWeight.__init__,
+        _SavedWeight.__del__,
+        _save,
+        _reader_of,
+        _pack,
+        _pack_within,
+        _on_data,
+        _without_compiler,
+    ):
         skip_frame(function)  # a compiled unit calls them
     DATA_LISTENERS.append(_on_data)
     graph = torch.autograd.graph

@@ -10,7 +10,7 @@ from typing import Any, Callable
 from torch import nn
 
 from anyshard.plan.packed import is_packed, packed_in
-from anyshard.runtime.handle import EVERY, Handle
+from anyshard.runtime.handle import Handle
 from anyshard.state.param import ShardedParam
 from anyshard.state.tables import ParameterTable
 from anyshard.versions.transforms import may_compile_unseen_edits, outside_compiler
@@ -20,8 +20,14 @@ class Unit:
     """A unit's modules, less the units within it."""
 
     def __init__(
-        self, name: str, modules: Sequence[nn.Module], is_root: bool, handle_of: Mapping[ShardedParam, Handle]
+        self,
+        name: str,
+        modules: Sequence[nn.Module],
+        is_root: bool,
+        handle_of: Mapping[ShardedParam, Handle],
+        taken: Sequence[Handle] = (),
     ) -> None:
+        """`taken` are the handles that it keeps gathered for the units within it."""
         self.name, self.modules, self.is_root = name, modules, is_root
         tables = {module: table for module in modules if isinstance(table := module._parameters, ParameterTable)}
         self._params = {param for table in tables.values() for param in table.sharded_params()}
@@ -29,10 +35,10 @@ class Unit:
         self._tables = [(vars(module), table) for module, table in tables.items() if not table.has_wrappers]
         #: Its own, and those of outer units that hold weights tied to these.
         self.handles: list[Handle] = sorted(
-            {handle_of[param] for param in self._params}, key=lambda handle: handle.index
+            {*map(handle_of.__getitem__, self._params), *taken}, key=lambda each: each.index
         )
         #: Its part of each handle's parameters, and whether other units of its group come before and after it.
-        self.blocks = dict.fromkeys(self.handles, EVERY)
+        self.blocks = {handle: self._block_in(handle) for handle in self.handles}
         self.has_earlier = self.has_later = False
         #: The name of its group's first unit.
         self.group: str | None = None
@@ -48,12 +54,14 @@ class Unit:
         #: The unit that ran after this one last time, by whether the call was routine. In others, ranks may differ.
         self.followers: dict[bool, Unit] = {}
 
+    def _block_in(self, handle: Handle) -> slice:
+        places = [place for place, param in enumerate(handle.params) if param in self._params]
+        return slice(places[0], places[-1] + 1) if places else slice(0)
+
     def join_group(self, group: Sequence[str]) -> None:
         self.has_earlier, self.has_later = self.name != group[0], self.name != group[-1]
         self.group = group[0]
         for handle in (handle for handle in self.handles if handle.unit == group[0]):
-            places = [place for place, param in enumerate(handle.params) if param in self._params]
-            self.blocks[handle] = slice(places[0], places[-1] + 1)
             handle.blocks.append(self.blocks[handle])
 
     def expect_compiler(self) -> None:

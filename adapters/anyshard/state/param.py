@@ -32,6 +32,7 @@ from anyshard.tensors.storage import Split
 from anyshard.versions.autograd import can_hold, count_edits, outside_autograd
 from anyshard.versions.storages import storage_id
 from anyshard.versions.subclasses import as_plain_tensors, read_data, read_grad, write_data, write_grad
+from anyshard.versions.transforms import outside_compiler
 
 #: The attribute by which a parameter, in any of its forms, leads to its `ShardedParam`.
 PARAM = "_anyshard_param"
@@ -70,11 +71,18 @@ def refuse_hook(name: str) -> ShardingError:
 
 def refuse_change(name: str) -> ShardingError:
     return ShardingError(
-        f"The parameter {name!r} was added or replaced after wrapping, so it would not be sharded or "
+        f"The parameter {name!r} was added, replaced or deleted after wrapping, so it would not be sharded or "
         "averaged. Change the model and add adapters before wrapping, or in from_pretrained's `prepare`. Set values "
         "with load_state_dict(). For torch.func, weight_norm and the like, use a plain model that has loaded this "
         "one's state_dict()."
     )
+
+
+@outside_compiler
+def _lend(param: ShardedParam, wrapper: Any, weight: torch.Tensor) -> Any:
+    shown = wrapper.around(weight)
+    vars(shown)[LENT_BY] = param
+    return shown
 
 
 def _share_of_batches(topology: Topology) -> float:
@@ -156,9 +164,7 @@ class ShardedParam:
         wrapper = self.outer or self.hooks
         if wrapper is None:
             return weight
-        shown = wrapper.around(weight)
-        vars(shown)[LENT_BY] = self
-        return shown
+        return _lend(self, wrapper, weight)  # type: ignore[no-any-return]
 
     def shaped(self, elements: torch.Tensor) -> torch.Tensor:
         """This rank's elements in the shape of `local`."""

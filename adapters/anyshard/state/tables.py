@@ -48,9 +48,9 @@ class ParameterTable(dict):  # type: ignore[type-arg]
         return super().get(name) if param is None else param.unsharded
 
     def check_plain(self) -> None:
-        """After a unit's forward, which must not have replaced or added a parameter."""
-        for name, parameter in dict.items(self.plain):
-            if parameter is not self.unsharded(name):
+        """After a unit's forward, which must not have replaced, added or deleted a parameter."""
+        for name in (*self.params, *dict.keys(self.plain)):
+            if dict.get(self.plain, name) is not self.unsharded(name):
                 self.plain[name], param = self.unsharded(name), self.params.get(name)
                 raise refuse_change(param.name if param else name)
         self.plain_is_edited = False
@@ -150,6 +150,14 @@ def _replaces_packed(new: Any, old: Any) -> bool:
     return new is not None and old is not None and is_packed(old) and will_be_packed(new)
 
 
+def _noting_edit(method: Any) -> Any:
+    def edit(table: _OpenTable, *args: Any, **kwargs: Any) -> Any:
+        table._table.plain_is_edited = True
+        return method(table, *args, **kwargs)
+
+    return edit
+
+
 class _OpenTable(dict):  # type: ignore[type-arg]
     """The unsharded weights, for the thread that runs the unit. Another could be using one when it is freed."""
 
@@ -164,17 +172,9 @@ class _OpenTable(dict):  # type: ignore[type-arg]
             return dict.__getitem__(self, name)
         return self._table[name]
 
-    def __setitem__(self, name: str, parameter: Any) -> None:
-        self._table.plain_is_edited = True
-        super().__setitem__(name, parameter)
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        self._table.plain_is_edited = True
-        super().update(*args, **kwargs)
-
-    def setdefault(self, name: str, default: Any = None) -> Any:
-        self._table.plain_is_edited = True
-        return super().setdefault(name, default)
+    __setitem__, __delitem__, __ior__ = map(_noting_edit, (dict.__setitem__, dict.__delitem__, dict.__ior__))
+    update, setdefault, clear = map(_noting_edit, (dict.update, dict.setdefault, dict.clear))
+    pop, popitem = map(_noting_edit, (dict.pop, dict.popitem))
 
     def items(self) -> Any:
         if is_in_trace() or get_ident() == self._table.sharded.scheduler.thread or _is_ours_anyway():

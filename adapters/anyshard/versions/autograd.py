@@ -80,6 +80,12 @@ def _outside_inference() -> Iterator[None]:
         yield
 
 
+def is_latest_result(tensor: torch.Tensor) -> bool:
+    """Whether this thread's newest autograd node has made it. From torch 2.1."""
+    node = tensor.grad_fn
+    return node is not None and node._sequence_nr() + 1 == torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
 def count_edits(tensors: list[torch.Tensor]) -> None:
     """As if each had been edited in place. They need no memory."""
     if TORCH >= (2, 6):

@@ -30,7 +30,8 @@ def dtensor_class() -> Any:
 
 def build(local: torch.Tensor, spec: Any) -> Any:
     """Over that very tensor, and in no graph."""
-    return dtensor_class()(local, spec, requires_grad=False)
+    cls = dtensor_class()
+    return cls.__new__(cls, local, spec, requires_grad=False)  # its `__init__` does nothing, and takes longer
 
 
 def cut_of(placement: Any) -> tuple[int, int] | None:

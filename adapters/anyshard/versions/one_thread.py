@@ -48,8 +48,8 @@ class PassListener(Protocol):
     def before_pass(self, roots: Sequence[torch.Tensor]) -> None: ...
 
 
-#: Each hears of the next pass, and is then forgotten.
-BEFORE_NEXT_PASS: weakref.WeakSet[PassListener] = weakref.WeakSet()
+#: Each hears of every outermost pass that writes `.grad`.
+PASS_LISTENERS: weakref.WeakSet[PassListener] = weakref.WeakSet()
 
 
 class _OneThreadEngine(torch._C._ImperativeEngine):
@@ -68,8 +68,10 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
         cls.creates_graph = args[3] if len(args) > 3 else kwargs.get("create_graph", False)
         compiler = _switch_compiler(None)  # a compiled step would trace the runtime's hooks
         try:
-            while BEFORE_NEXT_PASS and accumulates:
-                BEFORE_NEXT_PASS.pop().before_pass(args[0] if args else ())
+            for listener in (
+                list(PASS_LISTENERS) if PASS_LISTENERS and accumulates and not is_backward_running() else ()
+            ):
+                listener.before_pass(args[0] if args else ())
             with cls.around_pass:
                 return self._run_translated(args, kwargs, accumulates)
         finally:
