@@ -337,11 +337,14 @@ def test_a_forward_makes_a_replicated_dtensor_of_a_weight_that_is_not_cut():
 @cases(BOTH)
 @on_ranks(4)
 def test_a_compiled_model(layout):
-    pair = Pair(layout)
-    pair.model.module.blocks[0].mlp.compile(backend="eager")
-    pair.model.module.blocks[0].experts.compile(backend="eager")
-    pair.backward()
-    pair.assert_same_gradients()
+    def wrap(module, **options):
+        module.blocks[0].mlp.compile(backend="aot_eager", fullgraph=True)
+        module.blocks[0].experts.compile(backend="eager")
+        return anyshard.ShardedModel(module, **options)
+
+    pair = Pair(layout, wrap=wrap)
+    pair.train()
+    pair.assert_same()
 
 
 @cases(BOTH)

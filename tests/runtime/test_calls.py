@@ -8,10 +8,10 @@ from parity import TORCH
 from ranks import on_gpu, on_ranks
 
 
-@pytest.mark.skipif(TORCH < (2, 8) or on_gpu(), reason="it needs stock FSDP2 on CPU ranks")
+@pytest.mark.skipif(TORCH != (2, 13) or on_gpu(), reason="the shares are for CPU ranks on the pinned torch")
 @on_ranks(2)
 def test_a_step_makes_far_fewer_calls_than_on_fsdp2():
-    counter, ours = Counter(), ("anyshard-unedited", "anyshard-drop-in")
+    counter, ours = Counter(), {"anyshard-unedited": 0.15, "anyshard-as-ddp": 0.16, "anyshard-drop-in": 0.17}
     calls = {name: sum(calls_in_a_step(counter, name, torch.device("cpu")).values()) for name in (PLAIN, STOCK, *ours)}
-    for name in ours:
-        assert calls[name] - calls[PLAIN] < 0.45 * (calls[STOCK] - calls[PLAIN]), calls
+    for name, share in ours.items():
+        assert calls[name] - calls[PLAIN] < share * (calls[STOCK] - calls[PLAIN]), calls

@@ -11,6 +11,7 @@ import torch
 from anyshard.errors import ShardingError
 from anyshard.slicing import Runs, Slicing, chunks
 from anyshard.versions import dtensors
+from anyshard.versions.subclasses import outside_modes
 
 #: Where a parameter that has been taken out of a `DTensor` keeps its `Outer`.
 OUTER = "_anyshard_outer"
@@ -80,6 +81,7 @@ def _line_of(mesh: Any, axis: int) -> list[int]:
     return mesh.mesh[(*place[:axis], slice(None), *place[axis + 1 :])].tolist()  # type: ignore[no-any-return]
 
 
+@outside_modes  # a mesh keeps its ranks in a tensor, which the compiler would fake
 def axes_within(mesh: Any, ranks: Collection[int]) -> list[int]:
     """Those along which this rank has neighbours, and all are among `ranks`."""
     axes = range(mesh.ndim if mesh.get_coordinate() is not None else 0)

@@ -11,7 +11,7 @@ from torch import nn
 
 from anyshard.plan.packed import is_packed, packed_in
 from anyshard.runtime.handle import Handle
-from anyshard.state.param import ShardedParam
+from anyshard.state.param import ShardedParam, refuse_change
 from anyshard.state.tables import ParameterTable
 from anyshard.versions.transforms import may_compile_unseen_edits, outside_compiler
 
@@ -33,6 +33,9 @@ class Unit:
         self._params = {param for table in tables.values() for param in table.sharded_params()}
         # A table with gather hooks or a DTensor stays in place, since it gives a new tensor each time.
         self._tables = [(vars(module), table) for module, table in tables.items() if not table.has_wrappers]
+        # But the compiler must find those `DTensor`s ready, or each would break its graph.
+        self._dtensor_tables = [(vars(module), table) for module, table in tables.items() if table.wraps_only_dtensors]
+        self._lent: list[tuple[dict[str, Any], dict[str, Any]]] = []
         #: Its own, and those of outer units that hold weights tied to these.
         self.handles: list[Handle] = sorted(
             {*map(handle_of.__getitem__, self._params), *taken}, key=lambda each: each.index
@@ -91,6 +94,10 @@ class Unit:
         undo: list[Any] = [(attributes, "_parameters", attributes["_parameters"]) for attributes, _ in self._tables]
         for attributes, table in self._tables:
             attributes["_parameters"] = table.plain
+        for attributes, table in self._dtensor_tables if self._is_compiled else ():
+            undo += [(attributes, "_parameters", attributes["_parameters"])]
+            lent = attributes["_parameters"] = {name: table[name] for name in table}
+            self._lent += [(lent, dict(lent))]
         for attributes, method, shadowed in self.inner_methods:
             if "forward" in attributes and attributes["forward"] is method:
                 undo += [(attributes, "forward", method)]
@@ -106,6 +113,7 @@ class Unit:
     def close(self, undo: list[Any]) -> None:
         for attributes, name, value in undo:
             attributes[name] = value
+        self._lent = []
         for module in self._recurrent:
             cache_weights(module, at_rest=True)
 
@@ -113,6 +121,9 @@ class Unit:
         for _, table in self._tables:
             if table.plain_is_edited or type(table.plain) is dict:
                 table.check_plain()
+        for now, before in self._lent:
+            for name in (name for name in {**now, **before} if now.get(name) is not before.get(name)):
+                raise refuse_change(name)
 
 
 def _plain_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

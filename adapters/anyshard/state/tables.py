@@ -43,6 +43,10 @@ class ParameterTable(dict):  # type: ignore[type-arg]
     def has_wrappers(self) -> bool:
         return any(param is not None and (param.outer or param.hooks) for param in self.params.values())
 
+    @property
+    def wraps_only_dtensors(self) -> bool:
+        return self.has_wrappers and not any(param is not None and param.hooks for param in self.params.values())
+
     def unsharded(self, name: str) -> Any:
         param = self.params.get(name)
         return super().get(name) if param is None else param.unsharded

@@ -67,11 +67,24 @@ def backward_fills_every_leaf() -> bool:
     return bool(private(torch.autograd, "_is_checkpoint_valid")())
 
 
+class _WithoutGrad:
+    """`torch.no_grad` for where grad mode is on, at a quarter of its cost."""
+
+    def __enter__(self) -> None:
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._set_grad_enabled(True)
+
+
+_WITHOUT_GRAD, _AS_IT_IS = _WithoutGrad(), contextlib.nullcontext()
+
+
 def outside_autograd() -> contextlib.AbstractContextManager[None]:
     """Buffers that are made under `inference_mode` could never be used for training."""
     if torch.is_inference_mode_enabled():
         return _outside_inference()
-    return torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext()
+    return _WITHOUT_GRAD if torch.is_grad_enabled() else _AS_IT_IS
 
 
 @contextlib.contextmanager
