@@ -42,7 +42,8 @@ class Squared(nn.Embedding):
 )
 @on_ranks(3)
 def test_backward_gathers_an_embedding_only_if_it_needs_the_weight(sharding_backend, options):
-    for cls, gathers in (nn.Embedding, 1), (Scaled, 1), (Squared, 2):
+    usual = 1 + hasattr(nn.Embedding(1, 1)(torch.tensor(0)).grad_fn, "_saved_weight")  # old releases save it
+    for cls, gathers in (nn.Embedding, usual), (Scaled, usual), (Squared, 2):
 
         def make(cls=cls):
             return nn.Sequential(cls(VOCABULARY, WIDTH), Block(), nn.Linear(WIDTH, VOCABULARY))
