@@ -146,5 +146,5 @@ def test_clipping_in_two_calls():
         nn.utils.clip_grads_with_norm_(each.parameters(), 0.1, norm)
     assert_same_gradients(model, plain)
     nn.utils.clip_grads_with_norm_(model.parameters(), 0.1, torch.tensor(1.0 + rank()))
-    with pytest.raises(RuntimeError, match="different values"):
+    with pytest.raises(RuntimeError, match="differ"):
         token_loss(model, 0, rank()).backward()
