@@ -16,6 +16,7 @@ from meshes.layers import (
     LAYOUTS,
     NEEDS_DTENSORS,
     AllToAll,
+    Mlp,
     Net,
     Pair,
     cases,
@@ -25,7 +26,7 @@ from meshes.layers import (
     spread,
     spread_experts,
 )
-from parity import TORCH, assert_close, gathered_bytes, held, seeded
+from parity import TORCH, assert_close, count_calls, gathered_bytes, held, seeded
 from ranks import device, from_all, on_ranks, rank
 
 BOTH = ["experts", "tensor with norms"]
@@ -453,3 +454,19 @@ def test_an_ignored_dtensor_counts_in_the_norm():
     squares = sum(from_all(sum(each.square().sum().item() for each in owned)))
     expected = (squares + sum(each.square().sum().item() for each in shared)) ** 0.5
     assert pair.model.clip_grad_norm_(1e-3).item() == pytest.approx(expected, rel=1e-5)
+
+
+@NEEDS_DTENSORS
+@on_ranks(4)
+def test_small_uncut_weights_need_no_collectives_in_each_unit(sharding_backend):
+    module, plain = (seeded(lambda: nn.Sequential(*(Mlp(6, 100) for _ in range(3)))).to(device()) for _ in range(2))
+    mesh, batches = mesh_of(dp=2, tp=2), seeded(lambda: torch.randn(2, 3, 6)).to(device())
+    for layer in module:
+        layer.spread(mesh["tp"])
+    model = anyshard.ShardedModel(module, mesh=mesh["dp"], backend=sharding_backend)
+    gathers, reductions = count_calls(model, "gather"), count_calls(model, "reduce")
+    model(batches[rank() // 2]).square().mean().backward()
+    plain(batches).square().mean().backward()
+    assert (len(gathers), len(reductions)) == (1 + 3 + 2, 1 + 3)
+    for ours, theirs in zip(model.parameters(), plain.parameters()):
+        assert_close(torch.tensor(ours.grad.tolist()), theirs.grad.cpu(), 1e-5)

@@ -128,11 +128,16 @@ def kept_units(plan: Plan, config: ShardConfig, is_inner: bool = False) -> set[s
     """Those whose trained weights stay gathered from forward to backward."""
     keeps_root = config.strategy == "grad_op" if is_inner else not config.reshard_root
     kept = {u.name for u in plan.units if (keeps_root if u.is_root else config.strategy == "grad_op")}
-    if keeps_root and not any(unit.buckets for unit in plan.units if unit.is_root):
+    if keeps_root and not any(_has_own_weights(unit, plan) for unit in plan.units if unit.is_root):
         last = plan.units[-1]  # backward starts there, with no head whose computation could hide its gather
         kept.add(last.group[0] if last.group else last.name)
     kept |= plan.budgeted
     return kept | {unit.name for unit in plan.units if unit.group and unit.group[0] in kept}
+
+
+def _has_own_weights(unit: UnitPlan, plan: Plan) -> bool:
+    inner = tuple(f"{each.name}." for each in plan.units if each.name) if unit.serves_inner else ()
+    return any(not slot.name.startswith(inner) for bucket in unit.buckets for slot in bucket.slots)
 
 
 def resident_units(plan: Plan, config: ShardConfig) -> frozenset[str]:
