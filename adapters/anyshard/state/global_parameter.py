@@ -26,7 +26,7 @@ from anyshard.tensors.shared_memory import Mirror, Watch, mirror_in, watch_memor
 from anyshard.tensors.storage import GlobalStorage, Split
 from anyshard.tensors.synchronizer import Synchronizer, synchronizer_of
 from anyshard.tensors.tensor import VIEW, Cell, GlobalTensor, GlobalView, make, show_device
-from anyshard.versions.autograd import is_backward_running
+from anyshard.versions.autograd import count_edits, is_backward_running
 from anyshard.versions.optim import allow_foreach
 from anyshard.versions.subclasses import (
     as_plain_tensors,
@@ -250,7 +250,7 @@ class GlobalWeight:
         self._param.set_gradient_part(part.contiguous() if earlier is None else earlier.add_(part))
 
     def count_write(self) -> None:
-        torch.detach(self._param.local).view(-1)[:0].zero_()
+        count_edits([self._param.local])
 
     def version(self) -> int:
         return self._param.local._version  # type: ignore[no-any-return]

@@ -6,7 +6,7 @@ from anyshard.versions.transforms import outside_compiler
 # The class needs these functions, and they need the class. So they are joined here, before any file is used.
 tensor.implement(
     tensor.Implementation(
-        run_function=outside_compiler(dispatch.run_function),
+        run_function=dispatch.run_function,
         run_operator=outside_compiler(dispatch.run_operator),
         alias=protocols.alias,
         assign_data=protocols.assign_data,

@@ -39,7 +39,7 @@ DESCRIBING = frozenset(
     _is_zerotensor __dir__ result_type _has_compatible_shallow_copy_type __dlpack_device__""".split()  # noqa: SIM905
 )
 #: These look only at the shape, dtype and device of one argument, the template. Each has that argument's position.
-_TEMPLATE_POSITIONS = {
+TEMPLATE_POSITIONS = {
     **dict.fromkeys(("to", "type_as", "view_as", "reshape_as", "expand_as"), 1),
     **dict.fromkeys(("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "is_pinned"), 0),
     **dict.fromkeys(("rand_like", "randn_like", "randint_like", "is_shared"), 0),
@@ -108,7 +108,7 @@ def _run_by_name(function: Function, name: str, args: Args, kwargs: Kwargs) -> A
         result = protocols.HANDLERS[name](function, *args, **kwargs)
         if result is not protocols.UNHANDLED:
             return result
-    position = _TEMPLATE_POSITIONS.get(name)
+    position = TEMPLATE_POSITIONS.get(name)
     if position is not None and position < len(args) and isinstance(args[position], GlobalTensor):
         return _run_with_template(function, name, position, args, kwargs)
     if name.startswith(("_foreach_", "_fused_", "_amp_foreach_")):
@@ -140,7 +140,7 @@ def _run_on_values(function: Function, name: str, args: Args, kwargs: Kwargs) ->
     elif is_dtensor(tensors[0]):
         function = _beside_dtensor(function, tensors[0])
     records = torch.is_grad_enabled() and any(map(requires_grad, tensors))
-    in_place = _is_in_place(name)
+    in_place = is_in_place(name)
     target = None
     if in_place and args:
         target = args[0]
@@ -171,7 +171,7 @@ def _run_on_values(function: Function, name: str, args: Args, kwargs: Kwargs) ->
     return whole.run(function, name, args, kwargs, written, overwritten)
 
 
-def _is_in_place(name: str) -> bool:
+def is_in_place(name: str) -> bool:
     if name.endswith("__"):
         return name in elementwise.IN_PLACE_OPERATORS or name == "__setitem__"
     return name.endswith("_")

@@ -30,7 +30,7 @@ IN_PLACE_OPERATORS = frozenset(f"__i{name}__" for name in _OPERATORS.split())
 _KEEP_THE_VALUE = frozenset(("clone", "to", "cpu", "cuda"))
 _CONSTANTS = {"zeros_like": 0, "empty_like": 0, "ones_like": 1, "zero_": 0}
 _FLAT_FORMATS = (None, torch.preserve_format, torch.contiguous_format)
-_SCALARS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+SCALARS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 @dataclasses.dataclass
@@ -80,6 +80,10 @@ def is_elementwise(name: str) -> bool:
     return name in _NAMES or name.removesuffix("_") in _NAMES
 
 
+def takes_parts(kwargs: Kwargs) -> bool:
+    return "out" not in kwargs and kwargs.get("memory_format") in _FLAT_FORMATS
+
+
 def is_dense(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() > 0
 
@@ -88,9 +92,9 @@ def plan(function: Function, name: str, args: Args, kwargs: Kwargs, in_place: bo
     """None if it needs whole tensors. Beside a plain tensor the result is plain too, since ranks may differ in that."""
     values = (*args, *kwargs.values())
     first = args[0] if in_place else next(value for value in values if isinstance(value, GlobalTensor))
-    if storage_behind(first) is None or not first._anyshard_view.shape or "out" in kwargs:
+    if storage_behind(first) is None or not first._anyshard_view.shape:
         return None
-    if kwargs.get("memory_format") not in _FLAT_FORMATS or (name == "where" and len(values) < 3):
+    if not takes_parts(kwargs) or (name == "where" and len(values) < 3):
         return None
     operation = Operation(function, name, args, kwargs, first, in_place)
     for value in values:
@@ -100,7 +104,7 @@ def plan(function: Function, name: str, args: Args, kwargs: Kwargs, in_place: bo
             is_scalar = not isinstance(value, GlobalTensor) and not value.dim()
             if not (is_scalar or operation.lines_up(value) or (in_place and value.layout == torch.strided)):
                 return None
-        elif not isinstance(value, _SCALARS):
+        elif not isinstance(value, SCALARS):
             return None
     return operation
 

@@ -15,6 +15,8 @@ from typing import Any, Callable
 
 import torch
 
+_ROW = 4096
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Expression:
@@ -79,6 +81,15 @@ def checksum(tensor: torch.Tensor | None) -> str | None:
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     memory = (ctypes.c_char * (flat.numel() * flat.element_size())).from_address(flat.data_ptr())
     return f"{flat.dtype} {flat.numel()} {zlib.crc32(memory)}"
+
+
+def sums_of_bytes(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A checksum that stays on the device: the sums of rows and of columns, as bytes. The tensor is contiguous."""
+    flat, found = tensor.view(-1).view(torch.uint8), []
+    rows, rest = flat.tensor_split([len(flat) // _ROW * _ROW])
+    for block in rows.view(-1, _ROW).split(_ROW) if len(rows) else ():  # a sum takes a wider copy
+        found += [block.sum(dim, dtype=torch.int32).view(torch.uint8) for dim in (0, 1)]
+    return [*found, rest]
 
 
 def spell(value: Any) -> Any:

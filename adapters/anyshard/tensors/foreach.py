@@ -18,7 +18,7 @@ from anyshard.versions.subclasses import foreach_returns_its_list
 Run = Callable[[Function, str, Args, Kwargs], Any]
 
 
-class _OnOneTensor:
+class OnOneTensor:
     """A function on lists, for one item of each."""
 
     def __init__(self, function: Function, lists: Sequence[bool]) -> None:
@@ -37,7 +37,7 @@ def run(function: Function, name: str, args: Args, kwargs: Kwargs, run_one: Run)
     if name.startswith("_amp_foreach") and _try_unscaling(function, *args):
         return None
     lists = [isinstance(value, (list, tuple)) and len(value) > 0 for value in args]
-    one = _OnOneTensor(function, lists)
+    one = OnOneTensor(function, lists)
     rows = [
         [value[index] if is_list else value for value, is_list in zip(args, lists)] for index in range(len(args[0]))
     ]
@@ -46,12 +46,12 @@ def run(function: Function, name: str, args: Args, kwargs: Kwargs, run_one: Run)
             whole.run(one, name, row, kwargs, tensors_in(row, {}))
         return None
     if name.endswith("_") and not records and _try_editing_at_once(function, one, rows, args, kwargs):
-        return _edited(args[0])
+        return edited(args[0])
     results = [run_one(one, name, row, kwargs) for row in rows]
-    return _edited(args[0]) if name.endswith("_") else tuple(results)
+    return edited(args[0]) if name.endswith("_") else tuple(results)
 
 
-def _edited(tensors: Any) -> Any:
+def edited(tensors: Any) -> Any:
     """What torch's own would return: the list, or on old releases nothing."""
     return tensors if foreach_returns_its_list() else None
 

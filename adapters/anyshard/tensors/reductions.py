@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.tensors.storage import GlobalStorage
+from anyshard.tensors.storage import GlobalStorage, Split
 from anyshard.versions import optim
 from anyshard.versions.autograd import outside_autograd
 
@@ -71,37 +71,67 @@ def _norm_of_order(name: str, order: object) -> Reduction | None:
 
 def compute(reduction: Reduction, storages: Sequence[GlobalStorage], call: str) -> Totals:
     """The storages have one dtype, device and team."""
-    synchronizer, team, device = storages[0].synchronizer, storages[0].split.team, storages[0].split.topology.device
-    have_all_met = synchronizer.try_meeting(call, storages, reduction)
+    first, splits = storages[0], [storage.split for storage in storages]
+    have_all_met, dtype = first.synchronizer.try_meeting(call, storages, reduction), dtype_of(reduction, first.dtype)
     with outside_autograd():
         if have_all_met:
-            table = torch.zeros(team.size, len(storages), dtype=torch.float64, device=device)
-            table[team.rank] = _of_parts(reduction, [storage.part for storage in storages])
-            table = team.all_reduce(table).to(storages[0].device)
-        else:
-            table = torch.stack([_alone(reduction, storage) for storage in storages], 1)
-        totals = _join(reduction, table)
-        if reduction.kind == "mean":
-            totals = totals / storages[0].split.numel
-        return Totals(list(totals.to(_dtype(reduction, storages[0])).unbind()), have_all_met)
+            own = of_parts(reduction, [storage.part if storage.part.numel() else None for storage in storages])
+            return Totals(joined(reduction, own, splits, dtype, first.device), True)
+        table = torch.stack([_alone(reduction, storage) for storage in storages], 1)
+        return Totals(_totals(reduction, table, splits, dtype), False)
+
+
+def of_tensor(reduction: Reduction, tensor: torch.Tensor) -> torch.Tensor:
+    """By torch's own function."""
+    if reduction.kind == "norm":
+        return torch.linalg.vector_norm(tensor, reduction.order)  # type: ignore[no-any-return]
+    return getattr(tensor, "count_nonzero" if reduction.kind == "count" else reduction.kind)()  # type: ignore[no-any-return]
+
+
+def of_parts(reduction: Reduction, parts: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    """None stands for an empty part, and for its result."""
+    if reduction.kind != "norm" or len(parts) == 1:
+        return [None if part is None else _of_part(reduction, part) for part in parts]
+    found = iter(optim.norms([part for part in parts if part is not None], reduction.order))
+    return [None if part is None else next(found) for part in parts]
+
+
+def joined(
+    reduction: Reduction, own: Sequence[torch.Tensor | None], splits: Sequence[Split], dtype: torch.dtype, device: Any
+) -> list[torch.Tensor]:
+    """The totals, from each rank's results `of_parts`. On all ranks of the splits' team."""
+    team = splits[0].team
+    table = torch.zeros(team.size, len(own), dtype=torch.float64, device=splits[0].topology.device)
+    table[team.rank] = _stacked(reduction, own, device)
+    return _totals(reduction, team.all_reduce(table).to(device), splits, dtype)
 
 
 def _alone(reduction: Reduction, storage: GlobalStorage) -> torch.Tensor:
     whole = storage.split.to_span_order(storage.synchronizer.read_alone(storage))
-    parts = [whole[:0]] * storage.split.team.size
+    results: list[torch.Tensor | None] = [None] * storage.split.team.size
     for rank, start, stop in storage.split.spans:
-        parts[rank] = whole[start:stop]
-    return _of_parts(reduction, parts)
+        results[rank] = _of_part(reduction, whole[start:stop]) if stop > start else None
+    return _stacked(reduction, results, whole.device)
 
 
-def _of_parts(reduction: Reduction, parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    kind, filled = reduction.kind, [part for part in parts if part.numel()]
-    found = iter(optim.norms(filled, reduction.order) if kind == "norm" else [_of_part(kind, part) for part in filled])
-    nothing = torch.full((), _OF_NOTHING.get(kind, 0.0), device=parts[0].device)
-    return torch.stack([next(found) if part.numel() else nothing for part in parts]).double()
+def _stacked(reduction: Reduction, results: Sequence[torch.Tensor | None], device: torch.device) -> torch.Tensor:
+    nothing = torch.full((), _OF_NOTHING.get(reduction.kind, 0.0), device=device)
+    return torch.stack([nothing if result is None else result for result in results]).double()
 
 
-def _of_part(kind: str, part: torch.Tensor) -> torch.Tensor:
+def _totals(
+    reduction: Reduction, table: torch.Tensor, splits: Sequence[Split], dtype: torch.dtype
+) -> list[torch.Tensor]:
+    totals = _join(reduction, table)
+    if reduction.kind == "mean":
+        totals = torch.stack([total / split.numel for total, split in zip(totals, splits)])
+    return list(totals.to(dtype).unbind())
+
+
+def _of_part(reduction: Reduction, part: torch.Tensor) -> torch.Tensor:
+    kind = reduction.kind
+    if kind == "norm":
+        return optim.norm(part, reduction.order)
     if kind in ("sum", "mean"):
         dtype = torch.float64 if part.dtype == torch.bool else torch.promote_types(part.dtype, torch.float32)
         return part.sum(dtype=dtype)
@@ -117,10 +147,11 @@ def _join(reduction: Reduction, table: torch.Tensor) -> torch.Tensor:
     return table.amin(0) if reduction.kind in ("min", "all") else table.sum(0)
 
 
-def _dtype(reduction: Reduction, storage: GlobalStorage) -> torch.dtype:
+def dtype_of(reduction: Reduction, dtype: torch.dtype) -> torch.dtype:
+    """Of the result, from that of the tensor."""
     if reduction.kind in ("any", "all"):
-        return torch.uint8 if storage.dtype == torch.uint8 else torch.bool
-    return torch.int64 if reduction.kind == "count" or storage.dtype == torch.bool else storage.dtype
+        return torch.uint8 if dtype == torch.uint8 else torch.bool
+    return torch.int64 if reduction.kind == "count" or dtype == torch.bool else dtype
 
 
 def derivative(reduction: Reduction, part: torch.Tensor, result: torch.Tensor, numel: int) -> torch.Tensor:

@@ -15,6 +15,8 @@ class SlowPath:
     def __init__(self) -> None:
         self.model_bytes = 0
         self._gathered, self._steps, self._has_warned = 0, 0, False
+        #: During an optimizer's step, which has a warning of its own, what that has gathered.
+        self.by_optimizer: int | None = None
 
     def add_model(self, model: object, nbytes: int) -> None:
         self._count(nbytes)
@@ -24,11 +26,17 @@ class SlowPath:
         self.model_bytes += nbytes
 
     def start_step(self) -> None:
-        self._gathered, self._steps = 0, self._steps + 1
+        self._gathered, self._steps, self.by_optimizer = 0, self._steps + 1, None
+
+    def is_much(self, gathered: int) -> bool:
+        return gathered > _TIMES_THE_MODEL * self.model_bytes
 
     def note(self, nbytes: int, call: str) -> None:
+        if self.by_optimizer is not None:
+            self.by_optimizer += nbytes
+            return
         self._gathered += nbytes
-        if self._steps and not self._has_warned and self._gathered > _TIMES_THE_MODEL * self.model_bytes:
+        if self._steps and not self._has_warned and self.is_much(self._gathered):
             self._has_warned = True
             file, line = users_line()
             warnings.warn_explicit(

@@ -12,7 +12,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Container, Hashable, Iterator, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -59,6 +59,14 @@ class _Diverged(NamedTuple):
     is_gradient: bool
 
 
+class _Recorder(Protocol):
+    """See `recorder.py`."""
+
+    def flush(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
 class Synchronizer:
     """One for all models on a process group."""
 
@@ -73,6 +81,8 @@ class Synchronizer:
         roll_call.barrier("ShardedModel()")  # all handlers are in place
         self.slow_path = SlowPath()
         self.assumed_equal = AssumedEqual()
+        #: Set during an optimizer's step.
+        self.recorder: _Recorder | None = None
         #: For a value of which nothing is known.
         self.own_expression = Expression(("own", team.rank))
         #: This rank has done something since the last backward that the others may not have. After a meeting: any has.
@@ -304,6 +314,10 @@ class Synchronizer:
 
     # Meeting
 
+    def flush_tape(self) -> None:
+        if (recorder := self.recorder) is not None:
+            recorder.flush()
+
     def try_meeting(self, call: str, operands: Sequence[GlobalStorage], details: Any = None) -> bool:
         """Whether all ranks are about to do this to the same tensors. If so, those are shared and agreed on."""
         return self.meet(_point(Urgency.READ, call, operands, details), operands)
@@ -317,6 +331,10 @@ class Synchronizer:
     def meet(
         self, point: Point, operands: Sequence[GlobalStorage] = (), publishes: bool = True, key: Any = None
     ) -> bool:
+        if self.recorder is not None:
+            if point.urgency > Urgency.READ:  # what follows uses the shards themselves
+                self.recorder.stop()
+            self.flush_tape()
         if point.urgency < Urgency.REQUIRED and not self._can_meet():
             return False
         with SIGNALS:

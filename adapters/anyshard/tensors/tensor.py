@@ -24,6 +24,7 @@ import torch
 from anyshard.patching import Function
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.versions.subclasses import as_plain_tensors, hollow, write_data
+from anyshard.versions.transforms import outside_compiler
 
 VIEW = "_anyshard_view"
 Args = Sequence[Any]
@@ -160,6 +161,7 @@ class Extension(Protocol):
 
 _implementation: Implementation
 _extension: Extension | None = None
+_interceptor: Dispatch | None = None
 
 
 def implement(implementation: Implementation) -> None:
@@ -171,6 +173,21 @@ def extend(extension: Extension) -> None:
     """For the rest of the process."""
     global _extension
     _extension = extension
+
+
+def intercept(interceptor: Dispatch | None) -> None:
+    """It gets every torch function in place of `run_function`."""
+    global _interceptor
+    _interceptor = interceptor
+
+
+def run_function(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    return (_extension or _implementation).run_function(function, args, kwargs)
+
+
+@outside_compiler
+def _run_intercepted(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    return (_interceptor or run_function)(function, args, kwargs)
 
 
 class _FromExtension:
@@ -190,9 +207,7 @@ class GlobalTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        if _extension is not None:
-            return _extension.run_function(func, args, kwargs or {})
-        return _implementation.run_function(func, args, kwargs or {})
+        return _run_intercepted(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]

@@ -34,6 +34,10 @@ class Turns:
     def is_trainer(self) -> bool:
         return threading.get_ident() == self.trainer or is_backward_running()
 
+    @property
+    def is_taken_here(self) -> bool:
+        return self._holder == threading.get_ident()
+
     def begin_meeting(self) -> None:
         if not self._is_meeting and self._holder != threading.get_ident():
             self._lock.acquire()

@@ -102,6 +102,13 @@ def shard_state(optimizer: Any) -> tuple[list[Any], list[Any]]:
     return found, numbers
 
 
+def split_plain_state(parameter: torch.Tensor, entries: dict[str, Any]) -> None:
+    """As `shard_state`, for one parameter and in the middle of a step."""
+    for name, value in list(entries.items()):
+        if type(value) is torch.Tensor and name != "step" and value.shape == parameter.shape:
+            entries[name] = _split_in_place(parameter, value)
+
+
 def values_of(numbers: list[Any], synchronizer: Synchronizer) -> list[Any]:
     """Those on a GPU are compared later, so that the host need not wait."""
     tensors = [each for each in numbers if type(each) is torch.Tensor]

@@ -1,7 +1,7 @@
 """Takes over the step of the optimizers that hold a sharded model's parameters, and picks the way in which it runs.
 
 torch's elementwise optimizers run on the shards, and its per-tensor ones on owners. Any other runs on the global
-tensors, operation by operation, unless the user has declared it to be of one of those kinds.
+tensors, and its operations are recorded, unless the user has declared it to be of one of those kinds.
 
 A hook of torch's finds those optimizers. It makes the step itself, and hands torch an optimizer with nothing to do.
 """
@@ -30,7 +30,7 @@ from anyshard.state import (
 )
 from anyshard.tensors.expressions import digest, spell
 from anyshard.tensors.tensor import GlobalTensor, replaced
-from anyshard.training import quantised_state
+from anyshard.training import on_tape, quantised_state
 from anyshard.training.on_owners import step_on_owners
 from anyshard.training.on_shards import mark_as_state, shard_state, step_on_shards, values_of
 from anyshard.training.optimizers import members_of
@@ -51,6 +51,7 @@ WAYS: dict[type, Way] = {
 }
 #: With the id of the hook that makes its step, if it has one.
 _ADOPTED: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+_DECLARED: weakref.WeakSet[Any] = weakref.WeakSet()
 _HAS_STEPPED: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -65,6 +66,8 @@ def watch_optimizers() -> None:
     if not optim.HAS_LASTING_STEP_HOOKS:
         for cls in WAYS:
             _patch_step(cls)
+    if not optim.HAS_STEP_HOOKS:
+        optim.watch_steps(_start_recording, lambda optimizer, args, kwargs: _finish_recording(optimizer))
 
 
 def holds(optimizer: Any, cls: type) -> bool:
@@ -76,13 +79,36 @@ def holds(optimizer: Any, cls: type) -> bool:
     return False
 
 
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if holds(optimizer, GlobalTensor):
-        take_over_step(optimizer)
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    if not holds(optimizer, GlobalTensor):
+        return None
+    take_over_step(optimizer)
+    return _start_recording(optimizer, args, kwargs)  # type: ignore[no-any-return]
+
+
+@outside_compiler
+def _start_recording(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    if not holds(optimizer, GlobalTensor) or optimizer in _DECLARED or _has_torchs_step(type(optimizer)):
+        return None
+    step = on_tape.start_step(optimizer, _global_params_among(members_of(optimizer)))
+    if step is not None and callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": step.around_closure(kwargs["closure"])}
+    if step is not None and len(args) > 1 and callable(args[1]) and _takes_closure_first(type(optimizer)):
+        return (args[0], step.around_closure(args[1]), *args[2:]), kwargs
+    return None
+
+
+def _takes_closure_first(cls: Any) -> bool:
+    """As `torch.optim.Optimizer.step` does. Others may take a model or a loss scaler, which must stay what it is."""
+    return list(inspect.signature(cls.step).parameters)[1:2] == ["closure"]
+
+
+_finish_recording = outside_compiler(on_tape.finish_step)
 
 
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if holds(optimizer, GlobalTensor):
+        _finish_recording(optimizer)
         _check_first_state(optimizer)
         _pass_on_edits(optimizer)
 
@@ -115,16 +141,25 @@ def take_over_step(optimizer: Any) -> None:
         optimizer._optimizer_step_pre_hooks.move_to_end(hook_id)  # the user's hooks come before the step
 
 
+def _base_of(cls: type) -> type | None:
+    return next((each for each in cls.__mro__ if each in WAYS), None)
+
+
+def _has_torchs_step(cls: Any) -> bool:
+    base: Any = _base_of(cls)
+    return base is not None and inspect.unwrap(cls.step) is inspect.unwrap(base.step)
+
+
 def _adopt(optimizer: Any) -> int | None:
     cls = type(optimizer)
-    base = next((each for each in cls.__mro__ if each in WAYS), None)
+    base = _base_of(cls)
     if cls is not base:
         quantised_state.check_by_trial(optimizer)
     if cls.zero_grad is torch.optim.Optimizer.zero_grad:
         vars(optimizer).setdefault("zero_grad", functools.partial(_zero_grad, weakref.ref(optimizer)))
     if base is None or not optim.HAS_LASTING_STEP_HOOKS:
         return None
-    if inspect.unwrap(cls.step) is not inspect.unwrap(base.step):  # type: ignore[attr-defined]
+    if not _has_torchs_step(cls):
         _patch_step(base)  # no hook runs for `super().step()`
         return None
     hook = functools.partial(_step_in_hook, optim.without_hooks(cls.step), WAYS[base])
@@ -149,6 +184,7 @@ def _patch_step(cls: type) -> None:
 
 
 def declare(optimizer: Any, way: Way) -> None:
+    _DECLARED.add(optimizer)
     optimizer.step = types.MethodType(_taken_over(type(optimizer).step, way), optimizer)
 
 
@@ -271,7 +307,10 @@ def _explaining(step: Function) -> Function:
             if not holds(optimizer, GlobalTensor):
                 return step(optimizer, *args, **kwargs)
             with SIGNALS:  # or a handler could save some weights of this step and some of the last
-                return step(optimizer, *args, **kwargs)
+                try:
+                    return step(optimizer, *args, **kwargs)
+                finally:
+                    _finish_recording(optimizer)
         except RuntimeError as error:
             params = map(find_param, members_of(optimizer))
             if not means_missing_memory(error) or (param := next(filter(None, params), None)) is None:

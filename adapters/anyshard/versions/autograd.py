@@ -108,6 +108,12 @@ def count_edits(tensors: list[torch.Tensor]) -> None:
         torch.detach(tensor).as_strided((0,), (1,)).zero_()
 
 
+#: On any device.
+is_autocasting: Callable[[], bool] = getattr(
+    torch._C, "_is_any_autocast_enabled", lambda: torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
+)
+
+
 def can_hold(parameter: torch.Tensor, data: torch.Tensor) -> bool:
     """Whether `parameter.data = data` works. It does not across the meta device."""
     return bool(private(torch, "_has_compatible_shallow_copy_type")(parameter, data))

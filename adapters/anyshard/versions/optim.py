@@ -108,10 +108,10 @@ def norms(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:
     is_global = set(map(type, tensors)) != {torch.Tensor}  # it finds its own way
     if (is_plain or is_global) and tensors and (TORCH >= (2, 1) or is_global):
         return list(torch._foreach_norm(list(tensors), order))
-    return [_norm(tensor, order) for tensor in tensors]
+    return [norm(tensor, order) for tensor in tensors]
 
 
-def _norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
+def norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     if tensor.numel() > _LONGEST_RUN and not tensor.is_cuda:
         # The CPU kernel adds in one run, which on 38 million elements is off by 0.3%.

@@ -94,6 +94,12 @@ def foreach_returns_its_list() -> bool:
     return torch._foreach_zero_([torch.zeros(1, device="cpu")]) is not None  # type: ignore[func-returns-value]
 
 
+@functools.cache
+def foreach_result_type() -> type:
+    """Of `torch._foreach_add` and the like."""
+    return type(torch._foreach_neg([torch.zeros(1, device="cpu")]))
+
+
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
     layers = []

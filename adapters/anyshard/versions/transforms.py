@@ -76,6 +76,12 @@ def skip_frame(function: Any) -> Any:
 is_traced = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
 
+#: It gives None unless a compiled function is running.
+_FRAME_CALLBACK = getattr(
+    getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None), "get_eval_frame_callback", None
+)
+
+
 def is_compiling() -> bool:
     """True also in code that the compiler runs to inspect its inputs."""
     context = getattr(sys.modules.get("torch._guards"), "CompileContext", None)
@@ -93,7 +99,8 @@ def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         if not disabled and "torch._dynamo" in sys.modules:
             disabled.append(never_compile(function))
-        return (disabled[0] if disabled else function)(*args, **kwargs)
+        is_eager = not disabled or (not is_traced() and _FRAME_CALLBACK is not None and _FRAME_CALLBACK() is None)
+        return (function if is_eager else disabled[0])(*args, **kwargs)
 
     return run
 

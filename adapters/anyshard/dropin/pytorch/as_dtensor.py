@@ -231,7 +231,7 @@ def _run_function(function: Function, args: Args, kwargs: Kwargs) -> Any:
 class _AsDTensor:
     """The `Extension` of global tensors."""
 
-    run_function = staticmethod(outside_compiler(_run_function))
+    run_function = staticmethod(_run_function)
     run_operator = staticmethod(outside_compiler(functools.partial(_run_with_dtensors, dispatch.run_operator)))
     attribute = staticmethod(_attribute)
 
