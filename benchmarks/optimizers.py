@@ -91,7 +91,10 @@ def main() -> None:
         for optimizer in args.optimizers:
             ranks = run(time_rank, [((model, optimizer, args.steps), rank, _RANKS) for rank in range(_RANKS)])
             warned = sum(rank["warnings"] for rank in ranks)
-            print(f"{model}, {optimizer}: {_ratio(ranks, 'step')}; {_ratio(ranks, 'optimizer')}; {warned} warnings")
+            print(
+                f"{model}, {optimizer}: {_ratio(ranks, 'step')}; {_ratio(ranks, 'optimizer')}; {warned} warnings",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
