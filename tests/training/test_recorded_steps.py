@@ -159,7 +159,7 @@ def meetings_in_a_step(job):
     return synchronizer.round - before
 
 
-#: With the most meetings in a step on 74 parameters, or for the last on 20.
+#: With the most meetings in a step on 20 parameters. `LambOnTheHost` has 74, since it needs a value for each.
 MEETINGS = {Lamb: 2, OnLists: 1, LarsOnTheHost: 3, LambOnTheHost: 22, Muon: 16, Noisy: 1, Factored: 64}
 
 
@@ -188,7 +188,7 @@ def test_they_train_as_under_ddp_with_few_meetings_and_split_state():
 
         with counting(flushing.Flusher, "_play_as_usual") as replays, warnings.catch_warnings():
             warnings.filterwarnings("ignore" if cls is Factored else "error", "anyshard")
-            assert_as_under_ddp(train, BACKEND, 5e-5, make=Net if cls is Factored else deep)
+            assert_as_under_ddp(train, BACKEND, 5e-5, make=deep if cls is LambOnTheHost else Net)
         assert not replays, cls
 
 
