@@ -300,6 +300,27 @@ def after_an_edit_of_a_view(p, gradient):
     return gradient * (before - p.norm().item()) + gradient.view(-1).abs().view_as(p)
 
 
+def with_a_write_that_nobody_reads(p, gradient):
+    doubled = gradient * 2
+    p.add_(doubled, alpha=-0.01)
+    doubled.mul_(gradient + 1)
+    return gradient
+
+
+def with_rows_that_overlap(p, gradient):
+    torch._foreach_add_([gradient, p.view(-1)], [p * 0.1, gradient.view(-1)], alpha=0.1)
+    return gradient
+
+
+def in_another_default_dtype(gradient):
+    torch.set_default_dtype(torch.float64)
+    try:
+        wide = (gradient > 0) * 0.1
+    finally:
+        torch.set_default_dtype(torch.float32)
+    return gradient * wide.flatten().tolist()[0] + wide.to(gradient)
+
+
 #: Each looks at a tensor that the tape has yet to compute or write, in a way of its own.
 LOOKS = {
     "a list": lambda p, g: g * torch.tensor([(g * 2).norm(), g.mean()]).sum(),
@@ -317,6 +338,9 @@ LOOKS = {
         (g.mul_(2).view(-1) / (g.view(1, -1).norm() + 1)).view_as(p) + g.view(-1).add_(1).mean()
     ),
     "a view": after_an_edit_of_a_view,
+    "a dead write": with_a_write_that_nobody_reads,
+    "overlapping rows": with_rows_that_overlap,
+    "a default dtype": lambda p, g: in_another_default_dtype(g),
 }
 
 
@@ -350,6 +374,22 @@ def test_ranks_may_take_different_ways_and_steps_too():
         return job.optimizer.seen, job.optimizer.state_dict()["state"]
 
     assert_as_under_ddp(train, BACKEND, 5e-5, make=lambda: Net(depth=1))
+
+
+@on_ranks(2)
+def test_one_rank_may_log_a_norm_that_the_others_only_compute_with():
+    def update(p, gradient, state):
+        direction, scale = gradient * 0.3 + 0.01 * p, p.abs().mean().item()
+        norm = direction.norm()
+        if rank() == 0:
+            assert norm.item() >= 0
+        return direction * (scale / (norm + 1e-3))
+
+    def train(job):
+        job.optimizer = Custom(job.model.parameters(), update)
+        return job.train(3)
+
+    assert_as_under_ddp(train, BACKEND, 5e-5, make=deep)
 
 
 @on_ranks(3)

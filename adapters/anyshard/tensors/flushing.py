@@ -44,6 +44,8 @@ class Memory:
     tapes: dict[int, Tape] = dataclasses.field(default_factory=lambda: collections.defaultdict(Tape))
     #: How many of them this step has run.
     count: int = 0
+    #: Forms and tapes hold only for this one.
+    default_dtype: torch.dtype = dataclasses.field(default_factory=torch.get_default_dtype)
 
 
 class Flusher:
@@ -186,7 +188,7 @@ class Flusher:
         if isinstance(result, Cell):
             deferred.become_global(tensor, GlobalView(result, tensor._anyshard_value.shape))
         elif not (swaps and deferred.try_becoming_plain(tensor, result)):
-            deferred.stand_for(tensor, result, self._like)
+            deferred.stand_for(tensor, result.detach(), self._like)
             self._standing_for.append(weakref.ref(tensor))
 
     def _note_whole(self, value: Value, tensor: torch.Tensor, has_met: bool) -> None:
@@ -196,6 +198,9 @@ class Flusher:
     @contextlib.contextmanager
     def _as_when_recorded(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            if (dtype := torch.get_default_dtype()) != self._memory.default_dtype:
+                stack.callback(torch.set_default_dtype, dtype)
+                torch.set_default_dtype(self._memory.default_dtype)
             if is_autocasting():
                 for device in {"cpu", self._device.type}:
                     stack.enter_context(torch.autocast(device, enabled=False))

@@ -16,7 +16,7 @@ import torch
 from anyshard.tensors import playing
 from anyshard.tensors.deferred import Deferred, is_in_use
 from anyshard.tensors.recording import Recording, usable_storage
-from anyshard.tensors.reductions import Reduction
+from anyshard.tensors.reductions import Reduction, of_whole
 from anyshard.tensors.storage import GlobalStorage, Split
 from anyshard.tensors.synchronizer import Synchronizer
 from anyshard.tensors.tape import Entry, Value
@@ -147,6 +147,10 @@ class Buckets:
             elif any(slots[value.slot] is None for value in entry.read):
                 for value in entry.outputs:
                     slots[value.slot] = None
+            elif isinstance(entry.function, Reduction):  # other ranks may get it from the parts
+                for operand, output in zip(entry.read, entry.outputs):
+                    slots[output.slot] = of_whole(entry.function, slots[operand.slot], operand.split)
+                self._results += entry.outputs
             else:
                 playing.play(entry, slots)
                 self._results += () if entry.in_place else entry.outputs

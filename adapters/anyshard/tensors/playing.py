@@ -92,9 +92,12 @@ def _needed(entries: Sequence[Entry], kept: Iterable[Value]) -> set[Value]:
     """On this rank. It has no part of many tensors, and then needs no scalars for them either."""
     outside = [value for entry in entries if entry.function is None for value in entry.outputs]
     needed = {value for value in (*kept, *outside) if not value.is_empty}
-    for entry in reversed(entries):
-        if isinstance(entry.function, Reduction) or not needed.isdisjoint(entry.outputs):
-            needed.update(value for value in entry.read if not value.is_empty)
+    count = -1
+    while count != len(needed):  # every write to a needed value runs, also one that comes after its last use
+        count = len(needed)
+        for entry in reversed(entries):
+            if isinstance(entry.function, Reduction) or not needed.isdisjoint(entry.outputs):
+                needed.update(value for value in entry.read if not value.is_empty)
     return needed
 
 

@@ -66,7 +66,7 @@ class Recorder:
     def __init__(self, like: GlobalStorage, step: Step, memory: Memory) -> None:
         """`like` is one of the weights."""
         self._synchronizer: Synchronizer = like.synchronizer
-        self._flusher = Flusher(like, step, memory)
+        self._flusher, self._default_dtype = Flusher(like, step, memory), memory.default_dtype
         ranks, nbytes = like.split.team.size, step.nbytes
         self._most_results = min(max(nbytes, ranks * _LEAST_RESULTS), ranks * _MOST_RESULTS)
         self._most_copies = max(_SHARE_OF_COPIES * nbytes, _LEAST_COPIES)
@@ -139,7 +139,7 @@ class Recorder:
 
     def _can_record(self, args: Args, kwargs: Kwargs) -> bool:
         """Not if the call depends on a setting that the tape would run without."""
-        if is_autocasting() or torch.is_inference_mode_enabled():
+        if is_autocasting() or torch.is_inference_mode_enabled() or torch.get_default_dtype() != self._default_dtype:
             return False
         if (stream := self._flusher.stream) is not None and torch.cuda.current_stream(stream.device) != stream:
             return False

@@ -308,6 +308,9 @@ class Recording:
             # A write to a copy would be lost.
             if in_place and (row[0] is not values[0] or row[0].is_copy or row[0].layout is not layout):
                 return None
+            # And a copy in another shape would miss what an earlier row writes.
+            if in_place and any(lists) and any(each.is_copy and each.layout is not None for each in values):
+                return None
             given = [each.kind if type(each) is Value else self.slots[_slot_of(each)] for each in row]
             if (form := self._forms.find(function, lists, given, keywords, in_place)) is None:
                 return None

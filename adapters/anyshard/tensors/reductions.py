@@ -77,7 +77,9 @@ def compute(reduction: Reduction, storages: Sequence[GlobalStorage], call: str) 
         if have_all_met:
             own = of_parts(reduction, [storage.part if storage.part.numel() else None for storage in storages])
             return Totals(joined(reduction, own, splits, dtype, first.device), True)
-        table = torch.stack([_alone(reduction, storage) for storage in storages], 1)
+        table = torch.stack(
+            [_by_parts(reduction, each.synchronizer.read_alone(each), each.split) for each in storages], 1
+        )
         return Totals(_totals(reduction, table, splits, dtype), False)
 
 
@@ -106,10 +108,16 @@ def joined(
     return _totals(reduction, team.all_reduce(table).to(device), splits, dtype)
 
 
-def _alone(reduction: Reduction, storage: GlobalStorage) -> torch.Tensor:
-    whole = storage.split.to_span_order(storage.synchronizer.read_alone(storage))
-    results: list[torch.Tensor | None] = [None] * storage.split.team.size
-    for rank, start, stop in storage.split.spans:
+def of_whole(reduction: Reduction, whole: torch.Tensor, split: Split) -> torch.Tensor:
+    """With the bits that the ranks would get together."""
+    table = _by_parts(reduction, whole.reshape(-1), split)[:, None]
+    return _totals(reduction, table, [split], dtype_of(reduction, whole.dtype))[0].clone()
+
+
+def _by_parts(reduction: Reduction, flat: torch.Tensor, split: Split) -> torch.Tensor:
+    whole = split.to_span_order(flat)
+    results: list[torch.Tensor | None] = [None] * split.team.size
+    for rank, start, stop in split.spans:
         results[rank] = _of_part(reduction, whole[start:stop]) if stop > start else None
     return _stacked(reduction, results, whole.device)
 
