@@ -103,7 +103,7 @@ def growth(folder, steps, **options):
     for part in range(steps // 5), range(steps // 5, steps):
         for step in part:
             take_step(model, optimizer, step)
-            if step % (steps // 10) == 0:
+            if step % max(steps // 10, 1) == 0:
                 model.save(folder / "growth", optimizer)
         time.sleep(1.2)  # for the watchdog to compare what is left of the trail
         gc.collect()
