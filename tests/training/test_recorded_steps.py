@@ -177,7 +177,7 @@ def test_they_train_as_under_ddp_with_few_meetings_and_split_state():
                 job.loss().backward()
                 job.optimizer.step()
                 return state
-            with counting(playing.Plan, "__init__") as plans:
+            with counting(playing.Playback, "__init__") as plans:
                 assert meetings_in_a_step(job) <= most, cls
             assert not plans or cls is Factored, cls
             for p, entries in job.optimizer.state.items():

@@ -52,7 +52,7 @@ def require_same_gradients(handle: Handle, flat: torch.Tensor) -> None:
                 )
 
 
-class _Report(NamedTuple):
+class _Batch(NamedTuple):
     inputs: str
     #: None if it is one for all ranks, or no scalar.
     loss: float | None
@@ -60,10 +60,10 @@ class _Report(NamedTuple):
     line: list[int]
     trains_uncut: bool
 
-    def has_other_inputs(self, other: _Report) -> bool:
+    def has_other_inputs(self, other: _Batch) -> bool:
         return self.inputs != other.inputs
 
-    def has_other_loss(self, other: _Report) -> bool:
+    def has_other_loss(self, other: _Batch) -> bool:
         if self.loss is None or other.loss is None or not math.isfinite(self.loss + other.loss):
             return False
         return not math.isclose(self.loss, other.loss, rel_tol=_ROUNDING)
@@ -117,9 +117,9 @@ class BatchCheck:
         topology, unshared, loss = self._sharded.topology, self._unshared, self._loss
         line = unshared.outer.cut_data_line() if unshared and unshared.outer and loss is not None else []
         trains_uncut = any(each.local.requires_grad and not each.is_sliced for each in self._sharded.params)
-        own = _Report(self._inputs, None if loss is None or is_dtensor(loss) else float(loss), line, trains_uncut)
+        own = _Batch(self._inputs, None if loss is None or is_dtensor(loss) else float(loss), line, trains_uncut)
         found = values_of_peers(topology.roll_call, topology.data, _CALL, own)
-        reports = {rank: _Report(*report) for _, _, rank, report in found}
+        reports = {rank: _Batch(*report) for _, _, rank, report in found}
         for first, _, rank, _ in found:
             report, firsts = reports[rank], reports[first]
             if report.line and not any(

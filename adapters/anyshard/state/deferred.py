@@ -48,7 +48,7 @@ class _Values:
     tensor: torch.Tensor
 
 
-class _Deferred(torch.Tensor):
+class _WaitsToMove(torch.Tensor):
     _plain_class: type = torch.Tensor
 
     @classmethod
@@ -58,14 +58,14 @@ class _Deferred(torch.Tensor):
             with as_plain_tensors():
                 return func(*args, **kwargs)
         first = args[0] if args else None
-        if isinstance(first, _Deferred) and not (torch.is_grad_enabled() and first.requires_grad):
+        if isinstance(first, _WaitsToMove) and not (torch.is_grad_enabled() and first.requires_grad):
             if name in _CONVERSIONS and len(tensors_in(args, kwargs)) == 1:
                 return first._converted(func, args[1:], kwargs)
             if name == "copy_" and len(args) == 2 and type(args[1]) in (torch.Tensor, nn.Parameter):  # as in loading
                 vars(first)[_HOST].tensor.copy_(args[1])
                 return first
         for tensor in tensors_in(args, kwargs):
-            if isinstance(tensor, _Deferred):
+            if isinstance(tensor, _WaitsToMove):
                 tensor._become_plain(tensor.device)
         return func(*args, **kwargs)
 
@@ -102,11 +102,11 @@ class _Deferred(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if value is self:
             return
-        if type(value) is _Deferred:  # the result of a conversion
+        if type(value) is _WaitsToMove:  # the result of a conversion
             self.__class__ = self._plain_class
             _defer(self, vars(value)[_HOST], value.device)
             return
-        if isinstance(value, _Deferred):
+        if isinstance(value, _WaitsToMove):
             value._become_plain(value.device)
         self._take(torch.empty(0, dtype=value.dtype, device=value.device))
         self.data = value
@@ -127,7 +127,7 @@ class _Deferred(torch.Tensor):
         return repr(self)
 
 
-class _DeferredParameter(_Deferred, nn.Parameter):  # type: ignore[misc]
+class _DeferredParameter(_WaitsToMove, nn.Parameter):  # type: ignore[misc]
     _plain_class = nn.Parameter
 
 
@@ -138,7 +138,7 @@ def _defer(tensor: torch.Tensor, values: _Values, device: torch.device) -> torch
         refuse_memory(blank, _NO_MEMORY)
         write_data(tensor, blank)
     vars(tensor)[_HOST] = values
-    tensor.__class__ = _DeferredParameter if isinstance(tensor, nn.Parameter) else _Deferred
+    tensor.__class__ = _DeferredParameter if isinstance(tensor, nn.Parameter) else _WaitsToMove
     return tensor
 
 
@@ -166,7 +166,7 @@ def _users_when_alone() -> int:
 def on_the_host(root: object) -> Iterator[torch.device | None]:
     """For sharding. Gives the device that the parameters were meant for, and defers again those that are left."""
     managed = managed_parameters(root).values() if isinstance(root, nn.Module) else ()
-    devices = {each: each.device for each in managed if isinstance(each, _Deferred)}
+    devices = {each: each.device for each in managed if isinstance(each, _WaitsToMove)}
     for parameter in devices:
         parameter._become_plain(torch.device("cpu"))
     try:

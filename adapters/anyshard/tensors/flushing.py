@@ -14,7 +14,7 @@ import torch
 from anyshard.ranks.signals import SIGNALS
 from anyshard.tensors import deferred, playing
 from anyshard.tensors.deferred import Deferred
-from anyshard.tensors.foresight import Buckets, Stepped, Totals
+from anyshard.tensors.foresight import Buckets, Stepped, TotalsAhead
 from anyshard.tensors.forms import Forms
 from anyshard.tensors.recording import Recording
 from anyshard.tensors.storage import GlobalStorage, Split
@@ -29,7 +29,7 @@ _MOST_WHOLE = 4
 _Results = dict[Value, list[Deferred]]
 
 
-class Step(Stepped, Protocol):
+class RunningStep(Stepped, Protocol):
     def is_state(self, split: Split, tensor: torch.Tensor) -> bool: ...
 
     def note_whole(self, split: Split, has_met: bool) -> None:
@@ -37,7 +37,7 @@ class Step(Stepped, Protocol):
 
 
 @dataclasses.dataclass
-class Memory:
+class StepMemory:
     """What one step leaves for the next. It has no tensor's data."""
 
     forms: Forms = dataclasses.field(default_factory=Forms)
@@ -49,12 +49,12 @@ class Memory:
 
 
 class Flusher:
-    def __init__(self, like: GlobalStorage, step: Step, memory: Memory) -> None:
+    def __init__(self, like: GlobalStorage, step: RunningStep, memory: StepMemory) -> None:
         self._synchronizer: Synchronizer = like.synchronizer
         self._like, self._step, self._memory = like, step, memory
         self._device = like.split.topology.device
         self.stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
-        self.totals, self._buckets = Totals(self._synchronizer, step), Buckets(self._synchronizer, step)
+        self.totals, self._buckets = TotalsAhead(self._synchronizer, step), Buckets(self._synchronizer, step)
         self.recording = Recording(self._synchronizer, memory.forms, memory.tapes[memory.count])
         self._whole: list[weakref.ref[torch.Tensor]] = []
         self._standing_for: list[weakref.ref[Any]] = []
@@ -139,7 +139,7 @@ class Flusher:
         """If all ranks have the same tape."""
         synchronizer, tape, slots, kept = self._synchronizer, recording.tape, recording.slots, [*results, *asked]
         if tape.plan is None or tape.plan.kept != kept:
-            tape.plan = playing.Plan(tape, kept)
+            tape.plan = playing.Playback(tape, kept)
         storages = [*recording.inputs, *bucket]
         # A name says how a storage is split, so a meeting needs to look only at those without.
         names = [each.name if each.name == each.expression.id else (each.name, each.expression.id) for each in storages]

@@ -19,7 +19,7 @@ from anyshard.tensors.recording import Recording, usable_storage
 from anyshard.tensors.reductions import Reduction, of_whole
 from anyshard.tensors.storage import GlobalStorage, Split
 from anyshard.tensors.synchronizer import Synchronizer
-from anyshard.tensors.tape import Entry, Value
+from anyshard.tensors.tape import TapeEntry, Value
 from anyshard.tensors.tensor import GlobalTensor
 
 #: Gathering a larger parameter costs more than meeting for it.
@@ -46,7 +46,7 @@ class Stepped(Protocol):
         """For each parameter after the one with that split: itself, its gradient and its state."""
 
 
-class Totals:
+class TotalsAhead:
     def __init__(self, synchronizer: Synchronizer, stepped: Stepped) -> None:
         self._synchronizer, self._stepped = synchronizer, stepped
         #: Each with its storage's moment.
@@ -99,7 +99,7 @@ class Buckets:
         self._played = self._inputs = 0
         self._results: list[Value] = []
 
-    def choose(self, entries: Sequence[Entry]) -> list[GlobalStorage]:
+    def choose(self, entries: Sequence[TapeEntry]) -> list[GlobalStorage]:
         """The next bucket, when a value is needed after these entries that the last bucket cannot give."""
         was_needed, self._was_needed = self._was_needed, True
         values = (value for entry in reversed(entries) for value in entry.read if value.layout is not None)

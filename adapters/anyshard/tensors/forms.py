@@ -11,7 +11,7 @@ from anyshard.patching import Function
 from anyshard.tensors import elementwise, foreach
 from anyshard.tensors.expressions import name_of, spell
 from anyshard.tensors.storage import Split
-from anyshard.tensors.tape import Kind, Layout, call
+from anyshard.tensors.tape import OperandKind, PartLayout, call
 
 #: A float within these bounds fits any dtype, so its value makes no difference to a form.
 LARGEST_FREE_FLOAT = 6e4
@@ -19,30 +19,30 @@ LARGEST_FREE_FLOAT = 6e4
 _MOST_FORMS = 4096
 
 
-class Form(NamedTuple):
+class CallForm(NamedTuple):
     description: str
     #: Of the result. None if that is the first operand itself, unchanged.
-    kind: Kind | None
+    kind: OperandKind | None
 
 
 class Forms:
     def __init__(self) -> None:
-        self._forms: dict[tuple[Any, ...], Form | None] = {}
-        self._kinds: dict[tuple[torch.dtype, torch.device, bool], Kind] = {}
-        self._layouts: dict[tuple[int, torch.Size], Layout] = {}
+        self._forms: dict[tuple[Any, ...], CallForm | None] = {}
+        self._kinds: dict[tuple[torch.dtype, torch.device, bool], OperandKind] = {}
+        self._layouts: dict[tuple[int, torch.Size], PartLayout] = {}
 
-    def kind(self, dtype: torch.dtype, device: torch.device, is_dense: bool) -> Kind:
+    def kind(self, dtype: torch.dtype, device: torch.device, is_dense: bool) -> OperandKind:
         key = dtype, device, is_dense
-        return self._kinds.get(key) or self._kinds.setdefault(key, Kind(*key))
+        return self._kinds.get(key) or self._kinds.setdefault(key, OperandKind(*key))
 
-    def layout(self, split: Split, shape: torch.Size) -> Layout:
+    def layout(self, split: Split, shape: torch.Size) -> PartLayout:
         """Each parameter has its own, which what is derived from it shares."""
         key = id(split), shape
-        return self._layouts.get(key) or self._layouts.setdefault(key, Layout(split, shape))
+        return self._layouts.get(key) or self._layouts.setdefault(key, PartLayout(split, shape))
 
     def find(
         self, function: Function, lists: Sequence[bool], given: list[Any], keywords: Sequence[str], in_place: bool
-    ) -> Form | None:
+    ) -> CallForm | None:
         """None if it cannot be recorded. If torch refuses the arguments, the real call will say so.
 
         `given` has the kinds of the tensors, and the other operands. For a function on lists it has one of each list.
@@ -59,11 +59,11 @@ class Forms:
 
     def _try(
         self, function: Function, given: list[Any], keywords: Sequence[str], in_place: bool, description: str
-    ) -> Form | None:
+    ) -> CallForm | None:
         if not elementwise.takes_parts(dict(zip(keywords[::-1], given[::-1]))):
             return None
-        kinds = [each for each in given if type(each) is Kind]
-        examples = [each.example if type(each) is Kind else each for each in given]
+        kinds = [each for each in given if type(each) is OperandKind]
+        examples = [each.example if type(each) is OperandKind else each for each in given]
         if in_place:
             examples[0] = examples[0].clone()
         try:
@@ -78,5 +78,5 @@ class Forms:
         if dense is not None and result.device != dense.device and not name_of(function).endswith("_like"):
             return None
         if not in_place and any(result is kind.example for kind in kinds):
-            return Form(description, None) if result is examples[0] else None
-        return Form(description, self.kind(result.dtype, result.device, dense is not None))
+            return CallForm(description, None) if result is examples[0] else None
+        return CallForm(description, self.kind(result.dtype, result.device, dense is not None))

@@ -11,13 +11,13 @@ import torch
 
 from anyshard.tensors import reductions
 from anyshard.tensors.reductions import Reduction
-from anyshard.tensors.tape import Entry, Reshape, Tape, Value, call
+from anyshard.tensors.tape import Reshape, Tape, TapeEntry, Value, call
 
 #: It reads and writes the slots.
 _Action = Callable[[list[Any]], None]
 
 
-def play(entry: Entry, slots: list[Any]) -> None:
+def play(entry: TapeEntry, slots: list[Any]) -> None:
     """On global tensors this is right whatever the other ranks do."""
     if isinstance(entry.function, Reduction):
         for operand, output in zip(entry.read, entry.outputs):
@@ -28,7 +28,7 @@ def play(entry: Entry, slots: list[Any]) -> None:
         _call(entry.function, entry.operands, entry.keywords, entry.outputs[0].slot, slots)
 
 
-def play_all(entries: Sequence[Entry], kept: Collection[Value], slots: list[Any]) -> None:
+def play_all(entries: Sequence[TapeEntry], kept: Collection[Value], slots: list[Any]) -> None:
     calls = [entry for entry in entries if entry.function is not None]
     for entry, dead in zip(calls, _deaths([(*entry.read, *entry.outputs) for entry in calls], kept)):
         play(entry, slots)
@@ -36,7 +36,7 @@ def play_all(entries: Sequence[Entry], kept: Collection[Value], slots: list[Any]
             slots[slot] = None
 
 
-class Plan:
+class Playback:
     """For the parts.
 
     Each call is in the first *stage* in which its operands are known, and a sum or norm is known from the next stage
@@ -72,9 +72,9 @@ class Plan:
                 slots[slot] = None
 
 
-def _stages(entries: Iterable[Entry]) -> list[list[Entry]]:
+def _stages(entries: Iterable[TapeEntry]) -> list[list[TapeEntry]]:
     """The same on all ranks. Within a stage the calls keep their order."""
-    stages: dict[int, list[Entry]] = collections.defaultdict(list)
+    stages: dict[int, list[TapeEntry]] = collections.defaultdict(list)
     known: dict[Value, int] = collections.defaultdict(int)
     last_used: dict[Value, int] = collections.defaultdict(int)
     for entry in entries:
@@ -88,7 +88,7 @@ def _stages(entries: Iterable[Entry]) -> list[list[Entry]]:
     return [stages[stage] for stage in sorted(stages)]
 
 
-def _needed(entries: Sequence[Entry], kept: Iterable[Value]) -> set[Value]:
+def _needed(entries: Sequence[TapeEntry], kept: Iterable[Value]) -> set[Value]:
     """On this rank. It has no part of many tensors, and then needs no scalars for them either."""
     outside = [value for entry in entries if entry.function is None for value in entry.outputs]
     needed = {value for value in (*kept, *outside) if not value.is_empty}
@@ -110,7 +110,7 @@ def _deaths(uses: Sequence[Sequence[Value]], kept: Iterable[Value]) -> list[list
     return deaths[::-1]
 
 
-def _on_parts(entry: Entry, needed: set[Value]) -> _Action | None:
+def _on_parts(entry: TapeEntry, needed: set[Value]) -> _Action | None:
     if isinstance(entry.function, Reduction):
         pairs = [(part.slot, output.slot) for part, output in zip(entry.read, entry.outputs) if not part.is_empty]
         if not pairs:
@@ -135,7 +135,7 @@ def _call(function: Any, operands: Sequence[int], keywords: Sequence[str], outpu
         slots[output] = function(*map(slots.__getitem__, operands))
 
 
-def _call_on_lists(entry: Entry, rows: Sequence[int], slots: list[Any]) -> None:
+def _call_on_lists(entry: TapeEntry, rows: Sequence[int], slots: list[Any]) -> None:
     operands = [[slots[each[row]] for row in rows] if type(each) is list else slots[each] for each in entry.operands]
     results = call(entry.function, operands, entry.keywords)
     for row, result in () if entry.in_place else zip(rows, results):

@@ -17,7 +17,7 @@ from anyshard.ranks.signals import SIGNALS
 from anyshard.tensors import dispatch, elementwise, protocols, reductions
 from anyshard.tensors.deferred import Deferred
 from anyshard.tensors.expressions import name_of
-from anyshard.tensors.flushing import Flusher, Memory, Step
+from anyshard.tensors.flushing import Flusher, RunningStep, StepMemory
 from anyshard.tensors.recording import UNRECORDED
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.synchronizer import Synchronizer
@@ -63,7 +63,7 @@ def _way_of(name: str) -> int:
 class Recorder:
     """From its making until it stops, it sees every torch function on global tensors. There is one at a time."""
 
-    def __init__(self, like: GlobalStorage, step: Step, memory: Memory) -> None:
+    def __init__(self, like: GlobalStorage, step: RunningStep, memory: StepMemory) -> None:
         """`like` is one of the weights."""
         self._synchronizer: Synchronizer = like.synchronizer
         self._flusher, self._default_dtype = Flusher(like, step, memory), memory.default_dtype

@@ -30,7 +30,7 @@ from anyshard.tensors.forms import LARGEST_FREE_FLOAT, Forms
 from anyshard.tensors.reductions import Reduction
 from anyshard.tensors.storage import GlobalStorage
 from anyshard.tensors.synchronizer import Synchronizer
-from anyshard.tensors.tape import Entry, Kind, Layout, Reshape, Tape, Value
+from anyshard.tensors.tape import OperandKind, PartLayout, Reshape, Tape, TapeEntry, Value
 from anyshard.tensors.tensor import Args, GlobalTensor, Kwargs, storage_behind
 from anyshard.versions.subclasses import foreach_result_type, hollow
 
@@ -68,7 +68,7 @@ class Recording:
         self._last_scalar: tuple[torch.Tensor, str, Value] | None = None
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[TapeEntry]:
         return self.tape.entries[: self.length]
 
     # Calls
@@ -218,7 +218,7 @@ class Recording:
         key = [value, shape, len(self.slots)]
         if (entry := self._expected(key)) is None:
             copy = Value(len(self.slots), value.kind, self._forms.layout(value.split, shape), is_copy=True)
-            entry = self._add(Entry(key, repr(shape), [copy], Reshape(shape), [value.slot], read=[value]))
+            entry = self._add(TapeEntry(key, repr(shape), [copy], Reshape(shape), [value.slot], read=[value]))
         return self._make_room(entry)[0]
 
     def _copy(self, tensor: Any, target: object) -> Value | None:
@@ -257,11 +257,11 @@ class Recording:
             self._last_scalar = tensor, number, value
         return value
 
-    def _from_outside(self, data: torch.Tensor, kind: Kind, layout: Layout | None, is_copy: bool) -> Value:
+    def _from_outside(self, data: torch.Tensor, kind: OperandKind, layout: PartLayout | None, is_copy: bool) -> Value:
         key = [kind, layout, is_copy, len(self.slots)]
         if (entry := self._expected(key)) is None:
             value = Value(len(self.slots), kind, layout, is_copy)
-            entry = self._add(Entry(key, repr((kind, value.shape, is_copy)), [value]))
+            entry = self._add(TapeEntry(key, repr((kind, value.shape, is_copy)), [value]))
         self.slots.append(data)
         return entry.outputs[0]
 
@@ -277,20 +277,20 @@ class Recording:
 
     # Entries
 
-    def _expected(self, key: list[Any]) -> Entry | None:
+    def _expected(self, key: list[Any]) -> TapeEntry | None:
         entries = self.tape.entries
         if self.length == len(entries) or entries[self.length].key != key:
             return None
         self.length += 1
         return entries[self.length - 1]
 
-    def _add(self, entry: Entry) -> Entry:
+    def _add(self, entry: TapeEntry) -> TapeEntry:
         self.tape.cut(self.length)
         self.tape.entries.append(entry)
         self.length += 1
         return entry
 
-    def _new_call(self, key: list[Any], in_place: bool) -> Entry | None:
+    def _new_call(self, key: list[Any], in_place: bool) -> TapeEntry | None:
         """It has no outputs if the function gives back its first operand."""
         function, keywords, *operands, first_slot = key
         lists = [type(each) is list for each in operands]
@@ -315,23 +315,23 @@ class Recording:
             if (form := self._forms.find(function, lists, given, keywords, in_place)) is None:
                 return None
             if form.kind is None:
-                return Entry(key, "", [])
+                return TapeEntry(key, "", [])
             read += values
             outputs.append(row[0] if in_place else Value(first_slot + index, form.kind, layout))
             descriptions.append(form.description)
         nbytes = 0 if in_place else sum(each.shape.numel() * item_size(each.kind.dtype) for each in outputs)
         slots = list(map(_slot_of, operands))
-        return Entry(key, "".join(descriptions), outputs, function, slots, keywords, read, in_place, nbytes)
+        return TapeEntry(key, "".join(descriptions), outputs, function, slots, keywords, read, in_place, nbytes)
 
-    def _new_reductions(self, key: list[Any], reduction: Reduction, values: Sequence[Value]) -> Entry:
+    def _new_reductions(self, key: list[Any], reduction: Reduction, values: Sequence[Value]) -> TapeEntry:
         kinds = [
             self._forms.kind(reductions.dtype_of(reduction, each.kind.dtype), each.kind.device, False)
             for each in values
         ]
         outputs = [Value(len(self.slots) + index, kind, None) for index, kind in enumerate(kinds)]
-        return Entry(key, repr(reduction), outputs, reduction, [value.slot for value in values], read=values)
+        return TapeEntry(key, repr(reduction), outputs, reduction, [value.slot for value in values], read=values)
 
-    def _make_room(self, entry: Entry) -> Sequence[Value]:
+    def _make_room(self, entry: TapeEntry) -> Sequence[Value]:
         self.slots += [None] * len(entry.outputs)
         self.result_bytes += entry.nbytes
         return entry.outputs

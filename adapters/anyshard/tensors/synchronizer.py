@@ -59,7 +59,7 @@ class _Diverged(NamedTuple):
     is_gradient: bool
 
 
-class _Recorder(Protocol):
+class _HasTape(Protocol):
     """See `recorder.py`."""
 
     def flush(self) -> None: ...
@@ -82,7 +82,7 @@ class Synchronizer:
         self.slow_path = SlowPath()
         self.assumed_equal = AssumedEqual()
         #: Set during an optimizer's step.
-        self.recorder: _Recorder | None = None
+        self.recorder: _HasTape | None = None
         #: For a value of which nothing is known.
         self.own_expression = Expression(("own", team.rank))
         #: This rank has done something since the last backward that the others may not have. After a meeting: any has.

@@ -17,7 +17,7 @@ from anyshard.patching import Function
 from anyshard.tensors.storage import Split
 
 
-class Kind:
+class OperandKind:
     """All that the dtype and device of an elementwise result depend on. Equal kinds are one object."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device, is_dense: bool) -> None:
@@ -30,7 +30,7 @@ class Kind:
 
 
 @dataclasses.dataclass(eq=False)
-class Layout:
+class PartLayout:
     """Tensors with one layout can be combined part by part. Equal layouts are one object."""
 
     split: Split
@@ -42,9 +42,9 @@ class Value:
     """One tensor's memory."""
 
     slot: int
-    kind: Kind
+    kind: OperandKind
     #: A scalar has none, since every rank has all of it.
-    layout: Layout | None
+    layout: PartLayout | None
     #: Of a plain tensor, which may change before the tape runs, or of an input that is read in another shape.
     is_copy: bool = False
 
@@ -72,7 +72,7 @@ class Reshape(NamedTuple):
         return tensor.clone().view(self.shape)
 
 
-class Entry(NamedTuple):
+class TapeEntry(NamedTuple):
     #: By which a call is found to be the same again.
     key: list[Any]
     #: With the slots, this tells it from any other, in the same way on all ranks.
@@ -96,7 +96,7 @@ class Entry(NamedTuple):
 
 @dataclasses.dataclass
 class Tape:
-    entries: list[Entry] = dataclasses.field(default_factory=list)
+    entries: list[TapeEntry] = dataclasses.field(default_factory=list)
     #: The tensors that show results. One that no other code has kept serves the next step too.
     shown: dict[Value, Any] = dataclasses.field(default_factory=dict)
     #: How it was last run.

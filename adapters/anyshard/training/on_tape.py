@@ -15,7 +15,7 @@ from anyshard import nested
 from anyshard.errors import users_line
 from anyshard.state import ShardedParam, state_of_param, weight_of
 from anyshard.tensors.deferred import Deferred
-from anyshard.tensors.flushing import Memory
+from anyshard.tensors.flushing import StepMemory
 from anyshard.tensors.recorder import Recorder
 from anyshard.tensors.storage import Split
 from anyshard.tensors.tensor import GlobalTensor
@@ -26,7 +26,7 @@ from anyshard.versions.optim import allow_foreach
 _FEW_MEETINGS, _MEETINGS_PER_PARAMETER = 16, 0.5
 #: For each optimizer that has made a step.
 _HAS_WARNED: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-_MEMORIES: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
+_MEMORIES: weakref.WeakKeyDictionary[Any, StepMemory] = weakref.WeakKeyDictionary()
 _LOCK = threading.Lock()
 _running: RecordedStep | None = None
 
@@ -63,7 +63,7 @@ class RecordedStep:
         self._synchronizer = self._weight.synchronizer
         self.nbytes = sum(weight_of(param).storage.nbytes for param in params)
         self._places = {id(param.split): place for place, param in enumerate(params)}
-        self._memory = _MEMORIES.get(optimizer) or _MEMORIES.setdefault(optimizer, Memory())
+        self._memory = _MEMORIES.get(optimizer) or _MEMORIES.setdefault(optimizer, StepMemory())
         self._memory.count = 0
         self._recorder: Recorder | None = None
         #: Its state may have come to be whole.
