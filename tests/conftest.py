@@ -24,8 +24,8 @@ from parity import BACKENDS, SHARDING_BACKENDS, TORCH  # noqa: E402
 from ranks import on_gpu, run_in_fork  # noqa: E402
 
 QUICK_CASES = 2
-if TORCH < (2, 4):  # they import DTensor
-    collect_ignore = ["meshes/test_checkpoints.py", "meshes/test_fsdp2.py"]
+if TORCH < (2, 4):  # it imports FSDP2
+    collect_ignore = ["meshes/test_fsdp2.py"]
 
 # Imported before any fork, or every rank of every test would spend seconds on them.
 for name in ("anyshard.model", "fairscale.nn", "torch.distributed.fsdp"):

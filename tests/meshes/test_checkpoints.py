@@ -8,21 +8,24 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed._tensor import DTensor, Replicate, Shard
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import anyshard
 from anyshard.checkpoint import last_save
 from anyshard.formats.reader import read_native
 from anyshard.formats.storage import as_location
 from anyshard.plan.outer import slicing_of
-from meshes.layers import Net, Pair, mesh_of, sgd, spread
+from meshes.layers import NEEDS_DTENSORS, Net, Pair, mesh_of, sgd, spread
 from parity import TORCH, assert_close, seeded
 from ranks import device, on_ranks, rank, run_on_ranks
 from test_docs import blocks_of
 
+if TORCH >= (2, 4):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed._tensor import DTensor, Replicate, Shard
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+pytestmark = NEEDS_DTENSORS
 FIXTURE = Path(__file__).parents[1] / "data/version3"
 
 
