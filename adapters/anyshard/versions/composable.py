@@ -6,10 +6,12 @@ import sys
 
 from torch import nn
 
-from anyshard.versions.release import private
+from anyshard.versions.release import TORCH, private
 
 _CONTRACT = "torch.distributed._composable.contract"
 REPLICATE = "torch.distributed._composable.replicate"
+#: The method of its state that first gets the module.
+REPLICATE_STARTS_IN = "init" if TORCH >= (2, 2) else "mark_module"
 
 
 def is_applied(name: str, module: nn.Module) -> bool:

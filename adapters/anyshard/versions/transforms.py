@@ -85,7 +85,7 @@ _FRAME_CALLBACK = getattr(
 def is_compiling() -> bool:
     """True also in code that the compiler runs to inspect its inputs."""
     context = getattr(sys.modules.get("torch._guards"), "CompileContext", None)
-    return context is not None and context.try_get() is not None
+    return context is not None and (context.try_get() if TORCH >= (2, 2) else context.get()) is not None
 
 
 #: Enough for code that needs no more than to skip what the compiler cannot trace. The first is much quicker.

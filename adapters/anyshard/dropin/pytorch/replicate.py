@@ -49,7 +49,7 @@ def _start_if_waiting(api: Any, module: nn.Module) -> None:
 def patch(patches: Patches, api: Any) -> None:
     if TORCH < (2, 1):
         return
-    patches.wrap(private(api, "_ReplicateState"), "init", _start)
+    patches.wrap(private(api, "_ReplicateState"), composable.REPLICATE_STARTS_IN, _start)
     if hasattr(api._ReplicateState, "lazy_init"):
         start = functools.partial(_start_if_waiting, api)
 
