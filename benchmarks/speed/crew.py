@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard
+from anyshard.ranks import shared_gpu
 from benchmarks.speed.cases import CASES, WARM_UP
 from benchmarks.speed.contenders import CONTENDERS, MAX_NORM
 
@@ -85,9 +86,7 @@ class _Rank:
         with contextlib.suppress(AttributeError, OSError):  # only Linux has it, and some sandboxes refuse it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         self._contender, self._on_gpu = CONTENDERS[contender], device_type == "cuda"
-        self._device = torch.device("cuda", rank) if self._on_gpu else torch.device("cpu")
-        if self._on_gpu:
-            torch.cuda.set_device(rank)
+        self._device = shared_gpu.take_gpu(rank, ranks) if self._on_gpu else torch.device("cpu")
         dist.init_process_group(
             "nccl" if self._on_gpu else "gloo",
             store=dist.FileStore(f"{folder}/store", ranks),

@@ -39,8 +39,12 @@ def has(found, expected):
     return all(has(found[key], expected[key]) for key in expected) if isinstance(expected, dict) else found == expected
 
 
-@pytest.mark.core
-def test_everything_comes_out_bit_for_bit_with_no_options(sample, tmp_path):
+# The core needs no compiled package beyond torch's, since a GPU's machine may have no way to install one.
+@pytest.mark.parametrize(
+    "name", [name if "zstd" in name else pytest.param(name, marks=pytest.mark.core) for name in SAMPLES]
+)
+def test_everything_comes_out_bit_for_bit_with_no_options(name, tmp_path):
+    sample = Sample(name)
     cli("convert", sample.folder, tmp_path / "out")
     contents = open_checkpoint(tmp_path / "out", Hints())
     assert_same_tensors(flat_tensors(contents), sample.expected)
