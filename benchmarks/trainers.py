@@ -212,11 +212,67 @@ def with_fabric(run: Run) -> None:
         run.end_step()
 
 
+def wrapped_by(run: Run, package: str, module: torch.nn.Module) -> torch.nn.Module:
+    if run.way == OURS:
+        importlib.import_module(f"anyshard.dropin.{package}").install(backend=run.options.backend)
+    wrappers = importlib.import_module({"mmcv": "mmcv.parallel", "mmengine": "mmengine.model"}[package])
+    if run.on_gpu:
+        return wrappers.MMDistributedDataParallel(module.cuda(), device_ids=[torch.cuda.current_device()])
+    return wrappers.MMDistributedDataParallel(module)
+
+
+def with_mmcv(run: Run) -> None:
+    from mmcv import runner
+
+    class Task(torch.nn.Sequential):
+        def train_step(self, batch: dict[str, torch.Tensor], optimizer: Any) -> dict[str, Any]:
+            return {"loss": self[0](**batch).loss, "num_samples": BATCH}
+
+    class Ends(runner.Hook):
+        def after_train_iter(self, _: Any) -> None:
+            run.end_step()
+
+    model = wrapped_by(run, "mmcv", Task(run.model()))
+    optimizer = runner.build_optimizer(model, {"type": "AdamW"})
+    loop = runner.IterBasedRunner(model, optimizer=optimizer, logger=logging.getLogger(), max_iters=run.steps)
+    for hook in runner.OptimizerHook(grad_clip={"max_norm": 1.0}), Ends():
+        loop.register_hook(hook)
+    loop.run([DataLoader(run.rows(), BATCH)], [("train", 1)])
+
+
+def with_mmengine(run: Run) -> None:
+    import mmengine.runner
+
+    class Task(mmengine.model.BaseModel):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = run.model()
+
+        def forward(self, mode: str, **batch: torch.Tensor) -> dict[str, torch.Tensor]:
+            return {"loss": self.net(**batch).loss}
+
+    class Ends(mmengine.hooks.Hook):
+        def after_train_iter(self, *args: Any, **kwargs: Any) -> None:
+            run.end_step()
+
+    mmengine.runner.Runner(
+        wrapped_by(run, "mmengine", Task()),
+        run.folder,
+        train_dataloader=DataLoader(run.rows(), BATCH),
+        train_cfg={"by_epoch": False, "max_iters": run.steps},
+        optim_wrapper={"optimizer": {"type": "AdamW"}, "clip_grad": {"max_norm": 1.0}},
+        default_hooks={"checkpoint": None},
+        custom_hooks=[Ends()],
+        launcher="pytorch",
+    ).train()
+
+
 @dataclasses.dataclass(frozen=True)
 class Trainer:
     train: Callable[[Run], None]
     #: Imported once, before the ranks are forked.
     modules: tuple[str, ...]
+    has_fsdp: bool = True
     has_fsdp_on_cpu: bool = False
 
 
@@ -227,6 +283,8 @@ TRAINERS = {
     "accelerate": Trainer(with_accelerate, ("accelerate",)),
     "Lightning": Trainer(with_lightning, ("lightning",), has_fsdp_on_cpu=True),
     "Fabric": Trainer(with_fabric, ("lightning",), has_fsdp_on_cpu=True),
+    "mmcv": Trainer(with_mmcv, ("mmcv.runner",), has_fsdp=False),
+    "mmengine": Trainer(with_mmengine, ("mmengine.runner",), has_fsdp=False),
 }
 
 
@@ -279,7 +337,7 @@ def compare(name: str, options: argparse.Namespace) -> None:
     for module in trainer.modules:
         importlib.import_module(module)
     gc.freeze()
-    ways = [DDP, *[FSDP] * (trainer.has_fsdp_on_cpu or options.device == "cuda"), OURS]
+    ways = [DDP, *[FSDP] * (trainer.has_fsdp if options.device == "cuda" else trainer.has_fsdp_on_cpu), OURS]
     steps: dict[str, list[float]] = {way: [] for way in ways}
     for _, way in itertools.product(range(options.rounds), ways):
         steps[way] += measure(trainer, way, options, measures_memory=False)[0]["seconds"]
