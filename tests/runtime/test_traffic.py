@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from anyshard.plan.cost import collectives_of
 from parity import (
     TORCH,
     VOCABULARY,
@@ -54,6 +55,8 @@ def test_backward_gathers_an_embedding_only_if_it_needs_the_weight(sharding_back
         backward_both(model, plain)
         assert_same_gradients(model, plain)
         assert calls.count("unit '0'") == (gathers if options in ({}, {"offload": True}) else 1)
+        if gathers == 1 and not options:
+            assert len(calls) == collectives_of(model.plan, model._sharded.config)["all_gather"]
 
 
 @contextlib.contextmanager

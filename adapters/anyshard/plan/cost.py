@@ -1,8 +1,9 @@
 """The bytes that a rank holds and sends in a step that runs each unit once, in the model's order.
 
 Collectives count as rings, in which a rank receives as much as it sends. Frozen units count as gathered twice, though
-backward skips those that come before every trained weight. The optimizer's state is what a real step on a small matrix
-leaves, per element. What `offload` keeps on the CPU is not in the total.
+backward skips those that come before every trained weight. An embedding counts once, though old releases of torch save
+it for backward. The optimizer's state is what a real step on a small matrix leaves, per element. What `offload` keeps
+on the CPU is not in the total.
 """
 
 from __future__ import annotations
@@ -83,7 +84,7 @@ def traffic_of(plan: Plan, config: ShardConfig) -> Traffic:
     for unit in plan.units:
         for bucket in unit.buckets:
             others_elements = bucket.length - bucket.range_length
-            gathers = 2 if has_backward and not stays(unit, bucket) else 1
+            gathers = 2 if has_backward and not (stays(unit, bucket) or unit.is_lookup) else 1
             gathers *= bucket.trainable or unit.name not in resident_units(plan, config)
             all_gather += gathers * others_elements * item_size(bucket.compute_dtype)
             if bucket.trainable:
@@ -98,7 +99,7 @@ def collectives_of(plan: Plan, config: ShardConfig) -> dict[str, int]:
     has_backward, stays = any(bucket.trainable for bucket in plan.buckets()), _staying(plan, config)
     counts = dict.fromkeys(("all_gather", "reduce_scatter", "all_reduce", "all_gather_per_further_batch"), 0)
     for unit, bucket in ((each, part) for each in plan.units for part in each.buckets):
-        gathers = (bucket.shard_size > 1) * (2 if has_backward and not stays(unit, bucket) else 1)
+        gathers = (bucket.shard_size > 1) * (2 if has_backward and not (stays(unit, bucket) or unit.is_lookup) else 1)
         is_resident = unit.name in resident_units(plan, config)
         counts["all_gather"] += gathers * (bucket.trainable or not is_resident)
         counts["all_gather_per_further_batch"] += gathers * (not is_resident)
