@@ -56,7 +56,6 @@ def pytest_configure(config):
     )
     config.addinivalue_line("markers", "simulated: needs the simulated GPU, and is deselected without it")
     config.addinivalue_line("markers", "gpu: needs a GPU, real or simulated, and is deselected without one")
-    config.addinivalue_line("markers", "real_gpu: needs CUDA's own kernels, and is deselected without them")
 
 
 def pytest_report_header():
@@ -64,8 +63,7 @@ def pytest_report_header():
 
 
 def pytest_collection_modifyitems(config, items):
-    is_simulated = on_gpu() and simulator.is_active()
-    available = {"gpu": on_gpu(), "simulated": is_simulated, "real_gpu": on_gpu() and not is_simulated}
+    available = {"gpu": on_gpu(), "simulated": on_gpu() and simulator.is_active()}
     lacking = {marker for marker, is_available in available.items() if not is_available}
     unfit = {item for item in items if any(map(item.get_closest_marker, lacking))}
     if config.getoption("--quick"):

@@ -31,8 +31,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("a spread needs at least 2 rounds")
-    if args.device == "cuda" and torch.cuda.device_count() < (needed := 4 if args.scaling else args.ranks):
-        parser.error(f"{needed} ranks need as many GPUs, and torch sees {torch.cuda.device_count()}")
+    if args.device == "cuda" and torch.cuda.device_count() < args.ranks and not args.scaling:
+        parser.error(f"timing {args.ranks} ranks needs as many GPUs, and torch sees {torch.cuda.device_count()}")
     return args
 
 

@@ -20,12 +20,14 @@ SECONDS = 460
 _BYTES_PER_WORKER = 6 * 2**30
 #: Each runs in one process, so started late it would meet the deadline while the other workers stand idle.
 LONGEST_FILES = (
+    "tests/gpu/test_kernels.py",
     "tests/model/test_training.py",
     "tests/gpu/test_races.py",
     "tests/backends/test_features.py",
     "tests/runtime/test_ddp_defaults.py",
     "tests/checkpoint/test_resume.py",
-    "tests/formats/test_legacy_samples.py",
+    "tests/programs/test_programs.py",
+    "tests/dropin/test_fsdp1.py",
     "tests/runtime/test_autograd.py",
     "tests/gpu/test_offload.py",
     "tests/ranks/test_stumbles.py",
@@ -48,7 +50,8 @@ def run(output: Path, seconds: float, workers: int | None) -> Path:
     if machine is not None:
         # Alone on the GPU, and first, since the tests can use up any time.
         session.run("benchmark", "-m", "compat.gpu.overhead", session.result, seconds=seconds / 4)
-        options = ("-m", "core", "--device=cuda", "-p", "no:cacheprovider")
+        # Ranks that share a GPU take turns on it, so an H100 ends less than a test each second with any workers.
+        options = ("-m", "core", "--quick", "--device=cuda", "-p", "no:cacheprovider")
         # A file at a time, since its tests share fixtures.
         with concurrent.futures.ThreadPoolExecutor(workers or _workers(machine["free_bytes"])) as pool:
             list(pool.map(lambda file: session.run_tests(file, *options), files))

@@ -14,7 +14,7 @@ from benchmarks.speed import race
 from benchmarks.speed.cases import CASES, WARM_UP, Encoder
 from compat.gpu import journal
 
-_OURS, _RIVALS = "anyshard-fsdp2", {"plain": "no-communication", "fsdp2": "fsdp2-fused"}
+_OURS, _RIVALS = "anyshard-unedited", {"plain": "no-communication", "fsdp2": "fsdp2-fused"}
 #: In the first the GPU should wait for Python, and in the second Python for the GPU.
 _CASES = (CASES["narrow"], Encoder(768, 6, 4096))
 

@@ -62,7 +62,7 @@ def take(tmp_path, monkeypatch):
 def test_each_core_file_runs_once_and_the_longest_start_first():
     files = check.files_in_order()
     assert sorted(files) == sorted(runner.core_files(records.ROOT))
-    assert "tests/gpu/test_races.py" in files[:2] and "tests/gpu/test_offload.py" in files
+    assert "tests/gpu/test_races.py" in files[:3] and "tests/gpu/test_offload.py" in files
 
 
 def test_the_deadline_ends_a_step_and_starts_no_other(tmp_path):

@@ -6,11 +6,16 @@ import torch.distributed as dist
 from torch import nn
 
 import anyshard
+import simulator
 from parity import SHARDING_BACKENDS, generator_for, seeded
 from ranks import device, on_ranks, rank
 from under_ddp import ddp, sharding
 
-pytestmark = [pytest.mark.core, pytest.mark.real_gpu]
+pytestmark = [
+    pytest.mark.core,
+    pytest.mark.gpu,
+    pytest.mark.skipif(simulator.is_active(), reason="it needs a real GPU"),
+]
 
 
 class Stack(nn.Module):
