@@ -6,7 +6,7 @@ import functools
 
 from anyshard.runtime.collectives import Collectives
 from anyshard.state import slices
-from anyshard.state.global_parameter import GlobalWeight, weight_of
+from anyshard.state.global_weight import GlobalWeight, weight_of
 from anyshard.state.sharded import ShardedState
 from anyshard.versions.autograd import outside_autograd
 

@@ -21,7 +21,7 @@ from anyshard.runtime.handle import Handle
 from anyshard.runtime.participants import Participants
 from anyshard.runtime.unused import Usage
 from anyshard.state import slices
-from anyshard.state.global_parameter import weight_of
+from anyshard.state.global_weight import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
 from anyshard.tensors.whole import value_of
@@ -388,13 +388,13 @@ class Backward:
 
     def _call_later_hooks(self, params: list[ShardedParam]) -> None:
         for param in params:
-            weight = self._weights[param]
-            if not weight.later_hooks or param.gradient_part() is None:
+            hooks = self._weights[param].hooks
+            if not hooks.late or param.gradient_part() is None:
                 continue
             if is_backward_running():
-                after_backward(weight.call_later_hooks)  # by when other models are done too
+                after_backward(hooks.call_late)  # by when other models are done too
             else:
-                weight.call_later_hooks()
+                hooks.call_late()
 
     def _on_unsharded_gradient(self, gradient: torch.Tensor) -> None:
         if self._finisher is None or self._finisher() is None:  # `is_running`, which is too slow for each weight
@@ -407,7 +407,7 @@ class Backward:
         if gradient is None:
             return None
         own = slices.slice_of_gradient(param, gradient) if param.is_sliced else gradient
-        hooked = weight_of(param).run_hooks(own)
+        hooked = weight_of(param).hooks.run_early(own)
         after_backward(functools.partial(_drop_gradient, param.parameter))
         self.divert_gradient(param, own if hooked is None else hooked)
         return torch.zeros_like(gradient)

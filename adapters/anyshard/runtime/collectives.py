@@ -16,7 +16,7 @@ from anyshard.runtime.participants import Participants
 from anyshard.runtime.peers import BatchCheck, require_same_gradients
 from anyshard.runtime.streams import CpuStreams, CudaStreams
 from anyshard.runtime.unused import Usage
-from anyshard.state.global_parameter import weight_of
+from anyshard.state.global_weight import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
 from anyshard.versions import gloo

@@ -12,7 +12,7 @@ from anyshard.errors import ShardingError
 from anyshard.runtime.former_views import FormerViews
 from anyshard.runtime.gathered import GatheredBuffer
 from anyshard.state import slices
-from anyshard.state.global_parameter import weight_of
+from anyshard.state.global_weight import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.tensors.whole import value_of
 from anyshard.versions.autograd import outside_autograd

@@ -14,7 +14,7 @@ from anyshard.plan.cost import reduce_dtype_of, resident_units
 from anyshard.runtime.edits import Edits
 from anyshard.runtime.gathered import GatheredBuffer
 from anyshard.runtime.kept_views import KeptView
-from anyshard.state.global_parameter import weight_of
+from anyshard.state.global_weight import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import FlatGroup, ShardedState
 from anyshard.state.unsharded import after_gather, before_free

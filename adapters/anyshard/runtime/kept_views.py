@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 
 from anyshard.errors import ShardingError
-from anyshard.state.global_parameter import weight_of
+from anyshard.state.global_weight import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.tensors.synchronizer import Synchronizer
 

@@ -9,7 +9,7 @@ import torch
 from anyshard.ranks.referee import Urgency
 from anyshard.ranks.rendezvous import Point
 from anyshard.ranks.signals import SIGNALS
-from anyshard.state.global_parameter import GlobalWeight
+from anyshard.state.global_weight import GlobalWeight
 from anyshard.state.sharded import ShardedState
 
 #: The indices of flat parameters.

@@ -7,7 +7,8 @@ from anyshard.state.build import LISTENERS, Prepared, broadcast_buffers
 from anyshard.state.deferred import can_defer, defer
 from anyshard.state.dtensors import unwrap_dtensor
 from anyshard.state.gather_hooks import unwrap_blanks
-from anyshard.state.global_parameter import drop_gradients, params_of_one_model, replace_gradient, weight_of
+from anyshard.state.global_parameter import drop_gradients, params_of_one_model, replace_gradient
+from anyshard.state.global_weight import weight_of
 from anyshard.state.inner import without_inner_models
 from anyshard.state.normalised import normalising_hooks
 from anyshard.state.optimizer import STAMP, WHOLE_STATE, as_global, has_shape, part_of, split_entries

@@ -12,7 +12,7 @@ from torch import nn
 from anyshard.errors import ShardingError
 from anyshard.plan.ignored import managed_parameters
 from anyshard.plan.outer import OUTER, Outer
-from anyshard.state.global_parameter import HOOKS
+from anyshard.state.gradient_hooks import HOOKS
 from anyshard.state.param import find_param
 from anyshard.versions import dtensors
 from anyshard.versions.subclasses import is_dtensor, try_swapping, with_dtensors_slots

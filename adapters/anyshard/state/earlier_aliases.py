@@ -13,7 +13,7 @@ from collections.abc import Mapping
 import torch
 
 from anyshard.errors import ShardingError
-from anyshard.state.global_parameter import weight_of
+from anyshard.state.global_weight import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import Former, ShardedState, state_of_param
 from anyshard.state.slices import OneWayMirror
@@ -73,7 +73,7 @@ def _pass_on_gradient(
         )
     if leaf is not None:
         after_backward(functools.partial(write_grad, leaf, None))
-    hooked = weight_of(param).run_hooks(gradient)
+    hooked = weight_of(param).hooks.run_early(gradient)
     return state_of_param(param).scheduler.divert_gradient(param, gradient if hooked is None else hooked)
 
 

@@ -14,7 +14,8 @@ from anyshard.patching import Function
 from anyshard.plan import packed
 from anyshard.plan.ignored import is_ignored, managed_parameters
 from anyshard.plan.packed import PACKED
-from anyshard.state.global_parameter import turn_global, weight_of
+from anyshard.state.global_parameter import turn_global
+from anyshard.state.global_weight import weight_of
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
 from anyshard.tensors import protocols, whole

@@ -11,7 +11,7 @@ from anyshard.errors import ShardingError
 from anyshard.plan import packed
 from anyshard.plan.ignored import FOLLOWS_FSDP
 from anyshard.ranks.signals import SIGNALS
-from anyshard.state.global_parameter import weight_of
+from anyshard.state.global_weight import weight_of
 from anyshard.state.packed import packed_modules, param_behind
 from anyshard.state.param import find_param
 from anyshard.state.sharded import FlatGroup, ShardedState

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard.state.global_parameter import HOOKS, weight_of
+from anyshard.state.global_weight import weight_of
+from anyshard.state.gradient_hooks import HOOKS
 from anyshard.state.param import PARAM, ShardedParam
 from anyshard.tensors.tensor import VIEW
 from anyshard.versions.subclasses import as_plain_tensors, set_class, try_swapping, write_data, write_grad
@@ -17,7 +18,7 @@ def release(param: ShardedParam, data: torch.Tensor) -> None:
     """The user's object becomes a plain parameter over `data`. `param` keeps the shard, and can still gather it."""
     parameter: Any = param.shown
     trains = parameter.requires_grad
-    hooks = {theirs: getattr(weight_of(param), ours) for ours, theirs in HOOKS}
+    hooks = {theirs: getattr(weight_of(param).hooks, ours) for ours, theirs in HOOKS}
     set_class(parameter, nn.Parameter)
     with as_plain_tensors():
         (parameter._backward_hooks or {}).clear()
