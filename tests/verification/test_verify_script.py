@@ -147,6 +147,29 @@ def test_a_model_may_train_before_it_is_wrapped(folder):
     assert done.status == 0, done.out
 
 
+LOADING_STATE = """
+import torch, torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(5, 3))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+state = {name: {"momentum_buffer": torch.ones(each.shape)} for name, each in model.module.named_parameters()}
+groups = [{**optimizer.param_groups[0], "params": list(state)}]
+set_optimizer_state_dict(model, optimizer, {"state": state, "param_groups": groups})
+for _ in range(2):
+    model(torch.randn(4, 5)).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@slow
+@pytest.mark.skipif(TORCH < (2, 2), reason="the state-dict API came with torch 2.2")
+def test_the_step_by_which_torch_makes_an_optimizers_state_does_not_count(folder):
+    (folder / "train.py").write_text(LOADING_STATE)
+    done = anyshard_command("verify", "--backends", "fsdp1", "--json", "--script", "train.py")
+    assert done.status == 0 and {run["steps"] for run in done.report["runs"]} == {2}, done.report
+
+
 def test_a_script_that_would_overwrite_is_stopped_with_advice(folder):
     (folder / "best.pt").write_text("a month of training")
     (folder / "train.py").write_text("open('new.log', 'w')\ntry: open('best.pt', 'w')\nexcept BaseException: pass")

@@ -40,7 +40,9 @@ class Probe:
         self._dtype_hook = torch.nn.modules.module.register_module_forward_hook(self._note_dtype)
         #: When the last step ended, plus the time that we have taken since.
         self._since = time.perf_counter()
-        watch_outermost_steps(self._before, self._after)
+        self._is_training = True
+        watch_outermost_steps(self._before, self._after, lambda: self._is_training)
+        Patches().after_import("torch.distributed.checkpoint.state_dict", self._leave_out_empty_steps)
         Patches().after_import(DTENSOR_HOME, self._draw_as_the_plain_model)
         ending.watch_exit_status()
         atexit.register(self._note_the_end)
@@ -57,6 +59,18 @@ class Probe:
         """Autocast and the wrappers' mixed precision show in no parameter."""
         if isinstance(output, torch.Tensor):
             self._dtypes[output.dtype] = None
+
+    def _leave_out_empty_steps(self, api: Any) -> None:
+        """torch makes an optimizer's state by a step with zeros, also to load one, which we can do without."""
+
+        def make_state(stock: Function, *args: Any, **kwargs: Any) -> None:
+            was_training, self._is_training = self._is_training, False
+            try:
+                stock(*args, **kwargs)
+            finally:
+                self._is_training = was_training
+
+        Patches().wrap(api, "_init_optim_state", make_state)
 
     def _draw_as_the_plain_model(self, home: Any) -> None:
         """FSDP2 draws initial weights shard by shard, so that no seed gives those of anyshard or of the plain model."""
