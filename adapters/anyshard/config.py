@@ -30,7 +30,14 @@ _CHOICES = {
     "activation_checkpointing": (None, "full", "selective"),
     "prefetch": ("pre", "post", None),
 }
-_SWITCHES = ("find_unused_parameters", "offload", "limit_all_gathers", "reshard_root", "broadcast_buffers")
+_SWITCHES = (
+    "find_unused_parameters",
+    "offload",
+    "limit_all_gathers",
+    "reshard_root",
+    "broadcast_buffers",
+    "trust_mesh",
+)
 #: These name parts of the whole model, so a drop-in cannot shard an inner wrap with them.
 WHOLE_MODEL_OPTIONS = ("units", "min_params", "exclude", "ignore", "roots", "methods", "init", "memory_budget")
 
@@ -69,6 +76,7 @@ class ShardConfig:
     parameters: str = "global"
     memory_budget: int | None = None
     broadcast_buffers: bool = True
+    trust_mesh: bool = False
 
     # Written by hand so that an unknown option is a ShardingError with close matches.
     def __init__(self, **options: Any) -> None:

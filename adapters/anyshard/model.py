@@ -91,6 +91,7 @@ class ShardedModel(Front):
         memory_budget: A rank's room for weights, gradients and optimizer state, such as "20GiB". What sharding leaves
             of it keeps units gathered, which saves communication.
         broadcast_buffers: As under DDP, each forward starts from rank 0's buffers. On by default.
+        trust_mesh: Says that `mesh` is right, where the first backward cannot tell experts from tensor parallelism.
     """
 
     _sharded: ShardedState
@@ -132,6 +133,7 @@ class ShardedModel(Front):
         parameters: str = _UNSET,
         memory_budget: str | int | None = _UNSET,
         broadcast_buffers: bool = _UNSET,
+        trust_mesh: bool = _UNSET,
         **options: Any,  # so that a misspelled one is refused on every rank, with the close matches
     ) -> None:
         options.update({name: value for name, value in locals().items() if name in _OPTIONS and value is not _UNSET})

@@ -22,9 +22,7 @@ from meshes.layers import (
     cases,
     loss_of,
     mesh_of,
-    split_mlps,
     spread,
-    spread_experts,
 )
 from parity import TORCH, assert_close, count_calls, gathered_bytes, held, seeded
 from ranks import device, from_all, on_ranks, rank
@@ -202,73 +200,6 @@ def test_ranks_that_need_only_each_other_evaluate_alone_and_may_be_late(sharding
     pair.assert_same()
 
 
-@NEEDS_DTENSORS
-@on_ranks(4)
-def test_a_mesh_that_is_missing_or_too_small_is_an_error():
-    module, mesh = seeded(Net).to(device()), mesh_of(dp=2, ep=2)
-    spread_experts(module, mesh["ep"])
-    before = loss_of(module, 0, rank()).item()
-    for options, message in ({}, "say which ranks get different batches"), ({"mesh": mesh}, "must be one axis"):
-        with pytest.raises(ShardingError, match=message):
-            anyshard.ShardedModel(module, **options)
-        assert loss_of(module, 0, rank()).item() == before
-    model = anyshard.ShardedModel(module, mesh=mesh["dp"])
-    with pytest.raises(ShardingError, match="though by the mesh they work on one batch"):
-        loss_of(model, 0, rank()).backward()
-
-
-class ByHand(nn.Module):
-    """Tensor parallelism by columns, on the plain slice. Each rank backpropagates its own columns of the one loss."""
-
-    def __init__(self, mesh):
-        from torch.distributed._tensor import Shard, distribute_tensor
-
-        super().__init__()
-        self.group, self.weight = mesh.get_group(), nn.Parameter(distribute_tensor(torch.randn(4, 4), mesh, [Shard(1)]))
-
-    def forward(self, x):
-        own = x @ self.weight.to_local()
-        parts = [torch.empty_like(own) for _ in range(2)]
-        dist.all_gather(parts, own.detach(), group=self.group)
-        parts[self.group.rank()] = own
-        return torch.cat(parts, 1)
-
-
-@NEEDS_DTENSORS
-@pytest.mark.core
-@on_ranks(4)
-def test_a_tensor_axis_within_the_mesh_is_an_error():
-    mesh, world = mesh_of(dp=2, tp=2)["tp"], mesh_of(world=4)
-    x = seeded(lambda: torch.randn(3, 4), rank() // 2).to(device())
-    model = anyshard.ShardedModel(seeded(lambda: ByHand(mesh)), mesh=world)
-    with pytest.raises(ShardingError, match=r"Ranks \[0, 1\] have one loss"):
-        model(x).square().mean().backward()
-    module = seeded(Net).to(device())
-    split_mlps(module, mesh)
-    with pytest.raises(ShardingError, match="Leave a tensor axis out"):
-        loss_of(anyshard.ShardedModel(module, mesh=world), 0, rank() // 2)
-
-
-@NEEDS_DTENSORS
-@on_ranks(4)
-def test_experts_may_get_one_batch_on_all_ranks():
-    pair = Pair("experts")
-    for model in pair.model, pair.plain:
-        loss_of(model, 0, 0).backward()
-    pair.assert_same_gradients()
-
-
-@NEEDS_DTENSORS
-@on_ranks(4)
-def test_a_mesh_without_the_experts_axis_is_an_error_if_only_they_train():
-    module, mesh = seeded(Net).to(device()).requires_grad_(False), mesh_of(dp=2, ep=2)
-    for block in module.blocks:
-        block.experts.requires_grad_()
-    spread_experts(module, mesh["ep"])
-    with pytest.raises(ShardingError, match="different inputs, though by the mesh they work on one batch"):
-        loss_of(anyshard.ShardedModel(module, mesh=mesh["dp"]), 0, rank()).backward()
-
-
 def whole(tensor):
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
@@ -433,15 +364,6 @@ def test_a_replicated_dtensor_whose_ranks_get_different_tokens():
     assert_close(torch.tensor(module.weight.grad.tolist()), plain.weight.grad.cpu(), 1e-5)
     with pytest.raises(ShardingError, match="The loss is a DTensor"):
         model(DTensor.from_local(batches[rank()], mesh, [Shard(0)])).square().mean().backward()
-
-
-@NEEDS_DTENSORS
-@on_ranks(4)
-def test_buffers_that_differ_between_ranks_with_one_batch_are_an_error():
-    module = seeded(Net, rank()).to(device())
-    layout = spread(module, "tensor")
-    with pytest.raises(ShardingError, match="different values of the buffer 'shift'"):
-        anyshard.ShardedModel(module, mesh=layout.data)
 
 
 @NEEDS_DTENSORS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -26,6 +27,16 @@ class Partition(NamedTuple):
     shard_size: int
 
 
+class Line(NamedTuple):
+    """This rank and its neighbours along one axis that cuts a weight."""
+
+    ranks: tuple[int, ...]
+    #: Whether they get different batches.
+    is_data: bool
+    #: The ranks along all such axes of the weight, since one exchange may span several.
+    within: frozenset[int]
+
+
 class Outer:
     """How the user's code has laid out a tensor."""
 
@@ -37,10 +48,18 @@ class Outer:
         self.data_axes: list[int] = []
         self._spec, self._specs = spec, dict[torch.dtype, Any]()
 
-    def cut_data_line(self) -> list[int]:
-        """The ranks, with this one, that get different batches and have different slices."""
-        cut = (axis for axis in self.data_axes if not self.placements[axis].is_replicate())
-        return next((_line_of(self.mesh, axis) for axis in cut), [])
+    @functools.cached_property
+    def cut_lines(self) -> list[Line]:
+        """One for each axis along which the ranks have different slices."""
+        cut = [
+            axis for axis, each in enumerate(self.placements) if self.mesh.size(axis) > 1 and not each.is_replicate()
+        ]
+        lines = []
+        for axis in cut:
+            is_data = axis in self.data_axes
+            within = _ranks_along(self.mesh, *(other for other in cut if (other in self.data_axes) == is_data))
+            lines.append(Line(tuple(_ranks_along(self.mesh, axis)), is_data, frozenset(within)))
+        return lines
 
     def wrap(self, local: torch.Tensor) -> Any:
         if local.dtype not in self._specs:
@@ -76,16 +95,17 @@ class _Lend(torch.autograd.Function):
         return None if gradient is None else ctx.anyshard_source.unwrap(gradient), None
 
 
-def _line_of(mesh: Any, axis: int) -> list[int]:
-    place = tuple(mesh.get_coordinate())
-    return mesh.mesh[(*place[:axis], slice(None), *place[axis + 1 :])].tolist()  # type: ignore[no-any-return]
+@outside_modes
+def _ranks_along(mesh: Any, *axes: int) -> list[int]:
+    place = tuple(slice(None) if axis in axes else index for axis, index in enumerate(mesh.get_coordinate()))
+    return mesh.mesh[place].flatten().tolist()  # type: ignore[no-any-return]
 
 
 @outside_modes  # a mesh keeps its ranks in a tensor, which the compiler would fake
 def axes_within(mesh: Any, ranks: Collection[int]) -> list[int]:
     """Those along which this rank has neighbours, and all are among `ranks`."""
     axes = range(mesh.ndim if mesh.get_coordinate() is not None else 0)
-    return [axis for axis in axes if mesh.size(axis) > 1 and set(_line_of(mesh, axis)).issubset(ranks)]
+    return [axis for axis in axes if mesh.size(axis) > 1 and set(_ranks_along(mesh, axis)).issubset(ranks)]
 
 
 def slicing_of(shape: Sequence[int], *layouts: tuple[Any, Sequence[Any]]) -> tuple[Slicing, int]:

@@ -35,7 +35,7 @@ from anyshard.versions.autograd import (
 )
 from anyshard.versions.one_thread import RUNNING_PASS, AwaitedBackward, is_accumulating
 from anyshard.versions.streams import refuse_capture
-from anyshard.versions.subclasses import as_plain_tensors, outside_modes, write_grad
+from anyshard.versions.subclasses import as_plain_tensors, hook_leaf, outside_modes, write_grad
 
 _NO_GRAPH = (
     "A sharded .grad has no graph, so backward(create_graph=True) would lose it. Use "
@@ -78,8 +78,7 @@ class Backward:
         hooks = (self._on_unsharded_gradient, functools.partial(self._on_global_gradient, param))
         for tensor, hook in zip((param.unsharded, param.parameter), hooks):
             if param.shard.is_floating_point() or param.shard.is_complex():
-                with as_plain_tensors():
-                    torch.Tensor.register_hook(tensor.requires_grad_(), hook)  # type: ignore[no-untyped-call]
+                hook_leaf(tensor, hook)
                 tensor.requires_grad_(param.trainable)
 
     def link(self, call: Call, node: Any) -> None:
@@ -354,8 +353,7 @@ class Backward:
             with outside_autograd():
                 self._sharded.kept_gradients.pop()()
         self._show_pending()
-        if has_averaged and self._collectives.batch_check is not None:
-            self._collectives.batch_check.finish()
+        if has_averaged and self._collectives.batch_check is not None and self._collectives.batch_check.finish():
             self._collectives.batch_check = None
 
     def _flush(self, sequence: object, syncs: bool) -> None:

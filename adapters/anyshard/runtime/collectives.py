@@ -50,9 +50,9 @@ class Collectives:
         self.stays_within = self.awaits_replicas = False
         has_peers = topology.data.size < topology.everyone.size
         self._unchecked = {handle for handle in self.handles if has_peers and not handle.layout.slice_indices}
-        is_cut = any(param.is_sliced for param in sharded.params)
+        is_in_doubt = any(param.is_sliced for param in sharded.params) and not config.trust_mesh
         #: None once it has passed.
-        self.batch_check = BatchCheck(sharded) if is_cut and not sharded.follows_fsdp2 else None
+        self.batch_check = BatchCheck(sharded) if is_in_doubt and not sharded.follows_fsdp2 else None
         #: The wish that ends a backward pass.
         self._last_wish = 2 * len(_WISHES) * len(self.handles)
 
@@ -251,11 +251,7 @@ class Collectives:
         watchdog, token = self.topology.watchdog, gloo.purpose.set(f"{action} {self.number} {handle.index}")
         try:
             with outside_autograd(), watchdog.communicating:
-                if self.batch_check is None:
-                    yield
-                else:
-                    with self.batch_check.not_counting():
-                        yield
+                yield
         except BaseException as error:
             if isinstance(error, RuntimeError):
                 self.topology.everyone.explain(error, f"{action} {handle.label}")

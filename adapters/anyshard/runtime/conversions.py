@@ -22,6 +22,7 @@ from anyshard.runtime.backward import Backward
 from anyshard.state.param import LENT_BY, find_param
 from anyshard.state.sharded import ShardedState
 from anyshard.versions import dtensors
+from anyshard.versions.autograd import nodes_behind
 from anyshard.versions.one_thread import PASS_LISTENERS
 from anyshard.versions.subclasses import is_dtensor
 from anyshard.versions.transforms import outside_compiler
@@ -62,15 +63,11 @@ _MODELS: weakref.WeakSet[Conversions] = weakref.WeakSet()
 
 def _sources_of(tensor: torch.Tensor) -> Iterator[Conversions | Outer | None]:
     """Where its graph begins to be one of `DTensor`s: at weights, and at conversions, within a model or not."""
-    seen, left = set(), [tensor.grad_fn]
-    while left:
-        node: Any = left.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if hasattr(node, "anyshard_source"):
-                yield node.anyshard_source
-            else:
-                left += [earlier for earlier, _ in node.next_functions]
+    return (node.anyshard_source for node in nodes_behind([tensor], _is_source) if _is_source(node))
+
+
+def _is_source(node: Any) -> bool:
+    return hasattr(node, "anyshard_source")
 
 
 def _replicated(axes: Sequence[int], placements: Sequence[Any]) -> set[int]:

@@ -32,7 +32,7 @@ from anyshard.state.param import ShardedParam
 from anyshard.state.scheduler import Scheduler
 from anyshard.state.sharded import ShardedState
 from anyshard.state.summon import Summoned
-from anyshard.versions.autograd import is_backward_running
+from anyshard.versions.autograd import is_backward_running, may_be_in_custom_function
 from anyshard.versions.one_thread import take_over_engine
 from anyshard.versions.streams import refuse_capture
 from anyshard.versions.subclasses import is_transforming, outside_modes, outside_transforms, read_grad
@@ -149,8 +149,8 @@ class Runtime(Scheduler):
         call.participants = order.participants
         if records:
             order.note_forward()
-            if self.collectives.batch_check is not None:
-                self.collectives.batch_check.note_inputs((args, kwargs))
+        if self.collectives.batch_check is not None and (records or may_be_in_custom_function()):
+            self.collectives.batch_check.note_inputs((args, kwargs))
         try:
             if found is Participants.ALONE and not self.backward.needs_no_rank:
                 with self._own_collectives.watching(method.label, key):

@@ -5,46 +5,47 @@ The host waits for the device in both checks.
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from anyshard import nested
 from anyshard.errors import ShardingError
+from anyshard.plan.outer import Line
 from anyshard.ranks.axes import values_of_peers
 from anyshard.runtime.handle import Handle
+from anyshard.runtime.traffic import Traffic, TrafficLog, sketch, sketches_differ
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
 from anyshard.tensors.expressions import checksum
-from anyshard.versions import counting
+from anyshard.versions import exchanges, saved_tensors
+from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.one_thread import PASS_LISTENERS
-from anyshard.versions.subclasses import as_plain_tensors, is_dtensor
+from anyshard.versions.subclasses import hook_leaf, is_dtensor
 
 _CALL = "backward()"
-_SAMPLES = 16
-#: Of a gradient's own size, and of the largest in its flat parameter. Rounding stays far below both.
-_TOLERANCE, _FLOOR = 0.1, 1e-3
+#: Of the largest gradient in a flat parameter. Rounding stays far below.
+_FLOOR = 1e-3
 #: Of a loss.
 _ROUNDING = 1e-5
 _PASS_BOTH = "If they get different batches, as with experts, pass a mesh that has both."
+_TRUST = "If the mesh is right, pass trust_mesh=True."
+_TRAINS = operator.attrgetter("local.requires_grad")
 
 
 def require_same_gradients(handle: Handle, flat: torch.Tensor) -> None:
     """On all ranks, for weights that are not cut. They differ too if one is cut by hand."""
-    topology, gradients = handle.params[0].topology, []
-    for slot in handle.layout.slots:
-        gradient = flat.narrow(0, slot.offset, slot.numel)
-        gradient = (gradient.abs() if gradient.is_complex() else gradient).float()
-        gradients.append([gradient.norm().item(), *gradient[:: slot.numel // _SAMPLES + 1].tolist()])
+    topology = handle.params[0].topology
+    gradients = [sketch(flat.narrow(0, slot.offset, slot.numel)) for slot in handle.layout.slots]
     for first, firsts, rank, others in values_of_peers(topology.roll_call, topology.data, _CALL, gradients):
-        largest = max(each[0] for each in firsts)
-        for param, (norm, *ours), (other_norm, *theirs) in zip(handle.params, firsts, others):
-            floor = _FLOOR * largest
-            differs = abs(norm - other_norm) > _TOLERANCE * norm + floor
-            if differs or math.dist(ours, theirs) > _TOLERANCE * math.hypot(*ours) + floor:
+        floor = _FLOOR * max(each[0] for each in firsts)
+        for param, ours, theirs in zip(handle.params, firsts, others):
+            if sketches_differ(ours, theirs, floor):
                 raise ShardingError(
                     f"Ranks {first} and {rank} have different gradients of {param.name!r}, though by the mesh they "
                     f"work on one batch. {_PASS_BOTH} Otherwise seed them alike, and make each weight that they cut "
@@ -52,95 +53,166 @@ def require_same_gradients(handle: Handle, flat: torch.Tensor) -> None:
                 )
 
 
-class _Batch(NamedTuple):
+class _Report(NamedTuple):
     inputs: str
-    #: None if it is one for all ranks, or no scalar.
+    #: None if it is one for all ranks.
     loss: float | None
-    #: The ranks, if any, whose losses should have added to a slice's gradient, and cannot have.
-    line: list[int]
     trains_uncut: bool
+    #: Of the slices' gradients. No mesh changes one of zero, or one that has overflowed.
+    largest: float
+    lines: list[Traffic]
 
-    def has_other_inputs(self, other: _Batch) -> bool:
-        return self.inputs != other.inputs
-
-    def has_other_loss(self, other: _Batch) -> bool:
+    def has_other_loss(self, other: _Report) -> bool:
         if self.loss is None or other.loss is None or not math.isfinite(self.loss + other.loss):
             return False
         return not math.isclose(self.loss, other.loss, rel_tol=_ROUNDING)
 
 
 class BatchCheck:
-    """For weights that are cut, whose gradients no two ranks can compare. It compares their inputs and losses."""
+    """For weights that are cut, whose gradients no two ranks can compare.
+
+    A slice's gradient is the sum over the ranks' losses, as with experts, or that of their one loss, as under tensor
+    parallelism. It tells which from their inputs, their losses, and what they exchange.
+    """
 
     def __init__(self, sharded: ShardedState) -> None:
         self._sharded = sharded
+        self._cut = [each for each in sharded.params if each.is_sliced]
         self._inputs = ""
-        self._loss: torch.Tensor | None = None
-        #: The collectives begun before the pass, and ours since.
-        self._not_the_models = 0
-        #: One that is cut along ranks with different batches, and got its gradient before the model had a collective.
-        self._unshared: ShardedParam | None = None
-        self._hooks = [self._watch(each) for each in sharded.params if each.outer and each.outer.cut_data_line()]
+        self._roots: list[torch.Tensor] = []
+        self._largest, self._had_hooks = 0.0, False
+        self._logs: dict[Line, TrafficLog] = {}
+        self._hooks = [
+            hook_leaf(each.unsharded, functools.partial(self._note_gradient, each))
+            for each in self._cut
+            if each.shard.is_floating_point() or each.shard.is_complex()
+        ]
         PASS_LISTENERS.add(self)
 
-    def _watch(self, param: ShardedParam) -> torch.utils.hooks.RemovableHandle:
-        def note(_: object) -> None:
-            if self._unshared is None and _collectives_begun() == self._not_the_models:
-                self._unshared = param
-
-        with as_plain_tensors():
-            hook = torch.Tensor.register_hook(param.unsharded.requires_grad_(), note)  # type: ignore[no-untyped-call]
-            param.unsharded.requires_grad_(param.trainable)
-        return hook  # type: ignore[no-any-return]
-
     def note_inputs(self, inputs: object) -> None:
+        """At the start of a forward that backward may follow."""
+        if not any(map(_TRAINS, self._cut)):
+            return
         plain = (
             each for each in nested.tensors_in(inputs) if type(each) is torch.Tensor and each.layout == torch.strided
         )
         self._inputs = "".join(str(checksum(each)) for each in plain)
+        if not self._logs:
+            lines = (line for each in self._cut if each.outer for line in each.outer.cut_lines)
+            self._logs = {line: TrafficLog(line) for line in lines}
+            exchanges.listen(self)
+        for log in self._logs.values():
+            log.begin_forward()
 
-    def before_pass(self, roots: Sequence[torch.Tensor]) -> None:
-        is_loss = len(roots) == 1 and isinstance(roots[0], torch.Tensor) and roots[0].numel() == 1
-        self._loss = roots[0].detach() if is_loss else None
-        self._not_the_models, self._unshared = _collectives_begun(), None
+    def before_pass(self, roots: Sequence[Any]) -> None:
+        if any(map(_TRAINS, self._cut)):
+            tensors = [each for each in roots if isinstance(each, torch.Tensor)]
+            self._roots = [each.detach() for each in tensors if not is_dtensor(each)]
+            self._had_hooks = _has_hooks()
+            for log in self._logs.values():
+                log.begin_backward(tensors)
 
-    @contextlib.contextmanager
-    def not_counting(self) -> Iterator[None]:
-        before = _collectives_begun()
-        try:
-            yield
-        finally:
-            self._not_the_models += _collectives_begun() - before
+    def note_exchange(self, exchange: exchanges.Exchange) -> None:
+        in_backward = is_backward_running() and not self._is_recomputing()
+        for log in self._logs.values():
+            log.note_exchange(exchange, in_backward)
 
-    def finish(self) -> None:
-        """On all ranks, after a backward that has averaged."""
-        topology, unshared, loss = self._sharded.topology, self._unshared, self._loss
-        line = unshared.outer.cut_data_line() if unshared and unshared.outer and loss is not None else []
+    def _is_recomputing(self) -> bool:
+        """A checkpoint repeats a forward with grad mode on, and unless it is reentrant, under hooks of its own."""
+        return self._sharded.scheduler.is_busy or torch.is_grad_enabled() or (_has_hooks() and not self._had_hooks)
+
+    def _note_gradient(self, param: ShardedParam, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and self._logs and param.outer is not None:
+            norm = sketch(gradient)[0]
+            self._largest = max(self._largest, norm if math.isfinite(norm) else math.inf)
+            for line in param.outer.cut_lines if norm else ():
+                self._logs[line].note_gradient(param.name)
+
+    def finish(self) -> bool:
+        """On all ranks, after a backward that has averaged. Whether that one could tell."""
+        if not any(map(_TRAINS, self._cut)):
+            return False
+        exchanges.stop_listening(self)
+        topology = self._sharded.topology
+        loss = sum(each.real.sum(dtype=torch.float32).item() for each in self._roots) if self._roots else None
         trains_uncut = any(each.local.requires_grad and not each.is_sliced for each in self._sharded.params)
-        own = _Batch(self._inputs, None if loss is None or is_dtensor(loss) else float(loss), line, trains_uncut)
+        lines = [dataclasses.astuple(log.traffic) for log in self._logs.values()]
+        own = (self._inputs, loss, trains_uncut, self._largest, lines)
+        self._roots, self._largest, self._logs = [], 0.0, {}
         found = values_of_peers(topology.roll_call, topology.data, _CALL, own)
-        reports = {rank: _Batch(*report) for _, _, rank, report in found}
-        for first, _, rank, _ in found:
-            report, firsts = reports[rank], reports[first]
-            if report.line and not any(
-                report.has_other_inputs(reports[other]) or report.has_other_loss(reports[other])
-                for other in report.line
-            ):
-                raise ShardingError(
-                    f"Ranks {report.line} have one loss, and the gradients of their slices come from it alone, as "
-                    "under tensor parallelism. By the mesh they get different batches, so those would be too small. "
-                    "Leave the tensor axis out, as in mesh=mesh['dp']."
-                )
-            differs = report.has_other_inputs(firsts) if report.inputs else report.has_other_loss(firsts)
-            if differs and not report.trains_uncut:
-                raise ShardingError(
-                    f"Ranks {first} and {rank} have different inputs, though by the mesh they work on one batch. "
-                    f"{_PASS_BOTH}"
-                )
+        reports = {rank: _Report(*each[:-1], [Traffic(*line) for line in each[-1]]) for _, _, rank, each in found}  # type: ignore[call-arg]
+        if not 0 < max(each.largest for each in reports.values()) < math.inf:
+            return False
+        _judge(reports, {rank: first for first, _, rank, _ in found})
         PASS_LISTENERS.discard(self)
         for hook in self._hooks:
             hook.remove()
+        return True
 
 
-def _collectives_begun() -> int:
-    return sum(counting.read_named().values())
+def _has_hooks() -> bool:
+    return saved_tensors.are_hooks_allowed() and saved_tensors.has_hooks()
+
+
+def _judge(reports: dict[int, _Report], batches: dict[int, int]) -> None:
+    """`batches` has, for each rank, the first that gets the same one by the mesh."""
+    for rank, report in reports.items():
+        first = reports[batches[rank]]
+        differs = report.inputs != first.inputs if report.inputs else report.has_other_loss(first)
+        if differs and not report.trains_uncut:
+            raise ShardingError(
+                f"Ranks {batches[rank]} and {rank} have different inputs, though by the mesh they work on one batch. "
+                f"{_PASS_BOTH} {_TRUST}"
+            )
+    lines: dict[tuple[int, tuple[int, ...]], list[tuple[_Report, Traffic]]] = {}
+    for rank, report in reports.items():
+        for index, traffic in enumerate(report.lines):
+            ranks = (each for each in traffic.ranks if traffic.is_data or batches[each] == batches[rank])
+            lines.setdefault((index, tuple(ranks)), []).append((report, traffic))
+    for (_, members), found in lines.items():
+        is_data = found[0][1].is_data
+        if is_data and (sign := _sign_of_one_loss(found)):
+            raise ShardingError(
+                f"Ranks {list(members)} seem to have one loss, as under tensor parallelism: {sign}. By the mesh they "
+                "get different batches, so the gradients of their slices would be too small. Leave the tensor axis "
+                f"out, as in mesh=mesh['dp']. {_TRUST}"
+            )
+        if not is_data and len(found) > 1 and (sign := _sign_of_own_losses(found)):
+            raise ShardingError(
+                f"Ranks {list(members)} seem to have a loss each: {sign}. By the mesh they work on one batch, so the "
+                f"gradients of their slices would be too large. {_PASS_BOTH} {_TRUST}"
+            )
+
+
+def _sign_of_one_loss(line: list[tuple[_Report, Traffic]]) -> str | None:
+    first, traffic = line[0]
+    one_input = all(report.inputs == first.inputs for report, _ in line)
+    one_loss = not any(report.has_other_loss(first) for report, _ in line)
+    if traffic.one_way:
+        return f"they sum or gather in forward, and {traffic.one_way} exchanges nothing"
+    # With different inputs and no exchange at all, each rank plainly trains its own slice.
+    if all(each.unshared for _, each in line) and (one_input or traffic.in_forward):
+        return f"backward reaches {traffic.unshared!r} before they exchange a gradient"
+    if (one_input or one_loss) and traffic.joins_in_backward:
+        return f"their {'inputs' if one_input else 'losses'} are equal, and backward sums or gathers by hand"
+    if one_input and one_loss and traffic.first_kind and not _send_alike(line):
+        return "their inputs and losses are equal, but each sends other tokens"
+    return None
+
+
+def _sign_of_own_losses(line: list[tuple[_Report, Traffic]]) -> str | None:
+    first, traffic = line[0]
+    if traffic.first_kind in (exchanges.MOVE, exchanges.COPY) and traffic.first_sent[0] and _send_alike(line):
+        return "each sends the same tokens"
+    only_moves = traffic.first_kind == exchanges.MOVE and not traffic.joins_in_backward
+    if only_moves and not first.trains_uncut and any(report.has_other_loss(first) for report, _ in line):
+        return "they send each other tokens, and their losses differ"
+    return None
+
+
+def _send_alike(line: list[tuple[_Report, Traffic]]) -> bool:
+    first = line[0][1]
+    return all(
+        each.first_kind == first.first_kind and not sketches_differ(first.first_sent, each.first_sent)
+        for _, each in line
+    )

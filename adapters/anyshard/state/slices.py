@@ -12,6 +12,7 @@ from anyshard.state.sharded import state_of_param
 from anyshard.tensors.expressions import checksum
 from anyshard.tensors.shared_memory import watch_memory
 from anyshard.tensors.storage import GlobalStorage
+from anyshard.versions import exchanges
 from anyshard.versions.autograd import outside_autograd
 from anyshard.versions.one_thread import is_accumulating
 
@@ -29,7 +30,7 @@ def slice_of_gradient(param: ShardedParam, whole: torch.Tensor) -> torch.Tensor:
     topology.roll_call.regroup(
         f"The gradient of {param.name!r}", "Use it outside its forward on all ranks, or on none."
     )
-    with outside_autograd():
+    with outside_autograd(), exchanges.unheard():
         share = whole.to(topology.device, torch.promote_types(whole.dtype, torch.float32)) / topology.everyone.size
         return (param.own_slice(topology.everyone.all_reduce(share.contiguous())) / param.gradient_scale).to(whole)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
 import torch
@@ -96,7 +96,30 @@ def _outside_inference() -> Iterator[None]:
 def is_latest_result(tensor: torch.Tensor) -> bool:
     """Whether this thread's newest autograd node has made it. From torch 2.1."""
     node = tensor.grad_fn
-    return node is not None and node._sequence_nr() + 1 == torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return node is not None and node._sequence_nr() == number_of_newest_node()
+
+
+def number_of_newest_node() -> int:
+    """This thread's. Within the forward of a `torch.autograd.Function`, that is its own. From torch 2.1."""
+    return torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined, no-any-return]
+
+
+def functions_behind(roots: Iterable[torch.Tensor]) -> Iterator[tuple[int, Any]]:
+    """The nodes in their graph that a `torch.autograd.Function` has made, with their numbers."""
+    for node in nodes_behind(roots):
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            yield node._sequence_nr(), node  # type: ignore[attr-defined]
+
+
+def nodes_behind(roots: Iterable[torch.Tensor], is_last: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
+    """Each node of their graph once, but none that only lies behind a last one."""
+    seen, left = set(), [each.grad_fn for each in roots]
+    while left:
+        if (node := left.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            if not is_last(node):
+                left += [earlier for earlier, _ in node.next_functions]
 
 
 def count_edits(tensors: list[torch.Tensor]) -> None:

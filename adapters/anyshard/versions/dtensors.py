@@ -69,6 +69,11 @@ def conversions() -> tuple[Any, Any]:
     return private(module, "_ToTorchTensor"), private(module, "_FromTorchTensor")
 
 
+def redistribution() -> Any:
+    """The module that makes the collectives of `DTensor`s."""
+    return private(dtensor_class().to_local.__module__.rpartition(".")[0], "_redistribute")
+
+
 def gradient_placements(placements: Sequence[Any], partial: Collection[int]) -> tuple[Any, ...]:
     """torch's default for a local tensor's gradient, but a partial sum along those axes."""
     api = fsdp2.dtensors()

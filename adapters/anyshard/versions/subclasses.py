@@ -165,3 +165,12 @@ def class_of(tensor: object) -> type:
 
 def set_class(tensor: object, cls: type) -> None:
     tensor.__class__ = with_dtensors_slots(cls) if _STANDS_FOR in vars(type(tensor)) else cls
+
+
+def hook_leaf(tensor: torch.Tensor, hook: Callable[[Any], Any]) -> torch.utils.hooks.RemovableHandle:
+    """Also one that is frozen for now, which torch would refuse."""
+    with as_plain_tensors():
+        trains = tensor.requires_grad
+        handle = torch.Tensor.register_hook(tensor.requires_grad_(), hook)  # type: ignore[no-untyped-call]
+        tensor.requires_grad_(trains)
+    return handle  # type: ignore[no-any-return]

@@ -1,0 +1,104 @@
+"""What a model's own code exchanges along an axis that cuts its weights. It shows whose losses reach a slice."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anyshard.plan.outer import Line
+from anyshard.versions import exchanges
+from anyshard.versions.autograd import functions_behind, may_be_in_custom_function, number_of_newest_node
+
+_SAMPLES = 16
+#: Of a tensor's own size. Rounding stays far below.
+_TOLERANCE = 0.1
+
+
+def sketch(tensor: torch.Tensor) -> list[float]:
+    """Its norm, and some of its values."""
+    dense = tensor.detach().to_dense()
+    flat = (dense.abs() if dense.is_complex() else dense).float().reshape(-1)
+    return [flat.norm().item(), *flat[:: len(flat) // _SAMPLES + 1].tolist()]
+
+
+def sketches_differ(first: list[float], second: list[float], floor: float = 0.0) -> bool:
+    (norm, *ours), (other_norm, *theirs) = first, second
+    if len(ours) != len(theirs) or abs(norm - other_norm) > _TOLERANCE * norm + floor:
+        return True
+    return math.dist(ours, theirs) > _TOLERANCE * math.hypot(*ours) + floor
+
+
+@dataclasses.dataclass
+class Traffic:
+    """One rank's, in JSON values. To join is to sum or gather by hand, not by a `DTensor`."""
+
+    ranks: Sequence[int]
+    is_data: bool
+    in_forward: bool = False
+    joins_in_backward: bool = False
+    #: The kind of the forward's first exchange by hand, and a sketch of what this rank has sent.
+    first_kind: str = ""
+    first_sent: list[float] = dataclasses.field(default_factory=list)
+    #: A cut weight that got its gradient before any exchange in backward, and so from this rank's loss alone.
+    unshared: str = ""
+    #: An autograd function that has joined in its forward, and exchanged nothing in its backward.
+    one_way: str = ""
+
+
+class TrafficLog:
+    def __init__(self, line: Line) -> None:
+        self._line, self.traffic = line, Traffic(line.ranks, line.is_data)
+        self._count, self._in_backward = 0, False
+        #: The numbers of the autograd functions that have joined.
+        self._joining: set[int] = set()
+        self._count_before: dict[int, int] = {}
+
+    def begin_forward(self) -> None:
+        self.traffic.first_kind, self.traffic.first_sent = "", []
+
+    def begin_backward(self, roots: Sequence[torch.Tensor]) -> None:
+        self._in_backward = False
+        for number, node in functions_behind(roots) if self._joining else ():
+            if number in self._joining:
+                node.register_prehook(functools.partial(self._enter, number))
+                node.register_hook(functools.partial(self._leave, number, node.name()))
+
+    def _enter(self, number: int, *_: Any) -> None:
+        self._count_before[number] = self._count
+
+    def _leave(self, number: int, name: str, *_: Any) -> None:
+        if self._count_before[number] == self._count:
+            self.traffic.one_way = name
+
+    def note_exchange(self, exchange: exchanges.Exchange, in_backward: bool) -> None:
+        """Integers and scalars are counts and losses, which either kind of model may share."""
+        traffic, sent = self.traffic, exchange.sent
+        if not set(self._line.ranks) <= exchange.ranks <= self._line.within:
+            return
+        is_scalar = len(sent) == 1 and sent[0].numel() == 1
+        if is_scalar or not all(each.is_floating_point() or each.is_complex() for each in sent):
+            return
+        self._count += 1
+        self._in_backward |= in_backward
+        traffic.in_forward |= not in_backward
+        if not exchange.is_by_hand:
+            return
+        is_join, in_function = exchange.kind != exchanges.MOVE, may_be_in_custom_function()
+        if in_backward:
+            traffic.joins_in_backward |= is_join
+            return
+        if is_join and in_function:
+            self._joining.add(number_of_newest_node())
+        is_statistic = is_join and not in_function and not any(each.requires_grad for each in sent)
+        if not traffic.first_kind and not is_statistic:
+            traffic.first_kind = exchange.kind
+            traffic.first_sent = sketch(torch.cat([each.detach().to_dense().reshape(-1) for each in sent]))
+
+    def note_gradient(self, name: str) -> None:
+        if not self._in_backward and not self.traffic.unshared:
+            self.traffic.unshared = name

@@ -1,0 +1,300 @@
+"""A mesh that would scale the gradients is an error on every rank, and the right one gives the plain model's."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import anyshard
+from anyshard import ShardingError
+from meshes.layers import NEEDS_DTENSORS, AllToAll, Net, Pair, loss_of, mesh_of, split_mlps, spread, spread_experts
+from parity import assert_close, seeded
+from ranks import device, on_ranks, rank
+
+pytestmark = NEEDS_DTENSORS
+
+
+@on_ranks(4)
+def test_a_mesh_that_is_missing_or_too_small_is_an_error():
+    module, mesh = seeded(Net).to(device()), mesh_of(dp=2, ep=2)
+    spread_experts(module, mesh["ep"])
+    before = loss_of(module, 0, rank()).item()
+    for options, message in ({}, "say which ranks get different batches"), ({"mesh": mesh}, "must be one axis"):
+        with pytest.raises(ShardingError, match=message):
+            anyshard.ShardedModel(module, **options)
+        assert loss_of(module, 0, rank()).item() == before
+    model = anyshard.ShardedModel(module, mesh=mesh["dp"])
+    with pytest.raises(ShardingError, match="though by the mesh they work on one batch"):
+        loss_of(model, 0, rank()).backward()
+
+
+@on_ranks(4)
+def test_buffers_that_differ_between_ranks_with_one_batch_are_an_error():
+    module = seeded(Net, rank()).to(device())
+    layout = spread(module, "tensor")
+    with pytest.raises(ShardingError, match="different values of the buffer 'shift'"):
+        anyshard.ShardedModel(module, mesh=layout.data)
+
+
+@on_ranks(4)
+def test_the_axis_of_parallelize_module_within_the_mesh_is_an_error():
+    module = seeded(Net).to(device())
+    split_mlps(module, mesh_of(dp=2, tp=2)["tp"])
+    with pytest.raises(ShardingError, match="Leave a tensor axis out"):
+        loss_of(anyshard.ShardedModel(module, mesh=mesh_of(world=4)), 0, rank() // 2)
+
+
+@on_ranks(4)
+def test_experts_may_get_one_batch_on_all_ranks():
+    for layout in "experts", "one expert each":
+        pair = Pair(layout)
+        for model in pair.model, pair.plain:
+            (loss_of(model, 0, 0) + 0.01 * sum(each.square().sum() for each in model.parameters())).backward()
+        pair.assert_same_gradients()
+
+
+def keep(x, group):
+    return x
+
+
+def add(x, group):
+    dist.all_reduce(x := x.clone(memory_format=torch.contiguous_format), group=group)
+    return x
+
+
+def split(x, group):
+    return x.chunk(group.size())[group.rank()].clone()
+
+
+def gather(x, group):
+    parts = [x.new_empty(x.shape) for _ in range(group.size())]
+    dist.all_gather(parts, x.contiguous(), group=group)
+    return torch.cat(parts)
+
+
+def scatter(x, group):
+    return split(add(x, group), group)
+
+
+class Exchange(torch.autograd.Function):
+    """One of the above in forward, and another in backward."""
+
+    @staticmethod
+    def forward(ctx, x, group, there, back):
+        ctx.back = functools.partial(back, group=group)
+        return there(x, group).clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.back(gradient), None, None, None
+
+
+class ByHand(nn.Module):
+    """A weight that is not cut, and then two that are. Without a group it is the plain model.
+
+    `way` names the method that computes with this rank's slices.
+    """
+
+    group = None
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.stem = way, nn.Linear(4, 4)
+        self.up, self.down = (nn.Parameter(torch.randn(2, 4, 4) / 2) for _ in range(2))
+
+    def forward(self, x):
+        x = self.stem(x)
+        if self.group is None:
+            return ((x @ self.up).tanh() @ self.down).sum(0)
+        up, down = self.up.to_local()[0], self.down.to_local()[0]
+        return getattr(self, self.way)(x, lambda x: (x @ up).tanh() @ down)
+
+    def pass_on(self, x, there, back):
+        return Exchange.apply(x, self.group, there, back)
+
+    # Tensor parallelism: the ranks have one loss.
+    def columns_and_rows(self, x, layer):
+        return self.pass_on(layer(self.pass_on(x, keep, add)), add, keep)
+
+    def in_place(self, x, layer):
+        dist.all_reduce((y := layer(self.pass_on(x, keep, add))).detach(), group=self.group)
+        return y
+
+    def gathered_output(self, x, layer):
+        return self.pass_on(layer(self.pass_on(x, keep, add))[None], gather, split).sum(0)
+
+    def frozen_layer_last(self, x, layer):
+        return self.pass_on(self.pass_on(self.columns_and_rows(x, layer), keep, add) / 2, add, keep)
+
+    def other_group_first(self, x, layer):
+        return Exchange.apply(self.columns_and_rows(x, layer), dist.group.WORLD, keep, self.use_the_group)
+
+    @staticmethod
+    def use_the_group(x, group):
+        add(x, group)
+        return x
+
+    def by_sequence(self, x, layer):
+        return self.pass_on(self.gathered_tokens(self.pass_on(x, split, gather), layer), gather, split)
+
+    def recomputed(self, x, layer):
+        return checkpoint(lambda x: self.frozen_layer_last(x, layer) * x.new_ones(4), x, use_reentrant=False)
+
+    def split_for_experts(self, x, layer):
+        y = self.all_to_all(self.pass_on(x, split, gather), layer)
+        parts = list(gather(y.detach(), self.group).chunk(2))
+        parts[self.group.rank()] = y
+        return torch.cat(parts)
+
+    # Experts: each rank has its own.
+    def all_to_all(self, x, layer):
+        add(x.detach(), self.group)  # as for the statistics of a router
+        return AllToAll.apply(layer(AllToAll.apply(torch.stack([x, x]), self.group)), self.group).sum(0)
+
+    def functional(self, x, layer):
+        from torch.distributed._functional_collectives import all_to_all_single_autograd as send
+
+        return send(layer(send(torch.stack([x, x]), None, None, self.group)), None, None, self.group).sum(0)
+
+    def gathered_tokens(self, x, layer):
+        return self.pass_on(layer(self.pass_on(x, gather, scatter)), scatter, gather)
+
+
+class Case:
+    """On two pairs of ranks. `only_cut` freezes the weight that is not cut."""
+
+    def __init__(self, mesh, way, axes, only_cut=False, **options):
+        from torch.distributed._tensor import Shard, distribute_tensor
+
+        self.plain = seeded(lambda: ByHand(way)).to(device())
+        self.plain.stem.requires_grad_(not only_cut)
+        module = copy.deepcopy(self.plain)
+        module.group = self.group = mesh["cut"].get_group()
+        module.up, module.down = (
+            nn.Parameter(distribute_tensor(each.data, mesh["cut"], [Shard(0)])) for each in (module.up, module.down)
+        )
+        data = {"mesh": mesh["dp"]} if axes == "dp" else {"process_group": dist.group.WORLD}
+        self.model = anyshard.ShardedModel(module, **data, **options)
+
+    def assert_right(self, loss, plain_losses):
+        loss.backward()
+        (sum(plain_losses) / len(plain_losses)).backward()
+        for (name, ours), plain in zip(self.model.named_parameters(), self.plain.parameters()):
+            if plain.requires_grad:
+                assert_close(torch.tensor(ours.grad.tolist()), plain.grad.cpu(), 1e-5, name)
+
+
+def batch(index):
+    return seeded(lambda: torch.randn(6, 4), index).to(device())
+
+
+def loss_on(model, index, noise=None):
+    """`noise` seeds a dropout."""
+    y = model(batch(index))
+    return (y if noise is None else y * (batch(10 + noise) > 0)).square().mean()
+
+
+def too_small():
+    return pytest.raises(ShardingError, match=r"Ranks \[0, 1\] seem to have one loss")
+
+
+TENSOR = [
+    *("columns_and_rows", "in_place", "gathered_output", "frozen_layer_last", "other_group_first", "by_sequence"),
+    *("recomputed", "split_for_experts"),
+]
+
+
+@pytest.mark.core
+@on_ranks(4)
+def test_tensor_parallelism_by_hand():
+    mesh = mesh_of(dp=2, cut=2)
+    for way in TENSOR:
+        case = Case(mesh, way, "dp")
+        case.assert_right(loss_on(case.model, rank() // 2), [loss_on(case.plain, index) for index in range(2)])
+        case = Case(mesh, way, "both", only_cut=way == "split_for_experts")
+        with too_small():
+            loss_on(case.model, rank() // 2).backward()
+
+
+@on_ranks(4)
+def test_other_losses_and_inputs_do_not_hide_a_tensor_axis():
+    mesh = mesh_of(dp=2, cut=2)
+    for way in TENSOR:
+        model = Case(mesh, way, "both").model
+        with too_small():
+            loss_on(model, rank() // 2, noise=rank()).backward()
+        with too_small():
+            model(batch(rank() // 2)).backward(batch(0))
+    # Each rank is given a half of the sequence, and adds a term of its own to the loss of the whole.
+    case = Case(mesh, "gathered_tokens", "both")
+    half = case.model(split(batch(rank() // 2), case.group))
+    with too_small():
+        (Exchange.apply(half, case.group, gather, split).square().mean() + half.mean()).backward()
+
+
+@on_ranks(4)
+def test_the_check_waits_for_a_gradient_of_a_slice():
+    model = Case(mesh_of(dp=2, cut=2), "frozen_layer_last", "both").model
+    for scale in 0, float("inf"):
+        (scale * loss_on(model, rank() // 2)).backward()
+    model.module.up.requires_grad = model.module.down.requires_grad = False
+    loss_on(model, rank() // 2).backward()
+    model.requires_grad_()
+    with too_small():
+        checkpoint(model, batch(rank() // 2).requires_grad_(), use_reentrant=True).square().mean().backward()
+
+
+def shown_as_the_mean(loss):
+    return loss - loss.detach() + add(loss.detach(), None) / 4
+
+
+@pytest.mark.core
+@on_ranks(4)
+def test_experts_by_hand():
+    mesh = mesh_of(dp=2, cut=2)
+    for way in "all_to_all", "functional":
+        case = Case(mesh, way, "both", only_cut=True)
+        case.assert_right(loss_on(case.model, 0), [loss_on(case.plain, 0)])
+        case = Case(mesh, way, "both", activation_checkpointing="full")
+        case.assert_right(loss_on(case.model, 0, rank()), [loss_on(case.plain, 0, index) for index in range(4)])
+        case = Case(mesh, way, "both")
+        loss = shown_as_the_mean(loss_on(case.model, rank()))
+        case.assert_right(loss, [loss_on(case.plain, index) for index in range(4)])
+    case = Case(mesh, "gathered_tokens", "both")
+    case.assert_right(loss_on(case.model, rank()), [loss_on(case.plain, index) for index in range(4)])
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
+
+
+@on_ranks(4)
+def test_a_mesh_without_the_experts_axis_is_an_error_whatever_the_inputs():
+    mesh = mesh_of(dp=2, cut=2)
+    for way in "all_to_all", "gathered_tokens":
+        with pytest.raises(ShardingError, match="different inputs, though by the mesh they work on one batch"):
+            loss_on(Case(mesh, way, "dp", only_cut=True).model, rank()).backward()
+        with pytest.raises(ShardingError, match=r"Ranks \[0, 1\] seem to have a loss each"):
+            loss_on(Case(mesh, way, "dp").model, 0).backward()
+
+
+@on_ranks(4)
+def test_the_user_decides_what_cannot_be_told():
+    """Both programs make the same exchanges as one for which the other mesh is right."""
+    mesh = mesh_of(dp=2, cut=2)
+
+    def experts_with_one_loss_shown(**options):
+        case = Case(mesh, "gathered_tokens", "both", **options)
+        loss = shown_as_the_mean(loss_on(case.model, rank()))
+        case.assert_right(loss, [loss_on(case.plain, index) for index in range(4)])
+
+    def halves_of_a_sequence_and_of_its_loss(**options):
+        case = Case(mesh, "gathered_tokens", "dp", only_cut=True, **options)
+        loss = case.model(split(batch(rank() // 2), case.group)).square().mean() / 2
+        case.assert_right(loss, [loss_on(case.plain, index) for index in range(2)])
+
+    for program in experts_with_one_loss_shown, halves_of_a_sequence_and_of_its_loss:
+        with pytest.raises(ShardingError, match="pass trust_mesh=True"):
+            program()
+        program(trust_mesh=True)
