@@ -15,7 +15,7 @@ from anyshard import patching
 from anyshard.cli import run
 from anyshard.dropin import ddp, fairscale, fsdp1
 from anyshard.plan.meta import parameters_on_meta
-from anyshard.versions import groups
+from anyshard.versions import exchanges, groups
 from parity import SHARDING_BACKENDS, TORCH, pair, train_both
 from patch_tables import assert_table_is_true
 from ranks import on_gpu, rank, run_on_ranks
@@ -68,6 +68,8 @@ def exercise(folder):
         (fsdp2 := importlib.import_module("anyshard.dropin.fsdp2")).install()
         fsdp2.fully_shard(torch.nn.Linear(2, 2))
         importlib.import_module("anyshard.runtime.conversions").patch()
+        exchanges.listen(model)
+        exchanges.stop_listening(model)
     patching.Patches().after_import("not_imported_yet", print)
     run._install_in_spawned_processes({}, Path())
     run.defer_moves(is_asked=False)

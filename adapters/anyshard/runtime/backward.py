@@ -75,7 +75,7 @@ class Backward:
         return self._finisher is not None and self._finisher() is not None
 
     def watch(self, param: ShardedParam) -> None:
-        hooks = (self._on_unsharded_gradient, functools.partial(self._on_global_gradient, param))
+        hooks: list[Any] = [self._on_unsharded_gradient, functools.partial(self._on_global_gradient, param)]
         for tensor, hook in zip((param.unsharded, param.parameter), hooks):
             if param.shard.is_floating_point() or param.shard.is_complex():
                 hook_leaf(tensor, hook)

@@ -105,10 +105,17 @@ def number_of_newest_node() -> int:
 
 
 def functions_behind(roots: Iterable[torch.Tensor]) -> Iterator[tuple[int, Any]]:
-    """The nodes in their graph that a `torch.autograd.Function` has made, with their numbers."""
+    """The nodes in their graph that a `torch.autograd.Function` has made, with their numbers.
+
+    The compiler's are left out, since one of those stands for any number of operations.
+    """
     for node in nodes_behind(roots):
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
+        if isinstance(node, torch.autograd.function.BackwardCFunction) and not _is_compiled(node):
             yield node._sequence_nr(), node  # type: ignore[attr-defined]
+
+
+def _is_compiled(node: Any) -> bool:
+    return hasattr(node._forward_cls, "num_symints_saved_for_bw")
 
 
 def nodes_behind(roots: Iterable[torch.Tensor], is_last: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
