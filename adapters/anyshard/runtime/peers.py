@@ -19,7 +19,7 @@ from anyshard.errors import ShardingError
 from anyshard.plan.outer import Line
 from anyshard.ranks.axes import values_of_peers
 from anyshard.runtime.handle import Handle
-from anyshard.runtime.traffic import Traffic, TrafficLog, sketch, sketches_differ
+from anyshard.runtime.traffic import LineTraffic, TrafficLog, sketch, sketches_differ
 from anyshard.state.param import ShardedParam
 from anyshard.state.sharded import ShardedState
 from anyshard.tensors.expressions import checksum
@@ -53,16 +53,16 @@ def require_same_gradients(handle: Handle, flat: torch.Tensor) -> None:
                 )
 
 
-class _Report(NamedTuple):
+class _FirstStep(NamedTuple):
     inputs: str
     #: None if it is one for all ranks.
     loss: float | None
     trains_uncut: bool
     #: Of the slices' gradients. No mesh changes one of zero, or one that has overflowed.
     largest: float
-    lines: list[Traffic]
+    lines: list[LineTraffic]
 
-    def has_other_loss(self, other: _Report) -> bool:
+    def has_other_loss(self, other: _FirstStep) -> bool:
         if self.loss is None or other.loss is None or not math.isfinite(self.loss + other.loss):
             return False
         return not math.isclose(self.loss, other.loss, rel_tol=_ROUNDING)
@@ -140,7 +140,9 @@ class BatchCheck:
         own = (self._inputs, loss, trains_uncut, self._largest, lines)
         self._roots, self._largest, self._logs = [], 0.0, {}
         found = values_of_peers(topology.roll_call, topology.data, _CALL, own)
-        reports = {rank: _Report(*each[:-1], [Traffic(*line) for line in each[-1]]) for _, _, rank, each in found}  # type: ignore[call-arg]
+        reports = {
+            rank: _FirstStep(*each[:-1], [LineTraffic(*line) for line in each[-1]]) for _, _, rank, each in found
+        }  # type: ignore[call-arg]
         if not 0 < max(each.largest for each in reports.values()) < math.inf:
             return False
         _judge(reports, {rank: first for first, _, rank, _ in found})
@@ -154,7 +156,7 @@ def _has_hooks() -> bool:
     return saved_tensors.are_hooks_allowed() and saved_tensors.has_hooks()
 
 
-def _judge(reports: dict[int, _Report], batches: dict[int, int]) -> None:
+def _judge(reports: dict[int, _FirstStep], batches: dict[int, int]) -> None:
     """`batches` has, for each rank, the first that gets the same one by the mesh."""
     for rank, report in reports.items():
         first = reports[batches[rank]]
@@ -164,7 +166,7 @@ def _judge(reports: dict[int, _Report], batches: dict[int, int]) -> None:
                 f"Ranks {batches[rank]} and {rank} have different inputs, though by the mesh they work on one batch. "
                 f"{_PASS_BOTH} {_TRUST}"
             )
-    lines: dict[tuple[int, tuple[int, ...]], list[tuple[_Report, Traffic]]] = {}
+    lines: dict[tuple[int, tuple[int, ...]], list[tuple[_FirstStep, LineTraffic]]] = {}
     for rank, report in reports.items():
         for index, traffic in enumerate(report.lines):
             ranks = (each for each in traffic.ranks if traffic.is_data or batches[each] == batches[rank])
@@ -184,7 +186,7 @@ def _judge(reports: dict[int, _Report], batches: dict[int, int]) -> None:
             )
 
 
-def _sign_of_one_loss(line: list[tuple[_Report, Traffic]]) -> str | None:
+def _sign_of_one_loss(line: list[tuple[_FirstStep, LineTraffic]]) -> str | None:
     first, traffic = line[0]
     one_input = all(report.inputs == first.inputs for report, _ in line)
     one_loss = not any(report.has_other_loss(first) for report, _ in line)
@@ -200,7 +202,7 @@ def _sign_of_one_loss(line: list[tuple[_Report, Traffic]]) -> str | None:
     return None
 
 
-def _sign_of_own_losses(line: list[tuple[_Report, Traffic]]) -> str | None:
+def _sign_of_own_losses(line: list[tuple[_FirstStep, LineTraffic]]) -> str | None:
     first, traffic = line[0]
     if traffic.first_kind in (exchanges.MOVE, exchanges.COPY) and traffic.first_sent[0] and _send_alike(line):
         return "each sends the same tokens"
@@ -210,7 +212,7 @@ def _sign_of_own_losses(line: list[tuple[_Report, Traffic]]) -> str | None:
     return None
 
 
-def _send_alike(line: list[tuple[_Report, Traffic]]) -> bool:
+def _send_alike(line: list[tuple[_FirstStep, LineTraffic]]) -> bool:
     first = line[0][1]
     return all(
         each.first_kind == first.first_kind and not sketches_differ(first.first_sent, each.first_sent)

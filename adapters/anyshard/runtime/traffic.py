@@ -34,7 +34,7 @@ def sketches_differ(first: list[float], second: list[float], floor: float = 0.0)
 
 
 @dataclasses.dataclass
-class Traffic:
+class LineTraffic:
     """One rank's, in JSON values. To join is to sum or gather by hand, not by a `DTensor`."""
 
     ranks: Sequence[int]
@@ -52,7 +52,7 @@ class Traffic:
 
 class TrafficLog:
     def __init__(self, line: Line) -> None:
-        self._line, self.traffic = line, Traffic(line.ranks, line.is_data)
+        self._line, self.traffic = line, LineTraffic(line.ranks, line.is_data)
         self._count, self._in_backward = 0, False
         #: The numbers of the autograd functions that have joined.
         self._joining: set[int] = set()

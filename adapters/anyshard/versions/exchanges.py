@@ -42,11 +42,11 @@ class Exchange(NamedTuple):
     is_by_hand: bool
 
 
-class Listener(Protocol):
+class ExchangeListener(Protocol):
     def note_exchange(self, exchange: Exchange) -> None: ...
 
 
-_LISTENERS: weakref.WeakSet[Listener] = weakref.WeakSet()
+_LISTENERS: weakref.WeakSet[ExchangeListener] = weakref.WeakSet()
 _INSTALLED: list[contextlib.ExitStack] = []
 #: A kernel cannot be removed while it runs.
 _RUNNING: list[object] = []
@@ -54,7 +54,7 @@ _is_by_hand = contextvars.ContextVar("is_by_hand", default=True)
 _is_heard = contextvars.ContextVar("is_heard", default=True)
 
 
-def listen(listener: Listener) -> None:
+def listen(listener: ExchangeListener) -> None:
     """Until `stop_listening`, or until it is dropped."""
     if listener not in _LISTENERS:
         _LISTENERS.add(listener)
@@ -63,7 +63,7 @@ def listen(listener: Listener) -> None:
         _install()
 
 
-def stop_listening(listener: Listener) -> None:
+def stop_listening(listener: ExchangeListener) -> None:
     _LISTENERS.discard(listener)
     _remove_if_unused()
 
