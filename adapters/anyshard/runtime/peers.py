@@ -141,8 +141,9 @@ class BatchCheck:
         self._roots, self._largest, self._logs = [], 0.0, {}
         found = values_of_peers(topology.roll_call, topology.data, _CALL, own)
         reports = {
-            rank: _FirstStep(*each[:-1], [LineTraffic(*line) for line in each[-1]]) for _, _, rank, each in found
-        }  # type: ignore[call-arg]
+            rank: _FirstStep._make([*others, [LineTraffic(*line) for line in sent]])
+            for _, _, rank, (*others, sent) in found
+        }
         if not 0 < max(each.largest for each in reports.values()) < math.inf:
             return False
         _judge(reports, {rank: first for first, _, rank, _ in found})
