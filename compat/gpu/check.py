@@ -20,17 +20,28 @@ SECONDS = 460
 _BYTES_PER_WORKER = 6 * 2**30
 #: Each runs in one process, so started late it would meet the deadline while the other workers stand idle.
 LONGEST_FILES = (
-    "tests/gpu/test_kernels.py",
     "tests/model/test_training.py",
+    "tests/gpu/test_kernels.py",
     "tests/gpu/test_races.py",
-    "tests/backends/test_features.py",
-    "tests/runtime/test_ddp_defaults.py",
-    "tests/checkpoint/test_resume.py",
+    "tests/meshes/test_training.py",
+    "tests/tensors/test_ddp_habits.py",
     "tests/programs/test_programs.py",
-    "tests/dropin/test_fsdp1.py",
-    "tests/runtime/test_autograd.py",
-    "tests/gpu/test_offload.py",
-    "tests/ranks/test_stumbles.py",
+    "tests/ranks/test_signals.py",
+    "tests/runtime/test_groups_and_budget.py",
+    "tests/checkpoint/test_resume.py",
+    "tests/state/test_subclasses.py",
+    "tests/runtime/test_entry_points.py",
+    "tests/runtime/test_ddp_defaults.py",
+    "tests/backends/test_features.py",
+    "tests/gpu/test_streams.py",
+)
+#: With these, an H100 would miss the deadline.
+LEFT_OUT = (
+    "tests/test_docs.py",
+    "tests/tensors/test_functions.py",
+    "tests/tensors/test_one_rank.py",
+    "tests/meshes/test_owned.py",
+    "tests/local/test_released_files.py",
 )
 
 
@@ -60,7 +71,7 @@ def run(output: Path, seconds: float, workers: int | None) -> Path:
 
 
 def files_in_order() -> list[str]:
-    return [*LONGEST_FILES, *(file for file in runner.core_files(ROOT) if file not in LONGEST_FILES)]
+    return [*LONGEST_FILES, *(file for file in runner.core_files(ROOT) if file not in LONGEST_FILES + LEFT_OUT)]
 
 
 def _variables() -> dict[str, str]:

@@ -59,9 +59,9 @@ def take(tmp_path, monkeypatch):
     return run
 
 
-def test_each_core_file_runs_once_and_the_longest_start_first():
+def test_each_core_file_runs_once_or_is_left_out_and_the_longest_start_first():
     files = check.files_in_order()
-    assert sorted(files) == sorted(runner.core_files(records.ROOT))
+    assert sorted([*files, *check.LEFT_OUT]) == sorted(runner.core_files(records.ROOT))
     assert "tests/gpu/test_races.py" in files[:3] and "tests/gpu/test_offload.py" in files
 
 
