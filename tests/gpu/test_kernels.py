@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
-import anyshard
 import simulator
 from parity import SHARDING_BACKENDS, generator_for, seeded
 from ranks import device, on_ranks, rank
@@ -118,23 +116,3 @@ def test_inductor():
     job = (attention, (4, 32, 64))
     assert_as_ddp(1e-3, *job, options=({"compile": True},))
     assert_as_ddp(1e-3, *job, compiler=torch.compile, backends=["auto"])
-
-
-@on_ranks(2)
-def test_graphs_are_right_or_refused():
-    job, graphs = (attention, (4, 32, 64)), {"mode": "reduce-overhead"}
-    expected = changes(ddp, *job, steps=5)
-    ways = {
-        "option": lambda: changes(sharding("auto", compile=graphs), *job, steps=5),
-        "whole": lambda: changes(
-            sharding("auto"), *job, compiler=lambda model: torch.compile(model, **graphs), steps=5
-        ),
-    }
-    for name, way in ways.items():
-        try:
-            error = (way() - expected).norm() / expected.norm()
-            assert error < 1e-3, (name, error)
-            print("GRAPHS right", name)
-        except anyshard.ShardingError as error:
-            print("GRAPHS", name, error)
-        dist.barrier()

@@ -28,6 +28,41 @@ def test_reads_are_served_on_a_stream_that_nobody_else_is_dealt():
 
 
 @pytest.mark.core
+@on_ranks(2)
+def test_reads_are_served_whatever_a_rank_does_after_a_collective():
+    """Each call waits for the GPU, and some hold CUDA's lock meanwhile, as a kernel's first launch does."""
+    model, plain = pair(timeout=20)
+    expected, flag = plain.head.weight.cpu(), torch.ones(4, device=device())
+    dist.all_reduce(flag)
+    calls = [flag.cpu, flag.cumsum(0).erfinv, lambda: flag.flip(0), flag[0].item, torch.cuda.empty_cache]
+    for place, call in enumerate(calls):
+        if rank() == 0:
+            torch.testing.assert_close(model.head.weight.cpu(), expected)
+        if place % 2:
+            dist.broadcast(flag, 0, async_op=True).wait()
+        else:
+            dist.broadcast(flag, 0)
+        call()
+
+
+@pytest.mark.simulated
+@pytest.mark.skipif(TORCH < (2, 8), reason="there, the simulator's blocking calls have a handle of their own")
+@on_ranks(2)
+def test_the_host_waits_for_the_scripts_collectives_only_outside_the_model():
+    model, _ = pair(Block)
+    flag, x, optimizer = torch.ones(4, device=device()), torch.ones(WIDTH, device=device()), sgd(model)
+    model.module.up.register_forward_hook(lambda *_: dist.all_reduce(flag))
+    model.module.up.weight.register_hook(lambda _: dist.all_reduce(flag))
+    for _ in range(2):
+        with simulator.recording() as record:
+            model(x).sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimizer.step()
+            dist.all_reduce(flag)
+    assert len(record.host_waits) == 1, record.host_waits
+
+
+@pytest.mark.core
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @on_ranks(2)
 def test_a_capture_is_refused_and_training_goes_on(kind):

@@ -113,6 +113,10 @@ def _noting_options(method):
         is_async = getattr(arguments[-1], "asyncOp", True) and not _has_dispatch(arguments)
         with communicator.calling(is_async, getattr(arguments[-1], "reduceOp", None)) as call:
             finished = method(*args, **kwargs)
+        if TORCH >= (2, 8) and not getattr(arguments[-1], "asyncOp", True) and not _is_on_host(list(arguments)):
+            if finished is not None:
+                finished.wait()
+            return None  # it has run on the current stream
         return finished if call.end is None else Work(call, finished)
 
     return run

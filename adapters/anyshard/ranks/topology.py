@@ -25,7 +25,7 @@ from anyshard.ranks.launch import gpu_of_module, init
 from anyshard.ranks.rollcall import RollCall
 from anyshard.ranks.watchdog import Watchdog, watchdog_of
 from anyshard.tracing import LOG
-from anyshard.versions import gloo, groups
+from anyshard.versions import exchanges, gloo, groups
 
 _OF_THE_GROUPS_TIMEOUT = 0.9
 
@@ -97,7 +97,8 @@ class Team:
     @contextlib.contextmanager
     def explaining(self, action: str) -> Iterator[None]:
         try:
-            yield
+            with exchanges.unheard():
+                yield
         except RuntimeError as error:
             self.explain(error, action)
             raise

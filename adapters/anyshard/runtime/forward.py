@@ -25,6 +25,7 @@ from anyshard.runtime.inputs import run_for_inputs
 from anyshard.runtime.outputs import Outputs
 from anyshard.runtime.own_collectives import OwnCollectives
 from anyshard.runtime.participants import Participants
+from anyshard.runtime.readable import keep_readable
 from anyshard.runtime.saved_weights import Saving
 from anyshard.runtime.transformed import Transformed
 from anyshard.runtime.unit import Unit, cache_weights
@@ -64,6 +65,8 @@ class Runtime(Scheduler):
         has_data_axes = any(param.outer and param.outer.data_axes for param in sharded.params)
         self._conversions = Conversions(sharded, self.backward) if has_data_axes else None
         self._own_collectives = OwnCollectives(sharded, self.collectives.number)
+        if sharded.synchronizer is not None and sharded.topology.device.type == "cuda":
+            keep_readable(self, self.collectives.order)
         self.buffers = BufferSync(sharded, self.collectives.number)
         self.collectives.find_buffers()
         sharded.scheduler = self

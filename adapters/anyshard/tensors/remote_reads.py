@@ -108,7 +108,10 @@ class Server:
                 whole[split.start : split.stop] = part
             while unfilled:
                 if (reply := self._channel.take(box, timeout)) is None:
-                    raise self._refuse_reading(min(unfilled), f"did not have it ready within {timeout:g} seconds")
+                    cause = ", as when its GPU waits in a collective" * (self._stream is not None)
+                    raise self._refuse_reading(
+                        min(unfilled), f"did not have it ready within {timeout:g} seconds{cause}"
+                    )
                 peer, data = reply
                 if data is None:
                     raise self._refuse_reading(peer, "has gone on to newer values")

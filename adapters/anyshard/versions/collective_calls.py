@@ -21,6 +21,7 @@ Listener = Callable[[tuple[int, ...]], None]
 COLLECTIVES = (
     *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "allgather", "_allgather_base", "gather", "scatter"),
     *("reduce_scatter", "_reduce_scatter_base", "alltoall", "alltoall_base"),
+    *("all_gather_single", "reduce_scatter_single", "all_to_all_single", "gather_single"),  # their newer names
 )
 _NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _BETWEEN_TWO = ("send", "recv_", "recv_any_source_", "isend", "irecv")

@@ -68,6 +68,11 @@ def stop_listening(listener: ExchangeListener) -> None:
     _remove_if_unused()
 
 
+def is_ours() -> bool:
+    """Whether a collective that this thread starts now is one of anyshard's."""
+    return bool(gloo.purpose.get()) or not _is_heard.get()
+
+
 def unheard() -> contextlib.AbstractContextManager[None]:
     """For a collective of ours that is no unit's gather or reduction."""
     return _switched_off(_is_heard)
@@ -107,7 +112,7 @@ def _kernel(operator: Any, kind: str, place: int, keys: Any, *args: Any, **kwarg
     try:
         sent = list(nested.tensors_in(args[place]))
         is_traced = any(each.is_meta or type(each) not in (torch.Tensor, torch.nn.Parameter) for each in sent)
-        if _is_heard.get() and not gloo.purpose.get() and not is_traced:
+        if not is_ours() and not is_traced:
             group = dist.ProcessGroup.unbox(args[place + 1])
             exchange = Exchange(kind, frozenset(groups.global_ranks(group)), sent, _is_by_hand.get())
             for listener in list(_LISTENERS):
