@@ -9,7 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.overrides import handle_torch_function
 
+from anyshard import nested
 from anyshard.patching import Function, Patches
 from anyshard.plan.packed import is_packed
 from anyshard.tensors import protocols, whole
@@ -18,7 +20,7 @@ from anyshard.tensors.tensor import GlobalTensor, global_tensors_in
 from anyshard.versions import works
 from anyshard.versions.collective_calls import COLLECTIVES
 from anyshard.versions.optim import allow_foreach
-from anyshard.versions.subclasses import as_builtin, read_data, write_data
+from anyshard.versions.subclasses import REFUSES_POINTERS, as_builtin, read_data, write_data
 from anyshard.versions.transforms import skip_frame
 
 #: Each hears of every tensor whose `.data` is taken.
@@ -31,6 +33,9 @@ def patch_bypasses() -> None:
     allow_foreach(GlobalTensor, also_in_clipping=True)
     if not works.CAN_BOX:
         _patch_collectives()
+    if not REFUSES_POINTERS:
+        for cls in torch._C.ScriptFunction, torch._C.ScriptMethod:
+            Patches().wrap(cls, "__call__", _call_script)
 
 
 @functools.cache
@@ -89,6 +94,20 @@ def _collective(name: str, stock: Function, group: dist.ProcessGroup, *args: Any
         return stock(group, *args, **kwargs)
     with torch.no_grad():
         return whole.run(functools.partial(stock, group), name, args, kwargs, written=ours)
+
+
+def _call_script(stock: Function, script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Its fused kernels read the operands' memory, so it runs on gathered values, as any unknown function does."""
+    tensors = nested.tensors_in((args, kwargs))
+    if not (ours := global_tensors_in(tensors, {})):
+        return stock(script, *args, **kwargs)
+
+    def torchscript(*given: torch.Tensor) -> Any:
+        plain = dict(zip(map(id, tensors), given))
+        plain_args, plain_kwargs = nested.converted((args, kwargs), lambda tensor: plain[id(tensor)])
+        return stock(script, *plain_args, **plain_kwargs)
+
+    return handle_torch_function(torchscript, ours, *tensors)
 
 
 def _tensor(stock: Function, data: object, *args: Any, **kwargs: Any) -> Any:

@@ -12,11 +12,14 @@ from typing import Any, Callable, TypeVar
 import torch
 
 from anyshard.versions.fsdp2 import DTENSORS
+from anyshard.versions.release import TORCH
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 #: Within it, torch treats our subclasses as plain tensors.
 as_plain_tensors: Any = getattr(torch._C, "DisableTorchFunctionSubclass", torch._C.DisableTorchFunction)
 _FORBID_POINTERS = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
+#: Whether all C++ code that takes a hollow tensor's pointer gets an error, and not a null pointer.
+REFUSES_POINTERS = TORCH >= (2, 4)
 _ARE_TRANSFORMS_ACTIVE: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
 _ARE_SAVED_TENSOR_HOOKS_ALLOWED: Callable[[], bool] = getattr(
     torch._C._autograd, "_saved_tensors_hooks_is_enabled", lambda: True
