@@ -13,7 +13,7 @@ from anyshard.tensors.expressions import name_of, spell
 from anyshard.tensors.storage import Split
 from anyshard.tensors.tape import OperandKind, PartLayout, call
 
-#: A float within these bounds fits any dtype, so its value makes no difference to a form.
+#: A float within these bounds fits float16 and all wider dtypes, so its value makes no difference to a form.
 LARGEST_FREE_FLOAT = 6e4
 #: Integers, such as a step's number, could make ever more forms.
 _MOST_FORMS = 4096
@@ -47,7 +47,7 @@ class Forms:
 
         `given` has the kinds of the tensors, and the other operands. For a function on lists it has one of each list.
         """
-        free = ["float" if type(each) is float and abs(each) < LARGEST_FREE_FLOAT else each for each in given]
+        free = ["float" if _is_free(each) else each for each in given]
         key = (function, *lists, keywords, *free, *map(type, given))
         if key not in self._forms:
             if len(self._forms) > _MOST_FORMS:
@@ -67,7 +67,9 @@ class Forms:
         if in_place:
             examples[0] = examples[0].clone()
         try:
-            result = call(function, examples, keywords)
+            # The form serves any free float. If torch refuses some, as for a tensor of bytes, each call must find out.
+            for bound in -LARGEST_FREE_FLOAT, LARGEST_FREE_FLOAT:
+                result = call(function, [bound if _is_free(each) else each for each in examples], keywords)
         except Exception:
             return None
         dense = next((kind for kind in kinds if kind.is_dense), None)
@@ -80,3 +82,7 @@ class Forms:
         if not in_place and any(result is kind.example for kind in kinds):
             return CallForm(description, None) if result is examples[0] else None
         return CallForm(description, self.kind(result.dtype, result.device, dense is not None))
+
+
+def _is_free(operand: object) -> bool:
+    return type(operand) is float and abs(operand) < LARGEST_FREE_FLOAT
