@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import pickle
+import re
 import threading
 import warnings
 
@@ -321,6 +322,15 @@ def in_another_default_dtype(gradient):
     return gradient * wide.flatten().tolist()[0] + wide.to(gradient)
 
 
+def with_a_number_that_does_not_fit(gradient):
+    """torch refuses the second of two calls that differ only in a float."""
+    codes = torch.zeros_like(gradient, dtype=torch.uint8)
+    codes.fill_(2.0)
+    with pytest.raises(RuntimeError, match="overflow"):
+        codes.fill_(300.0)
+    return gradient * codes
+
+
 #: Each looks at a tensor that the tape has yet to compute or write, in a way of its own.
 LOOKS = {
     "a list": lambda p, g: g * torch.tensor([(g * 2).norm(), g.mean()]).sum(),
@@ -340,6 +350,7 @@ LOOKS = {
     "a view": after_an_edit_of_a_view,
     "a dead write": with_a_write_that_nobody_reads,
     "overlapping rows": with_rows_that_overlap,
+    "a refused number": lambda p, g: with_a_number_that_does_not_fit(g),
     "a default dtype": lambda p, g: in_another_default_dtype(g),
 }
 
@@ -423,6 +434,35 @@ def test_a_step_may_call_a_compiled_function():
     assert_as_under_ddp(train, BACKEND, make=lambda: Net(depth=1))
 
 
+def scaled_mean(gradient, state: dict[str, torch.Tensor], norm):
+    state["mean"].mul_(0.9).add_(gradient)
+    return state["mean"] / (norm + 1) * 2
+
+
+class Scaled(nn.Module):
+    def forward(self, x):
+        return (x + 1) * x
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@on_ranks(2)
+def test_a_step_may_call_torchscript_that_has_fused_its_kernels():
+    """It fuses them while it runs on DDP's plain tensors."""
+    function, module = torch.jit.script(scaled_mean), torch.jit.script(Scaled())
+
+    def update(p, gradient, state):
+        entry(state, "mean", p)
+        return function(gradient * 2, state, norm=gradient.norm()) + module(gradient)
+
+    def train(job):
+        job.optimizer = Custom(job.model.parameters(), update)
+        job.train(1)
+        with torch.no_grad():
+            return job.optimizer.state_dict()["state"], [module(p) for p in job.model.parameters()]
+
+    assert_as_under_ddp(train, BACKEND, make=lambda: Net(depth=1))
+
+
 @pytest.mark.unforked
 def test_the_state_resumes_on_another_number_of_ranks(tmp_path):
     def build(wrap):
@@ -455,22 +495,61 @@ def test_the_state_resumes_on_another_number_of_ranks(tmp_path):
     run_on_ranks(2, load)
 
 
+def slow_update(p, gradient, state):
+    return gradient * nn.functional.cosine_similarity(p.view(1, -1), gradient.view(1, -1)).item()
+
+
+@torch.no_grad()
+def slow_step(optimizer):
+    for p in optimizer.param_groups[0]["params"]:
+        p.sub_(slow_update(p, p.grad, None), alpha=0.01)
+
+
+class SlowAfterItsBase(Custom):
+    def step(self):
+        super().step()
+        slow_step(self)
+
+
+class SlowAtFirst(Custom):
+    def step(self):
+        super().step()
+        if not vars(self).get("has_stepped"):
+            slow_step(self)
+        self.has_stepped = True
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner, is_slow=False):
+        super().__init__(inner.param_groups, {})
+        self.inner, self.is_slow = inner, is_slow
+
+    def step(self):
+        self.inner.step()
+        if self.is_slow:
+            slow_step(self)
+
+
 @on_ranks(2)
 def test_one_that_stays_slow_gets_one_warning_on_one_rank():
-    def update(p, gradient, state):
-        return gradient * nn.functional.cosine_similarity(p.view(1, -1), gradient.view(1, -1)).item()
-
-    def warnings_of(build):
+    def named_in_warnings(build):
         job = Job(sharding(BACKEND))
         job.optimizer = build(job.model)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            job.train(4)
-        return [message for messages in from_all([str(each.message) for each in caught]) for message in messages]
+            job.train(3)
+        messages = [message for messages in from_all([str(each.message) for each in caught]) for message in messages]
+        return [re.search(r"model\.optimizer\((\w+), per_tensor=True\)", message)[1] for message in messages]
 
-    (message,) = warnings_of(lambda model: Custom(model.parameters(), update))
-    assert "model.optimizer(Custom, per_tensor=True)" in message
-    assert not warnings_of(lambda model: model.optimizer(Custom, per_tensor=True, update=update))
+    def quick(cls, model):
+        return cls(model.parameters(), lambda p, gradient, state: gradient)
+
+    assert named_in_warnings(lambda model: Custom(model.parameters(), slow_update)) == ["Custom"]
+    assert named_in_warnings(lambda model: model.optimizer(Custom, per_tensor=True, update=slow_update)) == []
+    assert named_in_warnings(lambda model: quick(SlowAfterItsBase, model)) == ["SlowAfterItsBase"]
+    assert named_in_warnings(lambda model: quick(SlowAtFirst, model)) == []
+    assert named_in_warnings(lambda model: Wrapper(Custom(model.parameters(), slow_update))) == ["Custom"]
+    assert named_in_warnings(lambda model: Wrapper(quick(Custom, model), is_slow=True)) == ["Wrapper"]
 
 
 @pytest.mark.simulated

@@ -337,6 +337,8 @@ class Synchronizer:
             self.flush_tape()
         if point.urgency < Urgency.REQUIRED and not self._can_meet():
             return False
+        if point.urgency == Urgency.READ and (cost := self.slow_path.optimizer_step) is not None:
+            cost.waits += 1
         with SIGNALS:
             while True:
                 if (self.mirrored or self.shared_copies) and point.urgency > Urgency.READ:

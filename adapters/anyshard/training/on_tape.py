@@ -1,10 +1,9 @@
-"""Runs the step of an optimizer of which nothing is known, with its operations recorded. Warns if it stays slow."""
+"""Runs the step of an optimizer of which nothing is known, with its operations recorded."""
 
 from __future__ import annotations
 
 import functools
 import threading
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable
@@ -12,7 +11,6 @@ from typing import Any, Callable
 import torch
 
 from anyshard import nested
-from anyshard.errors import users_line
 from anyshard.state import ShardedParam, state_of_param, weight_of
 from anyshard.tensors.deferred import Deferred
 from anyshard.tensors.flushing import StepMemory
@@ -20,12 +18,9 @@ from anyshard.tensors.recorder import Recorder
 from anyshard.tensors.storage import Split
 from anyshard.tensors.tensor import GlobalTensor
 from anyshard.training.on_shards import split_plain_state
+from anyshard.training.slow_steps import finish_counting, start_counting
 from anyshard.versions.optim import allow_foreach
 
-#: A step is slow if the ranks meet more often than both, apart from once for each result that becomes whole.
-_FEW_MEETINGS, _MEETINGS_PER_PARAMETER = 16, 0.5
-#: For each optimizer that has made a step.
-_HAS_WARNED: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 _MEMORIES: weakref.WeakKeyDictionary[Any, StepMemory] = weakref.WeakKeyDictionary()
 _LOCK = threading.Lock()
 _running: RecordedStep | None = None
@@ -35,16 +30,24 @@ def start_step(optimizer: Any, params: Sequence[ShardedParam]) -> RecordedStep |
     """With its global parameters. It ends the recording of this thread's last step, such as an outer optimizer's."""
     global _running
     if (last := _running) is not None:
-        finish_step(last.optimizer)
+        stop_recording(last.optimizer)
     split = [param for param in params if param.is_split]
     with _LOCK:
         if _running is not None or not split:  # only one thread at a time records
             return None
+        start_counting(optimizer, split)
         _running = RecordedStep(optimizer, split)
         return _running
 
 
 def finish_step(optimizer: Any) -> None:
+    """Once for each `start_step`, unless the step has failed."""
+    if _running is not None:
+        stop_recording(optimizer)
+    finish_counting(optimizer)
+
+
+def stop_recording(optimizer: Any) -> None:
     global _running
     step = _running
     if step is None or step.optimizer is not optimizer:
@@ -68,7 +71,6 @@ class RecordedStep:
         self._recorder: Recorder | None = None
         #: Its state may have come to be whole.
         self._last_whole: ShardedParam | None = None
-        self._meetings = self._first_round = self._made_whole = self._gathered = 0
         self._has_stand_ins = False
         allow_foreach(Deferred)
         self._resume()
@@ -82,7 +84,8 @@ class RecordedStep:
                 return closure(*args, **kwargs)
             self._pause()
             try:
-                return closure(*args, **kwargs)
+                with self._synchronizer.slow_path.outside_optimizer():
+                    return closure(*args, **kwargs)
             finally:
                 if _running is self:
                     self._resume()
@@ -94,11 +97,9 @@ class RecordedStep:
         self.note_whole(None)
         if self._has_stand_ins:
             nested.replace_in_place(self.optimizer.state, _as_plain, enters_objects=False)
-        self._warn_if_slow()
 
     def _resume(self) -> None:
         synchronizer = self._synchronizer
-        self._first_round, synchronizer.slow_path.by_optimizer = synchronizer.round, 0
         states = [state_of_param(param) for param in {param.owner: param for param in self._params}.values()]
         # The model would then run with no meeting, and so before the tape.
         if synchronizer.is_reducing or any(each.summoned is not None or each.scheduler.is_busy for each in states):
@@ -113,30 +114,6 @@ class RecordedStep:
         recorder, self._recorder = self._recorder, None
         if recorder is not None:
             self._has_stand_ins |= not recorder.finish()
-        slow_path = self._synchronizer.slow_path
-        self._meetings += self._synchronizer.round - self._first_round
-        self._gathered, slow_path.by_optimizer = self._gathered + (slow_path.by_optimizer or 0), None
-
-    def _warn_if_slow(self) -> None:
-        """A first step may have much to set up."""
-        optimizer, name = self.optimizer, type(self.optimizer).__name__
-        is_first, _HAS_WARNED[optimizer] = optimizer not in _HAS_WARNED, _HAS_WARNED.get(optimizer, False)
-        if is_first or _HAS_WARNED[optimizer] or self._weight.split.topology.everyone.rank:
-            return
-        if self._meetings - self._made_whole > max(_FEW_MEETINGS, _MEETINGS_PER_PARAMETER * len(self._params)):
-            cost = f"made the ranks wait for each other {self._meetings} times, for {len(self._params)} parameters"
-        elif self._synchronizer.slow_path.is_much(self._gathered):
-            cost = f"gathered {self._gathered // self._synchronizer.slow_path.model_bytes} times the model"
-        else:
-            return
-        _HAS_WARNED[optimizer] = True
-        warnings.warn_explicit(
-            f"anyshard: a step of {name} has {cost}. That is right, but slow. If a tensor's update needs no other "
-            f"parameter, build it with a ShardedModel's model.optimizer({name}, per_tensor=True), and one rank "
-            "updates each. If it treats each element alike, use elementwise=True.",
-            UserWarning,
-            *users_line(),
-        )
 
     # For the recorder
 
@@ -157,7 +134,8 @@ class RecordedStep:
     def note_whole(self, split: Split | None, has_met: bool = False) -> None:
         """The optimizer has gone on to another parameter, so what it has kept of the last one is split again."""
         last, self._last_whole = self._last_whole, self._param_with(split)
-        self._made_whole += has_met
+        if (cost := self._synchronizer.slow_path.optimizer_step) is not None:
+            cost.made_whole += has_met
         if last is not None and last is not self._last_whole:
             split_plain_state(last.parameter, self._state_of(last))
 

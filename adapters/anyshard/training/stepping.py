@@ -67,7 +67,7 @@ def watch_optimizers() -> None:
         for cls in WAYS:
             _patch_step(cls)
     if not optim.HAS_STEP_HOOKS:
-        optim.watch_steps(_start_recording, lambda optimizer, args, kwargs: _finish_recording(optimizer))
+        optim.watch_steps(_start_recording, lambda optimizer, args, kwargs: _finish_step(optimizer))
 
 
 def holds(optimizer: Any, cls: type) -> bool:
@@ -103,12 +103,12 @@ def _takes_closure_first(cls: Any) -> bool:
     return list(inspect.signature(cls.step).parameters)[1:2] == ["closure"]
 
 
-_finish_recording = outside_compiler(on_tape.finish_step)
+_stop_recording, _finish_step = outside_compiler(on_tape.stop_recording), outside_compiler(on_tape.finish_step)
 
 
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if holds(optimizer, GlobalTensor):
-        _finish_recording(optimizer)
+        _finish_step(optimizer)
         _check_first_state(optimizer)
         _pass_on_edits(optimizer)
 
@@ -310,7 +310,7 @@ def _explaining(step: Function) -> Function:
                 try:
                     return step(optimizer, *args, **kwargs)
                 finally:
-                    _finish_recording(optimizer)
+                    _stop_recording(optimizer)
         except RuntimeError as error:
             params = map(find_param, members_of(optimizer))
             if not means_missing_memory(error) or (param := next(filter(None, params), None)) is None:
