@@ -187,7 +187,10 @@ def test_a_state_dict_from_before_the_wrap_is_sharded_too():
     early = module.state_dict()
     model = ShardedModel(module)
     gc.collect()
-    assert all(type(value) is GlobalTensor for value in early.values()) and not model._sharded.synchronizer.mirrored
+    assert (
+        all(type(value) is GlobalTensor for value in early.values())
+        and not model._sharded.synchronizer.mirrors.storages
+    )
     train_both(model, plain, vector_loss)
     assert_close(dict(early), dict(plain.state_dict()))
 

@@ -250,7 +250,7 @@ def test_no_whole_copy_stays_for_memory_that_nothing_else_has(tmp_path):
     torch.save(module[2].weight.data, path := tmp_path / str(rank()))
     module[2].weight.data = torch.load(str(path), mmap=True)
     train(model := ShardedModel(module), optimizer)
-    assert type(kept) is GlobalTensor and not model._sharded.synchronizer.mirrored
+    assert type(kept) is GlobalTensor and not model._sharded.synchronizer.mirrors.storages
 
 
 @pytest.mark.skipif(TORCH < (2, 2), reason="on older releases the parameter stays the graph's leaf")

@@ -41,7 +41,7 @@ class KeptView:
         self._synchronizer = synchronizer
         if synchronizer is not None:
             self._moment = synchronizer.moment_of(self._storage)
-            synchronizer.add_mirror(self._storage, self)
+            synchronizer.mirrors.add(self._storage, self)
 
     def memory(self) -> None:
         return None
@@ -64,7 +64,7 @@ class KeptView:
     def close(self) -> None:
         if self._synchronizer is not None:
             self.take_in()
-            self._synchronizer.remove_mirror(self._storage, self)
+            self._synchronizer.mirrors.remove(self._storage, self)
         elif self._handle.is_edited(self._place):
             raise ShardingError(
                 f"{self._param.name!r} was edited through a view that a forward had kept, and its shard may have "

@@ -37,7 +37,7 @@ def for_forward(sharded: ShardedState, call: str, key: object, held: Held) -> tu
     synchronizer = sharded.synchronizer
     if synchronizer is None:
         return Participants.UNKNOWN, ()
-    if synchronizer.mirrored:  # the meeting itself takes in what was written through those
+    if synchronizer.mirrors.storages:  # the meeting itself takes in what was written through those
         held = ()
     urgency = _urgency_of_forward(sharded)
     point = Point(urgency, call, key, synchronizer.slow_path.model_bytes)

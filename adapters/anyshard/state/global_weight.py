@@ -266,7 +266,10 @@ class GlobalWeight:
         """Whether other code may have the gradient as plain memory, and so read or write it unseen."""
         if self._synchronizer is None:
             return read_grad(self._param.local) is not None
-        return self._gradient_storage.whole is not None or id(self._gradient_storage) in self._synchronizer.mirrored
+        return (
+            self._gradient_storage.whole is not None
+            or id(self._gradient_storage) in self._synchronizer.mirrors.storages
+        )
 
     def expect_own_gradient(self) -> None:
         """Some is waiting in the runtime. Whoever has kept `.grad` gets it when they use that."""
@@ -276,7 +279,7 @@ class GlobalWeight:
 
     def stop_expecting_own_gradient(self) -> None:
         if self._synchronizer is not None:
-            self._synchronizer.remove_mirror(self._gradient_storage, self._waiting)
+            self._synchronizer.mirrors.remove(self._gradient_storage, self._waiting)
 
     @staticmethod
     def read_gradients(weights: Iterable[GlobalWeight]) -> dict[GlobalStorage, torch.Tensor]:

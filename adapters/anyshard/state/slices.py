@@ -59,7 +59,7 @@ class OneWayMirror:
     def __init__(self, param: ShardedParam, storage: GlobalStorage, memory: torch.Tensor) -> None:
         self._param, self._storage, self._memory = param, storage, watch_memory(memory)
         self._moment, self._checksum = (-1, -1), checksum(memory)
-        storage.synchronizer.add_mirror(storage, self)
+        storage.synchronizer.mirrors.add(storage, self)
 
     def memory(self) -> None:
         return None
@@ -84,4 +84,4 @@ class OneWayMirror:
             self._moment, self._checksum = storage.synchronizer.moment_of(storage), checksum(memory)
 
     def part_ways(self) -> None:
-        self._storage.synchronizer.remove_mirror(self._storage, self)
+        self._storage.synchronizer.mirrors.remove(self._storage, self)

@@ -69,8 +69,8 @@ class Mirror:
         if is_behind:
             self._moment = (-1, -1)
         _MIRRORS[id(self)] = self
-        storage.synchronizer.add_mirror(storage, self)
-        storage.synchronizer.shared_copies.append(flat)
+        storage.synchronizer.mirrors.add(storage, self)
+        storage.synchronizer.mirrors.copies.append(flat)
 
     def memory(self) -> torch.Tensor | None:
         return self._memory()
@@ -88,7 +88,7 @@ class Mirror:
         return flat
 
     def part_ways(self) -> torch.Tensor | None:
-        self._storage.synchronizer.remove_mirror(self._storage, self)
+        self._storage.synchronizer.mirrors.remove(self._storage, self)
         with outside_autograd():
             return self.memory()
 
@@ -131,7 +131,7 @@ class Follower:
         self._source, self._storage, self._target = source, storage, target
         self._cell = target._anyshard_view.cell
         self._moment = storage.synchronizer.moment_of(storage)
-        storage.synchronizer.add_mirror(storage, self)
+        storage.synchronizer.mirrors.add(storage, self)
 
     def memory(self) -> None:
         return None
@@ -140,7 +140,7 @@ class Follower:
         pass
 
     def part_ways(self) -> None:
-        self._storage.synchronizer.remove_mirror(self._storage, self)
+        self._storage.synchronizer.mirrors.remove(self._storage, self)
 
     def follow(self) -> None:
         if self._target._anyshard_view.cell is not self._cell:  # it has been assigned something else

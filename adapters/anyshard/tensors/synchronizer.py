@@ -25,10 +25,11 @@ from anyshard.ranks.tree import count_of
 from anyshard.tensors import expressions
 from anyshard.tensors.assumed_equal import AssumedEqual, Values, is_gpu_scalar
 from anyshard.tensors.expressions import ABSENT, Agreed, Expression, Literal
+from anyshard.tensors.mirrors import Mirrors
 from anyshard.tensors.remote_reads import Job, Responder, Server
 from anyshard.tensors.shared_memory import Mirror
 from anyshard.tensors.slow_path import SlowPath
-from anyshard.tensors.storage import GlobalStorage, SharedMemory, Split
+from anyshard.tensors.storage import GlobalStorage, Split
 from anyshard.tensors.turns import Turns
 from anyshard.versions import groups
 from anyshard.versions.autograd import is_backward_running, outside_autograd
@@ -87,9 +88,7 @@ class Synchronizer:
         self.own_expression = Expression(("own", team.rank))
         #: This rank has done something since the last backward that the others may not have. After a meeting: any has.
         self.is_irregular = False
-        self.mirrored: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
-        #: Keeps the mirrors' memory until its last edits have been taken in, and while only a pointer leads to it.
-        self.shared_copies: list[torch.Tensor] = []
+        self.mirrors = Mirrors()
         self.keeps_moves_sharded = False
         #: That of the last meeting that found all ranks at one line. Signal handlers interrupt them at different ones.
         self.last_required_round = 0
@@ -193,36 +192,6 @@ class Synchronizer:
             return value
         self.assumed_equal.note(value, self.round, call)
         return str(value.dtype)
-
-    def add_mirror(self, storage: GlobalStorage, mirror: SharedMemory) -> None:
-        storage.mirrors.append(mirror)
-        self.mirrored[id(storage)] = storage
-
-    def remove_mirror(self, storage: GlobalStorage, mirror: SharedMemory) -> None:
-        if mirror in storage.mirrors:
-            storage.mirrors.remove(mirror)
-        if not storage.mirrors:
-            self.mirrored.pop(id(storage), None)
-
-    def reconcile_mirrors(self) -> None:
-        """Brings the edits of each to the others of its storage."""
-        if any(len(storage.mirrors) > 1 for storage in self._each_mirrored()):
-            self._take_in_mirrors()
-            self._update_mirrors()
-
-    def _take_in_mirrors(self) -> None:
-        for mirror in self._each_mirror():
-            mirror.take_in()
-        self.shared_copies.clear()  # which ends the memory that nobody else has
-        self.shared_copies += [flat for mirror in self._each_mirror() if (flat := mirror.memory()) is not None]
-
-    def _each_mirrored(self) -> list[GlobalStorage]:
-        """In an order that is the same on all ranks. Another thread may be adding one."""
-        storages = [storage for each in self.mirrored.valuerefs() if (storage := each()) is not None]
-        return sorted(storages, key=lambda each: each.name or 0)
-
-    def _each_mirror(self) -> list[Any]:
-        return [mirror for storage in self._each_mirrored() for mirror in storage.mirrors]
 
     def _bound_expression(self, storage: GlobalStorage) -> None:
         if storage.expression.depth > _LONGEST_EXPRESSION:
@@ -341,8 +310,8 @@ class Synchronizer:
             cost.waits += 1
         with SIGNALS:
             while True:
-                if (self.mirrored or self.shared_copies) and point.urgency > Urgency.READ:
-                    self._take_in_mirrors()
+                if (self.mirrors.storages or self.mirrors.copies) and point.urgency > Urgency.READ:
+                    self.mirrors.take_in()
                 self.turns.begin_meeting()
                 try:
                     is_together = self._meet(point, operands, key)
@@ -415,14 +384,14 @@ class Synchronizer:
                 yield self.keys_agree
             finally:
                 self.publish()
-            self._update_mirrors()
+            self.mirrors.follow()
 
     @contextlib.contextmanager
     def writing_if_all_come(self, point: Point, models: Container[int | None]) -> Iterator[bool]:
         """As `writing_shards`, where a rank has a slower way of its own. It gives whether they may write."""
         with SIGNALS:
-            if self.mirrored:
-                self._take_in_mirrors()
+            if self.mirrors.storages:
+                self.mirrors.take_in()
             if self._reducers or not self.meet(point, publishes=False):
                 yield False
                 return
@@ -431,16 +400,12 @@ class Synchronizer:
                 yield not self.diverged(models, with_gradients=True)
             finally:
                 self.publish()
-            self._update_mirrors()
+            self.mirrors.follow()
 
     def edits_since_meeting(self) -> bytes:
         """A digest of this rank's writes to all but gradients."""
         written = {name: storage.expression.id for name, storage in self._written.items() if not storage.is_gradient}
         return expressions.digest(sorted(written.items()))
-
-    def _update_mirrors(self) -> None:
-        for mirror in self._each_mirror() if self.mirrored else ():
-            mirror.follow()
 
     def diverged(self, models: Container[int | None], with_gradients: bool) -> list[str]:
         """The labels of what differs between the ranks."""
@@ -585,7 +550,7 @@ class Synchronizer:
         self._reductions += 1
         self.publish()
         if not self._reducers:
-            self._update_mirrors()
+            self.mirrors.follow()
 
     def refuse_while_reducing(self, storage: GlobalStorage, action: str) -> None:
         if storage.is_gradient and self._reducers:

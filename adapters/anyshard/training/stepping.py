@@ -120,7 +120,7 @@ def _pass_on_edits(optimizer: Any) -> None:
     params = params_of_one_model(members)
     for sharded in [state_of_param(params[0])] if params else sharded_states_among(members):
         if sharded.synchronizer is not None:
-            sharded.synchronizer.reconcile_mirrors()
+            sharded.synchronizer.mirrors.reconcile()
 
 
 @outside_compiler
