@@ -41,7 +41,7 @@ def test_frozen_parts_stay_bit_identical(backend, frozen):
     del loss
     train_both(model, plain)
     state = model.state_dict()
-    assert all(torch.equal(state[name], p.cpu()) for name, p in plain.named_parameters() if name.startswith(names))
+    assert all(torch.equal(state[name], p) for name, p in plain.named_parameters() if name.startswith(names))
     assert model._sharded.params[0].is_split != (frozen == "replicate" or backend == "ddp")
 
 
