@@ -25,16 +25,14 @@ MODES = {
     "experts": "--parallelism.data_parallel_shard_degree 4 --parallelism.expert_parallel_degree 2 "
     "--model.name deepseek_v3 --validation.no_enable",
 }
-#: The simulated GPU runs no Triton kernel, and its `histc` takes no integers.
+#: The simulated GPU runs no Triton kernel.
 WITHOUT_TRITON = """
-import functools, torch, torchtitan.models.moe.utils as moe
-torch.histc = lambda values, histc=torch.histc, **range: histc(values.float(), **range).to(values.dtype)
+import functools, torchtitan.models.moe.utils as moe
 moe.generate_permute_indices = functools.partial(moe.generate_permute_indices, use_cpu=True)
 """
 NOTES = {
     "tensor": "Its debug Llama 3, on 2 by 2 ranks.",
-    "experts": "Its debug DeepSeek V3, on 2 by 2 ranks. All runs use its own stand-in for a Triton kernel, and "
-    "`histc` on floats.",
+    "experts": "Its debug DeepSeek V3, on 2 by 2 ranks. All runs use its own stand-in for a Triton kernel.",
 }
 
 

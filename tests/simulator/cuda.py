@@ -34,7 +34,14 @@ def _reset_peak(device=None):
 
 def _properties(device=None):
     context.initialize()
-    return types.SimpleNamespace(name=NAME, major=9, minor=0, total_memory=_MEMORY, multi_processor_count=1)
+    memory = {"total_memory": _MEMORY, "memory_clock_rate": 1_000_000, "memory_bus_width": 1024}
+    return types.SimpleNamespace(name=NAME, major=9, minor=0, multi_processor_count=1, **memory)
+
+
+def _histogram(values, bins=100, low=0, high=0):
+    """Unlike the CPU's, it takes integers."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.histc(values.double(), bins, low, high).to(values.dtype)
 
 
 def _is_capturing():
@@ -154,6 +161,7 @@ def install():
     torch.UntypedStorage.__new__ = staticmethod(_new)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is overridden
+        _aten.impl("histc", _histogram, "AutogradCUDA")
         _aten.impl("_thnn_fused_lstm_cell", _fused_lstm_cell, "AutogradCUDA")
         if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_pin_memory", "CompositeExplicitAutograd"):
             _aten.impl("_pin_memory", _pin, "CUDA")  # old releases leave pinning to the device
