@@ -215,7 +215,7 @@ def go_on(folder, count):
     model = ShardedModel(seeded(ThreeLayers, 5), find_unused_parameters=True)
     optimizer, extra = adam_and_steps(model, STEPS[count:], folder / str(count))
     model.save(folder / "end", optimizer=optimizer)
-    torch.testing.assert_close(model.state_dict(), plain.cpu().state_dict())
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), check_device=False)
     return int(extra["seen"][0])
 
 

@@ -106,7 +106,7 @@ def flat_tensors(contents):
 def assert_same_tensors(found, expected):
     assert sorted(found) == sorted(expected), found.keys() ^ expected.keys()
     for key, tensor in expected.items():
-        assert found[key].dtype == tensor.dtype and torch.equal(found[key], tensor), key
+        assert found[key].dtype == tensor.dtype and torch.equal(found[key], tensor.to(found[key].device)), key
 
 
 def without_index(contents):
