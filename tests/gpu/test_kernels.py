@@ -1,5 +1,7 @@
 """What the simulated GPU lacks, beside DDP: cuDNN, fused attention, Triton, graphs, and kernels that take time."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -116,3 +118,10 @@ def test_inductor():
     job = (attention, (4, 32, 64))
     assert_as_ddp(1e-3, *job, options=({"compile": True},))
     assert_as_ddp(1e-3, *job, compiler=torch.compile, backends=["auto"])
+
+
+@on_ranks(2)
+def test_inductors_graphs():
+    job, graphs = (attention, (4, 32, 64)), functools.partial(torch.compile, mode="reduce-overhead")
+    expected = changes(ddp, *job, steps=5)
+    assert (changes(sharding("auto"), *job, compiler=graphs, steps=5) - expected).norm() < 1e-3 * expected.norm()
