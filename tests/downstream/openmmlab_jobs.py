@@ -38,6 +38,7 @@ def job(name, package, bases, config, note="", prelude="", **fields):
     shipped = Path(importlib.util.find_spec(package).origin).parent / ".mim"
 
     def prepare(folder):
+        importlib.import_module("matplotlib.font_manager")  # its first import rewrites font caches, which verify stops
         draw_pictures(folder)
         settings = {"_base_": [str(shipped / "configs" / base) for base in bases], "work_dir": "out", **config}
         (folder / "config.py").write_text("".join(f"{key} = {value!r}\n" for key, value in settings.items()))

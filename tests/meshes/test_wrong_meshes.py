@@ -1,7 +1,10 @@
 """A mesh that would scale the gradients is an error on every rank, and the right one gives the plain model's."""
 
+import collections
 import copy
+import dataclasses
 import functools
+import types
 
 import pytest
 import torch
@@ -107,7 +110,7 @@ class ByHand(nn.Module):
         self.up, self.down = (nn.Parameter(torch.randn(2, 4, 4) / 2) for _ in range(2))
 
     def forward(self, x):
-        x = self.stem(x)
+        x = self.stem(x if torch.is_tensor(x) else x["x"] if isinstance(x, collections.UserDict) else x.x)
         if self.group is None:
             return ((x @ self.up).tanh() @ self.down).sum(0)
         up, down = self.up.to_local()[0], self.down.to_local()[0]
@@ -126,6 +129,10 @@ class ByHand(nn.Module):
 
     def gathered_output(self, x, layer):
         return self.pass_on(layer(self.pass_on(x, keep, add))[None], gather, split).sum(0)
+
+    def gathered_with_an_offset(self, x, layer):
+        """As each rank's log-sum-exp of its own words."""
+        return self.gathered_output(x, lambda x: layer(x) + 16) - 32
 
     def frozen_layer_last(self, x, layer):
         return self.pass_on(self.pass_on(self.columns_and_rows(x, layer), keep, add) / 2, add, keep)
@@ -204,7 +211,7 @@ def too_small():
 
 TENSOR = [
     *("columns_and_rows", "in_place", "gathered_output", "frozen_layer_last", "other_group_first", "by_sequence"),
-    *("recomputed", "split_for_experts"),
+    *("recomputed", "split_for_experts", "gathered_with_an_offset"),
 ]
 
 
@@ -277,6 +284,43 @@ def test_a_mesh_without_the_experts_axis_is_an_error_whatever_the_inputs():
             loss_on(Case(mesh, way, "dp", only_cut=True).model, rank()).backward()
         with pytest.raises(ShardingError, match=r"Ranks \[0, 1\] seem to have a loss each"):
             loss_on(Case(mesh, way, "dp").model, 0).backward()
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+
+
+@on_ranks(4)
+def test_no_kind_of_batch_hides_the_experts_axis():
+    mesh = mesh_of(dp=2, cut=2)
+    for way in "all_to_all", "gathered_tokens":
+        for kind in Batch, collections.UserDict, types.SimpleNamespace:
+            model = Case(mesh, way, "dp", only_cut=True).model
+            with pytest.raises(ShardingError, match="no plain tensor" if kind is types.SimpleNamespace else "inputs,"):
+                shown_as_the_mean(model(kind(x=batch(rank()))).square().mean()).backward()
+    # It draws its own data.
+    model = Case(mesh, "functional", "dp", only_cut=True).model
+    model.module.stem.register_forward_pre_hook(lambda *_: batch(rank()))
+    with pytest.raises(ShardingError, match="never sum or gather"):
+        shown_as_the_mean(loss_on(model, 0)).backward()
+
+
+@on_ranks(4)
+def test_experts_with_a_loss_over_all_batches():
+    import torch.distributed.nn.functional as differentiable
+
+    mesh = mesh_of(dp=2, cut=2)
+    sums = [
+        differentiable.all_reduce,
+        lambda y: sum(differentiable.all_gather(y)),
+        lambda y: differentiable.reduce(y, 0) * (2 if rank() == 0 else 0),
+        lambda y: sum(differentiable.gather(y, 0)) * (2 if rank() == 0 else 0),
+    ]
+    for total in sums:
+        case = Case(mesh, "all_to_all", "both")
+        loss = total(case.model(Batch(batch(rank()))) / 4).square().mean()
+        case.assert_right(loss, [(sum(case.plain(batch(index)) for index in range(4)) / 4).square().mean()])
 
 
 @on_ranks(4)

@@ -35,6 +35,7 @@ _FLOOR = 1e-3
 _ROUNDING = 1e-5
 _PASS_BOTH = "If they get different batches, as with experts, pass a mesh that has both."
 _TRUST = "If the mesh is right, pass trust_mesh=True."
+_UNSEEN = "their inputs have no plain tensor to compare"
 _TRAINS = operator.attrgetter("local.requires_grad")
 
 
@@ -54,6 +55,7 @@ def require_same_gradients(handle: Handle, flat: torch.Tensor) -> None:
 
 
 class _FirstStep(NamedTuple):
+    #: Empty if they have no tensor to compare.
     inputs: str
     #: None if it is one for all ranks.
     loss: float | None
@@ -93,16 +95,19 @@ class BatchCheck:
         """At the start of a forward that backward may follow."""
         if not any(map(_TRAINS, self._cut)):
             return
-        plain = (
-            each for each in nested.tensors_in(inputs) if type(each) is torch.Tensor and each.layout == torch.strided
-        )
-        self._inputs = "".join(str(checksum(each)) for each in plain)
+        self._inputs = ""
+        nested.converted(inputs, self._note_input)
         if not self._logs:
             lines = (line for each in self._cut if each.outer for line in each.outer.cut_lines)
             self._logs = {line: TrafficLog(line) for line in lines}
             exchanges.listen(self)
         for log in self._logs.values():
             log.begin_forward()
+
+    def _note_input(self, tensor: torch.Tensor) -> torch.Tensor:
+        if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
+            self._inputs += str(checksum(tensor))
+        return tensor
 
     def before_pass(self, roots: Sequence[Any]) -> None:
         if any(map(_TRAINS, self._cut)):
@@ -196,19 +201,30 @@ def _sign_of_one_loss(line: list[tuple[_FirstStep, LineTraffic]]) -> str | None:
     # With different inputs and no exchange at all, each rank plainly trains its own slice.
     if all(each.unshared for _, each in line) and (one_input or traffic.in_forward):
         return f"backward reaches {traffic.unshared!r} before they exchange a gradient"
-    if (one_input or one_loss) and traffic.joins_in_backward:
-        return f"their {'inputs' if one_input else 'losses'} are equal, and backward sums or gathers by hand"
+    # Beside experts, a function that joins both ways is a norm or a loss over all the ranks' batches.
+    joins = traffic.joins_in_backward_alone or (traffic.joins_in_backward and not traffic.moves_first)
+    inputs = "their inputs are equal" if first.inputs else _UNSEEN
+    if (one_input or one_loss) and joins:
+        return f"{inputs if one_input else 'their losses are equal'}, and backward sums or gathers by hand"
     if one_input and one_loss and traffic.first_kind and not _send_alike(line):
-        return "their inputs and losses are equal, but each sends other tokens"
+        return f"{inputs}, and their losses are equal, but each sends other tokens"
     return None
 
 
 def _sign_of_own_losses(line: list[tuple[_FirstStep, LineTraffic]]) -> str | None:
     first, traffic = line[0]
-    if traffic.first_kind in (exchanges.MOVE, exchanges.COPY) and traffic.first_sent[0] and _send_alike(line):
+    if traffic.first_kind not in (exchanges.MOVE, exchanges.COPY):
+        return None
+    if traffic.first_sent[0] and _send_alike(line):
         return "each sends the same tokens"
-    only_moves = traffic.first_kind == exchanges.MOVE and not traffic.joins_in_backward
-    if only_moves and not first.trains_uncut and any(report.has_other_loss(first) for report, _ in line):
+    if first.trains_uncut:  # such a weight's gradients show it
+        return None
+    if not first.inputs:
+        return f"they send each other tokens, and {_UNSEEN}"
+    if traffic.only_moves:
+        return "they send each other tokens, and never sum or gather the results"
+    moves = traffic.first_kind == exchanges.MOVE and not traffic.joins_in_backward
+    if moves and any(report.has_other_loss(first) for report, _ in line):
         return "they send each other tokens, and their losses differ"
     return None
 

@@ -41,6 +41,11 @@ class LineTraffic:
     is_data: bool
     in_forward: bool = False
     joins_in_backward: bool = False
+    #: Not within an autograd function that has joined in its forward too, as a synchronised norm does.
+    joins_in_backward_alone: bool = False
+    only_moves: bool = True
+    #: Whether backward has sent gradients from rank to rank before it reached any cut weight.
+    moves_first: bool = True
     #: The kind of the forward's first exchange by hand, and a sketch of what this rank has sent.
     first_kind: str = ""
     first_sent: list[float] = dataclasses.field(default_factory=list)
@@ -53,16 +58,18 @@ class LineTraffic:
 class TrafficLog:
     def __init__(self, line: Line) -> None:
         self._line, self.traffic = line, LineTraffic(line.ranks, line.is_data)
-        self._count, self._in_backward = 0, False
+        self._count, self._in_backward, self._has_moved = 0, False, False
         #: The numbers of the autograd functions that have joined.
         self._joining: set[int] = set()
+        #: For those whose backward is running.
         self._count_before: dict[int, int] = {}
 
     def begin_forward(self) -> None:
         self.traffic.first_kind, self.traffic.first_sent = "", []
 
     def begin_backward(self, roots: Sequence[torch.Tensor]) -> None:
-        self._in_backward = False
+        self._in_backward = self._has_moved = False
+        self._count_before.clear()
         for number, node in functions_behind(roots) if self._joining else ():
             if number in self._joining:
                 node.register_prehook(functools.partial(self._enter, number))
@@ -72,7 +79,7 @@ class TrafficLog:
         self._count_before[number] = self._count
 
     def _leave(self, number: int, name: str, *_: Any) -> None:
-        if self._count_before[number] == self._count:
+        if self._count_before.pop(number, None) == self._count:
             self.traffic.one_way = name
 
     def note_exchange(self, exchange: exchanges.Exchange, in_backward: bool) -> None:
@@ -83,22 +90,29 @@ class TrafficLog:
         is_scalar = len(sent) == 1 and sent[0].numel() == 1
         if is_scalar or not all(each.is_floating_point() or each.is_complex() for each in sent):
             return
+        if exchange.kind == exchanges.BROADCAST and not in_backward:  # it deals out a batch, or a buffer
+            return
         self._count += 1
+        traffic.only_moves &= exchange.kind == exchanges.MOVE
         self._in_backward |= in_backward
         traffic.in_forward |= not in_backward
         if not exchange.is_by_hand:
             return
-        is_join, in_function = exchange.kind != exchanges.MOVE, may_be_in_custom_function()
+        is_join, in_function = exchange.kind in (exchanges.COPY, exchanges.SUM), may_be_in_custom_function()
         if in_backward:
             traffic.joins_in_backward |= is_join
+            traffic.joins_in_backward_alone |= is_join and not self._count_before
+            self._has_moved |= exchange.kind == exchanges.MOVE
             return
         if is_join and in_function:
             self._joining.add(number_of_newest_node())
         is_statistic = is_join and not in_function and not any(each.requires_grad for each in sent)
-        if not traffic.first_kind and not is_statistic:
+        if sent and not traffic.first_kind and not is_statistic:
             traffic.first_kind = exchange.kind
-            traffic.first_sent = sketch(torch.cat([each.detach().to_dense().reshape(-1) for each in sent]))
+            values = torch.cat([each.detach().to_dense().reshape(-1) for each in sent])
+            traffic.first_sent = sketch(values - values.mean())  # or a large offset would make any two alike
 
     def note_gradient(self, name: str) -> None:
+        self.traffic.moves_first &= self._has_moved
         if not self._in_backward and not self.traffic.unshared:
             self.traffic.unshared = name

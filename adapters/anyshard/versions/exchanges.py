@@ -21,22 +21,24 @@ from anyshard.patching import Patches
 from anyshard.versions import dtensors, gloo, groups
 from anyshard.versions.transforms import outside_compiler
 
-#: A rank's data goes to one other, to all others, or into a sum.
-MOVE, COPY, SUM = "move", "copy", "sum"
+#: A rank's data goes to one other, to all others, or into a sum. In a broadcast, only one rank's does.
+MOVE, COPY, SUM, BROADCAST = "move", "copy", "sum", "broadcast"
 #: Each operator's kind, and the place of what it sends among its arguments.
 _OPERATORS = {
-    **dict.fromkeys(("alltoall_", "alltoall_base_"), (MOVE, 1)),
+    **dict.fromkeys(("alltoall_", "alltoall_base_", "scatter_"), (MOVE, 1)),
     "send": (MOVE, 0),
     **dict.fromkeys(("allgather_", "_allgather_base_", "gather_"), (COPY, 1)),
     **dict.fromkeys(("allgather_coalesced_", "allgather_into_tensor_coalesced_"), (COPY, 1)),
     **dict.fromkeys(("allreduce_", "allreduce_coalesced_", "reduce_"), (SUM, 0)),
     **dict.fromkeys(("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"), (SUM, 1)),
+    "broadcast_": (BROADCAST, 0),
 }
 
 
 class Exchange(NamedTuple):
     kind: str
     ranks: frozenset[int]
+    #: Empty on a rank that only receives a scatter.
     sent: list[torch.Tensor]
     #: False if a `DTensor` changes its placements.
     is_by_hand: bool
