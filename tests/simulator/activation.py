@@ -9,8 +9,10 @@ _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 
 def environment(gpus):
-    others = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", _STARTUP)]
-    return {GPUS: str(gpus), "PYTHONPATH": os.pathsep.join([_STARTUP, *others])}
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    if _STARTUP not in paths:  # or it would move ahead of verify's sitecustomize, and hide that from spawned ranks
+        paths.insert(0, _STARTUP)
+    return {GPUS: str(gpus), "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def is_active():
