@@ -40,6 +40,12 @@ def python(*arguments, cwd, **variables):
     return done.stdout
 
 
+def torchrun():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+
+
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkout")
@@ -72,10 +78,7 @@ def test_a_git_url_trains_under_torchrun(checkout, tmp_path):
     for command in (["init", "--quiet"], ["add", "."], [*identity, "commit", "--quiet", "--message", "Release"]):
         subprocess.run(["git", *command], cwd=checkout, check=True)
     site = install(f"git+{checkout.as_uri()}", tmp_path)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
-    assert python(*launcher, "train.py", site, cwd=tmp_path, PYTHONPATH=site).count("trained on 2") == 2
+    assert python(*torchrun(), "train.py", site, cwd=tmp_path, PYTHONPATH=site).count("trained on 2") == 2
 
 
 def test_importing_loads_and_patches_nothing(tmp_path):
@@ -92,6 +95,30 @@ assert not {"fairscale", "transformers", "mmcv", "mmengine", "matplotlib"} & set
 print(anyshard.__all__)
 """
     assert "ShardedModel" in python("-c", script, cwd=tmp_path)
+
+
+def test_nothing_draws_from_the_scripts_generators(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import pickle, random, sys, numpy, torch
+module = torch.nn.Linear(2, 2)
+def states():
+    return random.getstate(), pickle.dumps(numpy.random.get_state()), torch.get_rng_state().tolist()
+before = states()
+import anyshard
+anyshard.init(device="cpu")
+model = anyshard.ShardedModel(module, backend=sys.argv[1])
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(2):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+model.save(sys.argv[1], optimizer)
+model.load(sys.argv[1], optimizer)
+assert "rich.style" not in sys.modules, "the script's own import of rich would no longer draw"
+print(model.plan)
+assert states() == before
+""")
+    assert "2 rank(s)" in python(*torchrun(), "-m", "anyshard", "run", "train.py", "auto", cwd=tmp_path)
+    assert "fairscale" in python("train.py", "fairscale", cwd=tmp_path)
 
 
 def test_each_declared_dependency_is_used_and_each_import_is_declared():

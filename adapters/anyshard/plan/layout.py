@@ -5,13 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import io
+import random
 from collections.abc import Iterator
 
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from anyshard.config import dtype_name
 from anyshard.slicing import Slicing
@@ -166,6 +163,14 @@ class Plan:
         return [slot.names for bucket in self.buckets() for slot in bucket.slots if len(slot.names) > 1]
 
     def __repr__(self) -> str:
+        # Importing rich draws from Python's generator, and so would change the script's data.
+        generator = random.getstate()
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        random.setstate(generator)
         table = Table("unit", "class", "parameters", "stored", "computed", "held", "bytes per rank", box=box.MARKDOWN)
         table.columns[2].justify = table.columns[6].justify = "right"
         for unit in self.units:
