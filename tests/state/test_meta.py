@@ -119,7 +119,7 @@ def test_init_leaves_real_weights_alone(sharding_backend):
     plain = seeded(lambda: nn.Sequential(Block(), Block())).to(device())
     module = nn.Sequential(seeded(Block), to_meta(Block()))
     state = ShardedModel(module, backend=sharding_backend, init=fill).state_dict()
-    assert torch.equal(state["0.up.weight"], plain[0].up.weight.cpu())
+    assert torch.equal(state["0.up.weight"], plain[0].up.weight)
     assert state["1.up.weight"].isfinite().all()
 
 
