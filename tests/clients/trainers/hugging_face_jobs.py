@@ -103,6 +103,8 @@ class Job:
         for name, module in model.named_modules() if self.quantised == "nf4" else ():
             if name.endswith(("base_layer", "up_proj")):
                 module.weight = torch.nn.Parameter(quantization.to_nf4(module.weight.detach(), 16, 4), False)
+        for module in model.modules() if self.way == "stock" and self.quantised == "4bit" else ():
+            module.support_avx512bf16_for_cpu = False  # on such a CPU, it would fail to repack weights this small
         if self.way == "stock" and self.quantised in ("int8", "nf4"):  # DDP cannot broadcast torchao's tensors
             frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
             model._ddp_params_and_buffers_to_ignore = frozen
