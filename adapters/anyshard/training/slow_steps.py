@@ -17,7 +17,7 @@ _FEW_WAITS, _WAITS_PER_PARAMETER = 16, 0.5
 _HAS_WARNED: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
-class _Step(NamedTuple):
+class _CountedStep(NamedTuple):
     optimizer: weakref.ref[Any]
     slow_path: SlowPath
     parameters: int
@@ -29,7 +29,7 @@ class _Step(NamedTuple):
 
 
 #: One may call another, as a wrapper or a subclass does. The innermost is last.
-_STEPS: list[_Step] = []
+_STEPS: list[_CountedStep] = []
 
 
 def start_counting(optimizer: Any, params: Sequence[ShardedParam]) -> None:
@@ -37,7 +37,9 @@ def start_counting(optimizer: Any, params: Sequence[ShardedParam]) -> None:
     weight = weight_of(params[0]).storage
     slow_path, cost = weight.synchronizer.slow_path, StepCost()
     may_warn = optimizer in _HAS_WARNED and not weight.split.topology.everyone.rank
-    _STEPS.append(_Step(weakref.ref(optimizer), slow_path, len(params), may_warn, cost, slow_path.optimizer_step))
+    _STEPS.append(
+        _CountedStep(weakref.ref(optimizer), slow_path, len(params), may_warn, cost, slow_path.optimizer_step)
+    )
     slow_path.optimizer_step = cost
 
 
@@ -59,7 +61,7 @@ def finish_counting(optimizer: Any) -> None:
         )
 
 
-def _cost_if_slow(step: _Step) -> str | None:
+def _cost_if_slow(step: _CountedStep) -> str | None:
     cost = step.cost
     if cost.waits - cost.made_whole > max(_FEW_WAITS, _WAITS_PER_PARAMETER * step.parameters):
         return f"made the ranks wait for each other {cost.waits} times, for {step.parameters} parameters"
