@@ -169,7 +169,7 @@ def rebind(packages: tuple[str, ...], **stand_ins: Any) -> list[tuple[Any, str, 
     """A swap for each module of these packages that has one of these names."""
     for package in packages:
         importlib.import_module(package)
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(packages)]
+    modules = [module for name, module in sys.modules.copy().items() if name.startswith(packages)]
     return [(module, name, value) for module in modules for name, value in stand_ins.items() if name in vars(module)]
 
 
