@@ -19,6 +19,7 @@ sys.path.insert(0, str(pathlib.Path(__file__).parent))
 sys.path.insert(0, str(pathlib.Path(__file__).parent / "helpers"))
 
 from anyshard import ShardingError
+from anyshard.ranks.trail import Event
 from faults import KINDS, PLACES, Fault, Layer, Trapped, take_plain_step, take_step
 from parity import SHARDING_BACKENDS, pair, seeded, sgd
 from ranks import device, die, rank, run_on_ranks
@@ -96,6 +97,13 @@ def soak(folder, steps, seed, steps_per_life=50):
     return counts, slowest
 
 
+def wait_for_the_watchdog(seconds=20):
+    """It drops the trail's events some ticks after both ranks have made them. Those that it keeps count as growth."""
+    deadline = time.monotonic() + seconds
+    while any(type(each) is Event for each in gc.get_objects()) and time.monotonic() < deadline:
+        time.sleep(0.25)
+
+
 def growth(folder, steps, **options):
     """The Python objects and peak KiB that the later steps add, with a save every now and then."""
     model, _ = pair(make, units=[Layer], **options)
@@ -105,7 +113,7 @@ def growth(folder, steps, **options):
             take_step(model, optimizer, step)
             if step % max(steps // 10, 1) == 0:
                 model.save(folder / "growth", optimizer)
-        time.sleep(1.2)  # for the watchdog to compare what is left of the trail
+        wait_for_the_watchdog()
         gc.collect()
         sizes.append((len(gc.get_objects()), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
     return tuple(after - before for before, after in zip(*sizes))
