@@ -29,6 +29,7 @@ from anyshard.versions.autograd import (
     after_backward,
     backward_fills_every_leaf,
     before_node,
+    can_have_gradient,
     is_backward_running,
     may_be_in_custom_function,
     outside_autograd,
@@ -77,7 +78,7 @@ class Backward:
     def watch(self, param: ShardedParam) -> None:
         hooks: list[Any] = [self._on_unsharded_gradient, functools.partial(self._on_global_gradient, param)]
         for tensor, hook in zip((param.unsharded, param.parameter), hooks):
-            if param.shard.is_floating_point() or param.shard.is_complex():
+            if can_have_gradient(param.shard):
                 hook_leaf(tensor, hook)
                 tensor.requires_grad_(param.trainable)
 
@@ -353,8 +354,8 @@ class Backward:
             with outside_autograd():
                 self._sharded.kept_gradients.pop()()
         self._show_pending()
-        if has_averaged and self._collectives.batch_check is not None and self._collectives.batch_check.finish():
-            self._collectives.batch_check = None
+        if has_averaged:
+            self._collectives.check_mesh()
 
     def _flush(self, sequence: object, syncs: bool) -> None:
         self._accumulation.stop_expecting()

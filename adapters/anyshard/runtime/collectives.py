@@ -13,7 +13,8 @@ from anyshard.runtime.handle import Handle, Residence
 from anyshard.runtime.hooked import HookedHandle
 from anyshard.runtime.order import order_of
 from anyshard.runtime.participants import Participants
-from anyshard.runtime.peers import BatchCheck, require_same_gradients
+from anyshard.runtime.peers import GradientCheck, InputCheck
+from anyshard.runtime.slice_check import SliceCheck
 from anyshard.runtime.streams import CpuStreams, CudaStreams
 from anyshard.runtime.unused import Usage
 from anyshard.state.global_weight import weight_of
@@ -49,10 +50,11 @@ class Collectives:
         #: Whether reductions stay within the shard groups for now, and whether any has so far.
         self.stays_within = self.awaits_replicas = False
         has_peers = topology.data.size < topology.everyone.size
-        self._unchecked = {handle for handle in self.handles if has_peers and not handle.layout.slice_indices}
-        is_in_doubt = any(param.is_sliced for param in sharded.params) and not config.trust_mesh
-        #: None once it has passed.
-        self.batch_check = BatchCheck(sharded) if is_in_doubt and not sharded.follows_fsdp2 else None
+        is_trusted = config.trust_mesh or sharded.follows_fsdp2
+        is_in_doubt = not is_trusted and any(param.is_sliced for param in sharded.params)
+        self._gradient_check = GradientCheck() if has_peers else None
+        self._input_check = InputCheck(sharded) if has_peers and is_in_doubt else None
+        self._slice_check = SliceCheck(sharded) if is_in_doubt else None
         #: The wish that ends a backward pass.
         self._last_wish = 2 * len(_WISHES) * len(self.handles)
 
@@ -140,6 +142,20 @@ class Collectives:
         if self.usage.has_reductions and self.order.take_turn(self._last_wish, self):
             self._drop_unused_gradients()
 
+    def note_inputs(self, method: str, inputs: object) -> None:
+        """At the start of a call that backward may follow."""
+        if self._slice_check is not None and any(handle.is_trainable for handle in self.handles):
+            self._slice_check.note_inputs(inputs)
+            if self._input_check is not None:
+                self._input_check.note_inputs(method, inputs)
+
+    def check_mesh(self) -> None:
+        """On all ranks, after a backward that has averaged."""
+        if self._slice_check is not None:
+            self._slice_check.finish()
+            if self._input_check is not None:
+                self._input_check.finish(may_differ=self._slice_check.peers_have_parts)
+
     def _drop_unused_gradients(self) -> None:
         usage, self.usage = self.usage, Usage()
         unused = usage.find_unused(self.topology.roll_call)
@@ -182,9 +198,8 @@ class Collectives:
         with self._communicating("reduce", handle), self._traced("reduce", handle):
             self._keep_edits(handle)
             gradients, used = handle.take_gradients(self.streams.gradient_buffer(handle), is_mine)
-            if handle in self._unchecked:
-                self._unchecked.remove(handle)
-                require_same_gradients(handle, gradients[0])
+            if self._gradient_check is not None:
+                self._gradient_check.before_reduction(handle, gradients[0])
             receivers = self._prepare_replicas(handle, used)
             if not handle.is_resident:
                 self._suspend(handle)

@@ -22,7 +22,7 @@ from anyshard.runtime.backward import Backward
 from anyshard.state.param import LENT_BY, find_param
 from anyshard.state.sharded import ShardedState
 from anyshard.versions import dtensors
-from anyshard.versions.autograd import nodes_behind
+from anyshard.versions.autograd import is_backward_running, nodes_behind
 from anyshard.versions.one_thread import PASS_LISTENERS
 from anyshard.versions.subclasses import is_dtensor
 from anyshard.versions.transforms import outside_compiler
@@ -50,8 +50,10 @@ class Conversions:
         return self.is_running or any(each is self or each in self._outers for each in _sources_of(tensor))
 
     def before_pass(self, roots: Sequence[Any]) -> None:
+        if self.is_running or is_backward_running():
+            return
         for loss in (each for each in roots if is_dtensor(each) and each.numel() == 1):
-            if self.data_axes(loss.device_mesh) and not self.is_running and self.has_made(loss):
+            if self.data_axes(loss.device_mesh) and self.has_made(loss):
                 raise ShardingError(
                     f"The loss is a DTensor, and so one for the ranks of {loss.device_mesh}. {_LEAVE_OUT} If they do "
                     "get different tokens, call backward() on loss.full_tensor()."

@@ -152,8 +152,8 @@ class Runtime(Scheduler):
         call.participants = order.participants
         if records:
             order.note_forward()
-        if self.collectives.batch_check is not None and (records or may_be_in_custom_function()):
-            self.collectives.batch_check.note_inputs((args, kwargs))
+        if records or may_be_in_custom_function():
+            self.collectives.note_inputs(method.label, (args, kwargs))
         try:
             if found is Participants.ALONE and not self.backward.needs_no_rank:
                 with self._own_collectives.watching(method.label, key):

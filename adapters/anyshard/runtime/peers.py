@@ -1,237 +1,131 @@
-"""The mesh says which ranks work on one batch. If that is wrong, a mean would hide it, so the first backward checks it.
+"""By the mesh, a rank's *peers* work on its batch. If their inputs or gradients differ, a mean would hide that.
 
-The host waits for the device in both checks.
+A first step may be unlike the rest, with dummy data, an overflow or adapters that are still zero. So they are compared
+in passes 1, 2, 4, 8 and so on, in which the host waits for the device.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import functools
+import collections
 import math
-import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 
 from anyshard import nested
 from anyshard.errors import ShardingError
-from anyshard.plan.outer import Line
+from anyshard.plan.packed import is_wrapper
 from anyshard.ranks.axes import values_of_peers
 from anyshard.runtime.handle import Handle
-from anyshard.runtime.traffic import LineTraffic, TrafficLog, sketch, sketches_differ
-from anyshard.state.param import ShardedParam
+from anyshard.runtime.traffic import sketch, sketches_differ
 from anyshard.state.sharded import ShardedState
 from anyshard.tensors.expressions import checksum
-from anyshard.versions import exchanges, saved_tensors
-from anyshard.versions.autograd import is_backward_running
-from anyshard.versions.one_thread import PASS_LISTENERS
-from anyshard.versions.subclasses import hook_leaf, is_dtensor
+from anyshard.tensors.tensor import GlobalTensor
+from anyshard.versions.subclasses import as_plain_tensors, is_dtensor, local_of
 
-_CALL = "backward()"
+CALL = "backward()"
+PASS_BOTH = "If they get different batches, as with experts, pass a mesh that has both."
+TRUST = "If the mesh is right, pass trust_mesh=True."
 #: Of the largest gradient in a flat parameter. Rounding stays far below.
 _FLOOR = 1e-3
-#: Of a loss.
-_ROUNDING = 1e-5
-_PASS_BOTH = "If they get different batches, as with experts, pass a mesh that has both."
-_TRUST = "If the mesh is right, pass trust_mesh=True."
-_UNSEEN = "their inputs have no plain tensor to compare"
-_TRAINS = operator.attrgetter("local.requires_grad")
 
 
-def require_same_gradients(handle: Handle, flat: torch.Tensor) -> None:
-    """On all ranks, for weights that are not cut. They differ too if one is cut by hand."""
+def fingerprint(inputs: object, with_results: bool = True) -> str:
+    """Of the tensors in a call's arguments, or empty. `with_results` counts those that autograd has recorded."""
+    found: list[str] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, GlobalTensor) and (with_results or tensor.grad_fn is None):
+            found.append(_fingerprint_of(tensor))
+        return tensor
+
+    nested.converted(inputs, note)
+    if not any(found):  # other objects come last, since they may be a trainer or a mesh
+        nested.replace_in_place(inputs, note)
+    return "".join(sorted(found))
+
+
+def _fingerprint_of(tensor: torch.Tensor) -> str:
+    if is_dtensor(tensor) and not all(each.is_replicate() for each in tensor.placements):  # type: ignore[attr-defined]
+        return "cut"
+    local = local_of(tensor)
+    with as_plain_tensors():
+        is_plain = not (is_wrapper(local) or local.is_nested or local.is_meta) and local.layout == torch.strided
+        return str(checksum(local)) if is_plain else ""
+
+
+def _is_due(earlier_passes: int) -> bool:
+    return (earlier_passes + 1).bit_length() > earlier_passes.bit_length()
+
+
+class GradientCheck:
+    """For weights that are not cut. Their gradients differ too if the script has cut one by hand."""
+
+    def __init__(self) -> None:
+        self._reductions: collections.Counter[Handle] = collections.Counter()
+
+    def before_reduction(self, handle: Handle, flat: torch.Tensor) -> None:
+        """On all ranks."""
+        if not handle.layout.slice_indices:
+            if _is_due(self._reductions[handle]):
+                _require_same_gradients(handle, flat)
+            self._reductions[handle] += 1
+
+
+def _require_same_gradients(handle: Handle, flat: torch.Tensor) -> None:
     topology = handle.params[0].topology
     gradients = [sketch(flat.narrow(0, slot.offset, slot.numel)) for slot in handle.layout.slots]
-    for first, firsts, rank, others in values_of_peers(topology.roll_call, topology.data, _CALL, gradients):
+    for first, firsts, rank, others in values_of_peers(topology.roll_call, topology.data, CALL, gradients):
+        if not math.isfinite(sum(each[0] for each in (*firsts, *others))):
+            continue
         floor = _FLOOR * max(each[0] for each in firsts)
         for param, ours, theirs in zip(handle.params, firsts, others):
             if sketches_differ(ours, theirs, floor):
                 raise ShardingError(
                     f"Ranks {first} and {rank} have different gradients of {param.name!r}, though by the mesh they "
-                    f"work on one batch. {_PASS_BOTH} Otherwise seed them alike, and make each weight that they cut "
+                    f"work on one batch. {PASS_BOTH} Otherwise seed them alike, and make each weight that they cut "
                     "or sum over a DTensor."
                 )
 
 
-class _FirstStep(NamedTuple):
-    #: Empty if they have no tensor to compare.
-    inputs: str
-    #: None if it is one for all ranks.
-    loss: float | None
-    trains_uncut: bool
-    #: Of the slices' gradients. No mesh changes one of zero, or one that has overflowed.
-    largest: float
-    lines: list[LineTraffic]
-
-    def has_other_loss(self, other: _FirstStep) -> bool:
-        if self.loss is None or other.loss is None or not math.isfinite(self.loss + other.loss):
-            return False
-        return not math.isclose(self.loss, other.loss, rel_tol=_ROUNDING)
-
-
-class BatchCheck:
-    """For weights that are cut, whose gradients no two ranks can compare.
-
-    A slice's gradient is the sum over the ranks' losses, as with experts, or that of their one loss, as under tensor
-    parallelism. It tells which from their inputs, their losses, and what they exchange.
-    """
+class InputCheck:
+    """Equal gradients prove nothing where weights are cut: the sums along the tensor axis mix the peers' batches."""
 
     def __init__(self, sharded: ShardedState) -> None:
-        self._sharded = sharded
-        self._cut = [each for each in sharded.params if each.is_sliced]
-        self._inputs = ""
-        self._roots: list[torch.Tensor] = []
-        self._largest, self._had_hooks = 0.0, False
-        self._logs: dict[Line, TrafficLog] = {}
-        self._hooks = [
-            hook_leaf(each.unsharded, functools.partial(self._note_gradient, each))
-            for each in self._cut
-            if each.shard.is_floating_point() or each.shard.is_complex()
-        ]
-        PASS_LISTENERS.add(self)
+        self._topology, self._passes = sharded.topology, 0
+        #: By method, since the last pass.
+        self._inputs: dict[str, str] = {}
 
-    def note_inputs(self, inputs: object) -> None:
-        """At the start of a forward that backward may follow."""
-        if not any(map(_TRAINS, self._cut)):
-            return
-        self._inputs = ""
-        nested.converted(inputs, self._note_input)
-        if not self._logs:
-            lines = (line for each in self._cut if each.outer for line in each.outer.cut_lines)
-            self._logs = {line: TrafficLog(line) for line in lines}
-            exchanges.listen(self)
-        for log in self._logs.values():
-            log.begin_forward()
+    def note_inputs(self, method: str, inputs: object) -> None:
+        """At the start of a call that backward may follow."""
+        if _is_due(self._passes):
+            # A later call may get an earlier one's result, of which each peer has a part.
+            found = fingerprint(inputs, with_results=not any(self._inputs.values()))
+            self._inputs[method] = found or self._inputs.get(method, "")
 
-    def _note_input(self, tensor: torch.Tensor) -> torch.Tensor:
-        if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
-            self._inputs += str(checksum(tensor))
-        return tensor
-
-    def before_pass(self, roots: Sequence[Any]) -> None:
-        if any(map(_TRAINS, self._cut)):
-            tensors = [each for each in roots if isinstance(each, torch.Tensor)]
-            self._roots = [each.detach() for each in tensors if not is_dtensor(each)]
-            self._had_hooks = _has_hooks()
-            for log in self._logs.values():
-                log.begin_backward(tensors)
-
-    def note_exchange(self, exchange: exchanges.Exchange) -> None:
-        in_backward = is_backward_running() and not self._is_recomputing()
-        for log in self._logs.values():
-            log.note_exchange(exchange, in_backward)
-
-    def _is_recomputing(self) -> bool:
-        """A checkpoint repeats a forward with grad mode on, and unless it is reentrant, under hooks of its own."""
-        return self._sharded.scheduler.is_busy or torch.is_grad_enabled() or (_has_hooks() and not self._had_hooks)
-
-    def _note_gradient(self, param: ShardedParam, gradient: torch.Tensor | None) -> None:
-        if gradient is not None and self._logs and param.outer is not None:
-            norm = sketch(gradient)[0]
-            self._largest = max(self._largest, norm if math.isfinite(norm) else math.inf)
-            for line in param.outer.cut_lines if norm else ():
-                self._logs[line].note_gradient(param.name)
-
-    def finish(self) -> bool:
-        """On all ranks, after a backward that has averaged. Whether that one could tell."""
-        if not any(map(_TRAINS, self._cut)):
-            return False
-        exchanges.stop_listening(self)
-        topology = self._sharded.topology
-        loss = sum(each.real.sum(dtype=torch.float32).item() for each in self._roots) if self._roots else None
-        trains_uncut = any(each.local.requires_grad and not each.is_sliced for each in self._sharded.params)
-        lines = [dataclasses.astuple(log.traffic) for log in self._logs.values()]
-        own = (self._inputs, loss, trains_uncut, self._largest, lines)
-        self._roots, self._largest, self._logs = [], 0.0, {}
-        found = values_of_peers(topology.roll_call, topology.data, _CALL, own)
-        reports = {
-            rank: _FirstStep._make([*others, [LineTraffic(*line) for line in sent]])
-            for _, _, rank, (*others, sent) in found
-        }
-        if not 0 < max(each.largest for each in reports.values()) < math.inf:
-            return False
-        _judge(reports, {rank: first for first, _, rank, _ in found})
-        PASS_LISTENERS.discard(self)
-        for hook in self._hooks:
-            hook.remove()
-        return True
+    def finish(self, may_differ: bool) -> None:
+        """On all ranks, after a backward that has averaged."""
+        if _is_due(self._passes):
+            own, self._inputs = self._inputs, {}
+            found = values_of_peers(self._topology.roll_call, self._topology.data, CALL, own)
+            if not all(inputs for *_, inputs in found):  # the forward came before the last pass
+                return
+            for first, firsts, rank, others in found:
+                if first != rank and not may_differ:
+                    _require_same_inputs(f"Ranks {first} and {rank}", firsts, others)
+        self._passes += 1
 
 
-def _has_hooks() -> bool:
-    return saved_tensors.are_hooks_allowed() and saved_tensors.has_hooks()
-
-
-def _judge(reports: dict[int, _FirstStep], batches: dict[int, int]) -> None:
-    """`batches` has, for each rank, the first that gets the same one by the mesh."""
-    for rank, report in reports.items():
-        first = reports[batches[rank]]
-        differs = report.inputs != first.inputs if report.inputs else report.has_other_loss(first)
-        if differs and not report.trains_uncut:
+def _require_same_inputs(ranks: str, ours: dict[str, str], theirs: dict[str, str]) -> None:
+    shared = sorted(method for method in ours.keys() & theirs.keys() if ours[method] or theirs[method])
+    if not shared:
+        raise ShardingError(
+            f"{ranks} work on one batch by the mesh, and their inputs have no tensor to check that by. {PASS_BOTH} "
+            f"{TRUST}"
+        )
+    for method in shared:
+        if ours[method] != theirs[method]:
             raise ShardingError(
-                f"Ranks {batches[rank]} and {rank} have different inputs, though by the mesh they work on one batch. "
-                f"{_PASS_BOTH} {_TRUST}"
+                f"{ranks} have different inputs of {method}, though by the mesh they work on one batch. {PASS_BOTH} "
+                "Under tensor parallelism, give the sampler and the seeds the data-parallel rank. If each has a part "
+                "of one batch, and their losses add up to its loss, pass trust_mesh=True."
             )
-    lines: dict[tuple[int, tuple[int, ...]], list[tuple[_FirstStep, LineTraffic]]] = {}
-    for rank, report in reports.items():
-        for index, traffic in enumerate(report.lines):
-            ranks = (each for each in traffic.ranks if traffic.is_data or batches[each] == batches[rank])
-            lines.setdefault((index, tuple(ranks)), []).append((report, traffic))
-    for (_, members), found in lines.items():
-        is_data = found[0][1].is_data
-        if is_data and (sign := _sign_of_one_loss(found)):
-            raise ShardingError(
-                f"Ranks {list(members)} seem to have one loss, as under tensor parallelism: {sign}. By the mesh they "
-                "get different batches, so the gradients of their slices would be too small. Leave the tensor axis "
-                f"out, as in mesh=mesh['dp']. {_TRUST}"
-            )
-        if not is_data and len(found) > 1 and (sign := _sign_of_own_losses(found)):
-            raise ShardingError(
-                f"Ranks {list(members)} seem to have a loss each: {sign}. By the mesh they work on one batch, so the "
-                f"gradients of their slices would be too large. {_PASS_BOTH} {_TRUST}"
-            )
-
-
-def _sign_of_one_loss(line: list[tuple[_FirstStep, LineTraffic]]) -> str | None:
-    first, traffic = line[0]
-    one_input = all(report.inputs == first.inputs for report, _ in line)
-    one_loss = not any(report.has_other_loss(first) for report, _ in line)
-    if traffic.one_way:
-        return f"they sum or gather in forward, and {traffic.one_way} exchanges nothing"
-    # With different inputs and no exchange at all, each rank plainly trains its own slice.
-    if all(each.unshared for _, each in line) and (one_input or traffic.in_forward):
-        return f"backward reaches {traffic.unshared!r} before they exchange a gradient"
-    # Beside experts, a function that joins both ways is a norm or a loss over all the ranks' batches.
-    joins = traffic.joins_in_backward_alone or (traffic.joins_in_backward and not traffic.moves_first)
-    inputs = "their inputs are equal" if first.inputs else _UNSEEN
-    if (one_input or one_loss) and joins:
-        return f"{inputs if one_input else 'their losses are equal'}, and backward sums or gathers by hand"
-    if one_input and one_loss and traffic.first_kind and not _send_alike(line):
-        return f"{inputs}, and their losses are equal, but each sends other tokens"
-    return None
-
-
-def _sign_of_own_losses(line: list[tuple[_FirstStep, LineTraffic]]) -> str | None:
-    first, traffic = line[0]
-    if traffic.first_kind not in (exchanges.MOVE, exchanges.COPY):
-        return None
-    if traffic.first_sent[0] and _send_alike(line):
-        return "each sends the same tokens"
-    if first.trains_uncut:  # such a weight's gradients show it
-        return None
-    if not first.inputs:
-        return f"they send each other tokens, and {_UNSEEN}"
-    if traffic.only_moves:
-        return "they send each other tokens, and never sum or gather the results"
-    moves = traffic.first_kind == exchanges.MOVE and not traffic.joins_in_backward
-    if moves and any(report.has_other_loss(first) for report, _ in line):
-        return "they send each other tokens, and their losses differ"
-    return None
-
-
-def _send_alike(line: list[tuple[_FirstStep, LineTraffic]]) -> bool:
-    first = line[0][1]
-    return all(
-        each.first_kind == first.first_kind and not sketches_differ(first.first_sent, each.first_sent)
-        for _, each in line
-    )

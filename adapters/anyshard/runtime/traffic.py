@@ -12,7 +12,13 @@ import torch
 
 from anyshard.plan.outer import Line
 from anyshard.versions import exchanges
-from anyshard.versions.autograd import functions_behind, may_be_in_custom_function, number_of_newest_node
+from anyshard.versions.autograd import (
+    can_have_gradient,
+    functions_behind,
+    may_be_in_custom_function,
+    number_of_newest_node,
+    running_node,
+)
 
 _SAMPLES = 16
 #: Of a tensor's own size. Rounding stays far below.
@@ -46,6 +52,8 @@ class LineTraffic:
     only_moves: bool = True
     #: Whether backward has sent gradients from rank to rank before it reached any cut weight.
     moves_first: bool = True
+    #: Whether the first exchange of all was a gather, before any cut weight was used.
+    opens_with_gather: bool = False
     #: The kind of the forward's first exchange by hand, and a sketch of what this rank has sent.
     first_kind: str = ""
     first_sent: list[float] = dataclasses.field(default_factory=list)
@@ -63,13 +71,23 @@ class TrafficLog:
         self._joining: set[int] = set()
         #: For those whose backward is running.
         self._count_before: dict[int, int] = {}
+        #: The last node in whose backward there was an exchange, and how things stood before it.
+        self._node: Any = None
+        self._before_node = self._state()
+
+    def _state(self) -> tuple[LineTraffic, bool, bool]:
+        return dataclasses.replace(self.traffic), self._in_backward, self._has_moved
 
     def begin_forward(self) -> None:
         self.traffic.first_kind, self.traffic.first_sent = "", []
 
     def begin_backward(self, roots: Sequence[torch.Tensor]) -> None:
-        self._in_backward = self._has_moved = False
-        self._count_before.clear()
+        if running_node() is None:
+            self._in_backward = self._has_moved = False
+            self._count_before.clear()
+        elif running_node() is self._node:  # a reentrant checkpoint, whose exchanges so far have repeated a forward
+            self.traffic, self._in_backward, self._has_moved = self._before_node
+        self._node = None
         for number, node in functions_behind(roots) if self._joining else ():
             if number in self._joining:
                 node.register_prehook(functools.partial(self._enter, number))
@@ -82,16 +100,20 @@ class TrafficLog:
         if self._count_before.pop(number, None) == self._count:
             self.traffic.one_way = name
 
-    def note_exchange(self, exchange: exchanges.Exchange, in_backward: bool) -> None:
+    def note_exchange(self, exchange: exchanges.Exchange, in_backward: bool, has_used_slice: bool) -> None:
         """Integers and scalars are counts and losses, which either kind of model may share."""
         traffic, sent = self.traffic, exchange.sent
         if not set(self._line.ranks) <= exchange.ranks <= self._line.within:
             return
         is_scalar = len(sent) == 1 and sent[0].numel() == 1
-        if is_scalar or not all(each.is_floating_point() or each.is_complex() for each in sent):
+        if is_scalar or not all(map(can_have_gradient, sent)):
             return
         if exchange.kind == exchanges.BROADCAST and not in_backward:  # it deals out a batch, or a buffer
             return
+        if in_backward and running_node() is not self._node:
+            self._node, self._before_node = running_node(), self._state()
+        if not self._count:
+            traffic.opens_with_gather = exchange.kind == exchanges.COPY and not has_used_slice
         self._count += 1
         traffic.only_moves &= exchange.kind == exchanges.MOVE
         self._in_backward |= in_backward
@@ -99,13 +121,13 @@ class TrafficLog:
         if not exchange.is_by_hand:
             return
         is_join, in_function = exchange.kind in (exchanges.COPY, exchanges.SUM), may_be_in_custom_function()
+        if is_join and in_function:
+            self._joining.add(number_of_newest_node())
         if in_backward:
             traffic.joins_in_backward |= is_join
             traffic.joins_in_backward_alone |= is_join and not self._count_before
             self._has_moved |= exchange.kind == exchanges.MOVE
             return
-        if is_join and in_function:
-            self._joining.add(number_of_newest_node())
         is_statistic = is_join and not in_function and not any(each.requires_grad for each in sent)
         if sent and not traffic.first_kind and not is_statistic:
             traffic.first_kind = exchange.kind

@@ -62,6 +62,10 @@ def may_be_in_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def can_have_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def backward_fills_every_leaf() -> bool:
     """False under `torch.autograd.grad` and `backward(inputs=...)`."""
     return bool(private(torch.autograd, "_is_checkpoint_valid")())
@@ -102,6 +106,11 @@ def is_latest_result(tensor: torch.Tensor) -> bool:
 def number_of_newest_node() -> int:
     """This thread's. Within the forward of a `torch.autograd.Function`, that is its own. From torch 2.1."""
     return torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined, no-any-return]
+
+
+def running_node() -> Any:
+    """That of the innermost backward. From torch 2.0."""
+    return torch._C._current_autograd_node()
 
 
 def functions_behind(roots: Iterable[torch.Tensor]) -> Iterator[tuple[int, Any]]:

@@ -48,7 +48,7 @@ class PassListener(Protocol):
     def before_pass(self, roots: Sequence[torch.Tensor]) -> None: ...
 
 
-#: Each hears of every outermost pass that writes `.grad`.
+#: Each hears of every pass that writes `.grad`, also within another.
 PASS_LISTENERS: weakref.WeakSet[PassListener] = weakref.WeakSet()
 
 
@@ -68,9 +68,7 @@ class _OneThreadEngine(torch._C._ImperativeEngine):
         cls.creates_graph = args[3] if len(args) > 3 else kwargs.get("create_graph", False)
         compiler = _switch_compiler(None)  # a compiled step would trace the runtime's hooks
         try:
-            for listener in (
-                list(PASS_LISTENERS) if PASS_LISTENERS and accumulates and not is_backward_running() else ()
-            ):
+            for listener in list(PASS_LISTENERS) if PASS_LISTENERS and accumulates else ():
                 listener.before_pass(args[0] if args else ())
             with cls.around_pass:
                 return self._run_translated(args, kwargs, accumulates)
