@@ -23,7 +23,7 @@ from anyshard.errors import ShardingError
 from anyshard.front import Front
 from anyshard.local import view as local_view
 from anyshard.plan.build import note_owned
-from anyshard.plan.cost import kept_units
+from anyshard.plan.cost import in_place_of_root, kept_units
 from anyshard.plan.layout import Plan
 from anyshard.ranks.signals import SIGNALS
 from anyshard.runtime.forward import Runtime
@@ -284,9 +284,10 @@ class ShardedModel(Front):
         """If the module has been given another forward, that too runs with the root unit gathered."""
         self._installed.reclaim_forward()
 
-    def _keep_gathered(self, modules: Collection[nn.Module]) -> None:
+    def _keep_gathered(self, modules: Collection[nn.Module], keeps_last: bool = False) -> None:
         """The units whose weights stay from forward to backward, in place of those that the strategy names."""
-        self._runtime.kept_units = {self._installed.unit_of(module).name for module in modules}
+        kept = {self._installed.unit_of(module).name for module in modules}
+        self._runtime.kept_units = kept | (in_place_of_root(self.plan) if keeps_last else set())
 
     def _as_forward(self, module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
         """Another method of that module, with the unit gathered as for its forward."""

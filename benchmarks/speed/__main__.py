@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed import race, report
-from benchmarks.speed.cases import CASES
+from benchmarks.speed.cases import CASES, Encoder
 from benchmarks.speed.contenders import CONTENDERS
 
 
@@ -41,7 +41,7 @@ def main() -> int:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     if args.scaling:
         for case in args.cases:
-            for name in args.contenders:
+            for name in (name for name in args.contenders if name != "bare"):
                 peaks = (f"{race.peak_memory(case, name, args.device, ranks) / 2**20:,.0f}" for ranks in (1, 2, 4))
                 print(f"{CASES[case]}: {name} peaks at {', '.join(peaks)} MiB on 1, 2, 4 ranks", flush=True)
         return 0
@@ -59,6 +59,8 @@ def main() -> int:
         # Muon multiplies in bf16, which takes most CPUs minutes on the larger models.
         takes_muon = args.device == "cuda" or CASES[case].is_small
         names = [name for name in args.contenders if takes_muon or CONTENDERS[name].family != "muon"]
+        if args.device != "cpu" or not isinstance(CASES[case], Encoder):
+            names = [name for name in names if name != "bare"]
         timings = race.time_case(case, names, settings)
         weighed = () if args.no_memory else names
         peaks = {name: race.peak_memory(case, name, args.device, args.ranks) for name in weighed}

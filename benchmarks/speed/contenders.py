@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import anyshard
+from benchmarks.speed.bare import Bare
 
 RATE, MAX_NORM = 1e-4, 1.0
 
@@ -142,6 +143,11 @@ def alone(module: nn.Module, block: type, device: torch.device) -> Setup:
     return _with_adamw(module, fused=True)
 
 
+def bare(module: nn.Module, block: type, device: torch.device) -> Setup:
+    model = Bare(module)
+    return _with_adamw(model, fused=True, clip=model.clip)
+
+
 def deepspeed_zero3(module: nn.Module, block: type, device: torch.device) -> Setup:
     ranks, rank = str(dist.get_world_size()), str(dist.get_rank())
     os.environ.update(DS_ACCELERATOR=device.type, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks)
@@ -211,6 +217,7 @@ CONTENDERS = {
         Contender("anyshard-as-fairscale", "drop-ins", fairscale_drop_in, rival="fsdp2-fused"),
         Contender("anyshard-as-ddp", "drop-ins", ddp_drop_in, rival="fsdp2-fused"),
         Contender("anyshard-gloo", "fsdp2", ours_on_gloos_collectives, rival="fsdp2-fused"),
+        Contender("bare", "fsdp2", bare),
         Contender("ddp-fused", "fsdp2", ddp),
         Contender("anyshard-budget", "fsdp2", functools.partial(_ON_FSDP2, memory_budget="1TiB"), rival="ddp-fused"),
         Contender("anyshard-ordinary", "others", functools.partial(_ON_FSDP2, is_ordinary=True), rival=BASELINE),

@@ -58,7 +58,8 @@ class TorchWrap(Wrap):
         """Hands the model those settings of single wraps that can change later."""
         if self.is_sharded and self.root.options.keys().isdisjoint(("strategy", "reshard_root", "units")):
             kept = [wrap for wrap in self.root.family() if isinstance(wrap, TorchWrap) and wrap.stays_gathered()]
-            self.sharding().model._keep_gathered([wrap.module for wrap in kept if wrap.parameters()])
+            keeps_last = self.root in kept and self.root.is_outermost
+            self.sharding().model._keep_gathered([wrap.module for wrap in kept if wrap.parameters()], keeps_last)
 
     def stays_gathered(self) -> bool:
         """From forward to backward."""
