@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from parity import TORCH, WIDTH, Block, Net, seeded, sgd, token_loss, vector_loss, vectors
+from parity import TORCH, WIDTH, Block, Net, count_calls, seeded, sgd, token_loss, vector_loss, vectors
 
 if TORCH < (2, 4):
     pytest.skip("FSDP2 came with torch 2.4", allow_module_level=True)
@@ -231,6 +231,17 @@ def test_a_list_with_a_tie_waits_for_the_root():
         expected = trained(by_block)()
     fsdp2.install()
     assert_same(trained(as_lists_with_a_tie)(), expected, 1e-5, "weights")
+
+
+@on_ranks(2)
+def test_the_last_block_is_gathered_once_if_the_root_has_no_weights(sharding_backend):
+    blocks = seeded(lambda: nn.Sequential(Block(), Block())).to(device())
+    for each in (*blocks, blocks):
+        fsdp2.fully_shard(each, mesh=mesh_of(), backend=sharding_backend)
+    (sharded,) = sharded_states_in(blocks)
+    gathers = count_calls(sharded.front, "gather")
+    vector_loss(blocks, 0, rank()).backward()
+    assert gathers == ["unit '0'", "unit '1'", "unit '0'"]
 
 
 @pytest.mark.skipif(TORCH < (2, 5), reason="the stock run has no state dict on two axes")

@@ -10,6 +10,7 @@ from torch import nn
 
 from anyshard.errors import ShardingError
 from anyshard.state import ShardedParam, state_of_param, weight_of
+from anyshard.versions.autograd import can_have_gradient
 from anyshard.versions.one_thread import is_accumulating
 from anyshard.versions.optim import allow_foreach
 from anyshard.versions.subclasses import read_data, read_grad, write_data
@@ -80,7 +81,7 @@ def make_piece(param: ShardedParam) -> None:
     param.parameter.__dict__ = vars(piece)
     if param.is_split:
         write_data(piece, param.shard.view(len(param.shard), *[1] * (len(param.shape) - 1)).data)
-    if piece.is_floating_point() or piece.is_complex():  # a frozen one may train later
+    if can_have_gradient(piece):  # a frozen one may train later
         piece.requires_grad_().register_hook(functools.partial(_on_gradient, param))  # type: ignore[no-untyped-call]
         piece.requires_grad_(param.trainable)
     piece.__class__ = LocalParameter

@@ -41,10 +41,10 @@ def for_forward(sharded: ShardedState, call: str, key: object, held: Held) -> tu
         held = ()
     urgency = _urgency_of_forward(sharded)
     point = Point(urgency, call, key, synchronizer.slow_path.model_bytes)
-    if synchronizer.meet(point, key=held) and not synchronizer.diverged([sharded.number], with_gradients=False):
+    if synchronizer.meet(point, key=held) and not synchronizer.diverged.labels([sharded.number], with_gradients=False):
         return Participants.ALL, held if synchronizer.keys_agree else ()
     if urgency is Urgency.REQUIRED:
-        synchronizer.refuse_diverged(call, [sharded.number], with_gradients=False)
+        synchronizer.diverged.refuse(call, [sharded.number], with_gradients=False)
     synchronizer.is_irregular = True
     return Participants.ALONE, ()
 
@@ -66,9 +66,9 @@ def for_backward(sharded: ShardedState, call: str, is_optional: bool) -> Partici
         )
         synchronizer.slow_path.start_step()
         SIGNALS.forget()
-    if synchronizer.diverged([sharded.number], with_gradients=True):
+    if synchronizer.diverged.labels([sharded.number], with_gradients=True):
         synchronizer.publish()
-        synchronizer.refuse_diverged(call, [sharded.number], with_gradients=True)
+        synchronizer.diverged.refuse(call, [sharded.number], with_gradients=True)
     synchronizer.start_reducing(sharded)
     return participants
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from anyshard.errors import ShardingError, some_of
+from anyshard.errors import ShardingError
 from anyshard.ranks.referee import Urgency
 from anyshard.ranks.rendezvous import Interrupted, Point, Reports
 from anyshard.ranks.signals import SIGNALS
@@ -24,6 +24,7 @@ from anyshard.ranks.topology import Topology
 from anyshard.ranks.tree import count_of
 from anyshard.tensors import expressions
 from anyshard.tensors.assumed_equal import AssumedEqual, Values, is_gpu_scalar
+from anyshard.tensors.divergence import DivergedStorages, find_differing
 from anyshard.tensors.expressions import ABSENT, Agreed, Expression, Literal
 from anyshard.tensors.mirrors import Mirrors
 from anyshard.tensors.remote_reads import Job, Responder, Server
@@ -49,15 +50,6 @@ class _Changes(NamedTuple):
     #: Ranks at one point may differ in this.
     only_reads: bool
     is_in_handler: bool
-
-
-class _Diverged(NamedTuple):
-    """A weight or gradient that differs between the ranks. It must not keep a dropped model alive."""
-
-    storage: weakref.ref[GlobalStorage]
-    model: int | None
-    label: str
-    is_gradient: bool
 
 
 class _HasTape(Protocol):
@@ -99,7 +91,7 @@ class Synchronizer:
         self._new: weakref.WeakValueDictionary[int, GlobalStorage] = weakref.WeakValueDictionary()
         self._written: dict[int, GlobalStorage] = {}
         self._preserved: set[int] = set()
-        self._diverged: dict[int, _Diverged] = {}
+        self.diverged = DivergedStorages()
         self._dead: list[int] = []
         self._deaths: collections.Counter[int] = collections.Counter()
         self._kept = 0
@@ -349,7 +341,7 @@ class Synchronizer:
         self.is_irregular = any(report.is_irregular for report in reports)
         self.keys_agree = all(report.key == key for report in reports)
         shared = self._reconcile(reports, new) if len(reports) > 1 else new
-        if self._diverged and not any(report.only_reads for report in reports):
+        if self.diverged and not any(report.only_reads for report in reports):
             self._share_again()  # it reads, which needs the last round's parts
         self._agree(shared)
         self._forget_dead(answers)
@@ -379,7 +371,7 @@ class Synchronizer:
         with SIGNALS:
             self.meet(Point(Urgency.REQUIRED, call), publishes=False, key=key)
             try:
-                self.refuse_diverged(call, models, needs_gradients)
+                self.diverged.refuse(call, models, needs_gradients)
                 self._direct_writes += 1
                 yield self.keys_agree
             finally:
@@ -397,7 +389,7 @@ class Synchronizer:
                 return
             try:
                 self._direct_writes += 1
-                yield not self.diverged(models, with_gradients=True)
+                yield not self.diverged.labels(models, with_gradients=True)
             finally:
                 self.publish()
             self.mirrors.follow()
@@ -406,20 +398,6 @@ class Synchronizer:
         """A digest of this rank's writes to all but gradients."""
         written = {name: storage.expression.id for name, storage in self._written.items() if not storage.is_gradient}
         return expressions.digest(sorted(written.items()))
-
-    def diverged(self, models: Container[int | None], with_gradients: bool) -> list[str]:
-        """The labels of what differs between the ranks."""
-        found = (each for _, each in sorted(self._diverged.items()) if each.model in models) if self._diverged else ()
-        return [each.label for each in found if with_gradients or not each.is_gradient]
-
-    def refuse_diverged(self, call: str, models: Container[int | None], with_gradients: bool) -> None:
-        if labels := self.diverged(models, with_gradients):
-            raise ShardingError(
-                f"{call} finds that the ranks have different values of {some_of(labels, show=str)}, and a sharded "
-                "model has only one. Make the same edits with the same seed on every rank, or follow them with "
-                "dist.broadcast. Gradients differ after no_sync(), until a backward outside it. Weights differ after "
-                "a step of optimizers whose settings or state differ."
-            )
 
     def _can_meet(self) -> bool:
         """A meeting leads to collectives, which need the process group and the thread that makes all others."""
@@ -440,7 +418,7 @@ class Synchronizer:
                 shared.append(storage)
             else:
                 storage.whole, storage.part = self.read_alone(storage), None
-        differing = self._differing({name: self._named.get(name) for name in suspects})
+        differing = find_differing({name: self._named.get(name) for name in suspects}, self.read_alone, self._compare)
         for name in differing:
             if (storage_or_none := self._named.get(name)) is not None and storage_or_none.part is not None:
                 storage_or_none.whole = self.read_alone(storage_or_none)
@@ -449,21 +427,6 @@ class Synchronizer:
         for name, is_dead_somewhere in differing.items():
             self._part_ways(name, is_dead_somewhere)
         return shared
-
-    def _differing(self, storages: dict[int, GlobalStorage | None]) -> dict[int, bool]:
-        """Each with whether a rank has dropped it.
-
-        Different expressions may still give one value, as when a rank has put a backup back.
-        """
-        mine = [
-            "dead"
-            if each is None
-            else expressions.checksum(None if each.part is None and each.whole is None else self.read_alone(each))
-            for each in storages.values()
-        ]
-        everyones = self._compare(mine)
-        found = {name: set(values) for name, *values in zip(storages, *everyones)}
-        return {name: "dead" in values for name, values in found.items() if len(values) > 1 or "dead" in values}
 
     def _compare(self, report: Any) -> list[Any]:
         reports = self._rendezvous.meet(Point(Urgency.REQUIRED, "Comparing tensors"), report, self.timeout)
@@ -474,22 +437,22 @@ class Synchronizer:
         self._written.pop(name, None)
         # All ranks must find the same ones diverged, and a dropped model is collected at a different time on each.
         if storage is not None and storage.label is not None and not is_dead_somewhere:
-            self._diverged[name] = _Diverged(weakref.ref(storage), storage.model, storage.label, storage.is_gradient)
+            self.diverged.add(name, storage, storage.label)
             return
-        self._diverged.pop(name, None)
+        self.diverged.pop(name, None)
         self._server.parts.pop(name, None)
         if storage is not None:
             del self._named[name]
             storage.name = storage.part = None
 
     def _share_again(self) -> None:
-        storages = {name: each.storage() for name, each in sorted(self._diverged.items())}
-        differing = self._differing(storages)
+        storages = self.diverged.storages()
+        differing = find_differing(storages, self.read_alone, self._compare)
         for name, storage in storages.items():
             if name in differing:
                 self._part_ways(name, differing[name])
             elif storage is not None:
-                del self._diverged[name]
+                del self.diverged[name]
                 self._written[name] = storage
 
     def _share(self, storage: GlobalStorage) -> None:
@@ -501,7 +464,7 @@ class Synchronizer:
     def _agree(self, new: list[GlobalStorage]) -> None:
         self._server.round += 1
         for name, storage in self._written.items():
-            if storage.whole is not None and name not in self._diverged:
+            if storage.whole is not None and name not in self.diverged:
                 self._share(storage)
         self.commit(*self._written.values())
         for storage in sorted(new, key=lambda each: repr(each.identity)):

@@ -9,6 +9,7 @@ import torch
 
 from anyshard.errors import ShardingError, did_you_mean
 from anyshard.state import ShardedState, find_param, parameters_by_name
+from anyshard.versions.autograd import can_have_gradient
 from anyshard.versions.optim import fastest_flags
 
 
@@ -31,7 +32,7 @@ def build_optimizer(sharded: ShardedState, cls: Any, groups: Iterable[Any] | Non
     members = parameters if groups is None else [resolve(item) for item in groups]
     if not {"fused", "foreach", "differentiable"} & options.keys():
         options = {
-            **fastest_flags(cls, [each for each in parameters if each.is_floating_point() or each.is_complex()]),
+            **fastest_flags(cls, list(filter(can_have_gradient, parameters))),
             **options,
         }
     optimizer = cls(members, **options)
