@@ -24,7 +24,7 @@ def parallel(mesh, first=None, last=None, **options):
     """Columns and then rows, whose bias is not cut. Gives the plain model too."""
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    plain = seeded(lambda: Mlp(4, 4)).to(device())
+    plain = seeded(lambda: WithExtra(4, 4)).to(device())
     plan = {"up": first or ColwiseParallel(), "down": last or RowwiseParallel()}
     module = parallelize_module(copy.deepcopy(plain), mesh["tp"], plan)
     return anyshard.ShardedModel(module, mesh=mesh["dp"], **options), plain
@@ -101,6 +101,41 @@ def test_any_kind_of_batch_is_compared():
         loss.backward()
 
 
+class WithExtra(Mlp):
+    def forward(self, x, extra=None):
+        return super().forward(x)
+
+
+@on_ranks(4)
+def test_what_is_equal_hides_nothing_that_is_not():
+    mesh = mesh_of(dp=2, tp=2)
+    for pack in lambda x: types.SimpleNamespace(x=x), torch.Tensor.to_sparse:
+        model, _ = parallel(mesh)
+        model(batch(0), pack(batch(1))).sum().backward()
+        with other_inputs():
+            model(batch(0), pack(batch(rank()))).sum().backward()
+    model, _ = parallel(mesh)
+    with other_inputs():
+        (loss_on(model, rank()) + loss_on(model, 0)).backward()
+
+
+@on_ranks(4)
+def test_the_result_of_another_parallel_model_is_an_input():
+    mesh = mesh_of(dp=2, tp=2)
+    (encoder, plain_encoder), (model, plain) = parallel(mesh), parallel(mesh)
+    model(encoder.requires_grad_(False)(batch(rank() // 2))).square().mean().backward()
+    plain.register_forward_pre_hook(lambda _, args: plain_encoder(*args))
+    assert_gradients_of_two_batches(model, plain)
+
+
+@on_ranks(4)
+def test_targets_that_are_seeded_by_rank_are_an_error():
+    model, _ = parallel(mesh_of(dp=2, tp=2))
+    model.module.down.bias.requires_grad = False  # its gradients would differ
+    with pytest.raises(ShardingError, match="one result, and yet their losses differ"):
+        loss_on(model, rank() // 2, noise=rank()).backward()
+
+
 @on_ranks(4)
 def test_a_later_call_may_get_each_peers_part_of_a_result():
     model, plain = parallel(mesh_of(dp=2, tp=2))
@@ -124,6 +159,12 @@ def test_peers_may_gather_parts_of_a_batch_for_one_loss():
     case = Case(mesh_of(dp=2, cut=2), "columns_and_rows", "dp")
     case.model.module.stem.register_forward_pre_hook(lambda _, args: gather(args[0], case.group))
     case.assert_right(case.model(half).square().mean(), [loss_on(case.plain, index) for index in range(2)])
+
+    # As a stage in the middle of a pipeline.
+    model, plain = parallel(mesh, ColwiseParallel(input_layouts=Shard(0)), RowwiseParallel(output_layouts=Shard(0)))
+    result = model(half)
+    result.backward(result.detach() / result.numel())
+    assert_gradients_of_two_batches(model, plain)
 
     # This gather comes too late.
     model, _ = parallel(mesh, ColwiseParallel(output_layouts=Replicate()), RowwiseParallel(input_layouts=Replicate()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from anyshard.errors import ShardingError
 from anyshard.slicing import Runs, Slicing, chunks
 from anyshard.versions import dtensors
+from anyshard.versions.autograd import nodes_behind
 from anyshard.versions.subclasses import outside_modes
 
 #: Where a parameter that has been taken out of a `DTensor` keeps its `Outer`.
@@ -142,3 +143,12 @@ def room_for(parameter: torch.Tensor) -> int:
     """The elements of its largest slice, so that all ranks plan alike."""
     outer = outer_of(parameter)
     return parameter.numel() if outer is None else outer.slicing.largest
+
+
+def sources_of(tensor: torch.Tensor) -> Iterator[object]:
+    """Where its graph begins to be one of `DTensor`s: at a weight's `Outer`, or at a model's conversion, or None."""
+    return (node.anyshard_source for node in nodes_behind([tensor], _is_source) if _is_source(node))
+
+
+def _is_source(node: Any) -> bool:
+    return hasattr(node, "anyshard_source")

@@ -10,19 +10,19 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from anyshard.errors import ShardingError
 from anyshard.patching import Function, Patches
-from anyshard.plan.outer import Outer, axes_within
+from anyshard.plan.outer import axes_within, sources_of
 from anyshard.runtime.backward import Backward
 from anyshard.state.param import LENT_BY, find_param
 from anyshard.state.sharded import ShardedState
 from anyshard.versions import dtensors
-from anyshard.versions.autograd import is_backward_running, nodes_behind
+from anyshard.versions.autograd import is_backward_running
 from anyshard.versions.one_thread import PASS_LISTENERS
 from anyshard.versions.subclasses import is_dtensor
 from anyshard.versions.transforms import outside_compiler
@@ -47,7 +47,7 @@ class Conversions:
         return self._sharded.scheduler.is_busy or self._backward.is_running
 
     def has_made(self, tensor: torch.Tensor) -> bool:
-        return self.is_running or any(each is self or each in self._outers for each in _sources_of(tensor))
+        return self.is_running or any(each is self or each in self._outers for each in sources_of(tensor))
 
     def before_pass(self, roots: Sequence[Any]) -> None:
         if self.is_running or is_backward_running():
@@ -61,15 +61,6 @@ class Conversions:
 
 
 _MODELS: weakref.WeakSet[Conversions] = weakref.WeakSet()
-
-
-def _sources_of(tensor: torch.Tensor) -> Iterator[Conversions | Outer | None]:
-    """Where its graph begins to be one of `DTensor`s: at weights, and at conversions, within a model or not."""
-    return (node.anyshard_source for node in nodes_behind([tensor], _is_source) if _is_source(node))
-
-
-def _is_source(node: Any) -> bool:
-    return hasattr(node, "anyshard_source")
 
 
 def _replicated(axes: Sequence[int], placements: Sequence[Any]) -> set[int]:

@@ -113,7 +113,7 @@ class Handle:
         shown = param.in_own_class(param.unsharded)
         if param.outer is not None:
             param.lent.append(shown)
-            self._sharded.has_lent_slice |= param.is_sliced
+            self._sharded.slice_uses += param.is_sliced
         return shown
 
     def sync_requires_grad(self, block: slice = EVERY) -> None:

@@ -13,14 +13,15 @@ import torch
 
 from anyshard import nested
 from anyshard.errors import ShardingError
-from anyshard.plan.packed import is_wrapper
+from anyshard.plan.outer import sources_of
+from anyshard.plan.packed import inner_tensors, is_wrapper
 from anyshard.ranks.axes import values_of_peers
 from anyshard.runtime.handle import Handle
 from anyshard.runtime.traffic import sketch, sketches_differ
 from anyshard.state.sharded import ShardedState
 from anyshard.tensors.expressions import checksum
 from anyshard.tensors.tensor import GlobalTensor
-from anyshard.versions.subclasses import as_plain_tensors, is_dtensor, local_of
+from anyshard.versions.subclasses import as_plain_tensors, is_dtensor, local_of, once_arrived
 
 CALL = "backward()"
 PASS_BOTH = "If they get different batches, as with experts, pass a mesh that has both."
@@ -30,27 +31,33 @@ _FLOOR = 1e-3
 
 
 def fingerprint(inputs: object, with_results: bool = True) -> str:
-    """Of the tensors in a call's arguments, or empty. `with_results` counts those that autograd has recorded."""
+    """Of the tensors in a call's arguments, or empty. `with_results` counts those that come from `DTensor` weights."""
     found: list[str] = []
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensor, GlobalTensor) and (with_results or tensor.grad_fn is None):
+        if not isinstance(tensor, GlobalTensor) and (with_results or not any(sources_of(tensor))):
             found.append(_fingerprint_of(tensor))
         return tensor
 
-    nested.converted(inputs, note)
-    if not any(found):  # other objects come last, since they may be a trainer or a mesh
-        nested.replace_in_place(inputs, note)
+    nested.replace_in_place(inputs, note)
     return "".join(sorted(found))
 
 
 def _fingerprint_of(tensor: torch.Tensor) -> str:
     if is_dtensor(tensor) and not all(each.is_replicate() for each in tensor.placements):  # type: ignore[attr-defined]
         return "cut"
-    local = local_of(tensor)
+    local = once_arrived(local_of(tensor))
+    if is_wrapper(local):
+        return "".join(_fingerprint_of(each.value) for each in inner_tensors(local))
+    if local.is_meta or local.is_mkldnn or isinstance(local, GlobalTensor):
+        return ""
     with as_plain_tensors():
-        is_plain = not (is_wrapper(local) or local.is_nested or local.is_meta) and local.layout == torch.strided
-        return str(checksum(local)) if is_plain else ""
+        if local.is_nested:
+            return "".join(map(_fingerprint_of, local.detach().unbind()))
+        if local.layout == torch.strided:
+            return str(checksum(local))
+        sparse = local.detach().to_sparse().coalesce()
+        return f"{checksum(sparse.indices())} {checksum(sparse.values())}"
 
 
 def _is_due(earlier_passes: int) -> bool:
@@ -100,7 +107,7 @@ class InputCheck:
         if _is_due(self._passes):
             # A later call may get an earlier one's result, of which each peer has a part.
             found = fingerprint(inputs, with_results=not any(self._inputs.values()))
-            self._inputs[method] = found or self._inputs.get(method, "")
+            self._inputs[method] = self._inputs.get(method, "") + found
 
     def finish(self, may_differ: bool) -> None:
         """On all ranks, after a backward that has averaged."""
@@ -126,6 +133,6 @@ def _require_same_inputs(ranks: str, ours: dict[str, str], theirs: dict[str, str
         if ours[method] != theirs[method]:
             raise ShardingError(
                 f"{ranks} have different inputs of {method}, though by the mesh they work on one batch. {PASS_BOTH} "
-                "Under tensor parallelism, give the sampler and the seeds the data-parallel rank. If each has a part "
-                "of one batch, and their losses add up to its loss, pass trust_mesh=True."
+                "Under tensor parallelism, give the sampler and the seeds the data-parallel rank. If they are to "
+                "differ, as slices of one batch or of a state do, pass trust_mesh=True."
             )

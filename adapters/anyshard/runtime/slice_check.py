@@ -37,6 +37,8 @@ class _FirstStep(NamedTuple):
     inputs: str
     #: None if it is one for all ranks.
     loss: float | None
+    #: Backward has begun at an activation, as in a pipeline's earlier stages.
+    is_midway: bool
     #: Of the slices' gradients. No mesh changes one of zero, or one that has overflowed.
     largest: float
     lines: list[LineTraffic]
@@ -76,8 +78,7 @@ class SliceCheck:
         self._inputs = fingerprint(inputs)
         if not self._logs:
             lines = (line for each in self._cut if each.outer for line in each.outer.cut_lines)
-            self._logs = {line: TrafficLog(line) for line in lines}
-            self._sharded.has_lent_slice = False
+            self._logs = {line: TrafficLog(line, lambda: self._sharded.slice_uses) for line in lines}
             exchanges.listen(self)
         for log in self._logs.values():
             log.begin_forward()
@@ -95,7 +96,7 @@ class SliceCheck:
     def note_exchange(self, exchange: exchanges.Exchange) -> None:
         in_backward = is_backward_running() and not self._is_recomputing()
         for log in self._logs.values():
-            log.note_exchange(exchange, in_backward, self._sharded.has_lent_slice)
+            log.note_exchange(exchange, in_backward)
 
     def _is_recomputing(self) -> bool:
         """A checkpoint repeats a forward with grad mode on, and unless it is reentrant, under hooks of its own."""
@@ -117,7 +118,7 @@ class SliceCheck:
         topology = self._sharded.topology
         loss = sum(each.real.sum(dtype=torch.float32).item() for each in self._roots) if self._roots else None
         lines = [dataclasses.astuple(log.traffic) for log in self._logs.values()]
-        own = (self._inputs, loss, self._largest, lines)
+        own = (self._inputs, loss, any(each.numel() != 1 for each in self._roots), self._largest, lines)
         self._roots, self._largest, self._logs = [], 0.0, {}
         found = values_of_peers(topology.roll_call, topology.data, CALL, own)
         reports = {
@@ -141,7 +142,7 @@ def _has_hooks() -> bool:
 def _has_a_part(report: _FirstStep, peer: _FirstStep) -> bool:
     """The peers put their inputs together before they use a slice, and come to one loss."""
     lines = [each for each in report.lines if not each.is_data]
-    one_loss = not report.has_other_loss(peer)
+    one_loss = report.is_midway or not report.has_other_loss(peer)
     return bool(lines) and all(
         each.opens_with_gather and (each.one_way or (one_loss and not each.joins_in_backward)) for each in lines
     )
@@ -190,6 +191,9 @@ def _sign_of_one_loss(line: list[tuple[_FirstStep, LineTraffic]]) -> str | None:
 
 def _sign_of_own_losses(line: list[tuple[_FirstStep, LineTraffic]]) -> str | None:
     first, traffic = line[0]
+    losses_differ = any(report.has_other_loss(first) for report, _ in line)
+    if losses_differ and traffic.ends_with_exchange and traffic.unshared and not traffic.first_kind:
+        return "they have one result, and yet their losses differ, as with targets or dropout that are seeded by rank"
     if traffic.first_kind not in (exchanges.MOVE, exchanges.COPY):
         return None
     if traffic.first_sent[0] and _send_alike(line):
@@ -197,7 +201,7 @@ def _sign_of_own_losses(line: list[tuple[_FirstStep, LineTraffic]]) -> str | Non
     if traffic.only_moves:
         return "they send each other tokens, and never sum or gather the results"
     moves = traffic.first_kind == exchanges.MOVE and not traffic.joins_in_backward
-    if moves and any(report.has_other_loss(first) for report, _ in line):
+    if moves and losses_differ:
         return "they send each other tokens, and their losses differ"
     return None
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -54,6 +54,8 @@ class LineTraffic:
     moves_first: bool = True
     #: Whether the first exchange of all was a gather, before any cut weight was used.
     opens_with_gather: bool = False
+    #: Whether the forward has used no cut weight after its last exchange.
+    ends_with_exchange: bool = False
     #: The kind of the forward's first exchange by hand, and a sketch of what this rank has sent.
     first_kind: str = ""
     first_sent: list[float] = dataclasses.field(default_factory=list)
@@ -64,7 +66,9 @@ class LineTraffic:
 
 
 class TrafficLog:
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: Line, slice_uses: Callable[[], int]) -> None:
+        self._slice_uses = slice_uses
+        self._uses_at_start, self._uses_at_exchange = slice_uses(), -1
         self._line, self.traffic = line, LineTraffic(line.ranks, line.is_data)
         self._count, self._in_backward, self._has_moved = 0, False, False
         #: The numbers of the autograd functions that have joined.
@@ -85,6 +89,7 @@ class TrafficLog:
         if running_node() is None:
             self._in_backward = self._has_moved = False
             self._count_before.clear()
+            self.traffic.ends_with_exchange = self._uses_at_exchange == self._slice_uses()
         elif running_node() is self._node:  # a reentrant checkpoint, whose exchanges so far have repeated a forward
             self.traffic, self._in_backward, self._has_moved = self._before_node
         self._node = None
@@ -100,7 +105,7 @@ class TrafficLog:
         if self._count_before.pop(number, None) == self._count:
             self.traffic.one_way = name
 
-    def note_exchange(self, exchange: exchanges.Exchange, in_backward: bool, has_used_slice: bool) -> None:
+    def note_exchange(self, exchange: exchanges.Exchange, in_backward: bool) -> None:
         """Integers and scalars are counts and losses, which either kind of model may share."""
         traffic, sent = self.traffic, exchange.sent
         if not set(self._line.ranks) <= exchange.ranks <= self._line.within:
@@ -113,8 +118,8 @@ class TrafficLog:
         if in_backward and running_node() is not self._node:
             self._node, self._before_node = running_node(), self._state()
         if not self._count:
-            traffic.opens_with_gather = exchange.kind == exchanges.COPY and not has_used_slice
-        self._count += 1
+            traffic.opens_with_gather = exchange.kind == exchanges.COPY and self._slice_uses() == self._uses_at_start
+        self._count, self._uses_at_exchange = self._count + 1, self._slice_uses()
         traffic.only_moves &= exchange.kind == exchanges.MOVE
         self._in_backward |= in_backward
         traffic.in_forward |= not in_backward

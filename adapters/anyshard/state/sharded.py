@@ -106,8 +106,8 @@ class ShardedState:
         self.on_first_call: list[Callable[[], None]] = []
         #: A backward under `no_sync` has kept whole gradients.
         self.has_set_aside = False
-        #: Whether a module has got a cut weight since this was last cleared.
-        self.has_lent_slice = False
+        #: How often a module has got a cut weight.
+        self.slice_uses = 0
         #: A parameter has been given a name, or has lost one.
         self.has_new_names = False
         #: Called whenever the tree of modules has changed.

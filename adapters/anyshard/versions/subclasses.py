@@ -150,6 +150,13 @@ def local_of(tensor: Any) -> torch.Tensor:
     return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
 
 
+def once_arrived(tensor: Any) -> torch.Tensor:
+    """The result of a functional collective may still be on its way."""
+    package = sys.modules.get("torch.distributed._functional_collectives")
+    is_awaited = isinstance(tensor, getattr(package, "AsyncCollectiveTensor", ()))
+    return tensor.wait() if is_awaited else tensor  # type: ignore[no-any-return]
+
+
 @functools.cache
 def with_dtensors_slots(cls: type) -> type:
     """For an object that was made as a `DTensor`. Python lets it take only a class with the same slots."""
