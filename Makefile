@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest $(ARGS)
 
-SIMULATED ?= $(addprefix tests/,gpu model runtime state tensors training backends plan local checkpoint formats dropin translate) \
+SIMULATED ?= $(addprefix tests/,gpu model runtime state tensors training backends plan local checkpoint formats dropin meshes translate) \
 	$(addprefix tests/ranks/,test_launch.py test_no_hangs.py test_stumbles.py test_timeouts.py)
 test-simulated: $(VENV)/installed
 	$(VENV)/bin/python -m tests.simulator --gpus 4 -m pytest $(SIMULATED) $(ARGS)

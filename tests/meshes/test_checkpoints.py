@@ -63,7 +63,7 @@ def save_plainly(pair, folder):
 
 
 def load_plainly(pair, folder):
-    for target, state in zip((pair.model, pair.optimizer), torch.load(folder, weights_only=True)):
+    for target, state in zip((pair.model, pair.optimizer), torch.load(folder, "cpu", weights_only=True)):
         target.load_state_dict(state)
 
 
