@@ -287,7 +287,7 @@ class ShardedModel(Front):
     def _keep_gathered(self, modules: Collection[nn.Module], keeps_last: bool = False) -> None:
         """The units whose weights stay from forward to backward, in place of those that the strategy names."""
         kept = {self._installed.unit_of(module).name for module in modules}
-        self._runtime.kept_units = kept | (in_place_of_root(self.plan) if keeps_last else set())
+        self._runtime.kept_units = kept | (in_place_of_root(self.plan, self._sharded.config) if keeps_last else set())
 
     def _as_forward(self, module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
         """Another method of that module, with the unit gathered as for its forward."""

@@ -58,6 +58,22 @@ def same_as_stock(script, backend="auto"):
     fsdp1.uninstall()
 
 
+def clamps_before_backward():
+    model = by_block(lambda: nn.Sequential(Block(), Block()))
+    loss = vector_loss(model, 0, rank())
+    for parameter in model.parameters():
+        parameter.data.clamp_(-0.1, 0.1)
+    loss.backward()
+    sgd(model).step()
+    return vector_loss(model, 1, rank()).item()
+
+
+@needs_2_1
+@on_ranks(2)
+def test_backward_sees_an_edit_of_data_if_the_root_has_no_weights(sharding_backend):
+    same_as_stock(clamps_before_backward, sharding_backend)
+
+
 def usual_script(cls, saved=None):
     syncs = on_gpu()  # torch refuses that on the CPU
     model = shard(seeded(Net, rank() * syncs).to(device()), cls, auto_wrap_policy=BY_BLOCK, sync_module_states=syncs)

@@ -151,6 +151,18 @@ def test_a_state_dict_has_the_stored_dtypes_and_a_failed_load_changes_nothing():
     assert_same_weights(model, plain, with_buffers=False)
 
 
+@on_ranks(2)
+def test_backward_sees_an_edit_of_the_last_units_data(sharding_backend):
+    model, plain = local_pair(stack, backend=sharding_backend)
+    losses = vector_loss(model, 0, rank()), sum(vector_loss(plain, 0, index) for index in range(2)) / 2
+    for each, loss in zip((model, plain), losses):
+        for parameter in each.parameters():
+            parameter.data.clamp_(-0.1, 0.1)
+        loss.backward()
+        sgd(each).step()
+    assert_same_weights(model, plain)
+
+
 @on_ranks(3)
 def test_a_late_rank_never_reads_pieces_that_another_has_yet_to_edit():
     model, plain = local_pair()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import anyshard
+import simulator
 from anyshard import ShardingError
 from meshes.by_hand import Case, batch, gather, loss_on
 from meshes.layers import NEEDS_DTENSORS, Mlp, mesh_of
@@ -109,7 +110,8 @@ class WithExtra(Mlp):
 @on_ranks(4)
 def test_what_is_equal_hides_nothing_that_is_not():
     mesh = mesh_of(dp=2, tp=2)
-    for pack in lambda x: types.SimpleNamespace(x=x), torch.Tensor.to_sparse:
+    sparse = [] if simulator.is_active() else [torch.Tensor.to_sparse]  # the simulated GPU has no sparse tensors
+    for pack in lambda x: types.SimpleNamespace(x=x), *sparse:
         model, _ = parallel(mesh)
         model(batch(0), pack(batch(1))).sum().backward()
         with other_inputs():

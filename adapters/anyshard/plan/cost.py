@@ -129,12 +129,14 @@ def kept_units(plan: Plan, config: ShardConfig, is_inner: bool = False) -> set[s
     """Those whose trained weights stay gathered from forward to backward."""
     keeps_root = config.strategy == "grad_op" if is_inner else not config.reshard_root
     kept = {u.name for u in plan.units if (keeps_root if u.is_root else config.strategy == "grad_op")}
-    kept |= plan.budgeted | (in_place_of_root(plan) if keeps_root else set())
+    kept |= plan.budgeted | (in_place_of_root(plan, config) if keeps_root else set())
     return kept | {unit.name for unit in plan.units if unit.group and unit.group[0] in kept}
 
 
-def in_place_of_root(plan: Plan) -> set[str]:
+def in_place_of_root(plan: Plan, config: ShardConfig) -> set[str]:
     """If the root has no weights, the last unit. Backward starts there, and no head's computation hides its gather."""
+    if config.exposes_shards:  # backward would miss an edit of a piece's `.data` since the forward
+        return set()
     if any(_has_own_weights(unit, plan) for unit in plan.units if unit.is_root):
         return set()
     return set(plan.units[-1].group or [plan.units[-1].name])
