@@ -63,6 +63,8 @@ def clamps_before_backward():
     loss = vector_loss(model, 0, rank())
     for parameter in model.parameters():
         parameter.data.clamp_(-0.1, 0.1)
+    if on_gpu() and not sharded_states_in(model):
+        torch.cuda.synchronize()  # torch's own class gathers on a stream that does not wait for the edit
     loss.backward()
     sgd(model).step()
     return vector_loss(model, 1, rank()).item()
