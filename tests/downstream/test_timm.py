@@ -27,7 +27,7 @@ def job():
         metric=r"Test \(EMA\).*Loss: +[\d.]+ \( *([\d.]+)\)",
         device=SIMULATED,
         stock_prelude=KEPT_GROUP,
-        note="Commit aa4b585, with its moving average.",
+        note="Commit aa4b585, with its moving average. A prelude keeps stock DDP from hanging at exit.",
     )
 
 
