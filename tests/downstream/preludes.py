@@ -18,9 +18,3 @@ import os, torch
 start = torch.utils.data.DataLoader.__iter__
 torch.utils.data.DataLoader.__iter__ = lambda self: torch.manual_seed(int(os.environ["RANK"])) and start(self)
 """
-#: If DDP is the last to hold a gloo group, it joins the group's threads with the GIL held, and one may wait for that.
-KEPT_GROUP = """
-import torch.distributed as dist
-destroy, groups = dist.destroy_process_group, []
-dist.destroy_process_group = lambda: groups.append(dist.group.WORLD) or destroy()
-"""

@@ -2,7 +2,6 @@
 
 from downstream.clones import clone_of, draw_pictures
 from downstream.harness import SIMULATED, Job, check
-from downstream.preludes import KEPT_GROUP
 
 FLAGS = (
     "--data-dir pictures --model test_byobnet --num-classes 2 --img-size 32 --batch-size 8 --workers 1 "
@@ -26,8 +25,7 @@ def job():
         prepare=pictures,
         metric=r"Test \(EMA\).*Loss: +[\d.]+ \( *([\d.]+)\)",
         device=SIMULATED,
-        stock_prelude=KEPT_GROUP,
-        note="Commit aa4b585, with its moving average. A prelude keeps stock DDP from hanging at exit.",
+        note="Commit aa4b585, with its moving average.",
     )
 
 

@@ -170,6 +170,28 @@ def test_the_step_by_which_torch_makes_an_optimizers_state_does_not_count(folder
     assert done.status == 0 and {run["steps"] for run in done.report["runs"]} == {2}, done.report
 
 
+BUSY_AT_THE_END = """
+import gc, time, torch, torch.distributed as dist, torch.distributed.nn
+torch.optim.SGD([torch.zeros(1)], lr=1)  # what it imports would hold the group, as a default argument
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(5, 3))
+model(torch.randn(4, 5)).square().mean().backward()
+torch.optim.SGD(model.parameters(), lr=0.1).step()
+time.sleep(dist.get_rank())
+dist.all_reduce(torch.ones(1), async_op=True)
+dist.destroy_process_group()
+del model
+gc.collect()
+"""
+
+
+@slow
+def test_a_stock_run_ends_though_gloo_is_busy_when_ddp_is_freed(folder):
+    (folder / "train.py").write_text(BUSY_AT_THE_END)
+    done = anyshard_command("verify", "--backends", "fsdp1", "--json", "--timeout", 60, "--script", "train.py")
+    assert (done.status, done.report["reference"]) == (0, "stock"), done.report
+
+
 def test_a_script_that_would_overwrite_is_stopped_with_advice(folder):
     (folder / "best.pt").write_text("a month of training")
     (folder / "train.py").write_text("open('new.log', 'w')\ntry: open('best.pt', 'w')\nexcept BaseException: pass")

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,7 @@ class Probe:
         watch_outermost_steps(self._before, self._after, lambda: self._is_training)
         Patches().after_import("torch.distributed.checkpoint.state_dict", self._leave_out_empty_steps)
         Patches().after_import(DTENSOR_HOME, self._draw_as_the_plain_model)
+        Patches().wrap(torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper", _make_reducer)
         ending.watch_exit_status()
         atexit.register(self._note_the_end)
 
@@ -172,6 +174,15 @@ class Probe:
             seed_by_rank(_rank())
         self._count += 1
         self._since = _now()
+
+
+def _make_reducer(stock: Function, ddp: Any, *args: Any, **kwargs: Any) -> None:
+    """Its group must outlive it. As the last holder, it would keep the GIL while it waits for gloo's threads to end,
+    and one of those may need the GIL to free a tensor. The stock run would then hang after its last step.
+    """
+    stock(ddp, *args, **kwargs)
+    for holder in (ddp.reducer, ddp.logger):
+        weakref.finalize(holder, lambda group: None, ddp.process_group).atexit = False
 
 
 def _rank() -> int:
