@@ -1,4 +1,4 @@
-"""Code to run before a script, so that its stock run can be compared with ours."""
+"""Code to run before a script that is written for FSDP2, so that its stock run can be compared with ours."""
 
 #: The simulated GPU has no generator that a DTensor could offset.
 PLAIN_DRAWS = """

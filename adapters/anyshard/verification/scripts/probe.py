@@ -45,7 +45,7 @@ class Probe:
         watch_outermost_steps(self._before, self._after, lambda: self._is_training)
         Patches().after_import("torch.distributed.checkpoint.state_dict", self._leave_out_empty_steps)
         Patches().after_import(DTENSOR_HOME, self._draw_as_the_plain_model)
-        Patches().wrap(torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper", _make_reducer)
+        Patches().wrap(torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper", _keep_ddps_group)
         ending.watch_exit_status()
         atexit.register(self._note_the_end)
 
@@ -176,9 +176,11 @@ class Probe:
         self._since = _now()
 
 
-def _make_reducer(stock: Function, ddp: Any, *args: Any, **kwargs: Any) -> None:
-    """Its group must outlive it. As the last holder, it would keep the GIL while it waits for gloo's threads to end,
-    and one of those may need the GIL to free a tensor. The stock run would then hang after its last step.
+def _keep_ddps_group(stock: Function, ddp: Any, *args: Any, **kwargs: Any) -> None:
+    """Keeps the process group until DDP's reducer is freed, and the logger, which holds the reducer.
+
+    As the group's last holder, the reducer would keep the GIL while it waits for gloo's threads to end. One of those
+    may need the GIL to free a tensor, and the stock run would hang after its last step.
     """
     stock(ddp, *args, **kwargs)
     for holder in (ddp.reducer, ddp.logger):
